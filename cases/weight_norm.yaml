@@ -1,0 +1,59 @@
+weight_norm:
+  description: torch's weight norm, which is fused over the first and the last dim, beside the plain formula.
+  reference: harness.references.weight_norm:weight_norm
+  inputs: {v: $v, g: $g}
+  args: {dim: $dim}
+  sweep:
+    - {v: [N, K], g: [N, 1], dim: 0}
+    - {v: [3, K, N], g: [1, 1, N], dim: 2}
+  variants:
+    fused: {op: weight_norm.py:builtin}
+    plain: {op: weight_norm.py:plain, intermediates: low}
+  examples:
+    - inputs: {v: [[3, 4]], g: [[2]]}
+      args: {dim: 0}
+      upstream: [[1, 0]]
+      expect: {out: [[1.2, 1.6]], grad.g: [[0.6]], grad.v: [[0.256, -0.192]]}
+
+weight_norm_unfused:
+  description: A middle dim, and no dim. torch has no fused kernel for these.
+  reference: harness.references.weight_norm:weight_norm
+  inputs: {v: $v, g: $g}
+  args: {dim: $dim}
+  sweep:
+    - {v: [3, N, K], g: [1, N, 1], dim: 1}
+    - {v: [3, K], g: [], dim: null}
+  intermediates: low
+  variants:
+    torch: {op: weight_norm.py:builtin}
+    plain: {op: weight_norm.py:plain}
+
+weight_norm_interface:
+  description: The fused kernel itself, with the fp32 norms that it keeps for the backward.
+  op: torch._weight_norm_interface
+  reference: harness.references.weight_norm:weight_norm_and_norms
+  inputs: {v: $v, g: $g}
+  args: {dim: $dim}
+  sweep:
+    - {v: [N, K], g: [N, 1], dim: 0}
+    - {v: [3, K, N], g: [1, 1, N], dim: 2}
+  outputs: {w: {}, norms: {dtype: fp32}}
+  examples:
+    - inputs: {v: [[3, 4]], g: [[2]]}
+      args: {dim: 0}
+      expect: {w: [[1.2, 1.6]], norms: [[5]]}
+
+weight_norm_real_shapes:
+  description: The shapes of the forward, backward and autograd tests of NVIDIA apex's fused kernel.
+  depth: full
+  op: torch._weight_norm_interface
+  reference: harness.references.weight_norm:weight_norm_and_norms
+  inputs: {v: $v, g: $g}
+  args: {dim: $dim}
+  sweep:
+    - {v: [4096, 4096, 1], g: [4096, 1, 1], dim: 0}
+    - {v: [3, 768, 1536], g: [1, 1, 1536], dim: 2}
+    - {v: [321, 33, 185], g: [321, 1, 1], dim: 0}
+  values: [normal, positive]
+  layouts: contiguous
+  outputs: {w: {}, norms: {dtype: fp32}}

@@ -1,0 +1,42 @@
+"""Is this op or optimizer as accurate as its dtype allows, on this device?"""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import optim
+    from .api import run
+    from .checks.given import assert_accurate, check
+    from .oracle.marker import low
+    from .results import Result
+    from .spec.case import Case
+    from .spec.errors import CaseError
+
+__all__ = ["Case", "CaseError", "Result", "assert_accurate", "check", "low", "optim", "run"]
+
+# Python prefers this package to a project's own `harness` folder that has no `__init__.py`. Keep its modules reachable.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+# Names load on first use, so that the command line and pytest's collection never import torch.
+_HOMES = {
+    "Case": ".spec.case",
+    "CaseError": ".spec.errors",
+    "Result": ".results",
+    "assert_accurate": ".checks.given",
+    "check": ".checks.given",
+    "low": ".oracle.marker",
+    "run": ".api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module(".optim", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

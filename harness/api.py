@@ -1,0 +1,70 @@
+"""`harness.run`: cases to results, without pytest."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import outcome
+from .options import parse_options
+from .plan import plan
+from .reports.files import prepare_folder, write_reports
+from .results import Result, Run
+from .runner import Runner
+from .spec import load, validate
+from .spec.case import Case, locate
+from .spec.errors import CaseError
+from .spec.fields import listed
+
+Source = Case | str | os.PathLike[str]
+
+
+def run(
+    cases: Source | Sequence[Source],
+    *,
+    dtype: object = None,
+    device: object = None,
+    depth: str = "standard",
+    seed: int = 0,
+    strict: bool = False,
+    timeout: float = 120.0,
+    threads: int = 1,
+    isolate: bool = True,
+    max_memory: str | float = "4GiB",
+    out: str | os.PathLike[str] | None = None,
+) -> list[Result]:
+    """Runs every check of a `Case`, a case file, a folder of them, or a list of these, one after another.
+
+    The keywords are the options of `harness run`; `dtype` and `device` take one value or a list. Reports are written
+    only if `out` names a folder. A bad case or option raises `CaseError`; a failing check does not raise.
+    """
+    options = parse_options(
+        dtype=dtype,
+        device=device,
+        depth=depth,
+        seed=seed,
+        strict=strict,
+        timeout=timeout,
+        threads=threads,
+        isolate=isolate,
+        max_memory=max_memory,
+    )
+    sources = listed(cases)
+    own = [source for source in sources if isinstance(source, Case)]
+    found, problems = load.read([source for source in sources if not isinstance(source, Case)], options.max_memory)
+    problems += [locate(case, problem) for case in own for problem in validate.problems(case, options.max_memory)]
+    if problems := problems + load.duplicate_names([*found, *own]):
+        raise CaseError(problems)
+    if out is not None:
+        prepare_folder(Path(out))
+    checks = [check for case in (*found, *own) for check in plan(case, options)]
+    results: list[Result] = []
+    with Runner(options) as runner:
+        try:
+            for check in checks:
+                results.append(runner.run(check))
+        finally:
+            results = outcome.mark_stale(results, options.strict)
+            if out is not None:
+                record = Run(complete=len(results) == len(checks), environment=runner.environment, results=results)
+                write_reports(record, Path(out))
+    return results

@@ -1,0 +1,1 @@
+"""Where and how a subject runs, and the guards around it."""

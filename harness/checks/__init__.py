@@ -1,0 +1,1 @@
+"""Op and optimizer checks: the only place where the oracle and a backend meet."""

@@ -1,0 +1,112 @@
+"""One output against its reference, its twin on the CPU and its fp32 control. Ops and optimizers share this."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..oracle import measures
+from ..oracle.expectation import Expectation
+from ..oracle.formats import Format, Mask, dtype_name, flat_array, torch_dtype
+from ..oracle.judge import Verdict, judge
+from ..plan import is_within
+from ..spec.parts import Tolerance
+from .tally import Tally
+
+_DERIVED = Tolerance()
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the subject gave for one output. `key` is its name in the expectation."""
+
+    name: str
+    key: str
+    got: Tensor
+    on_cpu: Tensor | None = None  # in a device comparison
+    control: Tensor | None = None
+
+
+def well_formed(tally: Tally, seen: Observed, want: Tensor, dtypes: Collection[torch.dtype]) -> bool:
+    """Judges the dtype and then the shape. `dtypes` are those that a float output may have; if empty, any."""
+    name, got = seen.name, seen.got
+    declared = tally.check.output(name).dtype
+    if seen.on_cpu is not None:
+        allowed = [seen.on_cpu.dtype]
+    elif declared is not None and not (tally.check.dtype == "fp64" and got.dtype == torch.float64):
+        allowed = [torch_dtype(declared)]
+    elif want.is_floating_point():
+        allowed = list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(tally.check.dtype)]
+    else:
+        allowed = [got.dtype if got.is_complex() and want.is_complex() else want.dtype]
+    tally.summary(name)
+    if got.dtype not in allowed:
+        detail = f"{name} is {dtype_name(got.dtype)}, not {' or '.join(map(dtype_name, allowed))}"
+        tally.fail("dtype", name, detail=detail)
+        if seen.on_cpu is None:
+            tally.hint(f"if that dtype is intended, write outputs: {{{name}: {{dtype: {dtype_name(got.dtype)}}}}}")
+    elif got.shape != want.shape or (seen.on_cpu is not None and seen.on_cpu.shape != want.shape):
+        shape = seen.on_cpu.shape if seen.on_cpu is not None and got.shape == want.shape else got.shape
+        tally.fail("shape", name, detail=f"{name} has shape {list(shape)}, not {list(want.shape)}")
+    else:
+        return True
+    mark_outside(tally, name)
+    return False
+
+
+def mark_outside(tally: Tally, name: str) -> None:
+    summary = tally.summary(name)
+    summary.failed, summary.grade = True, "outside"
+
+
+def promise_for(tally: Tally, name: str) -> str:
+    promises = tally.check.intermediates
+    if not is_within(name, "grad"):
+        return promises.forward
+    # A gradient cannot be more exact than the forward values that it reads.
+    return max(promises.forward, promises.backward, key=("fp32", "tf32", "low").index)
+
+
+def assess(tally: Tally, seen: Observed, expected: Expectation, *, bias: bool = False) -> Verdict:
+    tolerance, promise = tally.check.tolerance(seen.name), promise_for(tally, seen.name)
+    return judge(seen.got, seen.key, expected, tolerance, promise, other=seen.on_cpu, bias=bias)
+
+
+def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict, telling: Mask | None = None) -> None:
+    summary = tally.summary(seen.name)
+    summary.add(verdict, tally.where, telling)
+    control = None
+    with np.errstate(all="ignore"):
+        if seen.on_cpu is not None:
+            want = expected.values[seen.key]
+            summary.raise_to(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
+        elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
+            own = judge(seen.control, seen.key, expected, _DERIVED, "tf32", graded=False)
+            apart = measures.distances(flat_array(seen.got), flat_array(seen.control), Format.of(seen.got.dtype))
+            summary.raise_to(
+                control_ratio=own.ratio,
+                control_max_abs=own.distances.max_abs,
+                control_distance=apart.max_abs,
+                control_distance_ulp=apart.max_ulp,
+            )
+            control = "fails" if own.misses else "passes"
+    for miss in verdict.misses:
+        kind = "example" if "example" in tally.where.coordinates else miss.kind
+        figures = {"index": miss.index, "got": miss.got, "want": miss.want, "allowed": miss.allowed}
+        tally.fail(kind, seen.name, miss.sign, ratio=miss.ratio, control=control, **figures)
+
+
+def _distance(got: Tensor, want: np.ndarray) -> float:
+    """The largest error where the reference is within the dtype's range. A non-finite value there is infinitely far."""
+    limit = torch.finfo(got.dtype).max if got.is_floating_point() else np.inf
+    errors = np.abs(flat_array(got) - want)[np.abs(want) <= limit]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0.0))
+
+
+def judge_biases(tally: Tally) -> None:
+    """The `low` bound is wide enough to admit a truncating cast, so under it the mean error is judged too."""
+    for name in tally.outputs:
+        if promise_for(tally, name) == "low" and tally.check.tolerance(name).derived:
+            tally.judge_bias(name)

@@ -1,0 +1,75 @@
+"""Which of a case's `known` entries accept a failure."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from ..backends.devices import cpu_capability
+from ..plan import Check, is_within
+from ..results import Failure, KnownUse
+from ..spec import grid
+from ..spec.expressions import ExpressionError
+from ..spec.parts import Known
+from ..spec.vocabulary import device_type
+
+
+def facts(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A sample's coordinates and sizes, side by side."""
+    return {**{key: value for key, value in sample.items() if key != "sizes"}, **sample.get("sizes", {})}
+
+
+class KnownFailures:
+    def __init__(self, check: Check) -> None:
+        self.entries = {index: entry for index, entry in enumerate(check.case.known) if _covers_check(entry, check)}
+        self._matched: dict[int, bool] = {}
+
+    def ran(self, sample: Mapping[str, Any], output: str) -> None:
+        for index, entry in self.entries.items():
+            if index not in self._matched and _covers_sample(entry, sample, output):
+                self._matched[index] = False
+
+    def accepting(self, failure: Failure) -> int | None:
+        """The first entry that accepts the failure. Only an entry that names the kind accepts an exception."""
+        accepted = [
+            index
+            for index, entry in self.entries.items()
+            if _covers_sample(entry, failure.sample, failure.output)
+            and (failure.kind in entry.kind if entry.kind else failure.kind != "exception")
+            and (entry.max_ratio is None or (failure.ratio is not None and failure.ratio <= entry.max_ratio))
+        ]
+        self._matched |= dict.fromkeys(accepted, True)
+        return accepted[0] if accepted else None
+
+    def uses(self) -> list[KnownUse]:
+        matches = sorted(self._matched.items())
+        return [KnownUse(entry=index, reason=self.entries[index].reason, matched=found) for index, found in matches]
+
+
+def _covers_check(entry: Known, check: Check) -> bool:
+    narrowings = [
+        (entry.dtype, check.dtype),
+        (entry.variant, check.variant),
+        (entry.backend, check.backend),
+        (entry.comparison, check.comparison),
+        (entry.device and [device_type(device) for device in entry.device], device_type(check.device)),
+        (entry.cpu_capability and [name.lower() for name in entry.cpu_capability], cpu_capability().lower()),
+    ]
+    in_range = entry.torch is None or Version(str(torch.__version__)).base_version in SpecifierSet(entry.torch)
+    return in_range and all(allowed is None or actual in allowed for allowed, actual in narrowings)
+
+
+def _covers_sample(entry: Known, sample: Mapping[str, Any], output: str | None) -> bool:
+    if entry.output is not None and not any(is_within(output or "", scope) for scope in entry.output):
+        return False
+    if entry.values is not None and sample.get("values") not in entry.values:
+        return False
+    if entry.layout is not None and sample.get("layout", "contiguous") not in entry.layout:
+        return False
+    try:
+        return grid.holds(entry.where, facts(sample))
+    except ExpressionError:
+        # An example, or another row of the sweep, lacks a name that the condition needs.
+        return False

@@ -1,0 +1,95 @@
+"""An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from ..backends.eager import gradients
+from ..inputs import budget
+from ..inputs.draw import takes_suite
+from ..inputs.sample import Sample, Where
+from ..inputs.schedule import assemble
+from ..oracle import private
+from ..oracle.expectation import Expectation, float64_by_default
+from ..oracle.formats import torch_dtype, widened
+from ..oracle.marker import forget_overflow
+from ..plan import Check
+from ..spec import grid
+from .calling import Caller
+
+
+class OpExpectation(Expectation):
+    """`returned` are the names of the subject's outputs, and `upstream` has a gradient for each float one."""
+
+    def __init__(
+        self, check: Check, reference: Caller, sample: Sample, returned: Collection[str], upstream: Mapping[str, Tensor]
+    ) -> None:
+        self.upstream: dict[str, Tensor] = {}  # for the outputs that the reference can differentiate
+        self._reference, self._sample, self._returned, self._offered = reference, sample, returned, upstream
+        self._widened = {name: widened(gradient) for name, gradient in upstream.items()}
+        with float64_by_default():
+            # Built ahead, or its random initial values would count as a part of the reference.
+            reference.module(sample.names)
+        super().__init__(
+            self._evaluate, sample.tensors, torch_dtype(check.dtype), special=sample.special, tf32=check.tf32
+        )
+
+    def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        sample = self._sample
+        leaves = {name: inputs[name].requires_grad_() for name in sample.gradients}
+        # Copies, so that a reference may write to its inputs.
+        passed = {**inputs, **{name: leaf.clone() for name, leaf in leaves.items()}}
+        writes = {name: private.write_count(passed[name]) for name in sample.mutable}
+        results = self._reference(sample, passed)
+        outputs = dict(results)
+        # A reference that leaves a mutated input alone returns its new value instead.
+        untouched = [name for name in sample.mutable if private.write_count(passed[name]) == writes[name]]
+        stand_ins = dict(zip(untouched, results, strict=False)) if len(untouched) == len(writes) else {}
+        outputs |= {name: results[stand_ins[name]] if name in stand_ins else passed[name] for name in sample.mutable}
+        for name in stand_ins.values():
+            if name not in self._returned:
+                del outputs[name]
+
+        live: dict[str, Tensor] = {}
+        for name, out in outputs.items():
+            is_repeat = name in sample.mutable and any(out is other for other in live.values())
+            if out.requires_grad and not is_repeat and name in self._offered and self._offered[name].shape == out.shape:
+                live[name] = out
+        self.upstream = {name: self._offered[name] for name in live}
+        if not live:
+            return outputs
+        outputs = {name: out.detach().clone() for name, out in outputs.items()}
+        for name, out in live.items():
+            forget_overflow(out, self._offered[name].dtype)
+        return outputs | gradients(list(live.values()), leaves, [self._widened[name].clone() for name in live])
+
+
+def work_at(check: Check, reference: Caller, subject: Caller, point: grid.Point) -> tuple[int, bool]:
+    """The size of the largest tensor that the reference takes or makes at `point`, and whether it ran to its end."""
+    case = check.case
+    values: dict[str, Tensor | list[Tensor]] = {}
+    for name, spec in case.inputs.items():
+        is_float = takes_suite(spec) or (spec.integers is None and spec.dtype is None)
+        dtype = torch.float64 if is_float else torch_dtype(spec.dtype or "int64")
+        shape = grid.shape_of(spec.shape, point.names) if spec.shape is not None else ()
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        values[name] = tensor if spec.count is None else [tensor] * grid.size_of(spec.count, point.names)
+
+    def run() -> None:
+        with torch.device("meta"):
+            module = subject.module({**point.names, _SIZING: True})
+            reference.module({**point.names, _SIZING: True})
+        sample = assemble(check, Where({}), {**point.names, _SIZING: True}, case.inputs, values, module, _on_meta)
+        reference(sample, sample.tensors)
+
+    elements, completed = budget.largest_tensor(run)
+    return max([elements, *grid.input_elements(case, point.names)]), completed
+
+
+# Keeps a module that was built without values from being reused for a real sample.
+_SIZING = "sizing only"
+
+
+def _on_meta(name: str, tensor: Tensor, is_parameter: bool) -> Tensor:
+    return tensor.to("meta", torch.float64 if tensor.is_floating_point() else tensor.dtype)

@@ -1,0 +1,45 @@
+"""What the failing samples have in common."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+_SIGNS = {1: "always too large", -1: "always too small"}
+
+
+def pattern(
+    failing: Sequence[Mapping[str, Any]], ran: Sequence[Mapping[str, Any]], free: Collection[str], signs: set[int]
+) -> str:
+    """A statement that holds for every failing sample, and not for every sample that ran."""
+    found = []
+    for name in dict.fromkeys(name for sample in ran for name in sample.get("sizes", {})):
+        bad, every = ([sample.get("sizes", {}).get(name) for sample in samples] for samples in (failing, ran))
+        found.append(_threshold(name, bad, every) if name in free else _subset(f"where {name} is", bad, every))
+    for key in ("values", "layout", "numel"):
+        bad, every = ([sample.get(key) for sample in samples] for samples in (failing, ran))
+        if key == "numel":
+            found.append(_threshold(key, bad, every, usual=min(filter(None, every), default=0)))
+        elif "contiguous" not in bad:
+            found.append(_subset(f"with {key}", bad, every))
+    if all(sample.get("amplified") for sample in failing) and not all(sample.get("amplified") for sample in ran):
+        found.append("with amplified hyper-parameters")
+    scope = " and ".join(filter(None, found))
+    direction = _SIGNS.get(next(iter(signs))) if len(signs) == 1 else None
+    return "; ".join(filter(None, (scope and f"fails only {scope}", direction)))
+
+
+def _threshold(name: str, bad: list[Any], every: list[Any], usual: int | None = None) -> str:
+    if None in bad:
+        return ""
+    # Most samples hold a size at its short value, and a threshold there would say nothing.
+    if usual is None:
+        usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
+    if min(bad) > usual:
+        return f"where {name} >= {min(bad)}"
+    return f"where {name} <= {max(bad)}" if max(bad) < usual else ""
+
+
+def _subset(phrase: str, bad: list[Any], every: list[Any]) -> str:
+    failing = list(dict.fromkeys(map(str, bad)))
+    is_telling = None not in bad and len(failing) <= min(3, len({str(v) for v in every if v is not None}) / 2)
+    return f"{phrase} {' or '.join(failing)}" if is_telling else ""

@@ -1,0 +1,81 @@
+"""One output's figures, gathered over the samples of a check."""
+
+from dataclasses import dataclass, field
+
+from ..inputs.sample import Where
+from ..oracle import measures
+from ..oracle.formats import Mask
+from ..oracle.judge import GRADES, Verdict
+from ..results import Control, OutputSummary, Sides
+
+CONCLUSIVE_SHARE = 0.05
+
+
+@dataclass
+class Summary:
+    name: str
+    dtype: str = ""
+    grade: str = "exact"
+    failed: bool = False
+    elements: int = 0
+    unverified: int = 0
+    ratios: dict[str, float] = field(default_factory=dict)  # the worst ratio against each bound that was used
+    worst: dict[str, float] = field(default_factory=dict)
+    telling: dict[bool, bool] = field(default_factory=dict)  # by whether the sample is ordinary
+    biases: list[measures.Bias] = field(default_factory=list)
+
+    def add(self, verdict: Verdict, where: Where, telling: Mask | None = None) -> None:
+        """`telling` narrows the verified elements to those that would expose a wrong answer."""
+        self.dtype = self.dtype or verdict.dtype
+        self.grade = max(self.grade, verdict.grade, key=GRADES.index)
+        self.failed = self.failed or bool(verdict.misses)
+        self.ratios[verdict.level] = max(self.ratios.get(verdict.level, 0.0), verdict.ratio)
+        found = verdict.distances
+        self.raise_to(max_abs=found.max_abs, max_rel=found.max_rel, max_ulp=found.max_ulp)
+        if where.typical:
+            self.raise_to(rtol=found.rtol, atol=found.atol)
+        if verdict.bias is not None:
+            self.biases.append(verdict.bias)
+        if size := verdict.verified.size:
+            self.elements += size
+            self.unverified += size - int(verdict.verified.sum())
+            share = (verdict.verified if telling is None else verdict.verified & telling).mean()
+            self.telling[where.ordinary] = self.telling.get(where.ordinary, False) or bool(share >= CONCLUSIVE_SHARE)
+
+    def raise_to(self, **figures: float) -> None:
+        for name, value in figures.items():
+            self.worst[name] = max(self.worst.get(name, 0.0), value)
+
+    @property
+    def conclusive(self) -> bool:
+        """An output that never had an element has nothing to be wrong but its shape, and that was checked."""
+        return self.failed or self.telling.get(True, self.telling.get(False, True))
+
+    def record(self) -> OutputSummary:
+        worst = self.worst
+        # Against the widest bound that any sample needed; the other samples are well inside that one.
+        widest = max(self.ratios, key=(*GRADES, "explicit").index, default=None)
+        control = sides = None
+        if "control_ratio" in worst:
+            control = Control(**{key: worst[f"control_{key}"] for key in Control.model_fields})
+        if "device" in worst:
+            device, cpu = worst["device"], worst["cpu"]
+            sides = Sides(
+                device=device, cpu=cpu, nearer="equal" if device == cpu else "cpu" if cpu < device else "device"
+            )
+        return OutputSummary(
+            name=self.name,
+            dtype=self.dtype,
+            ratio=self.ratios[widest] if widest else 0.0,
+            grade=self.grade,
+            max_ulp=worst.get("max_ulp", 0.0),
+            max_abs=worst.get("max_abs", 0.0),
+            max_rel=worst.get("max_rel", 0.0),
+            bias_ulp=measures.mean_bias(self.biases)[0] if self.biases else None,
+            unverified=self.unverified / self.elements if self.elements else 0.0,
+            conclusive=self.conclusive,
+            rtol=worst.get("rtol"),
+            atol=worst.get("atol"),
+            control=control,
+            sides=sides,
+        )

@@ -1,0 +1,160 @@
+"""Gathers a check's verdicts and failures, sample by sample, and makes its `Result`."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..inputs.sample import Where
+from ..message import headline
+from ..oracle import measures
+from ..oracle.findings import NARROW
+from ..plan import Check
+from ..results import Failure, Result, Status, plain
+from .known import KnownFailures
+from .patterns import pattern
+from .stages import StageError
+from .summary import Summary
+
+# The later tensors of a long list share one summary.
+_NAMED_ITEMS = 16
+
+
+def _folded(output: str) -> str:
+    return re.sub(r"\.(\d+)$", lambda item: item[0] if int(item[1]) < _NAMED_ITEMS else f".{_NAMED_ITEMS}+", output)
+
+
+@dataclass
+class _Group:
+    """The failures of one kind in one output that the same `known` entry accepts, or that none does."""
+
+    worst: Failure
+    samples: dict[int, None] = field(default_factory=dict)
+    places: list[dict[str, Any]] = field(default_factory=list)
+    signs: set[int] = field(default_factory=set)
+
+
+class Tally:
+    def __init__(self, check: Check) -> None:
+        self.check = check
+        self.where = Where({})
+        self.samples = 0
+        self._known = KnownFailures(check)
+        self._summaries: dict[str, Summary] = {}
+        self._groups: dict[tuple[str, str, int | None], _Group] = {}
+        self._ran: list[dict[str, Any]] = []
+        self._sizes: dict[str, set[int]] = {}
+        self._notes: dict[str, None] = {}
+        self._hints: dict[str, None] = {}
+        self._missing_kernel: str | None = None
+        self._cannot_fail: str | None = None
+        self._raised_rightly = False
+
+    def begin(self, where: Where, *, new_sample: bool = True) -> None:
+        """Later verdicts and failures belong to `where`. An optimizer's step is one sample for all its parameters."""
+        self.where = where
+        self.samples += new_sample
+        self._ran.append(plain(dict(where.coordinates)))
+        for name in where.free:
+            self._sizes.setdefault(name, set()).add(where.coordinates["sizes"][name])
+
+    def summary(self, output: str) -> Summary:
+        self._known.ran(self._ran[-1], output)
+        name = _folded(output)
+        return self._summaries.setdefault(name, Summary(name))
+
+    def fail(self, kind: str, output: str | None, sign: int = 0, **details: Any) -> bool:
+        """Records a failure of the current sample, and says whether a `known` entry accepts it."""
+        failure = Failure(**{"kind": kind, "output": output, "sample": self._ran[-1], **details})
+        entry = self._known.accepting(failure)
+        if entry is not None:
+            accepted = self._known.entries[entry]
+            failure = failure.model_copy(update={"known": accepted.reason, "link": accepted.link})
+        group = self._groups.setdefault((_folded(output or ""), kind, entry), _Group(failure))
+        if (failure.ratio or 0) > (group.worst.ratio or 0):
+            group.worst = failure
+        group.samples[self.samples] = None
+        group.places.append(failure.sample)
+        group.signs.add(sign)
+        return entry is not None
+
+    def note(self, *texts: str) -> None:
+        self._notes |= dict.fromkeys(texts)
+
+    def hint(self, text: str) -> None:
+        """A note that is shown only if the check fails."""
+        self._hints[text] = None
+
+    def lacks_kernel(self, reason: str) -> None:
+        """The current sample could not run, and does not count."""
+        self.samples -= 1
+        self._ran.pop()
+        self._missing_kernel = self._missing_kernel or reason
+
+    def cannot_fail(self, reason: str) -> None:
+        self._cannot_fail = reason
+
+    def raised_rightly(self) -> None:
+        self._raised_rightly = True
+
+    def judge_bias(self, output: str) -> None:
+        summary = self._summaries.get(output)
+        if summary is None or not summary.biases:
+            return
+        mean, limit = measures.mean_bias(summary.biases)
+        if abs(mean) > limit:
+            summary.failed = True
+            way = "towards zero, as a truncating cast does" if mean < 0 else "away from zero"
+            detail = f"{output} is biased by {mean:+.2f} ulp on average (the limit is {limit:.2f}): it rounds {way}"
+            self.fail("bias", output, sample={}, ratio=abs(mean) / limit, detail=detail)
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._summaries)
+
+    def result(self, error: StageError | None = None) -> Result:
+        failures = sorted(
+            map(self._finished, self._groups.values()), key=lambda f: (bool(f.known), -(f.ratio or 1e308))
+        )
+        status, kind, reason = self._status(failures) if error is None else ("error", "exception", error.reason)
+        notes = [*self._notes, *(self._hints if status in ("failed", "error") else ())]
+        if self._missing_kernel and status != "skipped":
+            notes.append(f"some samples did not run: {self._missing_kernel}")
+        if status == "passed":
+            reason = next((note for note in notes if note.startswith(NARROW)), "")
+        return Result(
+            **self.check.labels,
+            status=status,
+            kind=kind,
+            reason=plain(reason),
+            samples=self.samples,
+            outputs=[summary.record() for summary in self._summaries.values()],
+            failures=failures,
+            sizes={name: sorted(sizes) for name, sizes in self._sizes.items()},
+            notes=plain(notes),
+            known=self._known.uses(),
+            traceback=plain(error.trace) if error else "",
+        )
+
+    def _finished(self, group: _Group) -> Failure:
+        found = pattern(group.places, self._ran, self._sizes, group.signs) if group.worst.sample else ""
+        return group.worst.model_copy(update={"samples": len(group.samples), "pattern": found})
+
+    def _status(self, failures: list[Failure]) -> tuple[Status, str | None, str]:
+        if failures and failures[0].known is None:
+            return "failed", failures[0].kind, headline(failures[0], self.samples)
+        if failures:
+            return "known", failures[0].kind, "; ".join(dict.fromkeys(str(failure.known) for failure in failures))
+        summaries = self._summaries.values()
+        if self._missing_kernel and not any(summary.elements for summary in summaries):
+            return "skipped", "kernel", self._missing_kernel
+        if self._cannot_fail:
+            return "inconclusive", None, self._cannot_fail
+        if vague := [summary for summary in summaries if not summary.conclusive]:
+            names = ", ".join(summary.name for summary in vague)
+            if "explicit" in vague[0].ratios:
+                return "inconclusive", None, f"the tolerance is so wide that zeros would pass for {names}"
+            return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one"
+        is_judged = any(summary.elements or self.check.tolerance(summary.name).exact for summary in summaries)
+        if not is_judged and not self._raised_rightly:
+            return "inconclusive", None, "no output had an element to judge"
+        return "passed", None, ""

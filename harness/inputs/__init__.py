@@ -1,0 +1,1 @@
+"""Seeded samples: sizes, value suites and layouts."""

@@ -1,0 +1,135 @@
+"""The tensors of one input, from its description in the case."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import RandomState
+from torch import Tensor
+
+from .. import resolve
+from ..oracle.formats import Format, flat_array, rounded_tensor, torch_dtype
+from ..spec import grid
+from ..spec.expressions import substitute
+from ..spec.fields import leaves
+from ..spec.parts import Input
+from . import suites
+
+
+def takes_suite(spec: Input) -> bool:
+    """Whether the input holds floats that come from a value suite."""
+    is_drawn = not spec.fixed and spec.make is None and spec.integers is None
+    return is_drawn and (spec.dtype is None or torch_dtype(spec.dtype).is_floating_point)
+
+
+def drawn(
+    spec: Input,
+    names: Mapping[str, Any],
+    folder: Path,
+    dtype: torch.dtype,
+    rng: RandomState,
+    suite: str = "normal",
+    part: int = 0,
+    first: bool = True,
+) -> Tensor | list[Tensor]:
+    """Floats are rounded once, to the input's own dtype or else to `dtype`."""
+    own = None if spec.dtype is None else torch_dtype(spec.dtype)
+    if spec.fixed:
+        return _fixed(spec, names, folder, own, dtype)
+    shape = tuple(grid.shape_of(spec.shape or (), names))
+
+    def one() -> Tensor:
+        if spec.make is not None:
+            return _made(spec, shape, names, folder, rng, own, dtype)
+        if not takes_suite(spec):
+            low, high = grid.integer_range(spec.integers or (0, 2), names)
+            values = suites.integers(rng, shape, low, high, suites.SUITES[suite].integers)
+            return rounded_tensor(values, own or torch.int64)
+        request = suites.Request(rng, shape, Format.of(own or dtype), part, first)
+        floats = np.asarray(suites.SUITES[suite].floats(request))
+        if spec.range is not None:
+            floats = suites.within(floats, request, *substitute(spec.range, names))
+        return rounded_tensor(floats, own or dtype)
+
+    return one() if spec.count is None else [one() for _ in range(grid.size_of(spec.count, names))]
+
+
+def converted(tensor: Tensor, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:
+    """A private, contiguous copy in the input's `own` dtype. Without one, floats take `dtype` and others stay."""
+    if tensor.is_complex():
+        raise TypeError("complex inputs are not supported")
+    target = own or (dtype if tensor.is_floating_point() else tensor.dtype)
+    if not target.is_floating_point:
+        return tensor.detach().cpu().to(target, memory_format=torch.contiguous_format, copy=True)
+    return rounded_tensor(flat_array(tensor).reshape(tensor.shape), target)
+
+
+def literal(data: Any, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:
+    """Whole numbers count as floats, unless the input's dtype says otherwise."""
+    items = [item for _, item in leaves(data)]
+    is_bool = bool(items) and all(isinstance(item, bool) for item in items)
+    is_integer = own is not None and not own.is_floating_point
+    exact = torch.bool if is_bool else torch.int64 if is_integer else torch.float64
+    return converted(torch.tensor(data, dtype=exact), own, dtype)
+
+
+def _fixed(
+    spec: Input, names: Mapping[str, Any], folder: Path, own: torch.dtype | None, dtype: torch.dtype
+) -> Tensor | list[Tensor]:
+    if spec.file is None:
+        data = substitute(spec.data, names)
+        return literal(data, own, dtype) if spec.count is None else [literal(item, own, dtype) for item in data]
+    tensor = converted(_stored(spec.file, folder), own, dtype)
+    shape = list(tensor.shape[spec.count is not None :])
+    if spec.shape is not None and shape != grid.shape_of(spec.shape, names):
+        raise ValueError(f"{spec.file} has shape {shape}, not {grid.shape_of(spec.shape, names)}")
+    return tensor if spec.count is None else [item.clone() for item in tensor]
+
+
+def _stored(file: str, folder: Path) -> Tensor:
+    if file.endswith(".npy"):
+        array = np.load(folder / file, allow_pickle=False)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    from safetensors.torch import load_file
+
+    path, suffix, key = file.rpartition(".safetensors")
+    tensors = load_file(folder / (path + suffix))
+    if key[1:] not in tensors and (key or len(tensors) != 1):
+        raise ValueError(f"name one of the tensors {sorted(tensors)} in {path}{suffix}, as in {path}{suffix}:NAME")
+    return tensors[key[1:]] if key else next(iter(tensors.values()))
+
+
+def _made(
+    spec: Input,
+    shape: tuple[int, ...],
+    names: Mapping[str, Any],
+    folder: Path,
+    rng: RandomState,
+    own: torch.dtype | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    make = resolve.target(spec.make, folder)
+    sizes = {name: value for name, value in names.items() if name not in ("shape", "rng") and resolve.takes(make, name)}
+    with torch.random.fork_rng(devices=[]):
+        # A function that draws from torch in place of `rng` is repeatable too.
+        torch.default_generator.manual_seed(int(rng.randint(2**31)))
+        made = make(shape, rng, **sizes)
+    if not isinstance(made, Tensor | np.ndarray):
+        raise TypeError(f"make must return a tensor, not {type(made).__name__}")
+    return converted(torch.as_tensor(made), own, dtype)
+
+
+def parameter(shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:
+    """A module's parameter. Its own initial values would not do: ones and zeros hide faults.
+
+    A matrix keeps activations near 1. A vector is positive, as scales and variances must be.
+    """
+    if len(shape) < 2:
+        return rounded_tensor(np.asarray(rng.uniform(0.5, 1.5, shape)), dtype)
+    return rounded_tensor(rng.standard_normal(shape) / np.sqrt(max(np.prod(shape[1:]), 1)), dtype)
+
+
+def upstream(suite: str, shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:
+    return rounded_tensor(np.asarray(suites.SUITES[suite].floats(suites.Request(rng, shape, Format.of(dtype)))), dtype)

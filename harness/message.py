@@ -1,0 +1,73 @@
+"""A result as the text that a failing test shows."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .results import Failure, Result
+
+_MOST_FAILURES = 6
+_CONTROL = {
+    "passes": "passes, so the formula is right and precision is lost on the way",
+    "fails": "fails too, so the cause is not the 16-bit format",
+}
+_NEARER = {
+    "cpu": "cpu is nearer the reference",
+    "device": "{device} is nearer the reference",
+    "equal": "both sides are equally far from the reference",
+}
+
+
+def describe_sample(sample: Mapping[str, Any]) -> str:
+    """A sample's coordinates in words: `B=4099 D=7, positive, x transposed`."""
+    sizes = " ".join(f"{name}={value}" for name, value in sample.get("sizes", {}).items())
+    layout = " ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key))
+    parts = [f"example {sample['example']}" if "example" in sample else "", sizes, sample.get("values"), layout]
+    parts.append("amplified hyper-parameters" if sample.get("amplified") else "")
+    parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "shape") if key in sample]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def headline(failure: "Failure", samples: int) -> str:
+    """One line that says what is wrong."""
+    count = f" in {failure.samples} of {samples} samples" if samples > 1 and failure.kind != "bias" else ""
+    if failure.detail:
+        return f"{failure.detail}{count}"
+    if failure.kind == "nonfinite":
+        return f"{failure.output} is {failure.got:.6g} where {failure.want:.6g} is right{count}"
+    if failure.ratio == float("inf"):
+        return f"{failure.output} is not exact{count}"
+    return f"{failure.output} is {failure.ratio:.3g}x its bound{count}"
+
+
+def _details(result: "Result", failure: "Failure") -> list[tuple[str, str]]:
+    worst = describe_sample(failure.sample)
+    if failure.got is not None and failure.want is not None:
+        digits = next((n for n in range(6, 17) if f"{failure.got:.{n}g}" != f"{failure.want:.{n}g}"), 17)
+        other = "cpu gives" if result.comparison == "device" else "want"
+        worst += f"{', ' if worst else ''}at {failure.index}: got {failure.got:.{digits}g}"
+        worst += f", {other} {failure.want:.{digits}g}"
+        worst += "" if failure.allowed is None else f", allowed +-{failure.allowed:.3g}"
+    sides = next((output.sides for output in result.outputs if output.name == failure.output), None)
+    return [
+        ("worst", worst),
+        ("fp32", _CONTROL[failure.control] if failure.control else ""),
+        ("nearer", _NEARER[sides.nearer].format(device=result.device) if sides else ""),
+        ("pattern", failure.pattern),
+        ("known", " ".join(filter(None, (failure.known, failure.link)))),
+    ]
+
+
+def describe(result: "Result") -> str:
+    lines: list[tuple[str, str]] = []
+    for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
+        if position or result.status == "known":
+            lines.append(("also" if position else "fault", headline(failure, result.samples)))
+        lines += _details(result, failure)
+    if len(result.failures) > _MOST_FAILURES:
+        lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
+    lines += [("note", note) for note in result.notes if note != result.reason]
+    lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
+    title = f"{result.status.upper()} {result.id}" + (f": {result.reason}" if result.reason else "")
+    body = [f"  {label:<8}" + text.rstrip().replace("\n", "\n" + " " * 10) for label, text in lines if text]
+    return "\n".join([title, *body])

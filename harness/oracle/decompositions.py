@@ -1,0 +1,75 @@
+"""Formulas for ops that have no rule of their own, where torch's formula is missing or not the stable one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .private import Function, Op, aten
+
+
+def var_mean(
+    x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Two passes, since a bound that followed the one-pass formula would excuse its cancellation."""
+    dims = list(dim or range(x.dim()))
+    count = math.prod(x.shape[d] for d in dims) if x.dim() else 1
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    variance = (centred * centred).sum(dims, keepdim=keepdim) / max(
+        count - (1 if correction is None else correction), 0
+    )
+    return variance, mean.reshape(variance.shape)
+
+
+def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(*args, **kwargs)
+    return variance.sqrt(), mean
+
+
+def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    """Pairwise: relative errors add, so that any order gets the same bound."""
+    shape = torch.sum(x.detach(), dim, keepdim=keepdim).shape
+    factors = x.reshape(-1) if dim is None or x.dim() == 0 else x.movedim(dim, 0)
+    while len(factors) > 1:
+        half = len(factors) // 2
+        factors = torch.cat([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    return factors.reshape(shape).clone()
+
+
+def _running_product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    products, step = x.movedim(dim, 0), 1
+    while step < len(products):
+        products = torch.cat([products[:step], products[step:] * products[:-step]])
+        step *= 2
+    return products.movedim(0, dim).clone()
+
+
+_OWN: dict[str, Function] = {
+    "var_mean": var_mean,
+    "std_mean": _std_mean,
+    "var": lambda *args, **kwargs: var_mean(*args, **kwargs)[0],
+    "std": lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
+    "prod": _product,
+    "cumprod": _running_product,
+}
+
+
+def decomposition(op: Op) -> Function | None:
+    return _OWN.get(op.name, op.decomposition)
+
+
+def each_tensor(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor] | None:
+    """A `_foreach_` op as a loop."""
+    name = op.name.removeprefix("_foreach_")
+    name = {"norm": "linalg_vector_norm", "maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
+    results = []
+    for position in range(max(len(arg) for arg in args if isinstance(arg, list))):
+        items = [arg[position] if isinstance(arg, list) else arg for arg in args]
+        if name.startswith("addc") and len(items) == 4:
+            value = items.pop()
+            kwargs = {"value": value[position].item() if isinstance(value, Tensor) else value}
+        results.append(aten(name)(*items, **kwargs))
+    return None if op.written else results

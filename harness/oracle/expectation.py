@@ -1,0 +1,107 @@
+"""The reference's values for one sample, and their bounds, each computed when it is first needed."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .formats import Array, flat_array, widened
+from .marker import ACTIVE
+from .opaque import sampled_bound
+from .roundoff import Roundoff
+from .tracker import ExitWatch, Tracker
+
+# The whole reference, gradients included: float64 copies of the inputs to the outputs, by name.
+Program = Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+@contextmanager
+def float64_by_default() -> Iterator[None]:
+    """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+class Expectation:
+    """Runs `program` on exactly the values in `inputs`, which must already be rounded as the subject's are.
+
+    `special` marks the `extreme` and `nonfinite` suites, and `hyper` names the inputs that are hyper-parameters.
+    `scalar_slack` is a relative error to allow in the program's Python floats.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        *,
+        special: bool = False,
+        tf32: bool = False,
+        hyper: Collection[str] = (),
+        scalar_slack: float = 0.0,
+    ) -> None:
+        self.dtype, self.special, self.tf32 = dtype, special, tf32
+        self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
+        self.outputs, bounds, tracker = self._trace("fp32")
+        self.findings = tracker.findings
+        self.values = {name: flat_array(out) for name, out in self.outputs.items()}
+        self._bounds = {"fp32": bounds}
+
+    @property
+    def spreads_nan(self) -> bool:
+        """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
+        return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._inputs.values())
+
+    def bound(self, name: str, level: str) -> Array:
+        """How far from its reference each element of an output may be, before it is rounded to its dtype."""
+        if level not in self._bounds:
+            self._bounds[level] = self._trace(level)[1]
+        return self._bounds[level][name]
+
+    def _run(self, roundoff: Roundoff, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tracker]:
+        tracker = Tracker(roundoff, self._scalar_slack)
+        for name in self._hyper:
+            tracker.shadow.mark_hyper(inputs[name])
+        token = ACTIVE.set((tracker, self.dtype))
+        try:
+            with float64_by_default(), ExitWatch(tracker.findings), tracker:
+                outputs = self._program(inputs)
+        finally:
+            ACTIVE.reset(token)
+        return {name: out.detach() for name, out in outputs.items()}, tracker
+
+    def _trace(self, level: str) -> tuple[dict[str, Tensor], dict[str, Array], Tracker]:
+        roundoff = Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32)
+        outputs, tracker = self._run(roundoff, {name: widened(tensor) for name, tensor in self._inputs.items()})
+        errors = {name: tracker.shadow.dense(out) for name, out in outputs.items()}
+        if tracker.findings.left_torch:
+            tracker.findings.only_moves = False
+            tracker.findings.note("the reference computes outside torch, so its bound is sampled and may be too small")
+            for name, error in zip(outputs, self._sampled(roundoff, outputs, tracker), strict=True):
+                errors[name] = errors[name] + error
+        bounds = {}
+        for name, error in errors.items():
+            bound = flat_array(error.nan_to_num(nan=np.inf, posinf=np.inf))
+            # Hardware may flush any subnormal result to zero.
+            bound[(bound > 0) & (bound < roundoff.tiny / 16)] = roundoff.tiny / 16
+            bounds[name] = np.repeat(bound, 2) if outputs[name].is_complex() else bound
+        return outputs, bounds, tracker
+
+    def _sampled(self, roundoff: Roundoff, outputs: dict[str, Tensor], tracker: Tracker) -> list[Tensor]:
+        inputs = {name: widened(tensor) for name, tensor in self._inputs.items()}
+
+        def run(shake: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            return list(self._run(roundoff, {name: shake(t) for name, t in inputs.items()})[0].values())
+
+        errors, narrow = sampled_bound(run, [*inputs.values()], [*outputs.values()], tracker.shadow.dense, roundoff)
+        if narrow:
+            tracker.findings.narrow_inside("its code outside torch")
+        return [error for error in errors if error is not None]

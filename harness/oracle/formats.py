@@ -1,0 +1,79 @@
+"""Float formats as plain data, and exact rounding to them. All arrays are NumPy float64."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..spec.vocabulary import DTYPES
+
+Array = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+_EXPONENT_BITS = np.int64(0x7FF << 52)
+_SHORT_NAMES = {long: short for short, long in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Format:
+    eps: float  # the gap above 1
+    tiny: float  # the smallest normal value
+    max: float
+    bits: int
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Format":
+        info = torch.finfo(dtype)
+        return cls(info.eps, info.tiny, info.max, info.bits)
+
+    @property
+    def last_binade(self) -> float:
+        return math.ldexp(0.5, math.frexp(self.max)[1])
+
+    @property
+    def top(self) -> float:
+        """Where infinity stands as an ordinary neighbour of `max`."""
+        return 2 * self.last_binade if self.bits < 64 else self.max
+
+    def ulp(self, values: Array) -> Array:
+        """The gap between neighbours in each value's binade. Infinity and NaN get the largest gap."""
+        binades = np.asarray(np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        gaps: Array = np.minimum(np.maximum(binades, self.tiny), self.last_binade) * self.eps
+        return gaps
+
+    def round(self, values: Array) -> Array:
+        """To nearest, ties to even, in one step: torch's cast from float64 to 16 bits rounds twice."""
+        gaps = self.ulp(values)
+        with np.errstate(over="ignore", invalid="ignore"):
+            rounded = np.rint(values / gaps) * gaps
+            return np.where(np.abs(rounded) > self.max, np.copysign(np.inf, rounded), rounded)
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES.get(name, name))
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _SHORT_NAMES.get(name, name)
+
+
+def rounded_tensor(values: Array, dtype: torch.dtype) -> torch.Tensor:
+    if dtype.is_floating_point:
+        values = Format.of(dtype).round(np.asarray(values, dtype=np.float64))
+    return torch.from_numpy(np.array(values)).to(dtype)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous CPU copy, in float64 if it holds floats."""
+    dtype = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def flat_array(tensor: torch.Tensor) -> Array:
+    """The elements in row-major order; a complex one gives two. The result may share the tensor's memory."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.to(torch.float64).numpy().reshape(-1)

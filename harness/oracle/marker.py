@@ -1,0 +1,54 @@
+"""`harness.low`: a reference's way to say that a kernel may round here."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import private
+from .tracker import Tracker
+
+# The tracker that is following a reference, and the dtype under test.
+ACTIVE: ContextVar[tuple[Tracker, torch.dtype] | None] = ContextVar("active", default=None)
+
+
+def low(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The identity. In a reference, it allows a kernel to round `x`, and its gradient, to the tested dtype.
+
+    `dtype` names another format, for a kernel that rounds to the same one whatever its inputs are.
+    """
+    active = ACTIVE.get()
+    if active is None or not x.is_floating_point():
+        return x
+    tracker, tested = active
+    marked: Tensor = _Low.apply(x, tracker, torch.finfo(dtype or tested))  # type: ignore[no-untyped-call]
+    return marked
+
+
+def forget_overflow(out: Tensor, dtype: torch.dtype) -> None:
+    """An output that overflows its dtype is rightly infinite, so a gradient that reads it back cannot be judged."""
+    if (active := ACTIVE.get()) is not None and dtype.itemsize == 2:
+        tracker = active[0]
+        with private.unobserved():
+            if (overflows := out.detach().abs() > torch.finfo(dtype).max).any():
+                tracker.shadow.put(out, tracker.shadow.dense(out).masked_fill(overflows, torch.inf))
+
+
+def _marked_copy(x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:
+    tracker.marker = info
+    try:
+        return x.clone()
+    finally:
+        tracker.marker = None
+
+
+class _Low(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:
+        ctx.marking = tracker, info
+        return _marked_copy(x, tracker, info)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return _marked_copy(grads[0], *ctx.marking), None, None

@@ -1,0 +1,68 @@
+"""Figures that describe an output's errors. They inform; only `bias` can fail a check."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .formats import Array, Format, Mask
+from .verdict import rms
+
+BIAS_LIMIT = 0.25
+# The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
+_BIAS_SPREAD = 0.5
+_BIAS_SIGMAS = 3
+
+
+@dataclass(frozen=True)
+class Distances:
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    max_ulp: float = 0.0
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True) -> Distances:
+    """The largest errors over the judged, finite elements, and a pair `rtol`, `atol` that covers them.
+
+    `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones.
+    """
+    usable = judged & np.isfinite(y) & np.isfinite(r)
+    if not usable.all():
+        y, r = y[usable], r[usable]
+    if not y.size:
+        return Distances()
+    error, size = np.abs(y - r), np.abs(r)
+    # Relative error has no meaning below the format's normal range.
+    relative = np.where(size >= (fmt.tiny if fmt else 1), error / size, 0.0)
+    rtol = float(np.where(size >= min(rms(r), size.max()), relative, 0.0).max())
+    ulps = error / fmt.ulp(r) if fmt else error
+    atol = float((error - rtol * (1 + 1e-9) * size).max())
+    return Distances(float(error.max()), float(relative.max()), float(ulps.max()), rtol, max(atol, 0.0))
+
+
+@dataclass(frozen=True)
+class Bias:
+    """One sample's mean error in ulps, away from zero, and how many independent roundings stand behind it."""
+
+    mean: float
+    roundings: float
+
+
+def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float) -> Bias | None:
+    """None where fewer than four elements are determined to a sixteenth of an ulp."""
+    ulps = fmt.ulp(r)
+    usable = (np.abs(r) >= fmt.tiny) & (bound < ulps / 16) & np.isfinite(y) & (np.abs(r) <= fmt.max)
+    if usable.sum() < 4:
+        return None
+    # Equal values round alike, so they count once.
+    count = np.unique(r[usable][:4096]).size
+    errors = np.clip(np.sign(r[usable]) * (y[usable] - r[usable]) / ulps[usable], -2, 2)
+    return Bias(float(errors.mean()), min(count, fewest_roundings))
+
+
+def mean_bias(samples: list[Bias]) -> tuple[float, float]:
+    """The mean over samples, and the limit for it: a quarter ulp, or what chance explains if that is more."""
+    chance = _BIAS_SPREAD * math.sqrt(sum(1 / sample.roundings for sample in samples)) / len(samples)
+    return math.fsum(sample.mean for sample in samples) / len(samples), max(BIAS_LIMIT, _BIAS_SIGMAS * chance)

@@ -1,0 +1,136 @@
+"""Everything that the harness needs from torch's private interfaces, so that an upgrade is mended in one place."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Function = Callable[..., Any]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass(frozen=True)
+class Op:
+    """What the oracle needs to know about one overload of a dispatcher op."""
+
+    run: Function
+    namespace: str
+    name: str
+    overload: str
+    parameters: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]  # the parameters that it writes to
+    is_view: bool
+    is_pointwise: bool
+    is_random: bool
+    expansion: Function | None  # torch's own definition of it in other ops
+    decomposition: Function | None  # an equivalent formula, which the real kernel need not follow
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+    def __hash__(self) -> int:
+        return hash(self.run)
+
+
+class OpMode(TorchDispatchMode):
+    """Sees every op that torch runs, below autograd. Inside `handle` the mode is off until it is entered again."""
+
+    def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(describe(func), args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps every call in a guard that imports torch._dynamo, which takes seconds.
+        return False
+
+
+@functools.cache
+def describe(func: Any) -> Op:
+    schema = func._schema
+    namespace, _, name = schema.name.partition("::")
+    written = tuple(arg.name for arg in schema.arguments if arg.alias_info and arg.alias_info.is_write)
+    aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+    expansion = getattr(func, "impl_aten", None)
+    is_dispatched = torch._C._dispatch_has_kernel(func.name())
+    if expansion is None and is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+        expansion = functools.partial(func._op_dk, _COMPOSITE)
+    return Op(
+        run=func,
+        namespace=namespace,
+        name=name if namespace == "aten" else schema.name,
+        overload=schema.overload_name,
+        parameters=tuple(arg.name for arg in schema.arguments),
+        defaults={arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()},
+        written=written,
+        is_view=aliases or torch.Tag.inplace_view in func.tags or name in ("_unsafe_view", "resize_", "set_"),
+        is_pointwise=torch.Tag.pointwise in func.tags,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        expansion=expansion,
+        decomposition=decomposition_table.get(func),
+    )
+
+
+def aten(name: str) -> Function:
+    """The aten op of that name, which picks its overload from the arguments."""
+    packet: Function = getattr(torch.ops.aten, name)
+    return packet
+
+
+@functools.cache
+def functional_twin(op: Op) -> Op | None:
+    """The op that returns what `op` writes in place or into its `out` arguments."""
+    packet = getattr(getattr(torch.ops, op.namespace), op.name.rpartition("::")[2].removesuffix("_"), None)
+
+    def signature(other: Op, without: tuple[str, ...] = ()) -> list[str]:
+        return [str(arg.type) for arg in other.run._schema.arguments if arg.name not in without]  # type: ignore[attr-defined]
+
+    wanted = signature(op, () if op.name.endswith("_") else op.written)
+    candidates = (describe(getattr(packet, overload)) for overload in (packet.overloads() if packet else ()))
+    return next((twin for twin in candidates if not twin.written and signature(twin) == wanted), None)
+
+
+def signatures(name: str) -> Iterator[list[str]]:
+    """The required parameters of every overload of an aten op."""
+    packet = getattr(torch.ops.aten, name, None)
+    for overload in packet.overloads() if packet else ():
+        arguments = getattr(packet, overload)._schema.arguments
+        if not any(arg.is_out for arg in arguments):
+            yield [arg.name for arg in arguments if not arg.has_default_value()]
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Ops that run inside this context are hidden from every `OpMode`."""
+    return _disable_current_modes()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def write_count(tensor: Tensor) -> int:
+    """Rises each time the tensor is changed in place."""
+    return tensor._version
+
+
+def start_lazy_device() -> None:
+    from torch._lazy import ts_backend
+
+    try:
+        torch.zeros(1).to("lazy")
+    except RuntimeError:
+        ts_backend.init()
+
+
+def preload() -> None:
+    """Imports what torch would otherwise import in the middle of the first sample."""
+    import torch._dynamo  # noqa: F401

@@ -1,0 +1,52 @@
+"""How much each arithmetic step may round, under each promise."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .formats import Format
+
+# The bound of `low`, less its allowance for underflow: see `judge`.
+LOW_WITHOUT_UNDERFLOW = "low without underflow"
+
+
+@dataclass(frozen=True)
+class Roundoff:
+    """The constants of docs/error-model.md."""
+
+    tested: Format
+    u: float = 16 * 2.0**-24  # relative error of a step in fp32
+    tiny: float = 16 * 2.0**-126  # what a step may flush to zero
+    us: float = 0.0  # relative error of storing a step's result in 16 bits
+    sub: float = 0.0  # what that storing may lose to underflow
+    limit: float = 2.0**120  # above this, a kernel may have overflowed
+    masks: bool = True  # whether a huge negative operand is taken for an attention mask
+    tf32: bool = False
+
+    @classmethod
+    def at(cls, level: str, dtype: torch.dtype, *, special: bool = False, tf32: bool = False) -> "Roundoff":
+        """`special` is for the `extreme` and `nonfinite` suites, whose huge values are data and not masks."""
+        tested = Format.of(dtype)
+        base = cls(tested, masks=not special, tf32=tf32 and level != "fp32")
+        if tested.bits == 64:
+            # Twice the usual, since the reference then rounds as much as the subject does.
+            return replace(base, u=32 * 2.0**-53, tiny=16 * tested.tiny, limit=2.0**1000, tf32=False)
+        if level in ("fp32", "tf32"):
+            return base
+        sub = 0.0 if level == LOW_WITHOUT_UNDERFLOW else tested.tiny * tested.eps
+        return replace(base, us=tested.eps, sub=sub, limit=tested.max / 256 if special else base.limit)
+
+    def without_storage(self) -> "Roundoff":
+        return replace(self, us=0.0, sub=0.0)
+
+    def local(self, out: Tensor, k: float) -> Tensor:
+        """The error that a step of `k` roundoffs adds to its result."""
+        size = magnitude(out)
+        error = (size * 16).clamp_(max=self.tiny).add_(size, alpha=k * self.u + self.us)
+        return error.add_((size * 2).clamp_(max=self.sub)) if self.sub else error
+
+
+def magnitude(tensor: Tensor) -> Tensor:
+    """Absolute values, kept finite so that an exact infinity does not get an infinite error."""
+    return tensor.abs().clamp_(max=1e305)

@@ -1,0 +1,105 @@
+"""Ops that give booleans or integers. They are exact, except on a knife edge, where the result is in doubt."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..call import Call, Errors
+from .registry import rule
+
+
+def _doubt(mask: Tensor, out: Tensor) -> Errors:
+    if not mask.any():
+        return []
+    size = 1.0 if out.dtype == torch.bool else math.inf
+    return [torch.zeros(out.shape, dtype=torch.float64).masked_fill_(mask, size)]
+
+
+def _radius(call: Call, operand: Any) -> Tensor | float:
+    if isinstance(operand, Tensor):
+        error = call.shadow.get(operand)
+        return 0.0 if error is None else error
+    if not math.isfinite(operand) or not call.args[0].is_floating_point():
+        return 0.0
+    # A kernel may hold a threshold such as 0.1 in the tested dtype, and so find an element equal to it.
+    rounding = abs(float(call.roundoff.tested.round(np.array(float(operand)))) - operand)
+    return (1.001 * rounding if math.isfinite(rounding) else 0.0) + call.scalar_slack * abs(float(operand))
+
+
+@rule("eq ne lt le gt ge", exact=True)
+def comparison(call: Call) -> Errors:
+    left, right = call.args
+    radius = _radius(call, left) + _radius(call, right)
+    seeks_ties = call.backward and left.is_floating_point() and call.within != "threshold_backward"
+    if left is right or (isinstance(radius, float) and radius == 0 and not seeks_ties):
+        return []
+    gap = (left.double() - (right.double() if isinstance(right, Tensor) else float(right))).abs()
+    # A whole number whose error is 1 can reach its neighbour.
+    close = gap < radius if left.is_floating_point() else (gap <= radius) & (radius > 0)
+    if call.op.name not in ("eq", "ne"):
+        # A tie in a backward formula is a kink of the function, where any subgradient is right.
+        return _doubt(close | (gap == 0) if seeks_ties else close, call.out)
+    if isinstance(right, Tensor) and (dims := _broadcast_dims(left, right, call.out)):
+        # `x == x.amax()` finds the element that was copied: that is certain as long as it has no rival.
+        candidates = close | (gap == 0)
+        alone = candidates.sum(dims, keepdim=True) == 1
+        close = (candidates if seeks_ties else close) & ~(alone & (gap == 0))
+    return _doubt(close, call.out)
+
+
+def _broadcast_dims(left: Tensor, right: Tensor, out: Tensor) -> list[int]:
+    strides = [operand.expand(out.shape).stride() for operand in (left, right)]
+    return [dim for dim in range(out.dim()) if out.shape[dim] > 1 and 0 in (strides[0][dim], strides[1][dim])]
+
+
+@rule("isnan isinf isneginf isposinf", exact=True)
+def classification(call: Call) -> Errors:
+    error = call.shadow.get(call.args[0])
+    return [] if error is None else _doubt(error.isinf(), call.out)
+
+
+@rule("any all", exact=True)
+def quantifier(call: Call) -> Errors:
+    if call.exact(call.data):
+        return []
+    source = call.args[0]
+    doubtful = _may_flip(call, source)
+    return _doubt(
+        call.rerun(self=source.bool() | doubtful)[0] != call.rerun(self=source.bool() & ~doubtful)[0], call.out
+    )
+
+
+@rule("logical_and logical_or logical_xor logical_not signbit", exact=True)
+def logic(call: Call) -> Errors:
+    if call.exact(call.data):
+        return []
+    flips = [_may_flip(call, operand) for operand in call.data]
+    return _doubt(flips[0] | flips[-1], call.out)
+
+
+def _may_flip(call: Call, operand: Tensor) -> Tensor:
+    error = call.shadow.dense(operand)
+    return (error > 0) & (operand.double().abs() <= error)
+
+
+def discrete(call: Call) -> Errors:
+    """Any other op that gives only booleans or integers."""
+    operands = [*call.data, *call.addresses]
+    if call.exact(operands):
+        return []
+    doubts = [call.shadow.dense(operand) > 0 for operand in operands if not operand.is_floating_point()]
+    changed = [torch.zeros(out.shape, dtype=torch.bool) for out in call.outputs]
+    for doubt in doubts:
+        changed = [mask | (doubt if call.op.is_pointwise else doubt.any()) for mask in changed]
+    floats = [operand for operand in call.data if operand.is_floating_point()]
+    for moved, sign in ((operand, sign) for operand in floats for sign in (1, -1)):
+        shifted = moved + sign * call.shadow.dense(moved)
+        results = call.rerun(lambda t: shifted if t is moved else t)  # noqa: B023
+        changed = [
+            mask | (new != out if new.shape == out.shape else True)
+            for mask, new, out in zip(changed, results, call.outputs, strict=True)
+        ]
+    return [next(iter(_doubt(mask, out)), None) for mask, out in zip(changed, call.outputs, strict=True)]

@@ -1,0 +1,109 @@
+"""Sums of terms, and sums of products: reductions, matmuls, convolutions, average pools, scatters that add."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Errors
+from .movement import misplaced, moved
+from .registry import rule
+
+Terms = Sequence[float | Tensor]
+
+
+@rule("sum nansum mean trace")
+def reduction(call: Call) -> Errors:
+    return _bound(call, [call.args[0].numel() / max(call.out.numel(), 1)], mean=call.op.name == "mean")
+
+
+@rule("mm bmm mv dot vdot addmm addmv baddbmm addbmm")
+def matmul(call: Call) -> Errors:
+    left = call.data[-2]
+    terms = left.shape[-1] * (left.shape[0] if call.op.name == "addbmm" else 1)
+    return _bound(call, [terms + len(call.data) - 2], products=True)
+
+
+@rule("convolution")
+def convolution(call: Call) -> Errors:
+    return _bound(call, [call.named["weight"].numel() / max(call.out.shape[1], 1) + 1], products=True)
+
+
+@rule("convolution_backward")
+def convolution_backward(call: Call) -> Errors:
+    upstream, source, weight = call.args[:3]
+    # Some kernels also return gradients that were not asked for, so each output is told apart by its shape.
+    per_input, per_weight = weight.numel() / max(source.shape[1], 1), upstream.numel() / max(upstream.shape[1], 1)
+    wants_input = call.named["output_mask"][0]
+    terms = [per_input if wants_input and position == 0 else per_weight for position in range(len(call.outputs))]
+    return _bound(call, terms, products=True)
+
+
+@rule("avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward")
+def average_pool(call: Call) -> Errors:
+    kernel = call.named["kernel_size"]
+    rank = 3 if "3d" in call.op.name else 2
+    return _bound(call, [math.prod(kernel) if len(kernel) == rank else kernel[0] ** rank], mean=True)
+
+
+@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+def adaptive_average_pool(call: Call) -> Errors:
+    sizes = (max(call.args[0].numel(), 1), max(call.out.numel(), 1))
+    return _bound(call, [max(sizes) / min(sizes)], mean=True)
+
+
+@rule(
+    """cumsum scatter_add index_add col2im unfold_backward reflection_pad1d_backward reflection_pad2d_backward
+    reflection_pad3d_backward replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
+    adaptive_max_pool3d_backward"""
+)
+def accumulation(call: Call) -> Errors:
+    """The number of terms differs from element to element, so the op itself counts them."""
+    terms = call.rerun(lambda t: torch.ones(t.shape, dtype=torch.float64), **_factors(call, lambda factor: 1))
+    return misplaced(call, _bound(call, terms))
+
+
+@rule("index_put _unsafe_index_put _index_put_impl put")
+def put(call: Call) -> Errors:
+    return accumulation(call) if call.named["accumulate"] else moved(call)
+
+
+def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
+    return {name: change(call.named[name]) for name in ("alpha", "beta") if name in call.named}
+
+
+def _bound(call: Call, terms: Terms, *, mean: bool = False, products: bool = False) -> Errors:
+    """The error of any usual order of summation, for outputs that are sums of `terms` terms."""
+    roundoff, dense = call.roundoff, call.shadow.dense
+    if not call.out.is_floating_point():
+        is_exact = call.exact(call.data)
+        if is_exact or products:
+            return [None if is_exact else torch.full(call.out.shape, math.inf, dtype=torch.float64)]
+        return list(call.rerun(dense, dtype=None))
+    positive = _factors(call, abs)
+    totals = call.rerun(lambda t: t.double().abs(), **positive)
+    raised = totals if call.exact(call.data) else call.rerun(lambda t: t.double().abs() + dense(t), **positive)
+    tf32 = products and roundoff.tf32
+    needs_squares = roundoff.us > 0 or tf32
+    squares = call.rerun(lambda t: t.double().square(), **_factors(call, lambda f: f * f)) if needs_squares else totals
+
+    errors: Errors = []
+    for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
+        root, size = n**0.5, out.abs()
+        error = total * (roundoff.u * (1 + root / 8)) + size * (roundoff.u * (root / 2 + n / 32))
+        error += roundoff.local(out, 0) + (16 * total).clamp_(max=roundoff.tiny * root)
+        if high is not total:
+            error += (high - total).clamp_(min=0)
+        if needs_squares:
+            spread = (square / n if mean else square).abs().sqrt()
+            error += roundoff.us * spread
+            if tf32:
+                # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
+                error += torch.minimum(total, size + 2 * spread) * 2.0**-9
+        # A mean's kernel holds the whole sum before it divides.
+        errors.append(error.masked_fill_((total * n if mean else total) > roundoff.limit, math.inf))
+    return errors

@@ -1,0 +1,93 @@
+"""Exact ops that rise with their operands, such as max, clamp and sort, and the indices that they pick."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Errors
+from .registry import rule
+
+# Too small to matter in any bound, but it puts a later comparison with zero in doubt.
+_ON_THE_KINK = 1e-300
+
+
+def change(moved: Tensor, value: Tensor) -> Tensor:
+    """`|moved - value|`, where two equal infinities are no distance apart."""
+    return torch.where(moved == value, 0.0, (moved - value).abs())
+
+
+@rule("amax amin aminmax max min median nanmedian", exact=True)
+def monotone(call: Call) -> Errors:
+    if call.exact(call.data):
+        return []
+    dense = call.shadow.dense
+    raised, lowered = call.rerun(lambda t: t + dense(t)), call.rerun(lambda t: t - dense(t))
+    return [
+        torch.maximum(change(high, out), change(low, out)).double()
+        for out, high, low in zip(call.outputs, raised, lowered, strict=True)
+    ]
+
+
+@rule(
+    """relu clamp clamp_min clamp_max hardtanh maximum minimum fmax fmin floor ceil trunc round.default sign sgn
+    nan_to_num""",
+    exact=True,
+)
+def monotone_pointwise(call: Call) -> Errors:
+    errors = monotone(call)
+    error = errors[0] if errors else None
+    for operand in call.data:
+        if error is not None and (inherited := call.shadow.get(operand)) is not None:
+            error = error.masked_fill(inherited.isinf(), math.inf)
+    # Exactly on a kink, any subgradient is right. relu's backward reads its result, and abs's reads the sign.
+    operand, name = call.args[0], call.op.name
+    is_kinked = operand.requires_grad if name == "relu" else call.backward and name in ("sign", "sgn")
+    if is_kinked and (on_kink := operand == 0).any():
+        doubt = on_kink.double() * (_ON_THE_KINK if name == "relu" else 1.0)
+        error = doubt if error is None else error + doubt
+    return [error]
+
+
+@rule("max.dim min.dim median.dim nanmedian.dim kthvalue sort topk argmax argmin", exact=True)
+def selection(call: Call) -> Errors:
+    """An index is in doubt where another element of its slice ties with the chosen one, within their errors."""
+    source, indices = call.args[0], call.outputs[-1]
+    values: Errors = monotone(call)[:1] or [None] if len(call.outputs) == 2 else []
+    if source.numel() <= 1 or indices.numel() == 0 or (call.named.get("stable") and call.exact([source])):
+        return values
+    dim = call.named.get("dim")
+
+    def slices(tensor: Tensor) -> Tensor:
+        if dim is None:
+            return tensor.reshape(-1)
+        return (tensor if tensor.dim() == source.dim() else tensor.unsqueeze(dim)).movedim(dim, -1).contiguous()
+
+    data, errors, picks = slices(source.double()), slices(call.shadow.dense(source)), slices(indices)
+    data = data.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
+    # A rival overlaps the chosen element's interval unless it ends below it or starts above it.
+    lows, highs = (data - errors).nan_to_num(-math.inf), (data + errors).nan_to_num(math.inf)
+    below = torch.searchsorted(highs.sort().values, lows.gather(-1, picks))
+    not_above = torch.searchsorted(lows.sort().values, highs.gather(-1, picks), right=True)
+    tied = not_above - below > 1
+    return [*values, _in_doubt((tied if dim is None else tied.movedim(-1, dim)).reshape(indices.shape))]
+
+
+@rule(
+    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d cummax cummin", exact=True
+)
+def windowed_selection(call: Call) -> Errors:
+    """Windows overlap, so ties are found by shaking the elements within their errors and watching the indices."""
+    source, indices = call.args[0], call.outputs[1]
+    reach = call.shadow.dense(source) + source.abs().clamp(max=1e300) * 2.0**-30 + _ON_THE_KINK
+    generator = torch.Generator().manual_seed(0)
+    tied = torch.zeros(indices.shape, dtype=torch.bool)
+    for _ in range(1 if call.exact([source]) else 4):
+        shake = reach * (2 * torch.rand(source.shape, generator=generator, dtype=torch.float64) - 1)
+        for shaken in (source + shake, source - shake):
+            tied |= call.rerun(self=shaken)[1] != indices
+    return [*(monotone(call)[:1] or [None]), _in_doubt(tied)]
+
+
+def _in_doubt(tied: Tensor) -> Tensor | None:
+    return torch.zeros(tied.shape, dtype=torch.float64).masked_fill_(tied, math.inf) if tied.any() else None

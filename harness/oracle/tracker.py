@@ -1,0 +1,230 @@
+"""Follows the reference op by op, keeps it in float64, and gives every tensor its error."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import decompositions, private
+from .call import Call, Errors, map_tensors, tensors_in
+from .findings import Findings
+from .opaque import sampled_bound
+from .private import Function, Op
+from .roundoff import Roundoff, magnitude
+from .rules import EXACT, RULES, Rule, decisions, movement, ordering, pointwise
+from .shadow import Shadow
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
+# These update their running statistics without saying so in their schema.
+_RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
+_PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
+
+
+def _is_narrow(dtype: object) -> bool:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype != torch.float64
+
+
+class ExitWatch(TorchFunctionMode):
+    """Notices values that leave torch without passing the dispatcher."""
+
+    def __init__(self, findings: Findings) -> None:
+        super().__init__()
+        self._findings = findings
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXITS and args[0].is_floating_point():
+            self._findings.left_torch = True
+        return func(*args, **(kwargs or {}))
+
+
+class Tracker(private.OpMode):
+    def __init__(self, roundoff: Roundoff, scalar_slack: float = 0.0) -> None:
+        super().__init__()
+        self.roundoff = roundoff
+        self.shadow = Shadow()
+        self.findings = Findings()
+        self._hyper_roundoff = roundoff.without_storage()
+        self._scalar_slack = scalar_slack
+        self._decomposing: list[Op] = []
+        self.marker: torch.finfo | None = None  # while set, a copy is `harness.low` and may round to this format
+
+    def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.expansion is not None:
+            with self:
+                return op.expansion(*args, **kwargs)
+        if op.is_view:
+            return self._view(op, args, kwargs)
+        if op.name.startswith("_foreach_"):
+            with self:
+                return decompositions.each_tensor(op, args, kwargs)
+        if op.written and op.name not in _RUNNING_STATISTICS and (twin := private.functional_twin(op)):
+            return self._write(op, twin, args, kwargs)
+        kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
+        args = tuple(self._widen(arg, kept) for arg in args)
+        return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
+
+    def _widen(self, value: Any, kept: set[int]) -> Any:
+        if isinstance(value, torch.dtype) and _is_narrow(value):
+            if not self._decomposing:
+                self.findings.narrowed(value)
+            return torch.float64
+        # A narrow tensor can only be a constant that the reference brought along, and widening it is exact.
+        return map_tensors(lambda t: t.double() if _is_narrow(t.dtype) and id(t) not in kept else t, value)
+
+    def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.overload == "dtype" and args[0].dtype == torch.float64 and args[1].itemsize != 8:
+            raise TypeError("it reads the bits of a float, which has no meaning in float64")
+        result = op.run(*args, **kwargs)
+        if op.name == "lift_fresh" and result.is_floating_point():
+            if _is_narrow(result.dtype) and self.findings.left_torch:
+                self.findings.narrow_inside("its code outside torch")
+            result = result.double()
+            if self._scalar_slack:
+                self.shadow.put(result, magnitude(result) * self._scalar_slack)
+        return result
+
+    def _write(self, op: Op, twin: Op, args: Args, kwargs: Kwargs) -> Any:
+        targets = tensors_in([op.bind(args, kwargs)[name] for name in op.written])
+        results = tensors_in(self.handle(twin, args, {k: v for k, v in kwargs.items() if k not in op.written}))
+        for target, result in zip(targets, results, strict=True):
+            if not op.name.endswith("_") and target.shape != result.shape:
+                target.resize_(result.shape)
+            error = self.shadow.get(result)
+            if _is_narrow(target.dtype):
+                self.findings.narrow_inside("a tensor that it writes to")
+                error = self.shadow.dense(result) + magnitude(result) * torch.finfo(target.dtype).eps
+            target.copy_(result)
+            self.shadow.put(target, error)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        operands = tensors_in([*args, *kwargs.values()])
+        if any(tensor.layout != torch.strided for tensor in operands):
+            raise TypeError("it uses sparse tensors, whose errors cannot be followed")
+        if op.is_random:
+            return self._random(op, args, kwargs)
+        rule = RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)
+        is_complex = any(tensor.is_complex() for tensor in operands)
+        formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)
+        if formula is not None and (self._decomposing or op.written or op.name in _RUNNING_STATISTICS):
+            # Inside another formula only the errors matter; and an op that writes must run just once.
+            if (result := self._decompose(op, formula, args, kwargs)) is not NotImplemented:
+                return result
+            formula = None
+        if op.written:
+            return self._opaque_write(op, args, kwargs)
+
+        result = op.run(*args, **kwargs)
+        outputs = tensors_in(result)
+        if not outputs:
+            if op.name == "_local_scalar_dense" and isinstance(result, float) and result != 0:
+                slack = 2 * float(self.shadow.dense(args[0])) / abs(result)
+                self._scalar_slack = max(self._scalar_slack, slack)
+            return result
+        is_hyper = bool(operands) and all(map(self.shadow.is_hyper, operands))
+        roundoff = self._hyper_roundoff if is_hyper else self.roundoff
+        within = self._decomposing[0].name if self._decomposing else ""
+        call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, private.in_backward(), within)
+        if is_complex or any(out.is_complex() for out in outputs):
+            self.findings.note("errors are not followed through complex tensors; give an explicit tolerance")
+            errors: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
+        else:
+            errors = self._errors(call, rule, formula, result)
+        for position, out in enumerate(outputs):
+            self.shadow.put(out, errors[position] if position < len(errors) else None)
+            if is_hyper:
+                self.shadow.mark_hyper(out)
+        if not call.backward and not is_hyper and formula is None:
+            self._observe(call, rule)
+        return result
+
+    def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
+        if self.marker is not None and call.op.name == "clone":
+            size, info = magnitude(call.out), self.marker
+            return [self.shadow.dense(call.args[0]) + size * info.eps + (2 * size).clamp(max=info.tiny * info.eps)]
+        if rule is not None:
+            return rule(call)
+        if formula is not None:
+            mirror = self._decompose(call.op, formula, call.args, call.kwargs)
+            if mirror is not NotImplemented and (errors := self._errors_of_mirror(result, mirror)) is not None:
+                return errors
+        if not any(out.is_floating_point() for out in call.outputs):
+            return decisions.discrete(call)
+        if call.op.is_pointwise and len(call.outputs) == 1:
+            return pointwise.library_function(call)
+        return movement.misplaced(call, self._opaque(call.op, call.rerun, call.data, call.outputs))
+
+    def _observe(self, call: Call, rule: Rule | None) -> None:
+        findings = self.findings
+        if rule is ordering.selection:
+            findings.selected_dim = call.named.get("dim")
+        if call.out.is_floating_point():
+            findings.only_moves = findings.only_moves and rule in _PURE_MOVES
+            if rule not in EXACT and call.out.numel():
+                findings.fewest_roundings = min(findings.fewest_roundings, call.out.numel())
+
+    def _decompose(self, op: Op, formula: Function, args: Args, kwargs: Kwargs) -> Any:
+        self._decomposing.append(op)
+        try:
+            with self:
+                return formula(*args, **kwargs)
+        except Exception:
+            # Formulas do not cover every argument. If the arguments are at fault, the op itself will say so.
+            return NotImplemented
+        finally:
+            self._decomposing.pop()
+
+    def _errors_of_mirror(self, result: Any, mirror: Any) -> Errors | None:
+        """The errors of a formula's outputs, for the real op's. Those keep the values and strides that torch gives."""
+        reals, twins = ([*value] if isinstance(value, list | tuple) else [value] for value in (result, mirror))
+        errors: Errors = []
+        for position, real in enumerate(reals):
+            if not isinstance(real, Tensor):
+                continue
+            twin = twins[position] if position < len(twins) else None
+            if not isinstance(twin, Tensor) or twin.numel() != real.numel():
+                if position == 0 and real.numel():
+                    return None
+                # A scratch output, which only the op's own backward reads.
+                errors.append(None)
+                continue
+            error, apart = self.shadow.get(twin), ordering.change(twin.reshape(real.shape).double(), real.double())
+            if error is not None:
+                apart += error.reshape(real.shape)
+            errors.append(apart if error is not None or apart.any() else None)
+        return errors
+
+    def _opaque(self, op: Op, run: Function, inputs: list[Tensor], outputs: list[Tensor]) -> Errors:
+        self.findings.only_moves = False
+        self.findings.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
+        errors, narrow = sampled_bound(run, inputs, outputs, self.shadow.dense, self.roundoff)
+        if narrow:
+            self.findings.narrow_inside(op.name)
+        return errors
+
+    def _opaque_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """An op that writes to its arguments and has no twin: it is sampled on copies, then run."""
+
+        def run(change: Function) -> tuple[Any, list[Tensor]]:
+            new_args = tuple(map_tensors(change, args))
+            new_kwargs = {name: map_tensors(change, value) for name, value in kwargs.items()}
+            result, named = op.run(*new_args, **new_kwargs), op.bind(new_args, new_kwargs)
+            return result, tensors_in([result, *(named[name] for name in op.written)])
+
+        operands = tensors_in([*args, *kwargs.values()])
+        errors = self._opaque(op, lambda change: run(change)[1], operands, run(torch.clone)[1])
+        result, outputs = run(lambda tensor: tensor)
+        for out, error in zip(outputs, errors, strict=True):
+            self.shadow.put(out, error)
+        return result
+
+    def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        self.findings.note(f"the reference draws random numbers in {op.name}, so what follows from them is not judged")
+        result = op.run(*args, **kwargs)
+        for out in tensors_in(result):
+            self.shadow.put(out, torch.full(out.shape, math.inf, dtype=torch.float64))
+        return result

@@ -1,0 +1,61 @@
+"""The verdict on each element, as a ratio of its error to its bound. Above 1 it fails.
+
+In all of these, `y` holds values of the format and `r` is the float64 reference. A NaN in `r` gives 0: the caller
+decides whether `y` must be NaN there. A NaN in `y` alone gives infinity, unless the bound is infinite.
+"""
+
+import numpy as np
+
+from .formats import Array, Format, Mask
+
+UNVERIFIED_ABOVE = 0.1
+
+
+def _half_gap(y: Array, towards: Array, fmt: Format) -> Array:
+    """Half the distance from `y` to its neighbour on one side. Below a power of two, that is half as much."""
+    return fmt.ulp(np.nextafter(y, towards)) / 2
+
+
+def excess(y: Array, r: Array, fmt: Format) -> Array:
+    """The distance from `r` to the nearest real number that rounds to `y`."""
+    if (infinite := np.isinf(y)).any():
+        y, r = np.clip(y, -fmt.top, fmt.top), np.where(infinite, np.clip(r, -fmt.top, fmt.top), r)
+    distance: Array = np.maximum(np.abs(r - y) - _half_gap(y, r, fmt), 0.0)
+    distance[np.isnan(y)] = np.inf
+    distance[np.isnan(r)] = 0.0
+    return distance
+
+
+def excess_between(first: Array, second: Array, fmt: Format) -> Array:
+    """The distance between the real numbers that round to `first` and those that round to `second`."""
+    first, second = np.clip(first, -fmt.top, fmt.top), np.clip(second, -fmt.top, fmt.top)
+    gaps = _half_gap(first, second, fmt) + _half_gap(second, first, fmt)
+    distance: Array = np.maximum(np.abs(first - second) - gaps, 0.0)
+    distance[np.isnan(first) != np.isnan(second)] = np.inf
+    distance[np.isnan(first) & np.isnan(second)] = 0.0
+    return distance
+
+
+def over(distance: Array, bound: Array) -> Array:
+    """`distance / bound`, where no distance meets any bound and an infinite bound admits anything."""
+    ratio: Array = distance / bound
+    ratio[(distance == 0) | np.isinf(bound)] = 0.0
+    return ratio
+
+
+def same(first: Array, second: Array) -> Mask:
+    """Equality in which NaN equals NaN."""
+    equal: Mask = (first == second) | (np.isnan(first) & np.isnan(second))
+    return equal
+
+
+def rms(values: Array) -> float:
+    """Of the finite values."""
+    finite = np.clip(values[np.isfinite(values)], -1e150, 1e150)
+    return float(np.sqrt(np.mean(finite * finite))) if finite.size else 0.0
+
+
+def verified(r: Array, bound: Array) -> Mask:
+    """The elements whose bound is small beside their own size, or beside that of the whole output."""
+    tight: Mask = np.isfinite(bound) & (bound <= UNVERIFIED_ABOVE * np.maximum(np.abs(r), rms(r)))
+    return tight

@@ -1,0 +1,118 @@
+"""Checks as pytest items. This part runs in every worker."""
+
+import os
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..options import Options
+from ..plan import Check
+from ..reports.terminal import printable
+from ..results import Result
+from ..runner import Runner
+from ..spec.case import locate, source_file
+from ..spec.errors import Problem
+from ..spec.load import absolute
+
+# The attribute of a test report that holds a result and its environment, as JSON.
+PAYLOAD = "harness_result"
+
+
+class InconclusiveWarning(pytest.PytestWarning):
+    """A check could not have failed."""
+
+
+class CheckItem(pytest.Item):
+    def __init__(self, *, check: Check, runner: Runner, **keys: Any) -> None:
+        super().__init__(**keys)
+        self.check, self.runner = check, runner
+        self.result: Result | None = None
+        self.extra_keyword_matches.update(check.case.tags)
+
+    def runtest(self) -> None:
+        result = self.result = self.runner.run(self.check)
+        reason = printable(result.reason)
+        if result.status in ("failed", "error"):
+            pytest.fail(printable(str(result)), pytrace=False)
+        if result.status == "known":
+            pytest.xfail(reason)
+        if result.status == "inconclusive":
+            with warnings.catch_warnings(action="always"):
+                self.warn(InconclusiveWarning(f"{result.id} is inconclusive: {reason}"))
+            pytest.skip(f"inconclusive: {reason}")
+        if result.status == "skipped":
+            pytest.skip(reason)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, (locate(self.check.case, Problem("")).line or 1) - 1, self.name
+
+
+class CaseFile(pytest.File):
+    def __init__(self, *, checks: Sequence[Check], runner: Runner, **keys: Any) -> None:
+        super().__init__(**keys)
+        self._checks, self._runner = checks, runner
+
+    def collect(self) -> Iterator[CheckItem]:
+        for check in self._checks:
+            yield CheckItem.from_parent(self, name=check.id, check=check, runner=self._runner)
+
+
+class Collection:
+    def __init__(self, config: pytest.Config, checks: Sequence[Check], options: Options) -> None:
+        self._config, self._runner = config, Runner(options)
+        self._files: dict[Path, list[Check]] = {}
+        for check in checks:
+            self._files.setdefault(source_file(check.case) or Path(), []).append(check)
+        self._walked: set[Path] = set()
+
+    def _case_file(self, parent: pytest.Collector, path: Path, **keys: Any) -> CaseFile:
+        return CaseFile.from_parent(parent, path=path, checks=self._files[path], runner=self._runner, **keys)
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
+        if file_path not in self._files:
+            return None
+        self._walked.add(file_path)
+        return self._case_file(parent, file_path)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """Adds the configured files that pytest's walk does not reach, such as those outside `testpaths`."""
+        for path in self._unreached():
+            root = self._config.rootpath
+            name = Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path
+            items += session.genitems(self._case_file(session, path, nodeid=name.as_posix()))
+        return (yield)
+
+    def _unreached(self) -> list[Path]:
+        config = self._config
+        here = config.invocation_params.dir
+        if config.args_source == pytest.Config.ArgsSource.ARGS or here != config.rootpath:
+            # The user chose what to run. That outranks the ini file, and narrows a path on the command line.
+            if not config.getoption("harness_cases"):
+                return []
+            if config.args_source == pytest.Config.ArgsSource.ARGS:
+                chosen = [absolute(here / argument.partition("::")[0]) for argument in config.args]
+                if any(path.is_relative_to(choice) for path in self._files for choice in chosen):
+                    return []
+        ignored = [absolute(here / path) for path in config.getoption("ignore") or ()]
+        return [path for path in self._files if path not in self._walked and not any(map(path.is_relative_to, ignored))]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CheckItem) and call.when == "call" and item.result is not None:
+            setattr(report, PAYLOAD, [item.result.to_json(), self._runner.environment.to_json()])
+            if report.skipped and isinstance(report.longrepr, tuple):
+                # Shown at the case, and not at the line of this plugin that skipped it.
+                report.longrepr = (str(item.path), item.reportinfo()[1] + 1, report.longrepr[2])
+        return report
+
+    def pytest_unconfigure(self) -> None:
+        self._runner.close()

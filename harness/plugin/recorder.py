@@ -1,0 +1,112 @@
+"""Gathers the results from all workers and writes the reports. This part runs in the controlling process alone."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+
+import pytest
+
+from .. import outcome
+from ..options import Options
+from ..plan import Check
+from ..reports import tables, terminal
+from ..reports.files import REPORT, prepare_folder, write_reports
+from ..results import Environment, Result, Run
+from ..spec.case import display_path
+from ..spec.errors import CaseError
+from .collection import PAYLOAD
+
+DEFAULT_OUT = "reports/latest"
+
+
+class Recorder:
+    NAME = "harness-recorder"
+
+    def __init__(self, config: pytest.Config, checks: Sequence[Check], options: Options) -> None:
+        self._config, self._options = config, options
+        self._checks = {check.id: check for check in checks}
+        out = config.getoption("harness_out")
+        self.out = config.invocation_params.dir / out if out else config.rootpath / DEFAULT_OUT
+        self.selected: set[str] = set()
+        self.run: Run | None = None
+        self.on_change: Callable[[int, int], None] = lambda done, total: None
+        self._results: dict[str, Result] = {}
+        self._nodes: dict[str, str] = {}
+        self._environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
+        self._other_tests_ran = False
+
+    def _check_at(self, nodeid: str) -> str | None:
+        name = nodeid.rpartition("::")[2]
+        return name if name in self._checks and ".y" in nodeid.rpartition("::")[0][-5:].lower() else None
+
+    def _select(self, nodeids: Iterable[str]) -> None:
+        self._nodes = {name: nodeid for nodeid in nodeids if (name := self._check_at(nodeid))}
+        self.selected = set(self._nodes)
+        if self.selected and not self._config.getoption("collectonly"):
+            try:
+                prepare_folder(self.out)
+            except CaseError as error:
+                self.selected = set()
+                pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+        self.on_change(0, len(self.selected))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._select(item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        if not self.selected:
+            self._select(ids)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        name = self._check_at(report.nodeid)
+        if name is None:
+            self._other_tests_ran |= report.when == "call" and not report.skipped
+        elif payload := getattr(report, PAYLOAD, None):
+            self._results[name] = Result.model_validate_json(payload[0])
+            self._environment = self._environment.merged(Environment.model_validate_json(payload[1]))
+        elif not report.passed and name not in self._results:
+            # The worker died, or another plugin stopped the item before its check ran.
+            lines = report.longreprtext.strip().splitlines() or [""]
+            labels = self._checks[name].labels
+            if report.skipped:
+                self._results[name] = Result(**labels, status="skipped", reason=lines[-1])
+            else:
+                kind = "exception" if report.when in ("setup", "call", "teardown") else "crash"
+                self._results[name] = Result(**labels, status="error", kind=kind, reason=lines[-1])
+        self.on_change(len(self._results), len(self.selected))
+
+    def _finished_results(self) -> list[Result]:
+        in_order = [self._results[name] for name in self._checks if name in self._results]
+        return outcome.mark_stale(in_order, self._options.strict)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """Only now is it known which entries are stale. Under `strict` they fail, as pytest's own reports should show."""
+        finished = yield
+        for result in self._finished_results():
+            if result.kind == "stale":
+                nodeid = self._nodes[result.id]
+                location = (nodeid.rpartition("::")[0], None, result.id)
+                report = pytest.TestReport(nodeid, location, {}, "failed", terminal.printable(str(result)), "call")
+                self._config.hook.pytest_runtest_logreport(report=report)
+        return finished
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self.selected or self._config.getoption("collectonly"):
+            return
+        results = self._finished_results()
+        self.run = Run(complete=self.selected <= self._results.keys(), environment=self._environment, results=results)
+        write_reports(self.run, self.out)
+        if session.exitstatus == pytest.ExitCode.OK:
+            if not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
+                session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+            elif outcome.unmet(results, self._options.require):
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        if self.run is None:
+            return
+        terminalreporter.section("precision-harness")
+        lines = [*terminal.remarks(self.run), *outcome.shortfalls(self.run.results, self._options.require)]
+        for line in (*lines, f"checks: {tables.counts(self.run.results)}; see {display_path(self.out / REPORT)}"):
+            terminalreporter.line(line)

@@ -1,0 +1,1 @@
+"""float64 formulas that read like their papers. They share no code with any subject."""

@@ -1,0 +1,124 @@
+"""The rows that the terminal and Markdown views show, as plain text."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from decimal import ROUND_CEILING, Context, Decimal
+
+from ..results import STATUSES, OutputSummary, Result
+
+Row = list[str]
+GRADES = ("exact", "fp32", "tf32", "low", "outside")
+# `torch.testing.assert_close`'s rtol and atol.
+ASSERT_CLOSE = {"fp16": (1e-3, 1e-5), "bf16": (1.6e-2, 1e-5), "fp32": (1.3e-6, 1e-5), "fp64": (1e-7, 1e-7)}
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def rounded_up(value: float) -> float:
+    """To two digits, and never down: a tolerance that is printed must still be enough."""
+    return (
+        float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(Decimal(repr(value))))
+        if math.isfinite(value)
+        else value
+    )
+
+
+def counts(results: Iterable[Result]) -> str:
+    found = Counter(result.status for result in results)
+    return ", ".join(f"{found[status]} {status}" for status in STATUSES if found[status]) or "no checks"
+
+
+def lacks_device(result: Result) -> bool:
+    return result.status == "skipped" and result.kind == "device"
+
+
+def missing_devices(results: Iterable[Result]) -> list[str]:
+    """One line for each device that is not there, in place of a row for each of its checks."""
+    found = Counter(result.reason for result in results if lacks_device(result))
+    return [f"{reason}: {count} checks skipped" for reason, count in found.items()]
+
+
+def failures_first(results: Iterable[Result]) -> list[Result]:
+    return sorted((r for r in results if not lacks_device(r)), key=lambda result: STATUSES.index(result.status))
+
+
+def device_label(result: Result) -> str:
+    return f"{result.device} vs cpu" if result.comparison == "device" else result.device
+
+
+def subject_label(result: Result) -> str:
+    return result.case + (f" ({result.variant})" if result.variant else "")
+
+
+def worst_grade(result: Result) -> str:
+    return max((output.grade for output in result.outputs), key=GRADES.index, default="")
+
+
+def worst_output(result: Result) -> OutputSummary | None:
+    return max(result.outputs, key=lambda output: output.ratio, default=None)
+
+
+def _most(values: Iterable[float]) -> str:
+    return number(max(values, default=None))
+
+
+CHECK_COLUMNS = [
+    *("check", "status", "grade", "worst ratio", "worst output", "max ulps", "max abs", "max rel"),
+    *("to fp32 control", "control's max abs", "unverified", "samples"),
+]
+
+
+def check_row(result: Result) -> Row:
+    outputs, worst = result.outputs, worst_output(result)
+    controls = [output.control for output in outputs if output.control is not None]
+    return [
+        result.id,
+        result.status,
+        worst_grade(result),
+        number(worst.ratio) if worst else "",
+        worst.name if worst and worst.ratio else "",
+        _most(output.max_ulp for output in outputs),
+        _most(output.max_abs for output in outputs),
+        _most(output.max_rel for output in outputs),
+        _most(control.distance for control in controls),
+        _most(control.max_abs for control in controls),
+        f"{max(output.unverified for output in outputs):.1%}" if outputs else "",
+        str(result.samples),
+    ]
+
+
+SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
+
+
+def side_rows(results: Iterable[Result]) -> list[Row]:
+    """The outputs in which a device and the CPU differ at all."""
+    return [
+        [result.id, output.name, *map(number, (output.max_abs, sides.device, sides.cpu)), nearer]
+        for result in results
+        for output in result.outputs
+        if (sides := output.sides) is not None and output.grade != "exact"
+        for nearer in [result.device if sides.nearer == "device" else sides.nearer]
+    ]
+
+
+TOLERANCE_COLUMNS = [
+    *("op", "dtype", "device", "outputs", "rtol needed", "atol needed"),
+    *("assert_close rtol", "assert_close atol", "status"),
+]
+
+
+def tolerance_rows(results: Sequence[Result]) -> list[Row]:
+    rows = []
+    for result in results:
+        measured = [o for o in result.outputs if result.comparison == "precision" and o.dtype in ASSERT_CLOSE]
+        for label, wants_gradient in (("forward", False), ("gradients", True)):
+            outputs = [o for o in measured if o.rtol is not None and o.name.startswith("grad.") == wants_gradient]
+            if outputs:
+                needed = [max(o.rtol or 0.0 for o in outputs), max(o.atol or 0.0 for o in outputs)]
+                figures = [number(rounded_up(value)) for value in needed] + [*map(number, ASSERT_CLOSE[result.dtype])]
+                what = "step" if outputs[0].name == "param" else label
+                rows.append([subject_label(result), result.dtype, result.device, what, *figures, result.status])
+    return rows

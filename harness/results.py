@@ -1,0 +1,159 @@
+"""The result record, and the file that holds a run's results."""
+
+import json
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .message import describe
+
+FORMAT = 1
+Status = Literal["passed", "failed", "known", "inconclusive", "skipped", "error"]
+STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known", "passed", "skipped")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def to_json(self, indent: int | None = None) -> str:
+        """Strict JSON: non-finite numbers are the strings "inf", "-inf" and "nan"."""
+        return json.dumps(plain(self.model_dump()), indent=indent, allow_nan=False)
+
+
+def plain(value: Any) -> Any:
+    """`value` as data that strict JSON can hold."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if value is None or isinstance(value, int):
+        return value
+    return getattr(value, "__qualname__", None) or str(value)
+
+
+class Control(Record):
+    """The subject run in fp32 on the same inputs. With the output's `max_abs`, these are the three distances."""
+
+    ratio: float = 0.0  # the control's worst error over its bound
+    max_abs: float = 0.0  # control to reference
+    distance: float = 0.0  # 16-bit output to control
+    distance_ulp: float = 0.0
+
+
+class Sides(Record):
+    """In a device comparison: each side's largest distance from the reference."""
+
+    device: float = 0.0
+    cpu: float = 0.0
+    nearer: Literal["device", "cpu", "equal"] = "equal"
+
+
+class OutputSummary(Record):
+    """One output over all samples. Errors are against the reference, or against the CPU in a device comparison."""
+
+    name: str
+    dtype: str = ""
+    ratio: float = 0.0
+    grade: str = "exact"
+    max_ulp: float = 0.0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    bias_ulp: float | None = None
+    unverified: float = 0.0
+    conclusive: bool = True
+    rtol: float | None = None
+    atol: float | None = None
+    control: Control | None = None
+    sides: Sides | None = None
+
+
+class Failure(Record):
+    """The worst instance of one kind of failure in one output."""
+
+    output: str | None = None
+    kind: str
+    sample: dict[str, Any] = Field(default_factory=dict)
+    index: list[int] | None = None
+    got: float | None = None
+    want: float | None = None
+    allowed: float | None = None
+    ratio: float | None = None
+    samples: int = 1  # how many samples fail in this way
+    detail: str = ""
+    pattern: str = ""
+    control: Literal["passes", "fails"] | None = None
+    known: str | None = None  # the reason of the entry that accepts it
+    link: str | None = None
+
+
+class KnownUse(Record):
+    """A `known` entry that had samples in its scope. It is stale if no check of the run matched it."""
+
+    entry: int
+    reason: str
+    matched: bool
+    stale: bool = False
+
+
+class Result(Record):
+    """What one check found. `str(result)` is the failure message."""
+
+    id: str
+    case: str
+    variant: str | None = None
+    backend: str = "eager"
+    dtype: str
+    device: str
+    comparison: str = "precision"
+    status: Status
+    kind: str | None = None
+    reason: str = ""
+    samples: int = 0
+    seconds: float = 0.0
+    outputs: list[OutputSummary] = Field(default_factory=list)
+    failures: list[Failure] = Field(default_factory=list)
+    sizes: dict[str, list[int]] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    known: list[KnownUse] = Field(default_factory=list)
+    traceback: str = ""
+    replay: str = ""
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+class Environment(Record):
+    torch: str = ""
+    python: str = ""
+    harness: str = ""
+    platform: str = ""
+    devices: dict[str, str] = Field(default_factory=dict)
+    cpu_capability: str = ""
+    threads: int = 1
+    flags: dict[str, Any] = Field(default_factory=dict)
+    seed: int = 0
+    depth: str = ""
+
+    def merged(self, other: "Environment") -> "Environment":
+        """With what another check or worker saw. The seed and the depth are the run's own."""
+        if not other.torch:
+            return self
+        joined = {
+            key: dict(sorted({**getattr(self, key), **getattr(other, key)}.items())) for key in ("devices", "flags")
+        }
+        return other.model_copy(update={**joined, "seed": self.seed, "depth": self.depth})
+
+
+class Run(Record):
+    """The contents of `results.json`."""
+
+    format: int = FORMAT
+    complete: bool = True
+    shard: None = None
+    environment: Environment = Environment()
+    results: list[Result] = Field(default_factory=list)

@@ -1,0 +1,45 @@
+"""The child's side: it runs one check after another, and reports who is running before each step."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(parent: int) -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # A subject that prints or reads must not disturb the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    faulthandler.enable()
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # A kernel that hangs would otherwise outlive a parent that was killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            return
+
+    def reply(*message: Any) -> None:
+        replies.write(pickle.dumps(message))
+        replies.flush()
+
+    from ..backends.devices import environment
+    from ..checks.execute import execute
+    from ..oracle import private
+
+    # Ahead of the first report of a stage, so that it does not count against the timeout.
+    private.preload()
+    reply("ready", environment("cpu"))
+    while True:
+        try:
+            check, threads, control = pickle.load(requests)
+        except EOFError:
+            return
+        reply("done", *execute(check, threads=threads, progress=lambda *stage: reply("at", *stage), control=control))

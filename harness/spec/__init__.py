@@ -1,0 +1,1 @@
+"""Case files to typed, immutable `Case` objects. Nothing here imports torch."""

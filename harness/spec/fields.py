@@ -1,0 +1,151 @@
+"""The types of single values in a case, each with its shorthands and its error message."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated, Any, TypeVar
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from . import vocabulary
+from .errors import CaseError, KeyPath, Problem, show
+from .expressions import is_template, names_in
+from .scalars import YesOrNo
+
+T = TypeVar("T")
+NAME = re.compile(r"[A-Za-z0-9_]+")
+_DOTTED = r"[^\W\d]\w*(\.[^\W\d]\w*)*"
+_TARGET = re.compile(rf"(.+\.py:|{_DOTTED}:)?{_DOTTED}")
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def listed(value: Any) -> Any:
+    """One value may stand where a list is expected."""
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every scalar inside nested lists and mappings, with the way to it."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, value
+
+
+def _not_empty(value: Any) -> Any:
+    if value is None or not listed(value):
+        raise ValueError("this is empty; give at least one value, or leave the key out")
+    return listed(value)
+
+
+def _word(what: str, options: Iterable[str]) -> BeforeValidator:
+    return BeforeValidator(lambda word: vocabulary.one_of(what, word, options))
+
+
+def _name(value: Any) -> Any:
+    if not isinstance(value, str) or not NAME.fullmatch(value):
+        raise ValueError(f"the name {show(value)} may hold only A-Z, a-z, 0-9 and _")
+    return value
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        raise ValueError(f"expected text, got {show(value)}; put it in quotes")
+    return "" if value is None else str(value)
+
+
+def _target(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and _TARGET.fullmatch(value) and not value.endswith(".py")):
+        return value
+    raise ValueError(f"{show(value)} names no code; write file.py:name, package.module:name or package.module.name")
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, str):
+        names_in(value)
+        return str(value)
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise ValueError(f"a size is a whole number, a name or an expression, not {show(value)}")
+    return value
+
+
+def _length(value: Any) -> Any:
+    size = _size(value)
+    if isinstance(size, int) and size < 0:
+        raise ValueError(f"a size cannot be negative, got {size}; use a name such as N for a free size")
+    return size
+
+
+def _expression(value: Any) -> Any:
+    if not isinstance(value, str):
+        raise ValueError(f"expected a condition such as 'k <= D', got {show(value)}")
+    names_in(value)
+    return value
+
+
+def _free_data(value: Any) -> Any:
+    """Data for user code: nothing says which type it wants there, so an ambiguous word is refused."""
+    problems = [
+        Problem(f"{item} is ambiguous in YAML; write true or false, or put it in quotes", path)
+        for path, item in leaves(value)
+        if isinstance(item, YesOrNo)
+    ]
+    if problems:
+        raise CaseError(problems)
+    return value
+
+
+def _arguments(value: Any) -> Any:
+    return {} if value is None else _free_data(value)
+
+
+def _literal(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    for path, item in leaves(value):
+        if not (isinstance(item, int | float) or is_template(item) or hasattr(item, "tolist")):
+            raise CaseError([Problem(f"expected a number, got {show(item)}", path)])
+    return value
+
+
+def _versions(value: Any) -> Any:
+    text = str(value)
+    text = f"=={text}.*" if re.fullmatch(r"[0-9.]+", text) else text
+    try:
+        SpecifierSet(text)
+    except InvalidSpecifier:
+        raise ValueError(f"{show(value)} is not a version range such as '>=2.13,<2.15'") from None
+    return text
+
+
+Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: [] if value is None else listed(value))]
+Some = Annotated[tuple[T, ...], BeforeValidator(_not_empty)]
+
+Name = Annotated[str, BeforeValidator(_name)]
+Text = Annotated[str, BeforeValidator(_text)]
+Target = Annotated[str | Callable[..., Any], BeforeValidator(_target)]
+Size = Annotated[int | str, BeforeValidator(_size)]
+Length = Annotated[int | str, BeforeValidator(_length)]
+Shape = Annotated[tuple[Length, ...], BeforeValidator(listed)]
+Condition = Annotated[str, BeforeValidator(_expression)]
+FreeData = Annotated[Any, BeforeValidator(_free_data)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+Literal = Annotated[Any, BeforeValidator(_literal)]
+Versions = Annotated[str, BeforeValidator(_versions)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+FloatDtype = Annotated[str, BeforeValidator(vocabulary.float_dtype)]
+AnyDtype = Annotated[str, BeforeValidator(vocabulary.any_dtype)]
+Device = Annotated[str, BeforeValidator(vocabulary.device)]
+Backend = Annotated[str, _word("backend", vocabulary.BACKENDS)]
+Comparison = Annotated[str, _word("comparison", vocabulary.COMPARISONS)]
+DepthName = Annotated[str, _word("depth", vocabulary.DEPTHS)]
+Kind = Annotated[str, _word("kind", vocabulary.KNOWN_KINDS)]
+Layout = Annotated[str, _word("layout", vocabulary.LAYOUTS)]
+Promise = Annotated[str, _word("promise", vocabulary.PROMISES)]
+Suite = Annotated[str, _word("value suite", vocabulary.SUITES)]

@@ -1,0 +1,55 @@
+"""A case file's bytes to text that the YAML parser accepts, with the line numbers unchanged."""
+
+import codecs
+import re
+from pathlib import Path
+
+from .errors import CaseError, Problem
+
+MAX_BYTES = 2**20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_QUOTED = r"""(?<!\w)("(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_ODD_SPACE = re.compile(_QUOTED + "|[\t\N{NO-BREAK SPACE}]")
+_TIGHT_COLON = re.compile(_QUOTED + r"|(?<=\w):(?=[\[{])")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise CaseError([Problem(f"cannot read this file: {error.strerror}")]) from None
+    if len(data) > MAX_BYTES:
+        raise CaseError([Problem("this file is over 1 MiB; split it, and keep tensors in .npy files", line=1)])
+    text = re.sub(r"\r\n?", "\n", _decode(data)).rstrip("\x1a")
+    text = _ODD_SPACE.sub(lambda match: match[1] or " ", _expand_indents(text))
+    return _TIGHT_COLON.sub(lambda match: match[1] or ": ", text)
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None:
+        encoding = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8"
+    try:
+        return data.decode(encoding).lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
+    except UnicodeDecodeError as error:
+        message = f"byte 0x{data[error.start]:02x} is not valid {encoding.upper()}; save the file as UTF-8"
+        raise CaseError([Problem(message, line=data.count(b"\n", 0, error.start) + 1)]) from None
+
+
+def _expand_indents(text: str) -> str:
+    """Tabs as indentation are read unless other lines use spaces, where the nesting depends on the editor."""
+    lines = text.split("\n")
+    content = [(number, line) for number, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")]
+    tabbed = [number for number, line in content if re.match(r" *\t", line)]
+    spaced = [number for number, line in content if line.startswith(" ")]
+    if tabbed and spaced:
+        message = f"this line is indented with a tab, and line {spaced[0]} with spaces; use spaces throughout"
+        raise CaseError([Problem(message, line=tabbed[0])])
+    return re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)

@@ -1,0 +1,282 @@
+"""Mistakes that show only when a case's keys are read together."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import pydantic
+
+from . import grid, vocabulary
+from .case import SUBJECT_KEYS, Case, folder, subject_key
+from .errors import CaseError, KeyPath, Problem, nearest, show, unknown
+from .expressions import ExpressionError, names_in, substitute
+from .fields import leaves
+from .parts import Input
+from .symbols import built_in_rules, defined_names, split_target
+
+MAX_CHECKS = 10_000
+# The float64 value and gradient of an input element, and the bound of each.
+BYTES_PER_ELEMENT = 32
+# Names that `known.where` may use in an optimizer case, beside those of the sweep.
+OPTIMIZER_NAMES = ("step", "numel", "rank", "amplified")
+_ONLY_FOR = {
+    "optimizer": ("params", "steps", "wraps", "rename", "state"),
+    "module": ("init", "train"),
+}
+_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward")
+
+
+def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> list[Problem]:
+    """Every such mistake. Rules that rest on a key in `unreadable` are left out, so as not to report it twice."""
+    rules: list[tuple[Iterator[Problem], tuple[str, ...]]] = [
+        (_subject(case), (*SUBJECT_KEYS, "variants", "inputs", "examples")),
+        (_files(case), ()),
+        (_reference(case), (*SUBJECT_KEYS, "variants")),
+        (_input_names(case), ("inputs", "examples", *SUBJECT_KEYS)),
+        (_known_variants(case), ("variants",)),
+        (_examples(case), ("inputs", *SUBJECT_KEYS)),
+        (_sizes(case, max_memory), ("inputs", "sweep", "params", "where")),
+    ]
+    return [problem for found, keys in rules if not any(key in unreadable for key in keys) for problem in found]
+
+
+def targets(case: Case) -> Iterator[tuple[KeyPath, str]]:
+    """Every piece of code that the case names."""
+    found: list[tuple[KeyPath, Any]] = [((key,), getattr(case, key)) for key in SUBJECT_KEYS]
+    for name, variant in case.variants.items():
+        found += [(("variants", name, key), getattr(variant, key)) for key in SUBJECT_KEYS]
+    found += [(("inputs", name, "make"), spec.make) for name, spec in case.inputs.items()]
+    found.append((("reference",), case.reference and case.reference.rule))
+    found.append((("wraps", "optimizer"), case.wraps and case.wraps.optimizer))
+    return ((path, target) for path, target in found if isinstance(target, str))
+
+
+def example_input(case: Case, name: str, literal: Any) -> Input:
+    """An example's input: its literal values, with the settings that the case gives that input."""
+    declared = case.inputs.get(name, Input(shape=()))
+    dtype = declared.dtype or ("int64" if declared.integers is not None else None)
+    keys = {"keyword": declared.keyword, "grad": declared.grad, "dtype": dtype, "count": declared.count}
+    return Input.model_validate({**keys, **(literal if isinstance(literal, dict) else {"data": literal})})
+
+
+def _subject(case: Case) -> Iterator[Problem]:
+    key = subject_key(case)
+    if key is None:
+        yield Problem("name the subject with op, optimizer or module")
+        return
+    for path, holder in [((), case), *((("variants", name), variant) for name, variant in case.variants.items())]:
+        for other in SUBJECT_KEYS:
+            if other != key and getattr(holder, other) is not None:
+                yield Problem(f"this case has {key}; give only one of op, optimizer and module", (*path, other))
+        if path and getattr(holder, key) is None and getattr(case, key) is None:
+            yield Problem(f"give {key} here or in the case", path)
+    for owner, keys in _ONLY_FOR.items():
+        misplaced = [name for name in keys if name in case.model_fields_set and owner != key]
+        yield from (Problem(f"this key is only for a case with {owner}", (name,)) for name in misplaced)
+    if key == "optimizer":
+        misplaced = [name for name in _NOT_FOR_OPTIMIZERS if name in case.model_fields_set]
+        yield from (Problem("an optimizer case has params in place of this key", (name,)) for name in misplaced)
+    elif not case.inputs and not case.examples:
+        yield Problem("give inputs, as in inputs: {x: [B, D]}")
+
+
+def _files(case: Case) -> Iterator[Problem]:
+    for path, target in targets(case):
+        file, attribute = split_target(target)
+        if file is not None and (message := _missing(case, file) or _undefined(case, file, attribute)):
+            yield Problem(message, path)
+    for name, spec in case.inputs.items():
+        if spec.file is not None:
+            file = spec.file.rpartition(":")[0] if ".safetensors:" in spec.file else spec.file
+            if not file.endswith((".npy", ".safetensors")):
+                yield Problem(f"{show(file)} must be a .npy or a .safetensors file", ("inputs", name, "file"))
+            elif message := _missing(case, file):
+                yield Problem(message, ("inputs", name, "file"))
+
+
+def _missing(case: Case, file: str) -> str | None:
+    path = folder(case) / file
+    try:
+        if path.is_file():
+            return None
+        match = nearest(path.name, (other.name for other in path.parent.glob(f"*{path.suffix}")))
+    except (OSError, ValueError):
+        match = None
+    return f"there is no file {show(file)} beside the case" + (f"; did you mean {match!r}?" if match else "")
+
+
+def _undefined(case: Case, file: str, attribute: str) -> str | None:
+    try:
+        names = defined_names(folder(case) / file)
+    except SyntaxError as error:
+        return f"{file}, line {error.lineno}, is not valid Python: {error.msg}"
+    except (OSError, ValueError) as error:
+        return f"cannot read {file}: {error}"
+    name = attribute.partition(".")[0]
+    return None if names is None or name in names else f"{file}: {unknown('name', name, sorted(names))}"
+
+
+def _reference(case: Case) -> Iterator[Problem]:
+    if case.reference is None:
+        return
+    rule, rules = case.reference.rule, built_in_rules()
+    if subject_key(case) != "optimizer":
+        if case.reference.options:
+            yield Problem("only an optimizer's rule takes options", ("reference",))
+    elif isinstance(rule, str) and rule.isidentifier():
+        if rule not in rules:
+            yield Problem(unknown("rule", rule, rules), ("reference",))
+            return
+        for section, names in (("reference", case.reference.options), ("rename", case.rename)):
+            wrong = [name for name in names if name not in rules[rule]]
+            yield from (Problem(unknown(f"option of {rule}", name, rules[rule]), (section, name)) for name in wrong)
+
+
+def _input_names(case: Case) -> Iterator[Problem]:
+    is_optimizer = subject_key(case) == "optimizer"
+    inputs = ["grad"] if is_optimizer else list(case.inputs or (case.examples[0].inputs if case.examples else ()))
+    for index, name in enumerate(case.mutates):
+        if name not in inputs:
+            yield Problem(unknown("input", name, inputs), ("mutates", index))
+    for name, output in case.outputs.items():
+        if output.indexes is not None and output.indexes not in inputs:
+            yield Problem(unknown("input", output.indexes, inputs), ("outputs", name, "indexes"))
+        if subject_key(case) == "op" and name.startswith("grad.") and name.split(".")[1] not in inputs:
+            yield Problem(unknown("gradient", name, [f"grad.{other}" for other in inputs]), ("outputs", name))
+    called = [item for _, item in leaves(case.call or ()) if isinstance(item, str)]
+    for name, spec in case.inputs.items():
+        if spec.keyword and name in case.args:
+            yield Problem("this name is also a keyword input", ("args", name))
+        if case.call is not None and not spec.keyword and name not in called:
+            typo = nearest(name, set(called) - set(inputs))
+            yield Problem(unknown("input", typo, [name]) if typo else f"the input {name!r} is missing", ("call",))
+
+
+def _known_variants(case: Case) -> Iterator[Problem]:
+    for index, entry in enumerate(case.known):
+        for name in entry.variant or ():
+            if name not in case.variants:
+                yield Problem(unknown("variant", name, case.variants), ("known", index, "variant"))
+
+
+def _examples(case: Case) -> Iterator[Problem]:
+    is_optimizer = subject_key(case) == "optimizer"
+    for index, example in enumerate(case.examples):
+        path = ("examples", index, "inputs")
+        names = ["param", "grad"] if is_optimizer else list(case.inputs or example.inputs)
+        for name in names:
+            if name not in example.inputs and not (name in case.inputs and case.inputs[name].fixed):
+                yield Problem(f"give the values of {name!r}", path)
+        for name, literal in example.inputs.items():
+            if name not in names:
+                yield Problem(unknown("input", name, names), (*path, name))
+                continue
+            try:
+                data = example_input(case, name, literal).data
+            except (pydantic.ValidationError, CaseError):
+                data = None
+            if data is None or _literal_shape(data) is None:
+                yield Problem("expected a number, or lists of numbers of one length", (*path, name))
+
+
+def _literal_shape(data: Any) -> tuple[int, ...] | None:
+    """The shape of nested lists, or None if they are ragged."""
+    if not isinstance(data, list | tuple):
+        return ()
+    inner = {_literal_shape(item) for item in data} or {()}
+    shape = inner.pop()
+    return None if inner or shape is None else (len(data), *shape)
+
+
+def _sizes(case: Case, max_memory: int) -> Iterator[Problem]:
+    devices = case.devices or vocabulary.DEFAULT_DEVICES
+    comparisons = 2 * len(devices) - ("cpu" in devices)
+    checks = max(1, len(case.variants)) * len(case.dtypes or vocabulary.DEFAULT_DTYPES) * comparisons
+    if checks > MAX_CHECKS:
+        yield Problem(f"this makes {checks:,} checks, over the limit of {MAX_CHECKS:,}; split the case", ("variants",))
+        return
+    if (count := grid.count_rows(case)) > MAX_CHECKS:
+        message = f"this sweep has {count:,} combinations, over the limit of {MAX_CHECKS:,} checks in a case"
+        yield Problem(f"{message}; list the rows that matter", ("sweep",))
+        return
+    found: dict[KeyPath, Problem] = {}
+    sampled = False
+    for row in grid.rows(case):
+        try:
+            names = {**row, **{name: grid.limits(case, name).fit(grid.SHORT) for name in grid.free_names(case, row)}}
+            for problem in _expressions(case, names):
+                found.setdefault(problem.path, problem)
+            if found or (point := grid.short_point(case, row)) is None:
+                continue
+            sampled = True
+            if (needed := sum(grid.input_elements(case, point.names)) * BYTES_PER_ELEMENT) > max_memory:
+                at = f" at {show(dict(point.names))}" if point.names else ""
+                size = f"{needed / 2**30:,.1f}" if needed < 2**100 else "more than 1e20"
+                message = f"a sample{at} needs {size} GiB, over the limit of {max_memory / 2**30:g} GiB"
+                path = ("params" if case.params else "inputs",)
+                found[path] = Problem(f"{message}; --max-memory raises it", path)
+        except ExpressionError as error:
+            found.setdefault(("sweep",), Problem(str(error), ("sweep",)))
+    yield from found.values()
+    if not found and not sampled:
+        cause = "no sizes meet these conditions" if case.where else "a size is negative, or an integer range is empty"
+        yield Problem(f"{cause}, so the case has no sample", ("where" if case.where else "inputs",))
+
+
+def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
+    """Computes every expression of the case once, to find the ones that cannot be computed."""
+
+    def attempt(path: KeyPath, compute: Callable[..., object], *args: Any) -> Iterator[Problem]:
+        try:
+            compute(*args)
+        except grid.NegativeSize:
+            pass
+        except ExpressionError as error:
+            yield Problem(str(error), path)
+
+    data = {("args",): case.args, ("init",): case.init, ("call",): case.call}
+    templates: dict[KeyPath, Any] = {**data, ("wraps", "args"): case.wraps and case.wraps.args}
+    templates[("reference",)] = case.reference and case.reference.options
+    templates |= {("variants", name): variant.args for name, variant in case.variants.items()}
+    for name, spec in case.inputs.items():
+        yield from attempt(("inputs", name), grid.shape_of, spec.shape or (), names)
+        yield from attempt(("inputs", name, "count"), grid.size_of, spec.count or 0, names)
+        yield from attempt(("inputs", name, "integers"), grid.integer_range, spec.integers or (0, 1), names)
+        yield from attempt(("inputs", name, "range"), _check_range, spec.range or (0, 1), names)
+        yield from attempt(("inputs", name, "data"), _check_data, spec, names)
+    for index, group in enumerate(case.params):
+        templates[("params", index)] = group.args
+        yield from attempt(("params", index), grid.shape_of, group.params, names)
+    for name, output in case.outputs.items():
+        if isinstance(output.dim, str):
+            templates[("outputs", name, "dim")] = output.dim
+    for path, value in templates.items():
+        for subpath, item in leaves(value):
+            yield from attempt((*path, *subpath), substitute, item, names)
+    for index, condition in enumerate(case.where):
+        yield from attempt(("where", index), grid.holds, [condition], names)
+    known_names = [*names, *(OPTIMIZER_NAMES if subject_key(case) == "optimizer" else ())]
+    if isinstance(case.sweep, list):
+        known_names += itertools.chain.from_iterable(case.sweep[:100])
+    for index, entry in enumerate(case.known):
+        for name in itertools.chain.from_iterable(map(names_in, entry.where)):
+            if name not in known_names:
+                yield Problem(unknown("name", name, dict.fromkeys(known_names)), ("known", index, "where"))
+
+
+def _check_range(bounds: Any, names: dict[str, Any]) -> None:
+    match substitute(bounds, names):
+        case [int() | float() as low, int() | float() as high] if low <= high:
+            return
+        case other:
+            raise ExpressionError(f"expected [low, high] with low <= high, got {show(other)}")
+
+
+def _check_data(spec: Input, names: dict[str, Any]) -> None:
+    if spec.data is None:
+        return
+    shape = _literal_shape(substitute(spec.data, names))
+    if shape is None:
+        raise ExpressionError("these lists differ in length")
+    if spec.shape is not None and list(shape[spec.count is not None :]) != grid.shape_of(spec.shape, names):
+        raise ExpressionError(f"the data has shape {list(shape)}, not {list(spec.shape)}")

@@ -1,0 +1,95 @@
+"""The words that case files and options may use, and their other spellings."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .errors import show, unknown
+
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+DEFAULT_DTYPES = ("fp16", "bf16", "fp32")
+DISCRETE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
+_DTYPE_SPELLINGS = {
+    **{name: name for name in DTYPES},
+    **{long: name for name, long in DTYPES.items()},
+    **{"half": "fp16", "float": "fp32", "double": "fp64", "f16": "fp16", "f32": "fp32", "f64": "fp64"},
+}
+
+DEFAULT_DEVICES = ("cpu", "cuda")
+_DEVICE_TYPES = ("cpu", "cuda", "lazy", "mps", "xpu", "xla", "hpu", "mtia", "maia", "ipu", "vulkan")
+_PLUGIN_DEVICE_TYPES = ("privateuseone", "npu", "mlu", "musa", "gcu", "sdaa", "neuron", "tpu", "openreg")
+
+BACKENDS = ("eager",)
+COMPARISONS = ("precision", "device")
+PROMISES = ("fp32", "tf32", "low")
+KNOWN_KINDS = (
+    *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
+    "exception",
+)
+
+LAYOUTS = ("contiguous", "transposed", "strided", "shifted", "expanded", "channels_last")
+SUITES = ("normal", "positive", "offset", "tiny", "large", "wide", "constant", "zeros", "extreme", "nonfinite")
+
+
+@dataclass(frozen=True)
+class Depth:
+    """How many default inputs a check gets."""
+
+    sizes: tuple[int, ...]
+    suites: tuple[str, ...]
+    layouts: tuple[str, ...]
+    max_elements: int
+
+
+DEPTHS = {
+    "quick": Depth((7, 130), SUITES[:2], LAYOUTS[:2], 2**20),
+    "standard": Depth((1, 2, 7, 16, 67, 130, 4099), SUITES[:8], LAYOUTS, 2**20),
+    "full": Depth((1, 2, 7, 16, 67, 130, 4099, 70001), SUITES, LAYOUTS, 2**24),
+}
+
+
+def one_of(what: str, word: object, options: Iterable[str]) -> str:
+    """`word` in lower case, or a ValueError that suggests the nearest option."""
+    choices = list(options)
+    if not isinstance(word, str) or word.lower() not in choices:
+        raise ValueError(unknown(what, word, choices))
+    return word.lower()
+
+
+def _bare(word: object) -> str:
+    return str(word).strip().lower().removeprefix("torch.")
+
+
+def float_dtype(word: object) -> str:
+    """The short name of a float dtype, from any usual spelling or from the torch dtype itself."""
+    return _DTYPE_SPELLINGS[one_of("dtype", _bare(word), _DTYPE_SPELLINGS)]
+
+
+def any_dtype(word: object) -> str:
+    """Like `float_dtype`, with integers and `bool` too."""
+    spellings = {**_DTYPE_SPELLINGS, **{name: name for name in DISCRETE_DTYPES}, "long": "int64", "int": "int32"}
+    return spellings[one_of("dtype", _bare(word), spellings)]
+
+
+def device(word: object) -> str:
+    """A torch device string such as `cuda:1`."""
+    kind, colon, index = str(word).strip().lower().partition(":")
+    if kind == "gpu":
+        raise ValueError("unknown device 'gpu'; did you mean 'cuda'?")
+    if kind not in _PLUGIN_DEVICE_TYPES:
+        one_of("device", kind, _DEVICE_TYPES)
+    if colon and not re.fullmatch(r"[0-9]{1,3}", index):
+        raise ValueError(f"the index in {show(word)} must be a number, as in 'cuda:0'")
+    return f"{kind}:{int(index)}" if colon and kind != "cpu" else kind
+
+
+def device_type(name: str) -> str:
+    return name.partition(":")[0]
+
+
+def distinct_devices(names: Iterable[str]) -> tuple[str, ...]:
+    """The devices without repeats. Two of one type are refused, since a check's id has no device index."""
+    devices = tuple(dict.fromkeys(names))
+    if len({device_type(name) for name in devices}) < len(devices):
+        raise ValueError(f"give one device of each type, not {', '.join(devices)}")
+    return devices
