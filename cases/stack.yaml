@@ -21,7 +21,6 @@ stack:
     - {shape: [1, 0], n: 2, axis: 0}
     - {shape: [0, 2], n: 3, axis: 0}
     - {shape: [N], n: 2, axis: -1}
-  dtypes: [fp16, bf16, fp32, fp64]
   tolerance: exact
   examples:
     - inputs: {tensors: [[[1, 2]], [[3, 4]], [[5, 6]]]}

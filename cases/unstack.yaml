@@ -17,7 +17,6 @@ unstack:
     - {shape: [7, 11, 0], axis: 1}
     - {shape: [0, 11, 22], axis: -2}
     - {shape: [N, 2], axis: 1}
-  dtypes: [fp16, bf16, fp32, fp64]
   tolerance: exact
   examples:
     - inputs: {x: [[1, 2, 3], [4, 5, 6]]}

@@ -7,7 +7,8 @@ from torch import Tensor
 def plain(v: Tensor, g: Tensor, dim: int | None) -> Tensor:
     """Ordinary ops in the tensors' own dtype, so every step rounds."""
     others = [other for other in range(v.dim()) if other != dim]
-    return v * (g / torch.linalg.vector_norm(v, dim=others, keepdim=dim is not None))
+    norms: Tensor = torch.linalg.vector_norm(v, dim=others, keepdim=dim is not None)
+    return v * (g / norms)
 
 
 def builtin(v: Tensor, g: Tensor, dim: int | None) -> Tensor:

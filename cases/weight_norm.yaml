@@ -5,10 +5,16 @@ weight_norm:
   args: {dim: $dim}
   sweep:
     - {v: [N, K], g: [N, 1], dim: 0}
-    - {v: [3, K, N], g: [1, 1, N], dim: 2}
+    - {v: [3, 5, N], g: [1, 1, N], dim: 2}
   variants:
     fused: {op: weight_norm.py:builtin}
     plain: {op: weight_norm.py:plain, intermediates: low}
+  known:
+    - dtype: fp16
+      variant: plain
+      kind: nonfinite
+      values: [tiny, wide]
+      reason: g / n and g / n**2 overflow fp16 where the norm n is small (see docs/findings.md)
   examples:
     - inputs: {v: [[3, 4]], g: [[2]]}
       args: {dim: 0}
@@ -21,7 +27,7 @@ weight_norm_unfused:
   inputs: {v: $v, g: $g}
   args: {dim: $dim}
   sweep:
-    - {v: [3, N, K], g: [1, N, 1], dim: 1}
+    - {v: [3, N, 5], g: [1, N, 1], dim: 1}
     - {v: [3, K], g: [], dim: null}
   intermediates: low
   variants:
@@ -32,12 +38,24 @@ weight_norm_interface:
   description: The fused kernel itself, with the fp32 norms that it keeps for the backward.
   op: torch._weight_norm_interface
   reference: harness.references.weight_norm:weight_norm_and_norms
-  inputs: {v: $v, g: $g}
+  # The kernel ignores strides. With an expanded v it reads out of bounds, and with a strided or expanded g it leaves
+  # norms unwritten or corrupts the heap (see docs/findings.md). A crash is not a failure that known can accept.
+  inputs:
+    v: {shape: $v, layouts: [contiguous, transposed, strided, shifted]}
+    g: {shape: $g, layouts: [contiguous, shifted]}
   args: {dim: $dim}
   sweep:
     - {v: [N, K], g: [N, 1], dim: 0}
-    - {v: [3, K, N], g: [1, 1, N], dim: 2}
+    - {v: [3, 5, N], g: [1, 1, N], dim: 2}
   outputs: {w: {}, norms: {dtype: fp32}}
+  known:
+    - layout: [transposed, strided]
+      output: [w, norms]
+      kind: [accuracy, nonfinite]
+      reason: the forward reads v as if it were contiguous (see docs/findings.md)
+    - layout: [transposed, strided]
+      kind: exception
+      reason: the backward refuses a v that is not contiguous, after the forward has misread it
   examples:
     - inputs: {v: [[3, 4]], g: [[2]]}
       args: {dim: 0}

@@ -20,10 +20,11 @@ _NEARER = {
 
 def describe_sample(sample: Mapping[str, Any]) -> str:
     """A sample's coordinates in words: `B=4099 D=7, positive, x transposed`."""
-    sizes = " ".join(f"{name}={value}" for name, value in sample.get("sizes", {}).items())
+    sizes = " ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items())
     layout = " ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key))
     parts = [f"example {sample['example']}" if "example" in sample else "", sizes, sample.get("values"), layout]
     parts.append("amplified hyper-parameters" if sample.get("amplified") else "")
+    parts.append(sample.get("scenario"))
     parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "shape") if key in sample]
     return ", ".join(str(part) for part in parts if part)
 
@@ -61,7 +62,7 @@ def _details(result: "Result", failure: "Failure") -> list[tuple[str, str]]:
 def describe(result: "Result") -> str:
     lines: list[tuple[str, str]] = []
     for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
-        if position or result.status == "known":
+        if position or result.status != "failed":
             lines.append(("also" if position else "fault", headline(failure, result.samples)))
         lines += _details(result, failure)
     if len(result.failures) > _MOST_FAILURES:

@@ -22,6 +22,7 @@ _MISSING_KERNEL = re.compile(
     | Could\ not\ run\ '[\w:.]+'\ with\ arguments\ from\ the\ '\w+'\ backend
     | is\ not\ currently\ implemented\ for\ the\ \w+\ device
     | `fused=True`\ requires\ all\ the\ params\ to\ be\ floating\ point\ Tensors\ of\ supported\ devices
+    | ^Unsupported\ dtype\ (Half|BFloat16)
     | framework\ doesn't\ support\ float64""",
     re.VERBOSE,
 )

@@ -93,7 +93,7 @@ def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict
             )
             control = "fails" if own.misses else "passes"
     for miss in verdict.misses:
-        kind = "example" if "example" in tally.where.coordinates else miss.kind
+        kind = "example" if "example" in tally.where.coordinates and miss.kind == "accuracy" else miss.kind
         figures = {"index": miss.index, "got": miss.got, "want": miss.want, "allowed": miss.allowed}
         tally.fail(kind, seen.name, miss.sign, ratio=miss.ratio, control=control, **figures)
 

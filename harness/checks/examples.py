@@ -19,7 +19,7 @@ _TO_FLOAT64 = 2.0**-29
 def by_output(literal: Any, names: list[str]) -> dict[str, Any]:
     """An example's `expect` or `upstream` by output: a mapping already, a list for several outputs, or one value."""
     if isinstance(literal, dict):
-        spread = {}
+        spread: dict[str, Any] = {}
         for name, value in literal.items():
             parts = [other for other in names if other.startswith(f"{name}.")]
             spread |= by_output(value, parts) if parts and name not in names else {name: value}

@@ -39,7 +39,7 @@ def _settings(check: Check, threads: int | None) -> AbstractContextManager[None]
 
 def _guarded(check: Check, body: Callable[[Tally, Stages], None], progress: Progress | None) -> Result:
     start = time.perf_counter()
-    tally, stages = Tally(check), Stages(progress)
+    tally, stages = Tally(check, progress), Stages(progress)
     try:
         # A caller's filter must not turn torch's warnings about odd sizes into errors of the subject.
         with stages.running("harness"), warnings.catch_warnings(action="ignore"):

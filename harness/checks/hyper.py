@@ -64,7 +64,7 @@ class Hyper:
         self._scenario, self._rename = scenario, case.rename
         self.options = arguments(case.reference.options, names) if case.reference else {}
         self._variant = arguments(check.overrides.args, names)
-        self._groups = [arguments(dict(group), names) for group in scenario.groups]
+        self._groups: list[dict[str, Any]] = [arguments(dict(group), names) for group in scenario.groups]
         self._layers = [Layer(resolve.target(check.subject, folder(case)), arguments(case.args, names))]
         if case.wraps is not None:
             self._layers.append(
@@ -131,7 +131,8 @@ class Hyper:
 
     def _amplify(self, names: Sequence[str]) -> None:
         for name in names:
-            key, value = self._rename.get(name, name), AMPLIFIED[name]
+            key = self._rename.get(name, name)
+            value = 0.0 if name == "weight_decay" and not self._scenario.decays else AMPLIFIED[name]
             present = (self.stated(0) | self._variant).get(key)
             if name in self.options or not is_numeric(present) or _length(present) != _length(value):
                 continue

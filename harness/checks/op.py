@@ -16,6 +16,7 @@ from ..inputs import draw, layouts
 from ..inputs.sample import Sample
 from ..inputs.schedule import Schedule
 from ..oracle.formats import torch_dtype
+from ..oracle.judge import Verdict
 from ..plan import Check, is_within
 from ..spec import grid
 from ..spec.errors import unknown
@@ -89,11 +90,9 @@ class OpCheck:
         try:
             self._sample(replace(sample, gradients=()) if sample.special else sample)
         except StageError as error:
-            if error.who.startswith("subject") and is_missing_kernel(error.cause):
-                return tally.lacks_kernel(f"no kernel for {self._check.dtype}: {error.summary}")
             if error.who == "subject" and _WRITE_TO_INPUT.search(str(error.cause)):
                 tally.fail("mutation", None, detail="the op writes to an input that is not listed in mutates")
-            elif not tally.fail("exception", None, detail=f"the {error.who} raised {error.summary}"):
+            elif not tally.accepts(error):
                 self._explain(error, sample)
                 raise
 
@@ -106,10 +105,7 @@ class OpCheck:
             self._tally.hint("if the op is not meant for this layout, write layouts: [contiguous]")
 
     def _forward(self, sample: Sample, device: str, *, in_fp32: bool = False) -> EagerRun:
-        run = EagerRun(functools.partial(self.subject, sample), sample, device, in_fp32=in_fp32)
-        if not run.outputs and not self._check.tolerance("out").exact:
-            self._tally.hint("the op returned no tensor; if it works in place, list that input in mutates")
-        return run
+        return EagerRun(functools.partial(self.subject, sample), sample, device, in_fp32=in_fp32)
 
     def _upstream(self, sample: Sample, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         floats = [name for name, out in outputs.items() if out.is_floating_point() and self._check.output(name).grad]
@@ -148,29 +144,35 @@ class OpCheck:
             expected, is_new = self._expectation(sample, run.outputs)
             self._require_gradients(sample, run, expected)
         results = {who: dict(side.outputs) for who, side in runs.items()}
-        # Gradients mean nothing once an output is malformed.
         forward = [name for name in expected.outputs if not is_within(name, "grad")]
-        sound = [
-            name for name in dict.fromkeys([*forward, *run.outputs]) if self._sound(sample, name, results, expected)
-        ]
-        if expected.upstream and len(sound) == len(forward):
-            for who, side in runs.items():
-                with running(who):
-                    results[who] |= side.backward(expected.upstream)
-            gradients = [f"grad.{name}" for name in sample.gradients]
-            sound += [name for name in gradients if self._sound(sample, name, results, expected)]
+        names = dict.fromkeys([*forward, *run.outputs])
+        sound = [name for name in names if self._sound(sample, name, results, expected)]
+        try:
+            # Gradients mean nothing once an output is malformed.
+            if expected.upstream and len(sound) == len(forward):
+                for who, side in runs.items():
+                    with running(who):
+                        results[who] |= side.backward(expected.upstream)
+                gradients = [f"grad.{name}" for name in sample.gradients]
+                sound += [name for name in gradients if self._sound(sample, name, results, expected)]
+        except StageError as error:
+            # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
+            if not is_missing_kernel(error.cause):
+                self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
+            raise
         for kind, name, detail in run.damage():
             tally.fail(kind, name, detail=detail)
+        self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
 
-        seen = [self._observed(name, results) for name in sound]
-        with running("reference"):
+    def _judge(self, sample: Sample, seen: list[compare.Observed], expected: OpExpectation, is_new: bool) -> None:
+        with self._stages.running("reference"):
             verdicts = [self._assess(sample, output, expected, is_new) for output in seen]
         wants_control = self._control and (is_new or any(verdict.misses for verdict in verdicts))
         control = self._run_control(sample, expected) if wants_control else {}
-        with running("reference"):
+        with self._stages.running("reference"):
             for output, verdict in zip(seen, verdicts, strict=True):
-                compare.record(tally, replace(output, control=control.get(output.name)), expected, verdict)
-        tally.note(*expected.findings.notes)
+                compare.record(self._tally, replace(output, control=control.get(output.name)), expected, verdict)
+        self._tally.note(*expected.findings.notes)
 
     def _require_gradients(self, sample: Sample, run: EagerRun, expected: OpExpectation) -> None:
         floats = [
@@ -208,7 +210,7 @@ class OpCheck:
         dtypes = dict.fromkeys([self._dtype, *inputs] if inputs else [])
         return compare.well_formed(self._tally, self._observed(name, results), expected.outputs[name], dtypes)
 
-    def _assess(self, sample: Sample, seen: compare.Observed, expected: OpExpectation, is_new: bool) -> compare.Verdict:
+    def _assess(self, sample: Sample, seen: compare.Observed, expected: OpExpectation, is_new: bool) -> Verdict:
         settings = self._check.output(seen.name)
         if settings.indexes is None:
             bias = is_new and sample.where.typical and not sample.repeats_forward and not is_within(seen.name, "grad")
@@ -238,14 +240,15 @@ class OpCheck:
             sample, unrounded = schedule.example(index, self._dtype), schedule.example(index, torch.float64)
         if example.raises is not None:
             self._begin(sample)
+            raised = None
             try:
                 with running("subject"):
                     self._forward(replace(sample, gradients=()), self._check.device)
             except StageError as error:
-                if is_missing_kernel(error.cause):
-                    return self._tally.lacks_kernel(f"no kernel for {self._check.dtype}: {error.summary}")
-                return examples.meets_raises(self._tally, example, error)
-            return examples.meets_raises(self._tally, example, None)
+                raised = error
+            if raised is None or not (is_missing_kernel(raised.cause) and self._tally.accepts(raised)):
+                examples.meets_raises(self._tally, example, raised)
+            return
         before, self._latest = self._tally.samples, None
         self._guarded(sample)
         if self._tally.samples > before and self._latest is not None:

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..backends.devices import is_missing_kernel
 from ..backends.stepping import OptimizerRun, Snapshot
 from ..inputs.scenarios import Scenario, example_scenario, scenarios
 from ..oracle.formats import Format, Mask, flat_array, torch_dtype
@@ -52,9 +51,7 @@ class OptimizerCheck:
         try:
             self._scenario(scenario)
         except StageError as error:
-            if error.who.startswith("subject") and is_missing_kernel(error.cause):
-                self._tally.lacks_kernel(f"no kernel for {self._check.dtype}: {error.summary}")
-            elif not self._tally.fail("exception", None, detail=f"the {error.who} raised {error.summary}"):
+            if not self._tally.accepts(error):
                 raise
 
     def _hyper(self, scenario: Scenario) -> Hyper:
@@ -135,8 +132,8 @@ class OptimizerCheck:
             dtypes = [start.dtype] if name == "param" else [start.dtype, torch.float32, torch.float64]
             if not compare.well_formed(tally, seen, expected.outputs[seen.key], dict.fromkeys(dtypes)):
                 return False
-            # With usual hyper-parameters an update may be lost to rounding, which is a bias of the dtype's own.
-            bias = name == "param" and scenario.amplified and scenario.where.typical
+            # Decay pulls every element one way, so a lost update or a rounded decay factor would look like a bias.
+            bias = name == "param" and not scenario.decays and scenario.where.typical
             verdict = compare.assess(tally, seen, expected, bias=bias)
             telling = _moves(start, expected.values[seen.key], verdict) if name == "param" else None
             compare.record(tally, seen, expected, verdict, telling)

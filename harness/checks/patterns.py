@@ -11,10 +11,18 @@ def pattern(
     failing: Sequence[Mapping[str, Any]], ran: Sequence[Mapping[str, Any]], free: Collection[str], signs: set[int]
 ) -> str:
     """A statement that holds for every failing sample, and not for every sample that ran."""
-    found = []
+    failing, ran = ([sample for sample in samples if "example" not in sample] for samples in (failing, ran))
+    if not failing:
+        return ""
+    found, pinned = [], []
     for name in dict.fromkeys(name for sample in ran for name in sample.get("sizes", {})):
         bad, every = ([sample.get("sizes", {}).get(name) for sample in samples] for samples in (failing, ran))
-        found.append(_threshold(name, bad, every) if name in free else _subset(f"where {name} is", bad, every))
+        if name in free:
+            found.append(_threshold(name, bad, every))
+        else:
+            pinned.append(_subset(f"where {name} is", bad, every))
+    # The names in a row of the sweep go together, so one of them says it all.
+    found.append(min(filter(None, pinned), key=len, default=""))
     for key in ("values", "layout", "numel"):
         bad, every = ([sample.get(key) for sample in samples] for samples in (failing, ran))
         if key == "numel":
@@ -23,7 +31,7 @@ def pattern(
             found.append(_subset(f"with {key}", bad, every))
     if all(sample.get("amplified") for sample in failing) and not all(sample.get("amplified") for sample in ran):
         found.append("with amplified hyper-parameters")
-    scope = " and ".join(filter(None, found))
+    scope = " and ".join(filter(None, found)).replace("and where ", "and ")
     direction = _SIGNS.get(next(iter(signs))) if len(signs) == 1 else None
     return "; ".join(filter(None, (scope and f"fails only {scope}", direction)))
 

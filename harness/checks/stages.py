@@ -11,8 +11,8 @@ import torch
 from ..message import describe_sample
 from ..results import plain
 
-# Told who starts to run, and on which sample.
-Progress = Callable[[str, dict[str, Any]], None]
+# Told ("at", who, sample) before anything runs, and ("found", result so far) after each new kind of failure.
+Progress = Callable[..., None]
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _MOST_FRAMES = 6
 
@@ -54,7 +54,7 @@ class Stages:
     @contextmanager
     def running(self, who: str) -> Iterator[None]:
         if self._progress is not None:
-            self._progress(who, self._sample)
+            self._progress("at", who, self._sample)
         try:
             yield
         except (KeyboardInterrupt, StageError):

@@ -86,7 +86,7 @@ class RuleReference:
         step, names = self._step, [list(names) for names in self._state_names]
 
         def program(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-            outputs = {}
+            outputs: dict[str, Tensor] = {}
             for index in range(len(before)):
                 outputs |= self._update(index, inputs, step, names[index])
             return outputs
@@ -110,9 +110,9 @@ class RuleReference:
         keywords |= {name: value for name, value in offered.items() if name in resolve.parameters(self._rule)}
         state = {name: inputs[f"{index}/{self._stored_as(name)}"] for name in names}
         match self._rule(param, inputs[f"{index}/grad"], state, **keywords):
-            case (Tensor() as new, Mapping() as state):
-                self._state_names[index] = list(state)
-                return {f"{index}/param": new} | {f"{index}/{self._stored_as(name)}": state[name] for name in state}
+            case (Tensor() as new, Mapping() as after):
+                self._state_names[index] = list(after)
+                return {f"{index}/param": new} | {f"{index}/{self._stored_as(name)}": after[name] for name in after}
             case other:
                 raise TypeError(
                     f"a rule returns (param, state), with state a dict of tensors, not {type(other).__name__}"

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..backends.devices import is_missing_kernel
 from ..inputs.sample import Where
 from ..message import headline
 from ..oracle import measures
@@ -12,7 +13,7 @@ from ..plan import Check
 from ..results import Failure, Result, Status, plain
 from .known import KnownFailures
 from .patterns import pattern
-from .stages import StageError
+from .stages import Progress, StageError
 from .summary import Summary
 
 # The later tensors of a long list share one summary.
@@ -34,8 +35,9 @@ class _Group:
 
 
 class Tally:
-    def __init__(self, check: Check) -> None:
+    def __init__(self, check: Check, progress: Progress | None = None) -> None:
         self.check = check
+        self._progress = progress
         self.where = Where({})
         self.samples = 0
         self._known = KnownFailures(check)
@@ -75,7 +77,20 @@ class Tally:
         group.samples[self.samples] = None
         group.places.append(failure.sample)
         group.signs.add(sign)
+        if len(group.places) == 1 and self._progress is not None:
+            # A kernel that is wrong may well crash next, and what was found by then must not be lost.
+            self._progress("found", self.result())
         return entry is not None
+
+    def accepts(self, error: StageError) -> bool:
+        """Whether the check can go on after an exception: it is a missing kernel, or a `known` entry accepts it."""
+        if error.who.startswith("subject") and is_missing_kernel(error.cause):
+            self.samples -= 1
+            self._missing_kernel = self._missing_kernel or f"no kernel for {self.check.dtype}: {error.summary}"
+            return True
+        detail = f"the {error.who} raised {error.summary}"
+        is_known = self._known.accepting(Failure(kind="exception", sample=self._ran[-1])) is not None
+        return is_known and self.fail("exception", None, detail=detail)
 
     def note(self, *texts: str) -> None:
         self._notes |= dict.fromkeys(texts)
@@ -83,12 +98,6 @@ class Tally:
     def hint(self, text: str) -> None:
         """A note that is shown only if the check fails."""
         self._hints[text] = None
-
-    def lacks_kernel(self, reason: str) -> None:
-        """The current sample could not run, and does not count."""
-        self.samples -= 1
-        self._ran.pop()
-        self._missing_kernel = self._missing_kernel or reason
 
     def cannot_fail(self, reason: str) -> None:
         self._cannot_fail = reason
@@ -117,6 +126,9 @@ class Tally:
         )
         status, kind, reason = self._status(failures) if error is None else ("error", "exception", error.reason)
         notes = [*self._notes, *(self._hints if status in ("failed", "error") else ())]
+        failing = [summary for summary in self._summaries.values() if summary.failed]
+        if status == "failed" and all(s.grade == "low" and s.ratios.get("fp32", 0) > 1 for s in failing) and failing:
+            notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
         if self._missing_kernel and status != "skipped":
             notes.append(f"some samples did not run: {self._missing_kernel}")
         if status == "passed":
@@ -156,5 +168,5 @@ class Tally:
             return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one"
         is_judged = any(summary.elements or self.check.tolerance(summary.name).exact for summary in summaries)
         if not is_judged and not self._raised_rightly:
-            return "inconclusive", None, "no output had an element to judge"
+            return "inconclusive", None, "no output had an element to judge; if the op works in place, see mutates"
         return "passed", None, ""

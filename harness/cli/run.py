@@ -35,7 +35,7 @@ def run_checks(paths: Sequence[Path], options: Options, keyword: str | None, wor
     prepare_folder(out)
     observer = _Observer()
     status = _run_pytest(checks, options, keyword, count, out, observer) if checks else pytest.ExitCode.OK
-    run = observer.recorder and observer.recorder.run
+    run = observer.recorder.run if observer.recorder else None
     if run is None:
         run = Run(complete=not checks, environment=Environment(seed=options.seed, depth=options.depth))
         write_reports(run, out)

@@ -1,5 +1,6 @@
 """The tensors of one input, from its description in the case."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -128,7 +129,7 @@ def parameter(shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> T
     """
     if len(shape) < 2:
         return rounded_tensor(np.asarray(rng.uniform(0.5, 1.5, shape)), dtype)
-    return rounded_tensor(rng.standard_normal(shape) / np.sqrt(max(np.prod(shape[1:]), 1)), dtype)
+    return rounded_tensor(rng.standard_normal(shape) / math.sqrt(max(math.prod(shape[1:]), 1)), dtype)
 
 
 def upstream(suite: str, shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:

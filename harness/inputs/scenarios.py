@@ -1,7 +1,7 @@
 """The short training runs that an optimizer's check consists of."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Scenario:
     gradients: Callable[[int], list[Tensor]]  # of each parameter, at a step counted from 1
     steps: int
     amplified: bool = False
+    decays: bool = True  # False sets weight decay to zero
     args: Mapping[str, Any] | None = None  # an example's own hyper-parameters
 
 
@@ -54,6 +55,9 @@ def scenarios(check: Check) -> Iterator[Scenario]:
             for suite in suites:
                 for part in range(SUITES[suite].parts):
                     yield _drawn(check, point, suite, part, amplified, layouts[0])
+        plain = _drawn(check, point, suites[0], 0, True, layouts[0])
+        where = replace(plain.where, coordinates={**plain.where.coordinates, "scenario": "no weight decay"})
+        yield replace(plain, where=where, decays=False, steps=min(plain.steps, 5))
         for layout in layouts[1:]:
             yield _drawn(check, point, suites[0], 0, True, layout)
 
@@ -91,5 +95,5 @@ def example_scenario(check: Check, index: int, dtype: torch.dtype) -> Scenario:
         draw.literal(example_input(case, key, example.inputs[key]).data, None, dtype) for key in ("param", "grad")
     )
     gradients = [grad.expand(param.shape).contiguous()]
-    where = Where({"example": index + 1})
+    where = Where({"example": index + 1, "amplified": False})
     return Scenario(where, names, ({},), (Parameter(param),), lambda step: gradients, example.steps, args=example.args)

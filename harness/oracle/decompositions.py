@@ -47,7 +47,13 @@ def _running_product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -
     return products.movedim(0, dim).clone()
 
 
+def _shrink_backward(grad: Tensor, x: Tensor, width: float) -> Tensor:
+    return torch.where(x.abs() <= width, 0.0, grad)
+
+
 _OWN: dict[str, Function] = {
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
     "var_mean": var_mean,
     "std_mean": _std_mean,
     "var": lambda *args, **kwargs: var_mean(*args, **kwargs)[0],

@@ -72,7 +72,7 @@ class Expectation:
             tracker.shadow.mark_hyper(inputs[name])
         token = ACTIVE.set((tracker, self.dtype))
         try:
-            with float64_by_default(), ExitWatch(tracker.findings), tracker:
+            with np.errstate(all="ignore"), float64_by_default(), ExitWatch(tracker.findings), tracker:
                 outputs = self._program(inputs)
         finally:
             ACTIVE.reset(token)

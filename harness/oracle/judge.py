@@ -76,8 +76,10 @@ class _Trial:
             # float64 cannot tell large integers apart.
             self.equal: Mask = (got == (expected.outputs[name] if other is None else other)).numpy().reshape(-1)
         else:
-            rounded = self.fmt.round(self.r) if self.other is None else self.other
-            self.equal = verdict.same(self.y, rounded) | self.unjudged
+            self.equal = self.y == self.target
+            if not self.equal.all():
+                rounded = self.fmt.round(self.r) if self.other is None else self.other
+                self.equal = verdict.same(self.y, rounded) | self.unjudged
 
     def judge(self, tolerance: Tolerance, promise: str, with_bias: bool, graded: bool) -> Verdict:
         is_16_bit = graded and self.expected.dtype.itemsize == 2

@@ -28,6 +28,8 @@ def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True
 
     `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones.
     """
+    if np.array_equal(y, r):
+        return Distances()
     usable = judged & np.isfinite(y) & np.isfinite(r)
     if not usable.all():
         y, r = y[usable], r[usable]

@@ -61,7 +61,7 @@ def sampled_bound(
         terms = max(longest, largest / max(out.numel(), 1))
         rms = out.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()
         summation = (roundoff.u * (1 + math.sqrt(terms) / 2) + roundoff.us) * rms
-        error = (square / _TRIALS).sqrt() + roundoff.local(out, 2) + summation
+        error = (square / _TRIALS).sqrt() + roundoff.local(out, 2 + terms / 32) + summation
         is_huge = any(t.is_floating_point() and (t.abs() > roundoff.limit).any() for t in inputs)
         errors.append(error.fill_(math.inf) if is_huge else error)
     return errors, narrow

@@ -42,6 +42,9 @@ class Op:
 class OpMode(TorchDispatchMode):
     """Sees every op that torch runs, below autograd. Inside `handle` the mode is off until it is entered again."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .formats import Format
+from .formats import Array, Format
 
+# Sizes are capped, so that an exact infinity does not get an infinite error.
+LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
 
@@ -40,13 +43,14 @@ class Roundoff:
     def without_storage(self) -> "Roundoff":
         return replace(self, us=0.0, sub=0.0)
 
+    def local_of(self, size: Array, k: float) -> Array:
+        """The error that a step of `k` roundoffs adds to a result of that size."""
+        error: Array = size * (k * self.u + self.us) + np.minimum(size * 16, self.tiny)
+        return error + np.minimum(size * 2, self.sub) if self.sub else error
+
     def local(self, out: Tensor, k: float) -> Tensor:
-        """The error that a step of `k` roundoffs adds to its result."""
-        size = magnitude(out)
-        error = (size * 16).clamp_(max=self.tiny).add_(size, alpha=k * self.u + self.us)
-        return error.add_((size * 2).clamp_(max=self.sub)) if self.sub else error
+        return torch.from_numpy(np.asarray(self.local_of(magnitude(out).numpy(force=True), k)))
 
 
 def magnitude(tensor: Tensor) -> Tensor:
-    """Absolute values, kept finite so that an exact infinity does not get an infinite error."""
-    return tensor.abs().clamp_(max=1e305)
+    return tensor.abs().clamp_(max=LARGEST)

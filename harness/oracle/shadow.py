@@ -25,7 +25,9 @@ class Shadow:
         if storage in self._untracked:
             return torch.full(tensor.shape, math.inf, dtype=torch.float64)
         buffer = self._buffers.get(storage)
-        return None if buffer is None else buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if buffer is None or (buffer.shape == tensor.shape and tensor.is_contiguous()):
+            return buffer
+        return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def dense(self, tensor: Tensor) -> Tensor:
         error = self.get(tensor)
@@ -45,8 +47,8 @@ class Shadow:
         error = error.nan_to_num_(nan=math.inf, posinf=math.inf)
         length = storage.nbytes() // tensor.element_size()
         if buffer is None and error.numel() == length and error.shape == tensor.shape and tensor.is_contiguous():
-            flat = error.reshape(-1).contiguous()
-            self._buffers[storage] = flat.clone() if flat.storage_offset() else flat
+            is_plain = error.is_contiguous() and not error.storage_offset()
+            self._buffers[storage] = error if is_plain else error.clone(memory_format=torch.contiguous_format)
             return
         if buffer is None or buffer.numel() < length:
             buffer = self._buffers[storage] = torch.zeros(length, dtype=torch.float64)

@@ -61,6 +61,8 @@ class Tracker(private.OpMode):
         if op.name.startswith("_foreach_"):
             with self:
                 return decompositions.each_tensor(op, args, kwargs)
+        if op.is_random:
+            return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (twin := private.functional_twin(op)):
             return self._write(op, twin, args, kwargs)
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
@@ -105,8 +107,6 @@ class Tracker(private.OpMode):
         operands = tensors_in([*args, *kwargs.values()])
         if any(tensor.layout != torch.strided for tensor in operands):
             raise TypeError("it uses sparse tensors, whose errors cannot be followed")
-        if op.is_random:
-            return self._random(op, args, kwargs)
         rule = RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)
         is_complex = any(tensor.is_complex() for tensor in operands)
         formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)

@@ -80,7 +80,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
-        """Only now is it known which entries are stale. Under `strict` they fail, as pytest's own reports should show."""
+        """Only now is it known which entries are stale. Under `strict` they fail, in pytest's own reports too."""
         finished = yield
         for result in self._finished_results():
             if result.kind == "stale":

@@ -1,4 +1,4 @@
-"""Weight normalisation (Salimans and Kingma 2016): w = g v / |v|, with one norm for each index along `dim`."""
+"""Weight normalisation (Salimans and Kingma 2016): w = (g / |v|) v, with one norm for each index along `dim`."""
 
 from torch import Tensor
 
@@ -13,10 +13,10 @@ def norms(v: Tensor, dim: int | None) -> Tensor:
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0) -> Tensor:
     """There is no eps, so a slice of zeros gives NaN."""
-    return g * v / norms(v, dim)
+    return g / norms(v, dim) * v
 
 
 def weight_norm_and_norms(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     """As fused kernels return it: the norms are kept for the backward, and have no gradient of their own."""
     n = norms(v, dim)
-    return g * v / n, n.detach()
+    return g / n * v, n.detach()

@@ -42,4 +42,4 @@ def main(parent: int) -> None:
             check, threads, control = pickle.load(requests)
         except EOFError:
             return
-        reply("done", *execute(check, threads=threads, progress=lambda *stage: reply("at", *stage), control=control))
+        reply("done", *execute(check, threads=threads, progress=reply, control=control))

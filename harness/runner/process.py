@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-_PACKAGE = Path(__file__).parent.parent
+PACKAGE = Path(__file__).parent.parent
 # `multiprocessing` would import the user's main script again in the child. This loads the very package that the
 # parent has, under the same name, whatever else is called `harness` on the path.
 _BOOTSTRAP = """
@@ -35,7 +35,7 @@ class Died(Exception):
 class Child:
     def __init__(self, threads: int) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        start = [__name__.partition(".")[0], str(_PACKAGE / "__init__.py"), list(map(str, sys.path)), os.getpid()]
+        start = [__name__.partition(".")[0], str(PACKAGE / "__init__.py"), list(map(str, sys.path)), os.getpid()]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(start)],
             stdin=subprocess.PIPE,

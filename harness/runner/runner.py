@@ -1,5 +1,6 @@
 """Turns whatever happens to a check's process into a result."""
 
+import itertools
 import shlex
 import sys
 import time
@@ -8,11 +9,11 @@ from typing import Any, Self
 from ..message import describe_sample
 from ..options import Options
 from ..plan import Check
-from ..results import Environment, Result
+from ..results import Environment, Failure, Result
 from ..spec import vocabulary
 from ..spec.case import Case, display_path, source_file
 from ..spec.fields import leaves
-from .process import Child, Died
+from .process import PACKAGE, Child, Died
 
 # Importing torch from a cold disk is slow, and no fault of the subject.
 _START_TIMEOUT = 600.0
@@ -58,11 +59,14 @@ class Runner:
         child = self._child = self._child or Child(self._options.threads)
         start, timeout = time.perf_counter(), _START_TIMEOUT
         who, sample = "harness", dict[str, Any]()
+        failures: list[Failure] = []
         child.send(check, self._options.threads, control)
         try:
             while (message := child.receive(timeout))[0] != "done":
                 if message[0] == "ready":
                     self.environment = self.environment.merged(message[1])
+                elif message[0] == "found":
+                    failures = message[1].failures
                 else:
                     _, who, sample = message
                     timeout = self._options.timeout
@@ -80,6 +84,7 @@ class Runner:
                 status="error",
                 kind="crash" if is_crash else "timeout",
                 reason=f"the {who} {event}" + (f" (on {place})" if place else ""),
+                failures=failures,
                 traceback=_last_words(output),
                 seconds=round(time.perf_counter() - start, 3),
             )
@@ -107,7 +112,8 @@ def _last_words(output: str) -> str:
     """The end of what the child printed, and the Python frames in the user's code at the time of a fatal signal."""
     printed, _, dump = output.partition("Fatal Python error")
     frames = [line.strip() for line in dump.partition("Extension modules")[0].splitlines() if line.startswith("  File")]
-    return "\n".join([*printed.strip().splitlines()[-_TRACE_LINES:], *frames[:3]])
+    own = itertools.takewhile(lambda frame: str(PACKAGE) not in frame, frames)
+    return "\n".join([*printed.strip().splitlines()[-_TRACE_LINES:], *itertools.islice(own, 3)])
 
 
 def _replay_command(check: Check) -> str:

@@ -128,7 +128,8 @@ def input_elements(case: Case, names: Mapping[str, Any]) -> list[int]:
         for spec in case.inputs.values()
         if spec.shape is not None
     ]
-    return counts + [math.prod(shape_of(shape, names)) for group in case.params for shape in group.params]
+    shapes = [shape_of(shape, names) for group in case.params for shape in group.params]
+    return [*counts, *(int(math.prod(shape)) for shape in shapes)]
 
 
 def violations(case: Case, point: Point) -> int:

@@ -234,8 +234,8 @@ def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
         except ExpressionError as error:
             yield Problem(str(error), path)
 
-    data = {("args",): case.args, ("init",): case.init, ("call",): case.call}
-    templates: dict[KeyPath, Any] = {**data, ("wraps", "args"): case.wraps and case.wraps.args}
+    templates: dict[KeyPath, Any] = {("args",): case.args, ("init",): case.init, ("call",): case.call}
+    templates[("wraps", "args")] = case.wraps and case.wraps.args
     templates[("reference",)] = case.reference and case.reference.options
     templates |= {("variants", name): variant.args for name, variant in case.variants.items()}
     for name, spec in case.inputs.items():

@@ -12,7 +12,12 @@ DISCRETE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
 _DTYPE_SPELLINGS = {
     **{name: name for name in DTYPES},
     **{long: name for name, long in DTYPES.items()},
-    **{"half": "fp16", "float": "fp32", "double": "fp64", "f16": "fp16", "f32": "fp32", "f64": "fp64"},
+    "half": "fp16",
+    "float": "fp32",
+    "double": "fp64",
+    "f16": "fp16",
+    "f32": "fp32",
+    "f64": "fp64",
 }
 
 DEFAULT_DEVICES = ("cpu", "cuda")

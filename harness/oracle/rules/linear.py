@@ -67,6 +67,23 @@ def accumulation(call: Call) -> Errors:
     return misplaced(call, _bound(call, terms))
 
 
+@rule(
+    """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_linear1d_backward
+    upsample_bilinear2d_backward upsample_trilinear3d_backward"""
+)
+def interpolation(call: Call) -> Errors:
+    """The weights come from coordinates in fp32, whose error grows with the size and may reach any neighbour."""
+    source, out = call.args[0], call.out
+    if source.numel() == 0 or out.numel() == 0:
+        return []
+    spatial = list(range(2, source.dim()))
+    neighbours = 2 ** len(spatial) * max(1.0, source.numel() / out.numel() if call.op.name.endswith("backward") else 1)
+    drift = call.roundoff.u / 8 * sum(max(source.shape[dim], out.shape[dim]) for dim in spatial)
+    (error,) = _bound(call, [neighbours])
+    assert error is not None
+    return [error + drift * neighbours * source.abs().amax(spatial, keepdim=True)]
+
+
 @rule("index_put _unsafe_index_put _index_put_impl put")
 def put(call: Call) -> Errors:
     return accumulation(call) if call.named["accumulate"] else moved(call)

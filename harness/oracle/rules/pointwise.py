@@ -1,93 +1,97 @@
-"""Arithmetic and library functions, element by element."""
+"""Arithmetic and library functions, element by element.
 
-import math
+Most of a reference's ops come through here, so the errors are worked out in NumPy, whose calls cost a fraction of
+torch's.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..call import Call, Errors
-from ..roundoff import magnitude
+from ..formats import Array, Mask
+from ..roundoff import LARGEST
 from .decisions import discrete
-from .ordering import change
 from .registry import rule
 
-Value = Tensor | float
-
 # How far an operand is from the function's nearest pole.
-_POLES: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(("reciprocal", "rsqrt", "log", "log2", "log10"), torch.abs),
-    "log1p": lambda x: (x + 1).abs(),
-    "tan": lambda x: x.cos().abs(),
-    **dict.fromkeys(("atanh", "erfinv"), lambda x: (x.abs() - 1).abs()),
+_POLES: dict[str, Callable[[Array], Array]] = {
+    **dict.fromkeys(("reciprocal", "rsqrt", "log", "log2", "log10"), np.abs),
+    "log1p": lambda x: np.abs(x + 1),
+    "tan": lambda x: np.abs(np.cos(x)),
+    **dict.fromkeys(("atanh", "erfinv"), lambda x: np.abs(np.abs(x) - 1)),
 }
+
+
+def _array(tensor: Tensor) -> Array:
+    return np.asarray(tensor.numpy(force=tensor.requires_grad or tensor.is_neg()), dtype=np.float64)
 
 
 class Operand:
     """An operand's size, and the error that it is read with: never less than one fp32 roundoff."""
 
     def __init__(self, call: Call, value: Any) -> None:
-        self.value = value
-        self.size: Value
-        self.error: Value
-        if isinstance(value, Tensor):
-            self.size = magnitude(value.double())
-            floor, inherited = self.size * call.roundoff.u, call.shadow.get(value)
-            self.error = floor if inherited is None else torch.maximum(floor, inherited)
-        else:
-            self.size = min(abs(float(value)), 1e305)
-            self.error = self.size * (call.roundoff.u + (call.scalar_slack if isinstance(value, float) else 0.0))
+        self.is_tensor = isinstance(value, Tensor)
+        self.values = _array(value) if self.is_tensor else np.asarray(value, dtype=np.float64)
+        self.size: Array = np.minimum(np.abs(self.values), LARGEST)
+        self.error: Array = self.size * (call.roundoff.u + (call.scalar_slack if isinstance(value, float) else 0.0))
+        if self.is_tensor and (inherited := call.shadow.get(value)) is not None:
+            self.error = np.maximum(self.error, inherited.numpy())
 
 
-def _finish(call: Call, error: Tensor, operands: list[Operand], *, keeps_masks: bool = False) -> Errors:
+def _local(call: Call, k: float) -> Array:
+    return call.roundoff.local_of(np.minimum(np.abs(_array(call.out)), LARGEST), k)
+
+
+def _finish(call: Call, error: Array, operands: list[Operand], *, keeps_masks: bool = False) -> Errors:
     """Unbounded where an operand is so large that a kernel may hold infinity in its place."""
     limit = call.roundoff.limit
     for operand in operands:
-        if isinstance(operand.size, Tensor) and operand.size.numel() and not operand.size.max() <= limit:
+        if operand.is_tensor and not operand.size.max(initial=0.0) <= limit:
             is_mask = keeps_masks and call.roundoff.masks
-            error = error.masked_fill((operand.value if is_mask else operand.size) > limit, math.inf)
-    return [error]
+            error = np.where((operand.values if is_mask else operand.size) > limit, np.inf, error)
+    return [torch.from_numpy(np.asarray(error))]
 
 
 @rule("add sub rsub")
 def addition(call: Call) -> Errors:
     if not call.out.is_floating_point():
         return discrete(call)
-    first, second = (Operand(call, value) for value in call.args[:2])
+    first, second = Operand(call, call.args[0]), Operand(call, call.args[1])
     if call.op.name == "rsub":
         first, second = second, first
-    error = call.roundoff.local(call.out, 1) + first.error
-    alpha = abs(call.named.get("alpha", 1))
-    error += second.error if alpha == 1 else alpha * (second.error + second.size * (call.roundoff.u + call.roundoff.us))
-    return _finish(call, error, [first, second], keeps_masks=True)
+    alpha, roundoff = abs(call.named.get("alpha", 1)), call.roundoff
+    scaled = second.error if alpha == 1 else alpha * (second.error + second.size * (roundoff.u + roundoff.us))
+    return _finish(call, _local(call, 1) + first.error + scaled, [first, second], keeps_masks=True)
 
 
 @rule("mul")
 def product(call: Call) -> Errors:
     if not call.out.is_floating_point():
         return discrete(call)
-    first, second = (Operand(call, value) for value in call.args)
-    error = call.roundoff.local(call.out, 1) + first.error * (second.size + second.error) + second.error * first.size
-    return _finish(call, error, [first, second], keeps_masks=not isinstance(second.value, Tensor))
+    first, second = Operand(call, call.args[0]), Operand(call, call.args[1])
+    error = _local(call, 1) + first.error * (second.size + second.error) + second.error * first.size
+    return _finish(call, error, [first, second], keeps_masks=not second.is_tensor)
 
 
 @rule("div")
 def quotient(call: Call) -> Errors:
-    if call.named.get("rounding_mode") is not None:
+    if call.kwargs.get("rounding_mode") is not None:
         return library_function(call)
-    first, second = (Operand(call, value) for value in call.args[:2])
-    room = torch.as_tensor(second.size - second.error, dtype=torch.float64)
-    error = call.roundoff.local(call.out, 1) + (first.error + magnitude(call.out) * second.error) / room
-    error = error.masked_fill_(room <= 0, math.inf)
-    return _finish(call, error, [first, second], keeps_masks=not isinstance(second.value, Tensor))
+    first, second = Operand(call, call.args[0]), Operand(call, call.args[1])
+    size, room = np.minimum(np.abs(_array(call.out)), LARGEST), second.size - second.error
+    error = call.roundoff.local_of(size, 1) + (first.error + size * second.error) / np.maximum(room, 0.0)
+    return _finish(call, error, [first, second], keeps_masks=not second.is_tensor)
 
 
 @rule("sqrt")
 def root(call: Call) -> Errors:
-    operand, out = Operand(call, call.args[0]), call.out
-    above, below = (operand.value + operand.error).sqrt(), (operand.value - operand.error).clamp(min=0).sqrt()
-    return _finish(call, call.roundoff.local(out, 1) + torch.maximum(above - out, out - below), [operand])
+    operand, out = Operand(call, call.args[0]), _array(call.out)
+    above, below = np.sqrt(operand.values + operand.error), np.sqrt(np.maximum(operand.values - operand.error, 0.0))
+    return _finish(call, _local(call, 1) + np.maximum(above - out, out - below), [operand])
 
 
 @rule(
@@ -96,32 +100,36 @@ def root(call: Call) -> Errors:
 )
 def library_function(call: Call) -> Errors:
     """Each operand in turn moves by its error to both sides. A side outside the function's domain is ignored."""
-    name, out = call.op.name, call.out
-    if not out.is_floating_point():
+    if not call.out.is_floating_point():
         return discrete(call)
-    error = call.roundoff.local(out, 1 if name == "reciprocal" else 2)
+    name, out = call.op.name, _array(call.out)
+    error = _local(call, 1 if name == "reciprocal" else 2)
     operands = []
     for parameter, value in zip(call.op.parameters, call.args, strict=False):
         if not isinstance(value, Tensor) and not (isinstance(value, float) and value % 1 != 0):
             continue
         operand = Operand(call, value)
         operands.append(operand)
-        above, below = (call.rerun(**{parameter: value + sign * operand.error})[0] for sign in (1, -1))
-        error = error + torch.fmax(change(above, out), change(below, out))
-        if isinstance(operand.error, Tensor):
-            if name in ("sin", "cos"):
-                error = error.masked_fill(operand.error > 1, 2.0)
-            error = error.masked_fill(_lost(call, parameter, value, operand.error), math.inf)
+        changes = []
+        for moved in (operand.values + operand.error, operand.values - operand.error):
+            argument = torch.from_numpy(np.asarray(moved)) if operand.is_tensor else float(moved)
+            result = _array(call.rerun(**{parameter: argument})[0])
+            changes.append(np.where(result == out, 0.0, np.abs(result - out)))
+        error = error + np.fmax(*changes)
+        if name in ("sin", "cos"):
+            error = np.where(operand.error > 1, 2.0, error)
+        error = np.where(_lost(call, parameter, operand), np.inf, error)
     return _finish(call, error, operands, keeps_masks=name in ("exp", "exp2"))
 
 
-def _lost(call: Call, parameter: str, value: Tensor, error: Tensor) -> Tensor:
+def _lost(call: Call, parameter: str, operand: Operand) -> Mask:
     """Where the operand is unbounded, or its error reaches a pole."""
-    name, lost = call.op.name, error.isinf()
+    name, error = call.op.name, operand.error
+    lost: Mask = np.isinf(error)
     if name == "pow" and parameter == "self":
-        return lost | ((error >= value.abs()) & (call.named["exponent"] < 0))
+        return lost | ((error >= operand.size) & (Operand(call, call.named["exponent"]).values < 0))
     if name not in _POLES:
         return lost
-    reaches = error >= _POLES[name](value.double())
+    reaches = error >= _POLES[name](operand.values)
     # The logarithm of an exact zero is a usual way to write a mask.
     return lost | (reaches & (error > 0) if name.startswith("log") else reaches)
