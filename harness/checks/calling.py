@@ -57,7 +57,9 @@ class Caller:
         if is_class and not self._builds:
             raise TypeError(f"{self._target.__name__} is a module class; name it with 'module', not 'op'")
         # The op itself may have a `dtype` parameter with quite another meaning, as `torch.sum` has.
-        self._takes_dtype = is_reference and not is_own and "dtype" in resolve.parameters(self._target)
+        self._takes_dtype = (
+            is_reference and not self._builds and not is_own and "dtype" in resolve.parameters(self._target)
+        )
         self._built: tuple[Mapping[str, Any], torch.nn.Module] | None = None
 
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:

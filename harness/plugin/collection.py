@@ -66,29 +66,25 @@ class Collection:
         self._files: dict[Path, list[Check]] = {}
         for check in checks:
             self._files.setdefault(source_file(check.case) or Path(), []).append(check)
-        self._walked: set[Path] = set()
 
     def _case_file(self, parent: pytest.Collector, path: Path, **keys: Any) -> CaseFile:
         return CaseFile.from_parent(parent, path=path, checks=self._files[path], runner=self._runner, **keys)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
-        if file_path not in self._files:
-            return None
-        self._walked.add(file_path)
-        return self._case_file(parent, file_path)
+        return self._case_file(parent, file_path) if file_path in self._files else None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         """Adds the configured files that pytest's walk does not reach, such as those outside `testpaths`."""
-        for path in self._unreached():
+        for path in self._unreached({item.path for item in items}):
             root = self._config.rootpath
             name = Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path
             items += session.genitems(self._case_file(session, path, nodeid=name.as_posix()))
         return (yield)
 
-    def _unreached(self) -> list[Path]:
+    def _unreached(self, collected: set[Path]) -> list[Path]:
         config = self._config
         here = config.invocation_params.dir
         if config.args_source == pytest.Config.ArgsSource.ARGS or here != config.rootpath:
@@ -100,7 +96,7 @@ class Collection:
                 if any(path.is_relative_to(choice) for path in self._files for choice in chosen):
                     return []
         ignored = [absolute(here / path) for path in config.getoption("ignore") or ()]
-        return [path for path in self._files if path not in self._walked and not any(map(path.is_relative_to, ignored))]
+        return [path for path in self._files if path not in collected and not any(map(path.is_relative_to, ignored))]
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -48,8 +48,11 @@ def show(value: object) -> str:
 
 def nearest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower_case = {option.lower(): option for option in options}
-    matches = difflib.get_close_matches(str(word).lower()[:80], by_lower_case, n=1, cutoff=cutoff)
-    return by_lower_case[matches[0]] if matches else None
+    typed = str(word).lower()[:80]
+    matches = difflib.get_close_matches(typed, by_lower_case, n=5, cutoff=cutoff)
+    # Swapped letters are the likeliest slip, and difflib ranks a dropped letter nearer.
+    best = min(matches, key=lambda match: sorted(match) != sorted(typed), default=None)
+    return None if best is None else by_lower_case[best]
 
 
 def unknown(what: str, word: object, options: Iterable[str]) -> str:

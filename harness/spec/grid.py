@@ -129,7 +129,7 @@ def input_elements(case: Case, names: Mapping[str, Any]) -> list[int]:
         if spec.shape is not None
     ]
     shapes = [shape_of(shape, names) for group in case.params for shape in group.params]
-    return [*counts, *(int(math.prod(shape)) for shape in shapes)]
+    return [*counts, *map(math.prod, shapes)]
 
 
 def violations(case: Case, point: Point) -> int:
@@ -173,7 +173,9 @@ def with_size(case: Case, short: Point, name: str, size: int) -> Point | None:
     point = replace(short.resized({name: limits(case, name).fit(size)}), focus=name)
     if repaired := _repaired(case, point, others):
         return repaired
-    nearby = (point.resized({name: limits(case, name).fit(larger)}) for larger in range(size, size + min(size, 129)))
+    nearby = (
+        point.resized({name: limits(case, name).fit(larger)}) for larger in range(size, size + min(size + 2, 129))
+    )
     return next((candidate for candidate in nearby if not violations(case, candidate)), None)
 
 

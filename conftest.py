@@ -1,0 +1,13 @@
+"""This repository's pytest settings."""
+
+import os
+
+from hypothesis import HealthCheck, settings
+
+# xdist does not limit torch's threads, and each worker has one core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")

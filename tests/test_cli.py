@@ -1,0 +1,163 @@
+"""The `harness` command, as a user runs it."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import clean_environment, cli, command, statuses, stored, write
+from typer.testing import CliRunner
+
+import harness
+from harness.cli import app
+
+PROJECT = {
+    "cases/kernels.py": """
+        def wrong(x):
+            return x.tanh() * 1.01
+    """,
+    "cases/ops.yaml": """
+        good: {op: torch.softmax, inputs: {x: [B, D]}, args: {dim: -1}, tags: [smoke]}
+        bad: {op: kernels.py:wrong, reference: torch.tanh, inputs: {x: [N]}}
+        vague: {op: torch.tanh, inputs: {x: [N]}, tolerance: {atol: 9}}
+        step: {optimizer: torch.optim.SGD, reference: sgd, steps: 2, params: [[9]], dtypes: fp32}
+    """,
+}
+QUICK = ("--depth", "quick", "--dtype", "fp32", "-n", "0")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, PROJECT))
+    return tmp_path
+
+
+def invoke(*args):
+    """In this process, for the commands that start no pytest."""
+    return CliRunner().invoke(app, args, catch_exceptions=False)
+
+
+def test_figures_are_identical_on_one_process_and_on_two(project):
+    def figures(workers):
+        done = cli(project, "run", "--depth", "quick", "-n", workers, "--out", workers)
+        assert done.returncode == 1, done.output
+        assert "FAILED bad[fp32-cpu]: " in done.stdout
+        assert "30/30" in done.stderr
+        run = stored(project, workers)
+        assert run["environment"]["threads"] == 1
+        return run["environment"], [{**result, "seconds": 0} for result in run["results"]]
+
+    assert figures("0") == figures("2")
+    assert (project / "0/report.md").read_text() == (project / "2/report.md").read_text()
+
+
+def test_the_replay_command_repeats_the_failure(project):
+    cli(project, "run", "-k", "bad", "--seed", "5", "--device", "lazy", *QUICK)
+    first = stored(project)["results"][0]
+    assert cli(project, *shlex.split(first["replay"])[1:]).returncode == 1
+    assert [result["failures"] for result in stored(project)["results"]] == [first["failures"]]
+
+
+@pytest.mark.parametrize(
+    ("args", "code"),
+    [
+        (("-k", "smoke or vague"), 0),
+        (("-k", "smoke or vague", "--strict"), 1),
+        (("-k", "vague"), 3),
+        (("-k", "good", "--require", "ipu"), 3),
+        (("-k", "bad", "--require", "ipu"), 1),
+        (("-k", "matches_nothing"), 3),
+    ],
+)
+def test_exit_codes(project, args, code):
+    done = cli(project, "run", *args, *QUICK)
+    assert done.returncode == code, done.output
+    assert stored(project)["complete"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (("run", "case"), "no such file or folder; did you mean 'cases'?"),
+        (("run", "--dtype", "bf61"), "--dtype: unknown dtype 'bf61'; did you mean 'bf16'?"),
+        (("run", "--timeout", "0"), "--timeout: must be above 0"),
+        (("run", "-k", "a and"), "-k: cannot read"),
+        (("run", "-n", "many"), "-n: expected a number"),
+        (("run", "--out", "cases/ops.yaml"), "it is a file"),
+        (("new", "torch.nn.functional.gleu"), "did you mean 'gelu'?"),
+        (("new", "torch.abs", "--out", "cases/ops.yaml"), "it exists already"),
+        (("new", "torch.abs", "--name", "../x"), "may hold only"),
+    ],
+)
+def test_bad_usage_exits_2(project, args, message):
+    done = invoke(*args)
+    assert done.exit_code == 2
+    assert message in done.output
+    assert not (project / "reports").exists()
+
+
+@pytest.mark.parametrize("subcommand", ["run", "list", "lint"])
+def test_a_bad_file_exits_2(project, subcommand):
+    write(project, {"cases/typo.yaml": "c:\n  op: torch.abs\n  inputs: {x: [N]}\n  dtype: fp32\n"})
+    done = invoke(subcommand)
+    assert (done.exit_code, done.output) == (
+        2,
+        "cases/typo.yaml:4: c.dtype: unknown key 'dtype'; did you mean 'dtypes'?\n",
+    )
+
+
+def test_lint_knows_torchs_names_and_runs_no_user_code(project):
+    write(project, {"cases/kernels.py": "raise SystemExit(7)\ndef wrong(x): ..."})
+    assert invoke("lint").output == "4 cases and 30 checks: no problems\n"
+    write(project, {"cases/typo.yaml": "c: {op: torch.nn.functional.gleu, inputs: {x: [N]}}"})
+    assert "typo.yaml:1: c.op: torch.nn.functional: unknown name 'gleu'; did you mean 'gelu'?" in invoke("lint").output
+
+
+def test_list_follows_the_projects_settings_and_never_imports_torch(project):
+    write(project, {"pyproject.toml": '[tool.pytest.ini_options]\nharness_cases = ["other"]'})
+    write(project, {"other/a.yml": "a: {op: torch.abs, inputs: {x: [N]}, dtypes: half}"})
+    done = command(project, sys.executable, "-X", "importtime", "-m", "harness", "list", "-k", "not vs")
+    assert done.stdout == "a[fp16-cpu]\na[fp16-cuda]\n"
+    assert " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "subject",
+    [
+        *("torch.nn.functional.gelu", "torch.nn.functional.layer_norm", "torch.matmul", "torch.stack"),
+        *("torch.softmax", "torch.nn.Linear", "torch.optim.AdamW", "cases/kernels.py:wrong"),
+    ],
+)
+def test_new_writes_a_case_that_runs(project, subject):
+    assert invoke("new", subject, "--name", "fresh").exit_code == 0
+    (result,) = harness.run("cases/fresh.yaml", dtype="fp32", device="cpu", depth="quick", isolate=False)
+    assert result.status == "passed", result
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_an_interrupt_leaves_a_partial_report_and_no_child(tmp_path, workers):
+    stuck = "import os, time\ndef op(x):\n    open('pid.tmp', 'w').write(str(os.getpid()))\n"
+    stuck += "    os.rename('pid.tmp', 'pid')\n    time.sleep(600)"
+    cases = "a: {op: torch.abs, inputs: {x: [3]}}\nb: {op: k.py:op, inputs: {x: [3]}}"
+    write(tmp_path, {"cases/k.py": stuck, "cases/c.yaml": cases})
+    words = [sys.executable, "-m", "harness", "run", "--device", "cpu", "--dtype", "fp32", "-n", workers]
+    with subprocess.Popen(
+        words,
+        cwd=tmp_path,
+        env=clean_environment(),
+        start_new_session=True,
+        # A shell that runs the tests in the background would otherwise pass on that it ignores this signal.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        deadline = time.monotonic() + 120
+        while not (tmp_path / "pid").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(120) == 130
+    assert stored(tmp_path)["complete"] is False
+    assert workers == "2" or statuses(tmp_path) == {"a[fp32-cpu]": "passed"}
+    state = command(tmp_path, "ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text()).stdout
+    assert state.strip()[:1] in ("", "Z")
