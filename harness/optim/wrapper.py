@@ -1,10 +1,20 @@
 """What every optimizer that wraps another one needs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
 _HOOKS = "_optimizer_"
+
+
+def layers(optimizer: Any) -> Iterator[Any]:
+    """`optimizer` and those inside it, outermost first. Other libraries' wrappers use the same attribute."""
+    seen: set[int] = set()
+    while optimizer is not None and id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        optimizer = getattr(optimizer, "optimizer", None)
 
 
 class Wrapper(Optimizer):
