@@ -63,7 +63,7 @@ weight_norm_interface:
 
 weight_norm_real_shapes:
   description: The shapes of the forward, backward and autograd tests of NVIDIA apex's fused kernel.
-  depth: full
+  min_depth: full
   op: torch._weight_norm_interface
   reference: harness.references.weight_norm:weight_norm_and_norms
   inputs: {v: $v, g: $g}

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from . import outcome
 from .options import parse_options
-from .plan import plan
+from .plan import deferred, plan
 from .reports.files import prepare_folder, write_reports
 from .results import Result, Run
 from .runner import Runner
 from .spec import load, validate
 from .spec.case import Case, locate
-from .spec.errors import CaseError
+from .spec.errors import CaseError, Problem, show
 from .spec.fields import listed
 
 Source = Case | str | os.PathLike[str]
@@ -49,6 +49,8 @@ def run(
         max_memory=max_memory,
     )
     sources = listed(cases)
+    if odd := [source for source in sources if not isinstance(source, Case | str | os.PathLike)]:
+        raise CaseError([Problem(f"expected a Case or a path, got {show(odd[0])}")])
     own = [source for source in sources if isinstance(source, Case)]
     found, problems = load.read([source for source in sources if not isinstance(source, Case)], options.max_memory)
     problems += [locate(case, problem) for case in own for problem in validate.problems(case, options.max_memory)]
@@ -65,6 +67,7 @@ def run(
         finally:
             results = outcome.mark_stale(results, options.strict)
             if out is not None:
-                record = Run(complete=len(results) == len(checks), environment=runner.environment, results=results)
+                complete, waiting = len(results) == len(checks), deferred([*found, *own], options)
+                record = Run(complete=complete, environment=runner.environment, deferred=waiting, results=results)
                 write_reports(record, Path(out))
     return results

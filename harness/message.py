@@ -35,9 +35,9 @@ def headline(failure: "Failure", samples: int) -> str:
     if failure.detail:
         return f"{failure.detail}{count}"
     if failure.kind == "nonfinite":
-        return f"{failure.output} is {failure.got:.6g} where {failure.want:.6g} is right{count}"
+        return f"{failure.output} is {failure.got:.6g} where the reference is {failure.want:.6g}{count}"
     if failure.ratio == float("inf"):
-        return f"{failure.output} is not exact{count}"
+        return f"{failure.output} differs where no error is allowed{count}"
     return f"{failure.output} is {failure.ratio:.3g}x its bound{count}"
 
 

@@ -42,6 +42,8 @@ def shortfalls(results: Sequence[Result], required: Sequence[str]) -> list[str]:
 
 
 def exit_code(results: Sequence[Result], required: Sequence[str]) -> int:
+    if any(result.kind == "case" for result in results):
+        return BAD_INPUT
     if any(result.status in ("failed", "error") for result in results):
         return FAILED
     return NOT_JUDGED if shortfalls(results, required) else OK

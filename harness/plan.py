@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class Check:
     comparison: str
     depth: str = "standard"
     seed: int = 0
+    max_memory: int = Options.max_memory
 
     @property
     def id(self) -> str:
@@ -100,9 +102,18 @@ def _without_address(value: object) -> str:
     return getattr(value, "__qualname__", None) or repr(value).partition(" at 0x")[0]
 
 
-def plan(case: Case, options: Options) -> list[Check]:
+def is_deferred(case: Case, options: Options) -> bool:
+    """Whether the case waits for a deeper run."""
     depths = list(vocabulary.DEPTHS)
-    if depths.index(options.depth) < depths.index(case.depth):
+    return depths.index(options.depth) < depths.index(case.min_depth)
+
+
+def deferred(cases: Iterable[Case], options: Options) -> dict[str, str]:
+    return {case.name: case.min_depth for case in cases if is_deferred(case, options)}
+
+
+def plan(case: Case, options: Options) -> list[Check]:
+    if is_deferred(case, options):
         return []
     if case.dtypes is None:
         dtypes = options.dtype or vocabulary.DEFAULT_DTYPES
@@ -111,7 +122,7 @@ def plan(case: Case, options: Options) -> list[Check]:
     devices = options.device or case.devices or (*vocabulary.DEFAULT_DEVICES, *options.require)
     by_type = {vocabulary.device_type(device): device for device in devices}
     return [
-        Check(case, variant, dtype, device, comparison, options.depth, options.seed)
+        Check(case, variant, dtype, device, comparison, options.depth, options.seed, options.max_memory)
         for variant in case.variants or [None]
         for dtype in dtypes
         for device in by_type.values()

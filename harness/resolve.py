@@ -22,11 +22,21 @@ _neighbours: dict[Path, dict[str, ModuleType]] = {}
 class UnknownName(ImportError):
     """The module exists, and has no such attribute."""
 
+    target = ""  # as the case spells it
+
 
 def target(name: Any, folder: Path) -> Any:
     """The object named `file.py:attr`, `package.module:attr` or `package.module.attr`. A callable is itself."""
     if not isinstance(name, str):
         return name
+    try:
+        return _named(name, folder)
+    except UnknownName as error:
+        error.target = name
+        raise
+
+
+def _named(name: str, folder: Path) -> Any:
     file, attributes = split_target(name)
     if file is not None:
         found: Any = _load_file((folder / file).resolve())

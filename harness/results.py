@@ -156,4 +156,5 @@ class Run(Record):
     complete: bool = True
     shard: None = None
     environment: Environment = Environment()
+    deferred: dict[str, str] = Field(default_factory=dict)  # cases that wait for a deeper run, with its depth
     results: list[Result] = Field(default_factory=list)

@@ -227,7 +227,7 @@ def test_a_reference_below_float64_is_named_and_still_exact(reference):
     assert "less than float64" in result.reason
     assert f"float32 in {reference.__name__}, at test_bound.py:" in result.reason
     clean = harness.check(lambda x: x.square().sum(-1), x)
-    assert clean.notes == []
+    assert "less than float64" not in str(clean)
     assert result.outputs[0].max_abs == clean.outputs[0].max_abs
 
 

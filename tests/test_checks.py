@@ -65,7 +65,7 @@ def test_the_failure_message():
     assert lines[1].startswith("  worst   B=130 D=7, positive, contiguous, at [")
     assert ", allowed +-0.2" in lines[1] or ", allowed +-0.1" in lines[1]
     assert lines[2] == "  fp32    passes, so the formula is right and precision is lost on the way"
-    assert lines[3] == "  pattern fails only where B >= 130; always too small"
+    assert lines[3] == "  pattern fails only where B >= 130; always too small in magnitude"
 
 
 def test_the_control_informs_and_never_decides():
@@ -83,7 +83,7 @@ def test_the_control_informs_and_never_decides():
     assert (out.control.max_abs, out.control.distance) == pytest.approx((math.e / 2, math.e / 2), abs=0.02)
     result = run_one("fp16", op=absent_in_fp32, inputs=X)
     assert result.status == "passed"
-    assert result.notes == ["the fp32 control did not run: AssertionError: assert torch.float32 != torch.float32"]
+    assert result.notes[-1].startswith("the fp32 control did not run: AssertionError")
     assert "fails too" in str(run_one("fp16", op=torch.sin, reference=torch.tanh, inputs=X))
 
 
@@ -207,7 +207,7 @@ def wrong_when_long(x):
         ({"output": "grad"}, "failed"),
         ({"max_ratio": 2}, "failed"),
         ({"torch": "<2.11"}, "failed"),
-        ({"cpu_capability": "none such"}, "failed"),
+        ({"cpu_capability": "z vector"}, "failed"),
     ],
 )
 def test_a_known_entry_accepts_only_what_it_names(narrowing, status):
@@ -255,6 +255,8 @@ def test_what_is_missing_is_skipped_with_its_reason():
         raise NotImplementedError("to do")
 
     assert run_one("fp16", op=lacks_kernel, inputs=X).status == "skipped"
+    assert run_one("fp32", op=lacks_kernel, inputs=X).status == "error"
+    assert run_one("fp16", op=lambda x: lacks_kernel(x) if len(x) > 7 else x, inputs=X).status == "inconclusive"
     assert run_one("fp16", op=unfinished, inputs=X).status == "error"
     assert "no_such_module" in run_one(op="no_such_module.f", requires="no_such_module", inputs=X).reason
     assert {(r.status, r.reason) for r in run_all(device="ipu", op=torch.abs, inputs=X)} == {
@@ -282,3 +284,31 @@ def test_a_module_in_training_mode_with_a_module_as_its_reference():
     keys = {"init": ["$D"], "train": True, "inputs": X, "reference": torch.nn.BatchNorm1d}
     assert run_one(module=torch.nn.BatchNorm1d, **keys).status == "passed"
     assert ("grad.weight", "accuracy") in faults(run_one(module=UnbiasedBatchNorm, **keys))
+
+
+def test_an_op_that_is_its_own_reference_says_what_that_cannot_see():
+    result = run_one(op=backward_by(lambda upstream: 3 * upstream), inputs=X)
+    assert "cannot see a wrong formula or backward" in str(result)
+    assert harness.check(torch.exp, torch.ones(9).double()).status == "inconclusive"
+
+
+def test_mistakes_that_show_only_at_run_time_are_the_cases():
+    outer = run_one(op=torch.mul, inputs={"x": [100_000, 1], "y": [1, 100_000]})
+    assert (outer.status, outer.kind, outer.samples) == ("error", "case", 0)
+    assert "--max-memory raises it" in outer.reason
+    assert run_one(op="torch.epx", inputs=X).reason == "case.op: torch: unknown name 'epx'; did you mean 'exp'?"
+    assert "nothing uses the sweep's scale" in str(run_one(op=torch.abs, inputs=X, sweep={"scale": [1, 2]}))
+
+
+def test_a_nonfinite_failure_has_no_finite_figures():
+    out = output(run_one(op=lambda x: x / 0, reference=lambda x: x * 1, inputs=X), "out")
+    assert {out.ratio, out.max_abs, out.max_ulp, out.rtol} == {math.inf}
+
+
+def test_one_subjects_settings_do_not_reach_the_next_check():
+    def flushes(x):
+        torch.set_flush_denormal(True)
+        return x * 2
+
+    run_one(op=flushes, reference=lambda x: x * 2, inputs=X)
+    assert torch.tensor(1e-40).mul(2).item() > 0

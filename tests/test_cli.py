@@ -19,6 +19,7 @@ PROJECT = {
         def wrong(x):
             return x.tanh() * 1.01
     """,
+    "typo.yaml": "typo: {op: torch.epx, inputs: {x: [N]}}",
     "cases/ops.yaml": """
         good: {op: torch.softmax, inputs: {x: [B, D]}, args: {dim: -1}, tags: [smoke]}
         bad: {op: kernels.py:wrong, reference: torch.tanh, inputs: {x: [N]}}
@@ -67,6 +68,7 @@ def test_the_replay_command_repeats_the_failure(project):
         (("-k", "smoke or vague"), 0),
         (("-k", "smoke or vague", "--strict"), 1),
         (("-k", "vague"), 3),
+        (("typo.yaml", "cases"), 2),
         (("-k", "good", "--require", "ipu"), 3),
         (("-k", "bad", "--require", "ipu"), 1),
         (("-k", "matches_nothing"), 3),

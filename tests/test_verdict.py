@@ -1,6 +1,7 @@
 """The vectorised verdict against a slow twin in exact arithmetic, over every 16-bit value."""
 
 import bisect
+import itertools
 import math
 from fractions import Fraction
 
@@ -30,7 +31,7 @@ def exact_line(dtype):
 def cells(dtype):
     """For each value, the ends of the interval of reals that round to it. None is no end."""
     line = exact_line(dtype)
-    middles = [(low + high) / 2 for low, high in zip(line, line[1:], strict=False)]
+    middles = [(low + high) / 2 for low, high in itertools.pairwise(line)]
     return list(zip([None, *middles], [*middles, None], strict=True))
 
 

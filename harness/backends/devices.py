@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 import random
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from ..results import Environment
 from ..spec.vocabulary import device_type
 
 _MISSING_KERNEL = re.compile(
-    r"""not\ implemented\ for\ '\w+'
+    r"""not\ implemented\ for\ '(?P<dtype>\w+)'
     | Could\ not\ run\ '[\w:.]+'\ with\ arguments\ from\ the\ '\w+'\ backend
     | is\ not\ currently\ implemented\ for\ the\ \w+\ device
     | `fused=True`\ requires\ all\ the\ params\ to\ be\ floating\ point\ Tensors\ of\ supported\ devices
@@ -26,6 +27,7 @@ _MISSING_KERNEL = re.compile(
     | framework\ doesn't\ support\ float64""",
     re.VERBOSE,
 )
+_KERNEL_DTYPES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "Float", "fp64": "Double"}
 _TF32_FLAGS = ("cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision")
 _REDUCTION_FLAGS = (
     "cuda.matmul.allow_fp16_reduced_precision_reduction",
@@ -53,9 +55,13 @@ def describe(device: str) -> str | None:
     return str(module.get_device_name(device)) if module is not None and hasattr(module, "get_device_name") else kind
 
 
-def is_missing_kernel(error: BaseException) -> bool:
-    """torch reports a missing kernel as a RuntimeError or a TypeError, so only the message tells."""
-    return isinstance(error, RuntimeError | TypeError) and _MISSING_KERNEL.search(str(error)) is not None
+def is_missing_kernel(error: BaseException, dtype: str) -> bool:
+    """torch reports a missing kernel as a RuntimeError or a TypeError, so only the message tells.
+
+    One that is missing for another dtype than the tested one is the subject's own mistake.
+    """
+    found = _MISSING_KERNEL.search(str(error)) if isinstance(error, RuntimeError | TypeError) else None
+    return found is not None and (found["dtype"] is None or found["dtype"].endswith(_KERNEL_DTYPES[dtype]))
 
 
 def cpu_capability() -> str:
@@ -92,6 +98,12 @@ def _set_flag(flag: str, value: object) -> None:
         setattr(*_owner(flag), value)
 
 
+def _set_deterministic(enabled: bool, warn_only: bool) -> None:
+    # Only on a change, since this call imports the compiler.
+    if torch.are_deterministic_algorithms_enabled() != enabled:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
 @contextmanager
 def settings(device: str, *, threads: int | None = None, tf32: bool = False, low: bool = False) -> Iterator[None]:
     """Sets what a check needs, and afterwards puts back whatever it or its subject changed.
@@ -105,8 +117,16 @@ def settings(device: str, *, threads: int | None = None, tf32: bool = False, low
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+        strict, warn_only = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(_set_deterministic, strict, warn_only)
         for flag in _FLAGS:
             stack.callback(_set_flag, flag, getattr(*_owner(flag)))
+        # The oracle's own arithmetic needs subnormals.
+        torch.set_flush_denormal(False)
         if threads is not None:
             torch.set_num_threads(threads)
         if kind == "cuda" and describe(device) is not None:

@@ -56,10 +56,10 @@ class Caller:
         self._builds = check.kind == "module" and (is_class or is_own or not is_reference)
         if is_class and not self._builds:
             raise TypeError(f"{self._target.__name__} is a module class; name it with 'module', not 'op'")
-        # The op itself may have a `dtype` parameter with quite another meaning, as `torch.sum` has.
-        self._takes_dtype = (
-            is_reference and not self._builds and not is_own and "dtype" in resolve.parameters(self._target)
-        )
+        # In the op itself, or in one of torch's, a `dtype` parameter has quite another meaning.
+        is_torchs = str(getattr(self._target, "__module__", "")).partition(".")[0] == "torch"
+        is_formula = is_reference and not (self._builds or is_own or is_torchs)
+        self._takes_dtype = is_formula and "dtype" in resolve.parameters(self._target)
         self._built: tuple[Mapping[str, Any], torch.nn.Module] | None = None
 
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..oracle.formats import Array, flat_array
-from ..spec.errors import unknown
+from ..spec.errors import CaseError, Problem, unknown
 from ..spec.parts import Example
 from .stages import StageError
 from .tally import Tally
@@ -39,7 +39,10 @@ def meets_expectation(
         if name not in outputs:
             tally.fail("example", name, detail=f"expect has an {unknown('output', name, every)}")
             continue
-        shape, want = tuple(outputs[name].shape), np.asarray(literal, dtype=np.float64)
+        try:
+            shape, want = tuple(outputs[name].shape), np.asarray(literal, dtype=np.float64)
+        except (TypeError, ValueError):
+            raise CaseError([Problem(f"the lists expected of {name} differ in length", ("examples",))]) from None
         if want.shape not in (shape, ()):
             tally.fail(
                 "example", name, detail=f"the {who} gives {name} the shape {list(shape)}, not {list(want.shape)}"

@@ -10,6 +10,7 @@ from .. import resolve
 from ..backends import devices
 from ..plan import Check
 from ..results import Environment, Result
+from ..spec import grid
 from ..spec.case import folder
 from .op import OpCheck
 from .optimizer import OptimizerCheck
@@ -44,6 +45,8 @@ def _guarded(check: Check, body: Callable[[Tally, Stages], None], progress: Prog
         # A caller's filter must not turn torch's warnings about odd sizes into errors of the subject.
         with stages.running("harness"), warnings.catch_warnings(action="ignore"):
             if (result := _skipped(check, stages)) is None:
+                for name in grid.unused_names(check.case, next(grid.rows(check.case))):
+                    tally.note(f"nothing uses the sweep's {name}; to pass it, write args: {{{name}: ${name}}}")
                 body(tally, stages)
                 result = tally.result()
     except StageError as error:

@@ -60,7 +60,7 @@ def check(
         call=[label if label in values else Verbatim(given[label]) for label in labels] or None,
         args={key: Verbatim(value) for key, value in (args or {}).items() if key not in values},
         backward=backward,
-        mutates=[labels[item] if isinstance(item, int) else item for item in listed(mutates)],
+        mutates=[labels[item] if item in range(len(labels)) else str(item) for item in listed(mutates)],
         known=known,
         **{key: value for key, value in optional.items() if value is not None},
     )

@@ -1,5 +1,6 @@
 """Which of a case's `known` entries accept a failure."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,15 +34,16 @@ class KnownFailures:
 
     def accepting(self, failure: Failure) -> int | None:
         """The first entry that accepts the failure. Only an entry that names the kind accepts an exception."""
-        accepted = [
-            index
+        in_scope = {
+            index: entry
             for index, entry in self.entries.items()
             if _covers_sample(entry, failure.sample, failure.output)
             and (failure.kind in entry.kind if entry.kind else failure.kind != "exception")
-            and (entry.max_ratio is None or (failure.ratio is not None and failure.ratio <= entry.max_ratio))
-        ]
-        self._matched |= dict.fromkeys(accepted, True)
-        return accepted[0] if accepted else None
+        }
+        # An entry whose fault has outgrown `max_ratio` is not stale.
+        self._matched |= dict.fromkeys(in_scope, True)
+        ratio = math.inf if failure.ratio is None else failure.ratio
+        return next((index for index, entry in in_scope.items() if ratio <= (entry.max_ratio or math.inf)), None)
 
     def uses(self) -> list[KnownUse]:
         matches = sorted(self._matched.items())
@@ -55,7 +57,7 @@ def _covers_check(entry: Known, check: Check) -> bool:
         (entry.backend, check.backend),
         (entry.comparison, check.comparison),
         (entry.device and [device_type(device) for device in entry.device], device_type(check.device)),
-        (entry.cpu_capability and [name.lower() for name in entry.cpu_capability], cpu_capability().lower()),
+        (entry.cpu_capability, cpu_capability().lower()),
     ]
     in_range = entry.torch is None or Version(str(torch.__version__)).base_version in SpecifierSet(entry.torch)
     return in_range and all(allowed is None or actual in allowed for allowed, actual in narrowings)

@@ -19,7 +19,6 @@ from ..oracle.formats import torch_dtype
 from ..oracle.judge import Verdict
 from ..plan import Check, is_within
 from ..spec import grid
-from ..spec.errors import unknown
 from . import compare, examples
 from .calling import Caller
 from .indices import judge_indices
@@ -41,7 +40,8 @@ class OpCheck:
         with stages.running("reference"):
             self._reference = Caller(check, is_reference=True)
         self._latest: tuple[Any, OpExpectation] | None = None
-        self._seen: set[str] = set()
+        if check.case.reference is None and check.subject == check.reference and not check.overrides.args:
+            tally.is_own_reference()
 
     def run(self) -> None:
         """The case's own samples, then its examples."""
@@ -50,10 +50,7 @@ class OpCheck:
         self.run_samples(schedule.samples())
         for index in range(len(case.examples)):
             self._example(schedule, index)
-        is_own = case.reference is None and check.subject == check.reference and not check.overrides.args
-        is_plain = check.device == "cpu" and not case.examples and not check.tolerance("out").exact
-        if check.dtype == "fp64" and is_own and is_plain:
-            self._tally.cannot_fail("in fp64 on the CPU the op is its own reference; give a reference or examples")
+        self._tally.require_declared_outputs()
 
     def run_samples(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)
@@ -64,10 +61,6 @@ class OpCheck:
             self._guarded(sample)
             self._stages.at({})
         compare.judge_biases(self._tally)
-        for name in self._check.case.outputs if self._seen else ():
-            if not any(is_within(seen, name) for seen in self._seen):
-                with self._stages.running("case"):
-                    raise ValueError(f"outputs has an {unknown('output', name, sorted(self._seen))}")
 
     def _module_at(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         self._stages.at({"sizes": names})
@@ -97,6 +90,8 @@ class OpCheck:
                 raise
 
     def _explain(self, error: StageError, sample: Sample) -> None:
+        if any(spec.data is not None and spec.dtype is None for spec in self._check.case.inputs.values()):
+            self._tally.hint("whole numbers in data count as floats; for indices, add dtype: int64")
         if error.who == "reference" and self._check.case.reference is None:
             self._tally.hint("the reference is the op itself in float64; if the op cannot run so, give a reference")
         if any(sample.names[name] < grid.SHORT for name in sample.where.free):
@@ -157,7 +152,7 @@ class OpCheck:
                 sound += [name for name in gradients if self._sound(sample, name, results, expected)]
         except StageError as error:
             # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
-            if not is_missing_kernel(error.cause):
+            if not is_missing_kernel(error.cause, check.dtype):
                 self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
             raise
         for kind, name, detail in run.damage():
@@ -199,7 +194,6 @@ class OpCheck:
         self, sample: Sample, name: str, results: Mapping[str, Mapping[str, Tensor]], expected: OpExpectation
     ) -> bool:
         """Whether the output exists on every side, with the right dtype and shape."""
-        self._seen.add(name)
         sides: dict[str, Mapping[str, Tensor]] = {**results, "reference": expected.outputs}
         if lacking := [who for who, outputs in sides.items() if name not in outputs]:
             compare.mark_outside(self._tally, name)
@@ -246,7 +240,9 @@ class OpCheck:
                     self._forward(replace(sample, gradients=()), self._check.device)
             except StageError as error:
                 raised = error
-            if raised is None or not (is_missing_kernel(raised.cause) and self._tally.accepts(raised)):
+            if raised is None or not (
+                is_missing_kernel(raised.cause, self._check.dtype) and self._tally.accepts(raised)
+            ):
                 examples.meets_raises(self._tally, example, raised)
             return
         before, self._latest = self._tally.samples, None

@@ -30,7 +30,7 @@ class OptimizerCheck:
         with stages.running("reference"):
             self._rule = rule_of(check)
         if check.case.reference is None:
-            tally.note("the reference is the optimizer itself in float64, which cannot see a wrong formula")
+            tally.is_own_reference()
 
     def run(self) -> None:
         check = self._check
@@ -39,8 +39,7 @@ class OptimizerCheck:
         compare.judge_biases(self._tally)
         for index in range(len(check.case.examples)):
             self._example(index)
-        if check.dtype == "fp64" and check.case.reference is None and check.device == "cpu" and not check.case.examples:
-            self._tally.cannot_fail("in fp64 on the CPU the optimizer is its own reference; name a rule")
+        self._tally.require_declared_outputs()
 
     def _begin(self, scenario: Scenario, step: int) -> None:
         where = replace(scenario.where, coordinates={**scenario.where.coordinates, "step": step})

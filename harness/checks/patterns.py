@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-_SIGNS = {1: "always too large", -1: "always too small"}
+_SIGNS = {1: "always too large in magnitude", -1: "always too small in magnitude"}
 
 
 def pattern(

@@ -9,8 +9,12 @@ from ..inputs.sample import Where
 from ..message import headline
 from ..oracle import measures
 from ..oracle.findings import NARROW
-from ..plan import Check
+from ..plan import Check, is_within
+from ..resolve import UnknownName
 from ..results import Failure, Result, Status, plain
+from ..spec.case import locate
+from ..spec.errors import CaseError, Problem, unknown
+from ..spec.validate import targets
 from .known import KnownFailures
 from .patterns import pattern
 from .stages import Progress, StageError
@@ -41,6 +45,7 @@ class Tally:
         self.where = Where({})
         self.samples = 0
         self._known = KnownFailures(check)
+        self._names: set[str] = set()
         self._summaries: dict[str, Summary] = {}
         self._groups: dict[tuple[str, str, int | None], _Group] = {}
         self._ran: list[dict[str, Any]] = []
@@ -61,6 +66,7 @@ class Tally:
 
     def summary(self, output: str) -> Summary:
         self._known.ran(self._ran[-1], output)
+        self._names.add(output)
         name = _folded(output)
         return self._summaries.setdefault(name, Summary(name))
 
@@ -84,7 +90,7 @@ class Tally:
 
     def accepts(self, error: StageError) -> bool:
         """Whether the check can go on after an exception: it is a missing kernel, or a `known` entry accepts it."""
-        if error.who.startswith("subject") and is_missing_kernel(error.cause):
+        if error.who.startswith("subject") and is_missing_kernel(error.cause, self.check.dtype):
             self.samples -= 1
             self._missing_kernel = self._missing_kernel or f"no kernel for {self.check.dtype}: {error.summary}"
             return True
@@ -99,8 +105,26 @@ class Tally:
         """A note that is shown only if the check fails."""
         self._hints[text] = None
 
-    def cannot_fail(self, reason: str) -> None:
-        self._cannot_fail = reason
+    def is_own_reference(self) -> None:
+        check = self.check
+        self.note("the reference is the subject itself in float64, which cannot see a wrong formula or backward")
+        self.hint("if one of its defaults depends on the dtype, as rms_norm's eps does, give it in args")
+        is_plain = check.device == "cpu" and not check.case.examples and not check.tolerance("out").exact
+        if check.dtype == "fp64" and is_plain:
+            self._cannot_fail = "in fp64 on the CPU the subject is its own reference; give a reference or examples"
+
+    def require_declared_outputs(self) -> None:
+        """A name in the case that matches no output is a typo, and would leave its setting without effect."""
+        names = sorted(self._names)
+        if not names or self._groups:
+            return
+        for scope in self.check.case.outputs:
+            if not any(is_within(name, scope) for name in names):
+                raise CaseError([Problem(unknown("output", scope, names), ("outputs", scope))])
+        for index, entry in self._known.entries.items():
+            for scope in entry.output or ():
+                if not any(is_within(name, scope) for name in (*names, *self.check.case.inputs, "grad")):
+                    self.note(f"known entry {index + 1} has an {unknown('output', scope, names)}")
 
     def raised_rightly(self) -> None:
         self._raised_rightly = True
@@ -124,12 +148,12 @@ class Tally:
         failures = sorted(
             map(self._finished, self._groups.values()), key=lambda f: (bool(f.known), -(f.ratio or 1e308))
         )
-        status, kind, reason = self._status(failures) if error is None else ("error", "exception", error.reason)
-        notes = [*self._notes, *(self._hints if status in ("failed", "error") else ())]
+        status, kind, reason = self._status(failures) if error is None else self._error_status(error)
+        notes = [*self._notes, *(self._hints if status in ("failed", "error") and kind != "case" else ())]
         failing = [summary for summary in self._summaries.values() if summary.failed]
         if status == "failed" and all(s.grade == "low" and s.ratios.get("fp32", 0) > 1 for s in failing) and failing:
             notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
-        if self._missing_kernel and status != "skipped":
+        if self._missing_kernel and status in ("failed", "known"):
             notes.append(f"some samples did not run: {self._missing_kernel}")
         if status == "passed":
             reason = next((note for note in notes if note.startswith(NARROW)), "")
@@ -144,12 +168,22 @@ class Tally:
             sizes={name: sorted(sizes) for name, sizes in self._sizes.items()},
             notes=plain(notes),
             known=self._known.uses(),
-            traceback=plain(error.trace) if error else "",
+            traceback=plain(error.trace) if error and kind != "case" else "",
         )
 
     def _finished(self, group: _Group) -> Failure:
         found = pattern(group.places, self._ran, self._sizes, group.signs) if group.worst.sample else ""
         return group.worst.model_copy(update={"samples": len(group.samples), "pattern": found})
+
+    def _error_status(self, error: StageError) -> tuple[Status, str | None, str]:
+        """Some mistakes in a case show only once torch is loaded, or the op has run."""
+        case, cause = self.check.case, error.cause
+        if isinstance(cause, UnknownName):
+            path = next((path for path, target in targets(case) if target == cause.target), ())
+            return "error", "case", str(locate(case, Problem(str(cause), path)))
+        if isinstance(cause, CaseError):
+            return "error", "case", "; ".join(str(locate(case, problem)) for problem in cause.problems)
+        return "error", "exception", error.reason
 
     def _status(self, failures: list[Failure]) -> tuple[Status, str | None, str]:
         if failures and failures[0].known is None:
@@ -159,13 +193,20 @@ class Tally:
         summaries = self._summaries.values()
         if self._missing_kernel and not any(summary.elements for summary in summaries):
             return "skipped", "kernel", self._missing_kernel
+        if self._missing_kernel:
+            return "inconclusive", None, f"only some samples ran; for the others there is {self._missing_kernel}"
         if self._cannot_fail:
             return "inconclusive", None, self._cannot_fail
         if vague := [summary for summary in summaries if not summary.conclusive]:
             names = ", ".join(summary.name for summary in vague)
             if "explicit" in vague[0].ratios:
                 return "inconclusive", None, f"the tolerance is so wide that zeros would pass for {names}"
-            return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one"
+            cause = "its bound is too wide"
+            if "low" in vague[0].ratios:
+                cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
+            if vague[0].name == "param":
+                cause = "the update is no larger than the rounding, so a step that did nothing would pass"
+            return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one: {cause}"
         is_judged = any(summary.elements or self.check.tolerance(summary.name).exact for summary in summaries)
         if not is_judged and not self._raised_rightly:
             return "inconclusive", None, "no output had an element to judge; if the op works in place, see mutates"

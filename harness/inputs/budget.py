@@ -10,6 +10,8 @@ from ..oracle.call import map_tensors, tensors_in
 from ..oracle.expectation import float64_by_default
 from ..spec import grid
 from ..spec.case import Case
+from ..spec.errors import CaseError
+from ..spec.validate import BYTES_PER_ELEMENT, too_large
 
 # The largest tensor that the reference makes at a point, and whether it ran to its end there.
 Work = Callable[[grid.Point], tuple[int, bool]]
@@ -41,6 +43,14 @@ def largest_tensor(run: Callable[[], object]) -> tuple[int, bool]:
     except Exception:
         return mode.elements, False
     return mode.elements, True
+
+
+def require_memory(case: Case, point: grid.Point, work: Work, max_memory: int) -> None:
+    """Small inputs can make a huge result, as in an outer product, which reading the case alone cannot tell."""
+    if sum(grid.input_elements(case, point.names)) ** 2 * BYTES_PER_ELEMENT > max_memory:
+        problem = too_large(work(point)[0], point, max_memory)
+        if problem is not None:
+            raise CaseError([problem.under("inputs")])
 
 
 def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, limit: int) -> grid.Point | None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import resolve
 from ..oracle.formats import Format, flat_array, rounded_tensor, torch_dtype
 from ..spec import grid
+from ..spec.errors import CaseError, Problem
 from ..spec.expressions import substitute
 from ..spec.fields import leaves
 from ..spec.parts import Input
@@ -91,7 +92,10 @@ def _fixed(
 
 def _stored(file: str, folder: Path) -> Tensor:
     if file.endswith(".npy"):
-        array = np.load(folder / file, allow_pickle=False)
+        try:
+            array = np.load(folder / file, allow_pickle=False)
+        except (EOFError, ValueError):
+            raise CaseError([Problem(f"{file} is not a whole .npy file of numbers", ("inputs",))]) from None
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
     from safetensors.torch import load_file
 

@@ -67,6 +67,7 @@ class Schedule:
         for point in grid.points(self._case, self._depth.sizes):
             if point.focus is None:
                 short, seen = point, []
+                budget.require_memory(self._case, point, self._work, self._check.max_memory)
             fitted = budget.affordable(self._case, point, short, self._work, self._depth.max_elements)
             if fitted is not None and fitted.names not in seen:
                 seen.append(fitted.names)

@@ -28,7 +28,7 @@ class Findings:
     def narrowed(self, dtype: torch.dtype) -> None:
         name = str(dtype).removeprefix("torch.")
         self.note(
-            f"{NARROW}: it asks for {name}{_calling_line()}. The harness ran that step in float64; "
+            f"{NARROW}: it asks for {name}{_calling_line()}. The harness overrode that, to keep the verdict exact; "
             "remove the cast, or write harness.low(x) where a kernel may round"
         )
 

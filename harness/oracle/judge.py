@@ -100,7 +100,7 @@ class _Trial:
         if tolerance.derived:
             level = promised if promised in ratios else list(ratios)[-1]
             ratio, allowed = ratios[level], self.expected.bound(self.name, level)
-            judged = np.isfinite(allowed) & ~self.undefined
+            judged = (np.isfinite(allowed) & ~self.undefined) | (ratio > 1)
             verified = allowed == 0 if self.fmt is None else verdict.verified(self.r, allowed) | self.must_be_nan
         else:
             level, allowed, judged = "explicit", self._allowance(tolerance), ~self.undefined
@@ -136,7 +136,7 @@ class _Trial:
                 ratio[unexplained] = strict[unexplained]
             near_overflow = np.abs(self.r) > Format.of(self.expected.dtype).max / 2
             ratio[near_overflow & (y == np.copysign(np.inf, self.r))] = 0.0
-        ratio[self.must_be_nan & ~np.isnan(y)] = np.inf
+        ratio[(self.must_be_nan & ~np.isnan(y)) | ((ratio > 1) & np.isinf(y))] = np.inf
         return ratio
 
     def _derived_ratios(self, level: str) -> Array:

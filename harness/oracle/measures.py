@@ -24,7 +24,7 @@ class Distances:
 
 
 def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True) -> Distances:
-    """The largest errors over the judged, finite elements, and a pair `rtol`, `atol` that covers them.
+    """The largest errors over the judged elements within range, and a pair `rtol`, `atol` that covers them.
 
     `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones.
     """
@@ -32,6 +32,8 @@ def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True
         return Distances()
     usable = judged & np.isfinite(y) & np.isfinite(r)
     if not usable.all():
+        if fmt and (judged & ~np.isfinite(y) & (np.abs(r) <= fmt.max / 2)).any():
+            return Distances(*[math.inf] * 5)
         y, r = y[usable], r[usable]
     if not y.size:
         return Distances()

@@ -1,4 +1,4 @@
-"""Everything that the harness needs from torch's private interfaces, so that an upgrade is mended in one place."""
+"""Everything that the checks need from torch's private interfaces, so that an upgrade is mended in one place."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -5,7 +5,7 @@ from dataclasses import fields
 import pytest
 
 from ..options import Options, parse_options
-from ..plan import plan
+from ..plan import deferred, plan
 from ..reports.terminal import printable
 from ..spec import load
 from ..spec.errors import CaseError
@@ -26,4 +26,4 @@ def configure(config: pytest.Config) -> None:
     checks = [check for case in cases for check in plan(case, options)]
     config.pluginmanager.register(Collection(config, checks, options), "harness-collection")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config, checks, options), Recorder.NAME)
+        config.pluginmanager.register(Recorder(config, checks, deferred(cases, options), options), Recorder.NAME)

@@ -20,8 +20,10 @@ DEFAULT_OUT = "reports/latest"
 class Recorder:
     NAME = "harness-recorder"
 
-    def __init__(self, config: pytest.Config, checks: Sequence[Check], options: Options) -> None:
-        self._config, self._options = config, options
+    def __init__(
+        self, config: pytest.Config, checks: Sequence[Check], deferred: dict[str, str], options: Options
+    ) -> None:
+        self._config, self._options, self._deferred = config, options, deferred
         self._checks = {check.id: check for check in checks}
         out = config.getoption("harness_out")
         self.out = config.invocation_params.dir / out if out else config.rootpath / DEFAULT_OUT
@@ -92,19 +94,23 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self.selected or self._config.getoption("collectonly"):
+        if self._config.getoption("collectonly"):
             return
         results = self._finished_results()
-        self.run = Run(complete=self.selected <= self._results.keys(), environment=self._environment, results=results)
-        write_reports(self.run, self.out)
+        if self.selected:
+            complete = self.selected <= self._results.keys()
+            self.run = Run(complete=complete, environment=self._environment, deferred=self._deferred, results=results)
+            write_reports(self.run, self.out)
         if session.exitstatus == pytest.ExitCode.OK:
-            if not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
+            if self.selected and not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
             elif outcome.unmet(results, self._options.require):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self.run is None:
+            for line in outcome.shortfalls([], self._options.require) if self._options.require else ():
+                terminalreporter.line(line)
             return
         terminalreporter.section("precision-harness")
         lines = [*terminal.remarks(self.run), *outcome.shortfalls(self.run.results, self._options.require)]

@@ -63,7 +63,7 @@ def render(run: Run) -> str:
         *_section("Failures", *(_block(str(result)) for result in broken)),
         *_section(
             "Not checked",
-            "\n".join(f"- {text(line)}" for line in tables.missing_devices(run.results)),
+            "\n".join(f"- {text(line)}" for line in tables.left_out(run)),
             _grouped(unjudged),
         ),
         *_section("Known failures", _grouped(known)),

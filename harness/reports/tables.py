@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING, Context, Decimal
 
-from ..results import STATUSES, OutputSummary, Result
+from ..results import STATUSES, OutputSummary, Result, Run
 
 Row = list[str]
 GRADES = ("exact", "fp32", "tf32", "low", "outside")
@@ -35,10 +35,11 @@ def lacks_device(result: Result) -> bool:
     return result.status == "skipped" and result.kind == "device"
 
 
-def missing_devices(results: Iterable[Result]) -> list[str]:
-    """One line for each device that is not there, in place of a row for each of its checks."""
-    found = Counter(result.reason for result in results if lacks_device(result))
-    return [f"{reason}: {count} checks skipped" for reason, count in found.items()]
+def left_out(run: Run) -> list[str]:
+    """One line for each missing device, in place of a row for each of its checks, and for each deferred case."""
+    found = Counter(result.reason for result in run.results if lacks_device(result))
+    lines = [f"{reason}: {count} checks skipped" for reason, count in found.items()]
+    return lines + [f"{case} runs only at --depth {depth}" for case, depth in run.deferred.items()]
 
 
 def failures_first(results: Iterable[Result]) -> list[Result]:

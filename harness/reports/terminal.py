@@ -44,7 +44,7 @@ def remarks(run: Run) -> list[str]:
     lines = [
         f"{ids[0]}{f' and {len(ids) - 1} more' if len(ids) > 1 else ''}: {remark}" for remark, ids in found.items()
     ]
-    return [printable(line) for line in (*lines, *tables.missing_devices(run.results))]
+    return [printable(line) for line in (*lines, *tables.left_out(run))]
 
 
 def render(run: Run) -> str:

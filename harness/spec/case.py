@@ -46,7 +46,7 @@ class Case(Model):
     dtypes: Some[fields.FloatDtype] | None = None
     devices: Annotated[Some[fields.Device], AfterValidator(vocabulary.distinct_devices)] | None = None
     backend: fields.Backend = "eager"
-    depth: fields.DepthName = "quick"
+    min_depth: fields.DepthName = "quick"
     sweep: fields.FreeData = None
     where: Many[fields.Condition] = ()
     variants: dict[fields.Name, parts.Variant] = Field(default_factory=dict)

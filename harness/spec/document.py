@@ -4,6 +4,7 @@ The tree is built from the parser's events, so that the limits apply before anyt
 tuple which the parser has cut at its commas can be joined again.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,29 +44,36 @@ class Node:
 
 def parse(text: str) -> tuple[Node, list[Problem]]:
     """The document, and the problems that did not stop the reading. Others raise CaseError."""
+    # The parser would need many seconds to get as far as this many items.
+    if re.sub(r"""#.*|"[^"\n]*"|'[^'\n]*'""", "", text).count(",") > MAX_NODES:
+        raise CaseError([Problem(f"this file has over {MAX_NODES:,} nodes; keep tensors in .npy files", line=1)])
     reader = _Reader(YAML(typ="safe", pure=True).parse(text))
     try:
         return reader.document(), reader.problems
     except CaseError as error:
         fatal = error.problems
     except MarkedYAMLError as error:
-        fatal = [_syntax_problem(error)]
+        fatal = [_syntax_problem(error, text)]
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         fatal = [Problem(f"character U+{error.character:04X} is not allowed in YAML", line=line)]
-    except (YAMLError, AssertionError) as error:
+    except (YAMLError, AssertionError, OverflowError, ValueError) as error:
         fatal = [Problem(f"not valid YAML: {error}", line=1)]
     raise CaseError([*reader.problems, *fatal])
 
 
-def _syntax_problem(error: MarkedYAMLError) -> Problem:
+def _syntax_problem(error: MarkedYAMLError, text: str) -> Problem:
     mark = error.problem_mark or error.context_mark
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         message += f", {error.context} that starts on line {error.context_mark.line + 1}"
     if "mapping values are not allowed" in message:
         message += "; check the indentation, put a space after each key's colon, and quote text that holds ': '"
-    return Problem(message, line=mark.line + 1 if mark else 1)
+    line = mark.line + 1 if mark else 1
+    before = text.split("\n")[: line - 1]
+    if before and (tight := re.fullmatch(r"\s*(\w+):\S.*", before[-1])):
+        return Problem(f"put a space after '{tight[1]}:'", line=line - 1)
+    return Problem(message, line=line)
 
 
 def _line(event: Any) -> int:

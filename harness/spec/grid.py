@@ -1,7 +1,10 @@
 """The points at which a case is sampled: each row of its sweep, with a size for every name that is left free."""
 
+import functools
 import itertools
 import math
+import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,6 +72,18 @@ def free_names(case: Case, row: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(name for name in seen if name not in row)
 
 
+def unused_names(case: Case, row: Mapping[str, Any]) -> list[str]:
+    """The names of the sweep that no other part of the case mentions. A `make` function may read any of them."""
+    names = [*row, *(case.sweep if isinstance(case.sweep, dict) else ())]
+    if not names or any(spec.make is not None for spec in case.inputs.values()):
+        return []
+    keys = case.model_dump(exclude={"name", "sweep", "description", "tags"}, exclude_defaults=True, warnings=False)
+    words = {
+        word for _, text in leaves([keys, dict(row)]) if isinstance(text, str) for word in re.findall(r"\w+", text)
+    }
+    return [name for name in dict.fromkeys(names) if name not in words]
+
+
 def shape_of(sizes: Sequence[Any], names: Mapping[str, Any], *, signed: bool = False, _level: int = 0) -> list[int]:
     """Sizes as numbers. A name that stands for a list, as in `[B, $rest]`, is spliced in."""
     if _level > 8:
@@ -123,13 +138,14 @@ def _resolved(condition: str, names: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def input_elements(case: Case, names: Mapping[str, Any]) -> list[int]:
     """How many elements each drawn input, or each parameter, has."""
-    counts = [
-        math.prod(shape_of(spec.shape, names)) * (1 if spec.count is None else size_of(spec.count, names))
-        for spec in case.inputs.values()
-        if spec.shape is not None
-    ]
-    shapes = [shape_of(shape, names) for group in case.params for shape in group.params]
-    return [*counts, *map(math.prod, shapes)]
+    sizes = [(spec.shape, spec.count) for spec in case.inputs.values() if spec.shape is not None]
+    sizes += [(shape, None) for group in case.params for shape in group.params]
+    counts = []
+    for shape, count in sizes:
+        elements: int = functools.reduce(operator.mul, shape_of(shape, names), 1)
+        # Even an empty tensor of a list costs its bookkeeping.
+        counts.append(elements if count is None else max(elements, 16) * size_of(count, names))
+    return counts
 
 
 def violations(case: Case, point: Point) -> int:
@@ -142,7 +158,7 @@ def violations(case: Case, point: Point) -> int:
     drawn = [spec for spec in case.inputs.values() if spec.integers is not None]
     for spec in drawn:
         low, high = integer_range(spec.integers, point.names)
-        if low >= high and math.prod(shape_of(spec.shape or (), point.names)):
+        if low >= high and 0 not in shape_of(spec.shape or (), point.names):
             return failed + 1
     return failed
 

@@ -114,11 +114,24 @@ def _read_case(name: str, keys: Any) -> tuple[Case | None, set[str], list[Proble
         problems += error.problems
     faulty = {str(problem.path[1]) for problem in problems}
     sound = {key: value for key, value in keys.items() if key not in faulty}
+    if "inputs" in faulty and (shapes := _bare_shapes(keys.get("inputs"))):
+        sound["inputs"] = shapes
+        faulty.remove("inputs")
     try:
         case = Case(**{**sound, "name": name})
     except CaseError:
         case = Case(**sound, name=f"_{name.encode().hex()}").model_copy(update={"name": name})
     return case, faulty | {nearest(key, Case.model_fields) or key for key in faulty}, problems
+
+
+def _bare_shapes(inputs: Any) -> dict[str, Any] | None:
+    """The inputs without their settings, if that much is valid."""
+    try:
+        shapes = {name: spec["shape"] if isinstance(spec, dict) else spec for name, spec in inputs.items()}
+        Case(name="probe", inputs=shapes)
+    except (AttributeError, KeyError, CaseError):
+        return None
+    return shapes
 
 
 def _lines(node: Node, path: KeyPath) -> Iterator[tuple[KeyPath, int]]:

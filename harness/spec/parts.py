@@ -180,6 +180,9 @@ class Variant(Model):
         own = {key: item for key, item in value.items() if nearest(key, cls.model_fields, cutoff=0.85)}
         others = {key: item for key, item in value.items() if key not in own}
         args = value.get("args") or {}
+        if shared := [key for key in others if key in ("reference", "inputs", "dtypes", "devices", "known")]:
+            message = "all variants share this, so give it in the case; an argument of this name goes under args"
+            raise CaseError(Problem(message, (key,)) for key in shared)
         if twice := [key for key in others if key in args]:
             raise CaseError(Problem("this argument is also under args", (key,)) for key in twice)
         return {**own, "args": {**args, **others}}
@@ -193,7 +196,7 @@ class Example(Model):
     upstream: fields.Literal = None
     steps: int = Field(1, ge=1)
     expect: fields.Literal = None
-    rtol: NonNegative = 1e-6
+    rtol: Annotated[float, Field(ge=0, lt=1)] = 1e-6
     atol: NonNegative = 0.0
     raises: fields.Target | None = None
     match: fields.Text | None = None
@@ -201,7 +204,7 @@ class Example(Model):
 
     @model_validator(mode="after")
     def _one_outcome(self) -> Self:
-        if (self.expect is None) == (self.raises is None):
+        if (self.expect in (None, {})) == (self.raises is None):
             raise ValueError("give either expect or raises")
         return self
 
@@ -222,7 +225,7 @@ class Known(Model):
     where: Many[fields.Condition] = ()
     kind: Some[fields.Kind] | None = None
     max_ratio: Annotated[float, Field(gt=0)] | None = None
-    cpu_capability: Some[str] | None = None
+    cpu_capability: Some[fields.Capability] | None = None
     torch: fields.Versions | None = None
 
 

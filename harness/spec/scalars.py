@@ -48,6 +48,8 @@ def read_scalar(text: str) -> Any:
         raise ValueError(f"write {text} as {text.replace('^', '**')}")
     if re.fullmatch(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?", number):
         raise ValueError(f"{text} is ambiguous; write a number as {text.replace(',', '.')}, or a list in [ ]")
+    if "," in number and all(_FLOAT.fullmatch(item.strip()) for item in number.split(",")):
+        raise ValueError(f"write a list as [{text}]")
     if text.startswith(("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MARK}")):
         raise ValueError(f"{text} has typographic quotes; use straight ones")
     if (items := _tuple_items(text)) is not None:

@@ -201,7 +201,7 @@ def _sizes(case: Case, max_memory: int) -> Iterator[Problem]:
         return
     found: dict[KeyPath, Problem] = {}
     sampled = False
-    for row in grid.rows(case):
+    for position, row in enumerate(grid.rows(case)):
         try:
             names = {**row, **{name: grid.limits(case, name).fit(grid.SHORT) for name in grid.free_names(case, row)}}
             for problem in _expressions(case, names):
@@ -209,18 +209,32 @@ def _sizes(case: Case, max_memory: int) -> Iterator[Problem]:
             if found or (point := grid.short_point(case, row)) is None:
                 continue
             sampled = True
-            if (needed := sum(grid.input_elements(case, point.names)) * BYTES_PER_ELEMENT) > max_memory:
-                at = f" at {show(dict(point.names))}" if point.names else ""
-                size = f"{needed / 2**30:,.1f}" if needed < 2**100 else "more than 1e20"
-                message = f"a sample{at} needs {size} GiB, over the limit of {max_memory / 2**30:g} GiB"
-                path = ("params" if case.params else "inputs",)
-                found[path] = Problem(f"{message}; --max-memory raises it", path)
+            if oversize := too_large(sum(grid.input_elements(case, point.names)), point, max_memory):
+                found[()] = oversize.under("params" if case.params else "inputs")
+            for problem in _misspelled_sizes(case, row, point) if point.free and position < 100 else ():
+                found.setdefault(problem.path, problem)
         except ExpressionError as error:
             found.setdefault(("sweep",), Problem(str(error), ("sweep",)))
     yield from found.values()
     if not found and not sampled:
         cause = "no sizes meet these conditions" if case.where else "a size is negative, or an integer range is empty"
         yield Problem(f"{cause}, so the case has no sample", ("where" if case.where else "inputs",))
+
+
+def too_large(elements: int, point: grid.Point, max_memory: int) -> Problem | None:
+    if (needed := elements * BYTES_PER_ELEMENT) <= max_memory:
+        return None
+    at = f" at {show(dict(point.names))}" if point.names else ""
+    size = f"{needed / 2**30:,.1f}" if needed < 2**100 else "more than 1e20"
+    return Problem(
+        f"a sample{at} needs {size} GiB, over the limit of {max_memory / 2**30:g} GiB; --max-memory raises it"
+    )
+
+
+def _misspelled_sizes(case: Case, row: dict[str, Any], point: grid.Point) -> Iterator[Problem]:
+    for name in grid.unused_names(case, row):
+        if meant := nearest(name, (other for other in point.free if other != name), cutoff=0.8):
+            yield Problem(f"nothing uses {name!r}; did you mean {meant!r}?", ("sweep", name))
 
 
 def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:

@@ -25,6 +25,7 @@ _DEVICE_TYPES = ("cpu", "cuda", "lazy", "mps", "xpu", "xla", "hpu", "mtia", "mai
 _PLUGIN_DEVICE_TYPES = ("privateuseone", "npu", "mlu", "musa", "gcu", "sdaa", "neuron", "tpu", "openreg")
 
 BACKENDS = ("eager",)
+CPU_CAPABILITIES = ("default", "no avx", "avx2", "avx512", "vsx", "z vector", "sve128", "sve256")
 COMPARISONS = ("precision", "device")
 PROMISES = ("fp32", "tf32", "low")
 KNOWN_KINDS = (
