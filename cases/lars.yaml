@@ -13,7 +13,7 @@ lars:
 lars_adaptive_lr:
   description: The trust ratio, with the known answers of torchlars's tests.
   op: harness.optim.compute_adaptive_lr
-  reference: harness.references.update_rules:trust_ratio
+  reference: harness.references.rules.layerwise:trust_ratio
   inputs:
     param_norm: {shape: [N], range: [0, inf]}
     grad_norm: {shape: [N], range: [0, inf]}

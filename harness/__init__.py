@@ -7,14 +7,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import optim
     from .api import run
-    from .checks.given import assert_accurate, check
+    from .checks.given import assert_accurate, check, check_optimizer
     from .optim.identity import check_parameters
     from .oracle.marker import low
     from .results import Result
     from .spec.case import Case
     from .spec.errors import CaseError
 
-__all__ = ["Case", "CaseError", "Result", "assert_accurate", "check", "check_parameters", "low", "optim", "run"]
+__all__ = [
+    "Case",
+    "CaseError",
+    "Result",
+    "assert_accurate",
+    "check",
+    "check_optimizer",
+    "check_parameters",
+    "low",
+    "optim",
+    "run",
+]
 
 # Python prefers this package to a project's own `harness` folder that has no `__init__.py`. Keep its modules reachable.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -26,6 +37,7 @@ _HOMES = {
     "Result": ".results",
     "assert_accurate": ".checks.given",
     "check": ".checks.given",
+    "check_optimizer": ".checks.given",
     "check_parameters": ".optim.identity",
     "low": ".oracle.marker",
     "run": ".api",

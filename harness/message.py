@@ -24,8 +24,8 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     layout = " ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key))
     parts = [f"example {sample['example']}" if "example" in sample else "", sizes, sample.get("values"), layout]
     parts.append("amplified hyper-parameters" if sample.get("amplified") else "")
-    parts.append(sample.get("scenario"))
-    parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "shape") if key in sample]
+    parts.append(f"scenario {sample['scenario']}" if sample.get("scenario", "main") != "main" else "")
+    parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "dtype", "shape") if key in sample]
     return ", ".join(str(part) for part in parts if part)
 
 

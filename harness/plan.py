@@ -80,6 +80,10 @@ class Check:
     def intermediates(self) -> Intermediates:
         return self.overrides.intermediates or self.case.intermediates
 
+    @property
+    def stochastic(self) -> bool:
+        return (self.overrides.rounding or self.case.rounding) == "stochastic"
+
     def output(self, name: str) -> Output:
         """The settings of the narrowest entry in `outputs` that covers `name`."""
         scopes = [scope for scope in self.case.outputs if is_within(name, scope)]

@@ -91,6 +91,16 @@ class Failure(Record):
     link: str | None = None
 
 
+class Drift(Record):
+    """An optimizer's whole run against the float64 trajectory. It never changes the status."""
+
+    steps: int
+    update_error: float  # of the total update, relative to its size
+    lost_updates: float  # the share of the elements' updates that rounding swallowed
+    first_nonfinite_step: int | None = None
+    state_error: dict[str, float] = Field(default_factory=dict)  # after a spike, and `steps` zero gradients
+
+
 class KnownUse(Record):
     """A `known` entry that had samples in its scope. It is stale if no check of the run matched it."""
 
@@ -117,6 +127,7 @@ class Result(Record):
     seconds: float = 0.0
     outputs: list[OutputSummary] = Field(default_factory=list)
     failures: list[Failure] = Field(default_factory=list)
+    drift: Drift | None = None
     sizes: dict[str, list[int]] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     known: list[KnownUse] = Field(default_factory=list)

@@ -138,12 +138,14 @@ def settings(device: str, *, threads: int | None = None, tf32: bool = False, low
                 _set_flag(flag, low)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        seed_global_generators(0)
+        seed_global_generators(0, device)
         yield
 
 
-def seed_global_generators(seed: int) -> None:
+def seed_global_generators(seed: int, device: str) -> None:
     """So that code which draws from them behaves the same in whatever order the checks run."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    if device_type(device) == "cuda" and describe(device) is not None:
+        torch.cuda.manual_seed(seed)

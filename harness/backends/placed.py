@@ -24,7 +24,7 @@ def to_cpu(tensor: Tensor) -> Tensor:
 class Placed:
     def __init__(self, values: Tensor, layout: Layout | None, device: str) -> None:
         self._positions: Tensor | None = None
-        self._original = values
+        self._values = self._original = values
         if layout is not None:
             size = math.prod(layout.buffer)
             self._positions = layout.view(torch.arange(size).view(layout.buffer)).reshape(-1)
@@ -35,6 +35,14 @@ class Placed:
             self._original = flat.view(layout.buffer)
         self._buffer = self._original.clone(memory_format=torch.contiguous_format).to(device)
         self.tensor = (self._buffer if layout is None else layout.view(self._buffer)).detach()
+
+    def holds(self, tensor: Tensor | None) -> bool:
+        """Whether `tensor` equals what was placed."""
+        return (
+            tensor is not None
+            and tensor.dtype == self._values.dtype
+            and torch.equal(tensor.detach().cpu(), self._values)
+        )
 
     def written(self) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around them did."""

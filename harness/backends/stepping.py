@@ -1,6 +1,6 @@
 """An optimizer at work on private copies of a scenario's parameters."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -8,37 +8,83 @@ from torch import Tensor
 
 from ..inputs import layouts
 from ..inputs.scenarios import Scenario
+from .devices import seed_global_generators
 from .placed import Placed, to_cpu
 
-# A parameter's tensors: "param", and each state tensor as "state.<name>".
+# A parameter's tensors: "param", each state tensor as "state.<name>", and "scale" if the state is stored scaled.
 Snapshot = dict[str, Tensor]
 # Parameters to the optimizers that hold them, outermost first.
 Build = Callable[[Sequence[Tensor]], list[Any]]
+LR_FACTOR = 0.25
 
 
-def states_of(optimizers: Sequence[Any], param: Tensor) -> list[dict[str, Any]]:
-    """The dictionaries in which the optimizers keep a parameter's state."""
+def states_of(optimizers: Sequence[Any], param: Tensor) -> list[Mapping[str, Any]]:
+    """The mappings in which the optimizers keep a parameter's state."""
     tables = [getattr(optimizer, "state", None) for optimizer in optimizers]
     return [table[param] for table in tables if table is not None and param in table]
 
 
+def set_hyper(group: MutableMapping[str, Any], name: str, value: Any) -> None:
+    """As a scheduler does it: a value that is kept as a tensor stays that tensor."""
+    if isinstance(group[name], Tensor):
+        group[name].fill_(value)
+    else:
+        group[name] = value
+
+
+def change_lr(optimizer: Any, name: str) -> None:
+    for group in optimizer.param_groups:
+        if group.get(name) is not None:
+            set_hyper(group, name, float(group[name]) * LR_FACTOR)
+
+
 class OptimizerRun:
-    def __init__(self, build: Build, scenario: Scenario, device: str, *, in_fp32: bool = False) -> None:
-        self._scenario, self._device, self._in_fp32 = scenario, device, in_fp32
+    """`lr` is the subject's name for its learning rate, and `scale` the attribute by which its state is multiplied."""
+
+    def __init__(
+        self,
+        build: Build,
+        scenario: Scenario,
+        device: str,
+        *,
+        dtype: torch.dtype | None = None,
+        lr: str = "lr",
+        scale: str | None = None,
+    ) -> None:
+        self._scenario, self._device, self._dtype, self._lr, self._scale = scenario, device, dtype, lr, scale
         self._placed = [self._place(parameter.values, parameter.layout) for parameter in scenario.parameters]
-        self._grads: list[Placed] = []
+        self._grads: list[Placed | None] = []
         self.params = [placed.tensor.requires_grad_() for placed in self._placed]
         self.optimizers = build(self.params)
 
     def _place(self, values: Tensor, layout: str) -> Placed:
-        values = values.float() if self._in_fp32 else values
-        return Placed(values, layouts.LAYOUTS[layout](tuple(values.shape)), self._device)
+        return Placed(
+            values.to(self._dtype or values.dtype), layouts.LAYOUTS[layout](tuple(values.shape)), self._device
+        )
 
-    def step(self, grads: Sequence[Tensor]) -> None:
-        self._grads = [self._place(grad, p.layout) for grad, p in zip(grads, self._scenario.parameters, strict=True)]
-        for param, grad in zip(self.params, self._grads, strict=True):
-            param.grad = grad.tensor
-        self.optimizers[0].step()
+    def step(self, step: int, grads: Sequence[Tensor | None]) -> None:
+        pairs = zip(grads, self._scenario.parameters, strict=True)
+        self._grads = [None if grad is None else self._place(grad, p.grad_layout) for grad, p in pairs]
+        tensors = [None if grad is None else grad.tensor for grad in self._grads]
+        if step == self._scenario.lr_change:
+            change_lr(self.optimizers[0], self._lr)
+        # Stochastic rounding then falls the same way in a resumed run as in an unbroken one.
+        seed_global_generators(step, self._device)
+        for param, grad in zip(self.params, tensors, strict=True):
+            param.grad = None if self._scenario.closure else grad
+        if not self._scenario.closure:
+            self.optimizers[0].step()
+            return
+
+        def closure() -> Tensor:
+            for param in self.params:
+                param.grad = None
+            pairs = zip(self.params, tensors, strict=True)
+            loss = torch.stack([(param * grad).sum() for param, grad in pairs if grad is not None]).sum()
+            loss.backward()
+            return loss
+
+        self.optimizers[0].step(closure)
 
     def _tensors(self, param: Tensor) -> Snapshot:
         states = reversed(states_of(self.optimizers, param))
@@ -46,7 +92,10 @@ class OptimizerRun:
         return {"param": param, **{name: value for name, value in named.items() if isinstance(value, Tensor)}}
 
     def snapshots(self) -> list[Snapshot]:
-        return [{name: to_cpu(tensor) for name, tensor in self._tensors(param).items()} for param in self.params]
+        shared = {}
+        if self._scale is not None:
+            shared["scale"] = torch.tensor(float(getattr(self.optimizers[0], self._scale)), dtype=torch.float64)
+        return [{**shared, **{name: to_cpu(t) for name, t in self._tensors(param).items()}} for param in self.params]
 
     @torch.no_grad()
     def adopt(self, snapshots: Sequence[Snapshot]) -> None:
@@ -60,8 +109,13 @@ class OptimizerRun:
         """The kind, the tensor and a description of each write to one parameter that the case does not allow."""
         if self._placed[index].written()[1]:
             yield "overwrite", "param", "memory outside the parameter's view was overwritten"
-        inside, outside = self._grads[index].written()
-        if inside and not may_change_grad:
-            yield "mutation", "grad", ".grad was overwritten, and the case does not say mutates: [grad]"
+        if (placed := self._grads[index]) is None:
+            return
+        inside, outside = placed.written()
+        # The optimizer may also have put another tensor in the gradient's place.
+        current = self.params[index].grad
+        is_replaced = current is not placed.tensor and not placed.holds(current)
+        if (inside or is_replaced) and not may_change_grad:
+            yield "mutation", "grad", ".grad was changed, and the case does not say mutates: [grad]"
         if outside:
             yield "overwrite", "grad", "memory outside the gradient's view was overwritten"

@@ -63,6 +63,9 @@ def mark_outside(tally: Tally, name: str) -> None:
 
 def promise_for(tally: Tally, name: str) -> str:
     promises = tally.check.intermediates
+    if tally.is_partner:
+        # A case of fp32 alone says nothing of how its subject computes in 16 bits.
+        return "low"
     if not is_within(name, "grad"):
         return promises.forward
     # A gradient cannot be more exact than the forward values that it reads.
@@ -70,8 +73,11 @@ def promise_for(tally: Tally, name: str) -> str:
 
 
 def assess(tally: Tally, seen: Observed, expected: Expectation, *, bias: bool = False) -> Verdict:
-    tolerance, promise = tally.check.tolerance(seen.name), promise_for(tally, seen.name)
-    return judge(seen.got, seen.key, expected, tolerance, promise, other=seen.on_cpu, bias=bias)
+    check, promise = tally.check, promise_for(tally, seen.name)
+    tolerance = _DERIVED if tally.is_partner else check.tolerance(seen.name)
+    return judge(
+        seen.got, seen.key, expected, tolerance, promise, other=seen.on_cpu, bias=bias, stochastic=check.stochastic
+    )
 
 
 def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict, telling: Mask | None = None) -> None:
@@ -106,7 +112,9 @@ def _distance(got: Tensor, want: np.ndarray) -> float:
 
 
 def judge_biases(tally: Tally) -> None:
-    """The `low` bound is wide enough to admit a truncating cast, so under it the mean error is judged too."""
+    """The `low` bound is wide enough to admit a truncating cast, and so is stochastic rounding's."""
     for name in tally.outputs:
-        if promise_for(tally, name) == "low" and tally.check.tolerance(name).derived:
+        if (tally.check.intermediates.forward == "low" or tally.check.stochastic) and tally.check.tolerance(
+            name
+        ).derived:
             tally.judge_bias(name)

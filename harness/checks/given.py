@@ -1,4 +1,4 @@
-"""`harness.check` and `harness.assert_accurate`: a check on the caller's own tensors."""
+"""`harness.check`, `harness.assert_accurate` and `harness.check_optimizer`: one check, in the caller's process."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +12,7 @@ from .. import resolve
 from ..inputs import layouts
 from ..inputs.sample import Sample, Where
 from ..inputs.schedule import assemble, keys_of
+from ..options import parse_options
 from ..oracle.formats import dtype_name
 from ..plan import Check
 from ..results import Result
@@ -21,7 +22,7 @@ from ..spec.errors import CaseError, Problem
 from ..spec.fields import listed
 from ..spec.vocabulary import float_dtype
 from .calling import Verbatim
-from .execute import execute_with
+from .execute import execute, execute_with
 from .op import OpCheck
 from .stages import Stages
 from .tally import Tally
@@ -54,7 +55,7 @@ def check(
     values: Values = {key: _tensors(value) for key, value in given.items() if _holds_tensors(value)}
     optional = {"intermediates": intermediates, "tolerance": tolerance, "outputs": outputs, "reference": reference}
     case = Case(
-        name=name or re.sub(r"[^A-Za-z0-9_]", "", getattr(op, "__name__", type(op).__name__)) or "op",
+        name=name or _name_of(op),
         op=op,
         inputs={key: {"shape": (), "keyword": key not in labels} for key in values},
         call=[label if label in values else Verbatim(given[label]) for label in labels] or None,
@@ -66,8 +67,7 @@ def check(
     )
     if not values:
         raise CaseError([Problem("give at least one tensor", (case.name,))])
-    if problems := validate.problems(case, max_memory=2**63):
-        raise CaseError(locate(case, problem) for problem in problems)
+    _validate(case)
     tensors = [tensor for value in values.values() for tensor in listed(value)]
     tensors += op.parameters() if isinstance(op, torch.nn.Module) else ()
     planned = Check(case, None, _tested_dtype(case, tensors), _device(tensors), "precision", seed=seed)
@@ -89,6 +89,48 @@ def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Re
     if result.status not in ("passed", "known"):
         raise AssertionError(str(result))
     return result
+
+
+def check_optimizer(
+    factory: Callable[..., Any],
+    *,
+    reference: str | Mapping[str, Any] | Callable[..., Any] | None = None,
+    dtype: object = "fp32",
+    device: object = "cpu",
+    against_cpu: bool = False,
+    depth: str = "standard",
+    seed: int = 0,
+    name: str | None = None,
+    **keys: Any,
+) -> Result:
+    """Judges an optimizer step by step, in one dtype on one device, against `reference` in float64.
+
+    `factory` is an optimizer class, or a function from parameters to an optimizer. `reference` is a built-in rule's
+    name, `{"rule": name, **options}`, or a function. With `against_cpu`, the device is compared with the CPU instead.
+    Other keywords are the keys of a case file, such as `args`, `intermediates` and `params`.
+    """
+    case = Case(name=name or _name_of(factory), optimizer=factory, reference=reference, **keys)
+    options = parse_options(dtype=dtype, device=device, depth=depth, seed=seed)
+    if (
+        len(options.dtype) != 1
+        or len(options.device) != 1
+        or (against_cpu and options.device == ("cpu",))
+        or case.variants
+    ):
+        message = "this makes one check: give one dtype, one device (not cpu, against_cpu) and no variants, or use run"
+        raise CaseError([Problem(message, (case.name,))])
+    _validate(case)
+    comparison = "device" if against_cpu else "precision"
+    return execute(Check(case, None, options.dtype[0], options.device[0], comparison, options.depth, seed))[0]
+
+
+def _name_of(subject: Callable[..., Any]) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "", getattr(subject, "__name__", type(subject).__name__)) or "subject"
+
+
+def _validate(case: Case) -> None:
+    if problems := validate.problems(case, max_memory=2**63):
+        raise CaseError(locate(case, problem) for problem in problems)
 
 
 def _holds_tensors(value: Any) -> bool:

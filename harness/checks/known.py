@@ -25,11 +25,12 @@ def facts(sample: Mapping[str, Any]) -> dict[str, Any]:
 class KnownFailures:
     def __init__(self, check: Check) -> None:
         self.entries = {index: entry for index, entry in enumerate(check.case.known) if _covers_check(entry, check)}
+        self._dtype = check.dtype
         self._matched: dict[int, bool] = {}
 
     def ran(self, sample: Mapping[str, Any], output: str) -> None:
         for index, entry in self.entries.items():
-            if index not in self._matched and _covers_sample(entry, sample, output):
+            if index not in self._matched and _covers_sample(entry, sample, output, self._dtype):
                 self._matched[index] = False
 
     def accepting(self, failure: Failure) -> int | None:
@@ -37,7 +38,7 @@ class KnownFailures:
         in_scope = {
             index: entry
             for index, entry in self.entries.items()
-            if _covers_sample(entry, failure.sample, failure.output)
+            if _covers_sample(entry, failure.sample, failure.output, self._dtype)
             and (failure.kind in entry.kind if entry.kind else failure.kind != "exception")
         }
         # An entry whose fault has outgrown `max_ratio` is not stale.
@@ -52,7 +53,6 @@ class KnownFailures:
 
 def _covers_check(entry: Known, check: Check) -> bool:
     narrowings = [
-        (entry.dtype, check.dtype),
         (entry.variant, check.variant),
         (entry.backend, check.backend),
         (entry.comparison, check.comparison),
@@ -63,7 +63,10 @@ def _covers_check(entry: Known, check: Check) -> bool:
     return in_range and all(allowed is None or actual in allowed for allowed, actual in narrowings)
 
 
-def _covers_sample(entry: Known, sample: Mapping[str, Any], output: str | None) -> bool:
+def _covers_sample(entry: Known, sample: Mapping[str, Any], output: str | None, dtype: str) -> bool:
+    # In a mixed group, an entry for a parameter's own dtype covers it too.
+    if entry.dtype is not None and dtype not in entry.dtype and sample.get("dtype") not in entry.dtype:
+        return False
     if entry.output is not None and not any(is_within(output or "", scope) for scope in entry.output):
         return False
     if entry.values is not None and sample.get("values") not in entry.values:

@@ -23,25 +23,28 @@ def pattern(
             pinned.append(_subset(f"where {name} is", bad, every))
     # The names in a row of the sweep go together, so one of them says it all.
     found.append(min(filter(None, pinned), key=len, default=""))
-    for key in ("values", "layout", "numel"):
+    is_special = all(sample.get("scenario", "main") != "main" for sample in failing)
+    for key in ("scenario", "layout") if is_special else ("values", "layout"):
         bad, every = ([sample.get(key) for sample in samples] for samples in (failing, ran))
-        if key == "numel":
-            found.append(_threshold(key, bad, every, usual=min(filter(None, every), default=0)))
-        elif "contiguous" not in bad:
-            found.append(_subset(f"with {key}", bad, every))
-    if all(sample.get("amplified") for sample in failing) and not all(sample.get("amplified") for sample in ran):
-        found.append("with amplified hyper-parameters")
-    scope = " and ".join(filter(None, found)).replace("and where ", "and ")
+        found.append("" if "contiguous" in bad else _subset(f"with {key}", bad, every))
+    if all("dtype" in sample for sample in failing):
+        found.append(f"in the group's {failing[0]['dtype']} parameter")
+    if all("numel" in sample for sample in failing) and not is_special:
+        bad_sizes, sizes = ({sample["numel"] for sample in samples if "numel" in sample} for samples in (failing, ran))
+        if min(sizes) < min(bad_sizes) and bad_sizes == {size for size in sizes if size >= min(bad_sizes)}:
+            found.append(f"where numel >= {min(bad_sizes)}")
+        if all(sample["amplified"] for sample in failing):
+            found.append("with amplified hyper-parameters")
+    scope = " and ".join(filter(None, found)).replace("and where ", "and ").replace("and with ", "and ")
     direction = _SIGNS.get(next(iter(signs))) if len(signs) == 1 else None
     return "; ".join(filter(None, (scope and f"fails only {scope}", direction)))
 
 
-def _threshold(name: str, bad: list[Any], every: list[Any], usual: int | None = None) -> str:
+def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
     if None in bad:
         return ""
     # Most samples hold a size at its short value, and a threshold there would say nothing.
-    if usual is None:
-        usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
+    usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
     if min(bad) > usual:
         return f"where {name} >= {min(bad)}"
     return f"where {name} <= {max(bad)}" if max(bad) < usual else ""

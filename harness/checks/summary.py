@@ -71,7 +71,7 @@ class Summary:
             max_ulp=worst.get("max_ulp", 0.0),
             max_abs=worst.get("max_abs", 0.0),
             max_rel=worst.get("max_rel", 0.0),
-            bias_ulp=measures.mean_bias(self.biases)[0] if self.biases else None,
+            bias_ulp=measures.biases(self.biases)[0].mean if self.biases else None,
             unverified=self.unverified / self.elements if self.elements else 0.0,
             conclusive=self.conclusive,
             rtol=worst.get("rtol"),

@@ -11,7 +11,7 @@ from ..oracle import measures
 from ..oracle.findings import NARROW
 from ..plan import Check, is_within
 from ..resolve import UnknownName
-from ..results import Failure, Result, Status, plain
+from ..results import Drift, Failure, Result, Status, plain
 from ..spec.case import locate
 from ..spec.errors import CaseError, Problem, unknown
 from ..spec.validate import targets
@@ -44,6 +44,7 @@ class Tally:
         self._progress = progress
         self.where = Where({})
         self.samples = 0
+        self.drift: Drift | None = None
         self._known = KnownFailures(check)
         self._names: set[str] = set()
         self._summaries: dict[str, Summary] = {}
@@ -64,9 +65,24 @@ class Tally:
         for name in where.free:
             self._sizes.setdefault(name, set()).add(where.coordinates["sizes"][name])
 
-    def summary(self, output: str) -> Summary:
+    @property
+    def is_partner(self) -> bool:
+        """Whether this is a parameter of another dtype, in a mixed group. It can fail, and stays out of the figures."""
+        return "dtype" in self.where.coordinates
+
+    def covers(self, output: str) -> None:
         self._known.ran(self._ran[-1], output)
         self._names.add(output)
+
+    def left_out(self, reason: str) -> None:
+        """The current sample does not apply to the subject."""
+        self.samples -= 1
+        self.note(reason)
+
+    def summary(self, output: str) -> Summary:
+        self.covers(output)
+        if self.is_partner:
+            return Summary(output)
         name = _folded(output)
         return self._summaries.setdefault(name, Summary(name))
 
@@ -107,8 +123,10 @@ class Tally:
 
     def is_own_reference(self) -> None:
         check = self.check
-        self.note("the reference is the subject itself in float64, which cannot see a wrong formula or backward")
-        self.hint("if one of its defaults depends on the dtype, as rms_norm's eps does, give it in args")
+        blind_to = "formula" if check.kind == "optimizer" else "formula or backward"
+        self.note(f"the reference is the subject itself in float64, which cannot see a wrong {blind_to}")
+        if check.kind != "optimizer":
+            self.hint("if one of its defaults depends on the dtype, as rms_norm's eps does, give it in args")
         is_plain = check.device == "cpu" and not check.case.examples and not check.tolerance("out").exact
         if check.dtype == "fp64" and is_plain:
             self._cannot_fail = "in fp64 on the CPU the subject is its own reference; give a reference or examples"
@@ -130,15 +148,12 @@ class Tally:
         self._raised_rightly = True
 
     def judge_bias(self, output: str) -> None:
-        summary = self._summaries.get(output)
-        if summary is None or not summary.biases:
-            return
-        mean, limit = measures.mean_bias(summary.biases)
-        if abs(mean) > limit:
-            summary.failed = True
-            way = "towards zero, as a truncating cast does" if mean < 0 else "away from zero"
-            detail = f"{output} is biased by {mean:+.2f} ulp on average (the limit is {limit:.2f}): it rounds {way}"
-            self.fail("bias", output, sample={}, ratio=abs(mean) / limit, detail=detail)
+        summary = self._summaries[output]
+        for bias in measures.biases(summary.biases, stochastic=self.check.stochastic):
+            if abs(bias.mean) > bias.limit:
+                summary.failed = True
+                detail = f"{output} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
+                self.fail("bias", output, sample={}, ratio=abs(bias.mean) / bias.limit, detail=f"{detail}: {bias.way}")
 
     @property
     def outputs(self) -> list[str]:
@@ -165,6 +180,7 @@ class Tally:
             samples=self.samples,
             outputs=[summary.record() for summary in self._summaries.values()],
             failures=failures,
+            drift=self.drift,
             sizes={name: sorted(sizes) for name, sizes in self._sizes.items()},
             notes=plain(notes),
             known=self._known.uses(),

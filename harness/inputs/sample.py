@@ -1,7 +1,7 @@
 """One set of inputs for an op."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,9 @@ class Where:
     free: tuple[str, ...] = ()  # which of the coordinates' sizes the harness chose
     typical: bool = False  # values near 1, such as a hand-written test would use
     ordinary: bool = False  # typical, and no free size is very short
+
+    def with_coordinates(self, **more: object) -> "Where":
+        return replace(self, coordinates={**self.coordinates, **more})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The short training runs that an optimizer's check consists of."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +13,27 @@ from torch import Tensor
 from ..oracle.formats import Format, rounded_tensor, torch_dtype
 from ..plan import Check
 from ..spec import grid, vocabulary
-from ..spec.parts import Group
 from ..spec.validate import example_input
 from . import draw
+from .layouts import LAYOUTS, Shape
 from .sample import Where
 from .schedule import TYPICAL_SUITES
 from .suites import SUITES, Request
 
-# One shorter than any vector, one with a vector body and a tail, and a matrix.
-_DEFAULT_GROUPS = (Group(params=((7,), (130,), (16, 67))),)
-_DEFAULT_SUITES = ("normal", "wide")
+# Each has a vector body and a tail. The scenario `ranks` has those that are shorter than any vector.
+_MAIN_SHAPES = ((16, 67), (130,))
+_SMALL_SHAPES = ((5, 17), (33,))
+_RANKS = ((), (7,), (3, 5), (2, 3, 5), (2, 3, 2, 5))
+_LAYOUT_SHAPES = ((5, 17), (2, 3, 2, 5))
 # The powers of ten that `wide` spans here: those that training meets, and that fp16 cannot hold.
 _WIDE = {"param": (-5, 0), "grad": (-9, 2)}
+# As high as leaves the square of a normal value times it within fp16.
+_SPIKE = 30
+_SHORT_RUN = 5
+RESUME_AFTER = 5
+FULL_DRIFT_STEPS = 1000
+
+Gradients = Callable[[int], Sequence[Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -31,69 +41,169 @@ class Parameter:
     values: Tensor
     group: int = 0
     layout: str = "contiguous"
+    grad_layout: str = "contiguous"
 
 
 @dataclass(frozen=True)
 class Scenario:
     where: Where
     names: Mapping[str, Any]
-    groups: tuple[Mapping[str, Any], ...]  # each group's own hyper-parameters
     parameters: tuple[Parameter, ...]
-    gradients: Callable[[int], list[Tensor]]  # of each parameter, at a step counted from 1
+    gradients: Gradients  # of each parameter, at a step counted from 1
     steps: int
-    amplified: bool = False
+    amplified: bool = True
+    groups: tuple[Mapping[str, Any], ...] = ({},)  # each group's own hyper-parameters
     decays: bool = True  # False sets weight decay to zero
-    args: Mapping[str, Any] | None = None  # an example's own hyper-parameters
+    varied_group: int | None = None  # this group gets other hyper-parameters than the rest
+    lr_change: int | None = None  # before this step, the learning rate changes
+    closure: bool = False
+    refusable: bool = False  # an optimizer may be unfit for this by design, and say so when it is built
+    args: Mapping[str, Any] = field(default_factory=dict)  # an example's own hyper-parameters
+
+    @property
+    def name(self) -> str:
+        return str(self.where.coordinates.get("scenario", "example"))
 
 
-def scenarios(check: Check) -> Iterator[Scenario]:
-    case = check.case
-    layouts = [layout for layout in case.layouts or ("contiguous",) if layout != "expanded"] or ["contiguous"]
-    suites = case.values or _DEFAULT_SUITES
-    for point in grid.points(case, vocabulary.DEPTHS[check.depth].sizes):
-        for amplified in (False, True):
-            for suite in suites:
-                for part in range(SUITES[suite].parts):
-                    yield _drawn(check, point, suite, part, amplified, layouts[0])
-        plain = _drawn(check, point, suites[0], 0, True, layouts[0])
-        where = replace(plain.where, coordinates={**plain.where.coordinates, "scenario": "no weight decay"})
-        yield replace(plain, where=where, decays=False, steps=min(plain.steps, 5))
-        for layout in layouts[1:]:
-            yield _drawn(check, point, suites[0], 0, True, layout)
+class Scenarios:
+    """The scenarios at one point of the case's sweep."""
 
+    def __init__(self, check: Check, point: grid.Point) -> None:
+        self._check, self._point = check, point
+        self._dtype = torch_dtype(check.dtype)
+        case = check.case
+        own = [(at, tuple(grid.shape_of(s, point.names))) for at, group in enumerate(case.params) for s in group.params]
+        self._main = own or [(0, shape) for shape in _MAIN_SHAPES]
+        self._groups = tuple(group.args for group in case.params) or ({},)
+        # An optimizer may be meant only for shapes like the case's own, as Muon is for matrices.
+        self._small = [shape for _, shape in own] or list(_SMALL_SHAPES)
+        layouts = case.layouts or vocabulary.DEPTHS[check.depth].layouts
+        self._layouts = sorted((name for name in layouts if name != "expanded"), key=lambda name: name != "contiguous")
 
-def _drawn(check: Check, point: grid.Point, suite: str, part: int, amplified: bool, layout: str) -> Scenario:
-    dtype, groups = torch_dtype(check.dtype), check.case.params or _DEFAULT_GROUPS
-    shapes = [
-        (at, tuple(grid.shape_of(shape, point.names))) for at, group in enumerate(groups) for shape in group.params
-    ]
+    def main(self) -> Iterator[Scenario]:
+        case = self._check.case
+        for amplified, suite in itertools.product((False, True), case.values or ("normal", "wide")):
+            steps = case.steps if suite in TYPICAL_SUITES or case.values else min(case.steps, _SHORT_RUN)
+            for part in range(SUITES[suite].parts):
+                yield self._grouped(self._drawn("main", self._shapes, steps, suite, part, amplified))
 
-    def tensors(role: str, step: int) -> list[Tensor]:
-        rng = RandomState(check.sample_seed(dict(point.names), suite, part, role, step))
-        requests = [Request(rng, shape, Format.of(dtype), part, role == "param") for _, shape in shapes]
-        floats = [r.powers(*_WIDE[role]) if suite == "wide" else SUITES[suite].floats(r) for r in requests]
-        return [rounded_tensor(np.asarray(values), dtype) for values in floats]
+    def special(self) -> Iterator[Scenario]:
+        yield replace(self._drawn("no_decay", self._shapes, 3), decays=False)
+        yield self._spike(self._drawn("spike", self._some(1), 5), (1, _SPIKE, 1e-3, 1e-3, 0))
+        yield from (self._zeros(amplified) for amplified in (False, True))
+        yield self._missing_gradients()
+        two = self._drawn("groups", self._some(2), 3)
+        parameters = tuple(replace(parameter, group=at) for at, parameter in enumerate(two.parameters))
+        yield replace(two, parameters=parameters, groups=({}, {}), varied_group=1, refusable=True)
+        partner = torch.bfloat16 if self._dtype == torch.float32 else torch.float32
+        yield replace(self._drawn("mixed_dtypes", self._some(2), 3, dtypes=(self._dtype, partner)), refusable=True)
+        yield replace(self._drawn("lr_change", self._some(1), 4), lr_change=3)
+        yield replace(self._drawn("ranks", _RANKS, 2), refusable=True)
+        yield replace(self._drawn("closure", self._some(1), 2), closure=True)
+        yield from self._other_layouts()
 
-    coordinates = {"sizes": dict(point.names), "values": suite, "layout": layout, "amplified": amplified}
-    typical = suite in TYPICAL_SUITES
-    return Scenario(
-        Where(coordinates, point.free, typical, typical),
-        point.names,
-        tuple(group.args for group in groups),
-        tuple(Parameter(values, at, layout) for values, (at, _) in zip(tensors("param", 0), shapes, strict=True)),
-        lambda step: tensors("grad", step),
-        check.case.steps,
-        amplified,
-    )
+    def resume(self) -> Scenario:
+        """Wide gradients fill the state with values that no narrower dtype can hold."""
+        normal, wide = (self._drawn("resume", self._some(2), 2 * RESUME_AFTER, suite) for suite in ("normal", "wide"))
+        return replace(normal, gradients=lambda step: [normal.gradients(step)[0], wide.gradients(step)[1]], lr_change=3)
+
+    def drift(self) -> tuple[Scenario, Scenario]:
+        """With the case's own hyper-parameters: steady gradients, and a spike followed by zeros."""
+        steps = self._check.case.steps
+        steps = max(steps, FULL_DRIFT_STEPS) if self._check.depth == "full" else steps
+        spike = self._spike(self._drawn("drift", self._some(1), steps + 1, amplified=False), (_SPIKE, 0))
+        return self._grouped(self._drawn("drift", self._shapes, steps, amplified=False)), spike
+
+    @property
+    def _shapes(self) -> list[Shape]:
+        return [shape for _, shape in self._main]
+
+    def _some(self, count: int) -> list[Shape]:
+        return list(itertools.islice(itertools.cycle(self._small), count))
+
+    def _grouped(self, scenario: Scenario) -> Scenario:
+        parameters = (replace(p, group=at) for p, (at, _) in zip(scenario.parameters, self._main, strict=True))
+        return replace(scenario, parameters=tuple(parameters), groups=self._groups)
+
+    def _drawn(
+        self,
+        name: str,
+        shapes: Sequence[Shape],
+        steps: int,
+        suite: str = "normal",
+        part: int = 0,
+        amplified: bool = True,
+        dtypes: Sequence[torch.dtype] = (),
+    ) -> Scenario:
+        point = self._point
+
+        def tensors(role: str, step: int) -> list[Tensor]:
+            rng = RandomState(self._check.sample_seed(dict(point.names), name, suite, part, role, step))
+            drawn = []
+            for shape, dtype in zip(shapes, dtypes or itertools.repeat(self._dtype), strict=False):
+                request = Request(rng, shape, Format.of(dtype), part, role == "param")
+                values = request.powers(*_WIDE[role]) if suite == "wide" else SUITES[suite].floats(request)
+                drawn.append(rounded_tensor(np.asarray(values), dtype))
+            return drawn
+
+        layout = (self._layouts or ["contiguous"])[0]
+        coordinates = {"sizes": dict(point.names), "scenario": name, "values": suite, "layout": layout}
+        typical = suite in TYPICAL_SUITES and name in ("main", "no_decay")
+        where = Where({**coordinates, "amplified": amplified}, point.free, typical, typical)
+        parameters = tuple(Parameter(values, 0, layout, layout) for values in tensors("param", 0))
+        return Scenario(where, point.names, parameters, lambda step: tensors("grad", step), steps, amplified)
+
+    def _spike(self, plain: Scenario, factors: Sequence[float]) -> Scenario:
+        """Each step's gradients are scaled by its factor. The last factor stays."""
+
+        def gradients(step: int) -> list[Tensor | None]:
+            factor = factors[min(step, len(factors)) - 1]
+            return [None if grad is None else grad * factor for grad in plain.gradients(step)]
+
+        return replace(plain, gradients=gradients)
+
+    def _zeros(self, amplified: bool) -> Scenario:
+        """A parameter of zeros, a gradient of zeros, and a parameter and its gradient with some zero elements."""
+        plain = self._drawn("zeros", self._some(1) * 3, 2, amplified=amplified)
+
+        def zeroed(tensors: Sequence[Any], periods: Sequence[int | None]) -> list[Tensor]:
+            copies = [tensor.clone() for tensor in tensors]
+            for copy, period in zip(copies, periods, strict=True):
+                if period is not None:
+                    copy.view(-1)[::period] = 0
+            return copies
+
+        values = zeroed([parameter.values for parameter in plain.parameters], (1, None, 2))
+        parameters = tuple(replace(p, values=zeros) for p, zeros in zip(plain.parameters, values, strict=True))
+        return replace(plain, parameters=parameters, gradients=lambda step: zeroed(plain.gradients(step), (None, 1, 3)))
+
+    def _missing_gradients(self) -> Scenario:
+        """The two parameters' step counts part, meet and part again. At step 3 neither has a gradient."""
+        plain, present = self._drawn("missing_gradients", self._some(2), 5), ((2, 4, 5), (1, 2, 5))
+
+        def gradients(step: int) -> list[Tensor | None]:
+            return [grad if step in steps else None for grad, steps in zip(plain.gradients(step), present, strict=True)]
+
+        return replace(plain, gradients=gradients)
+
+    def _other_layouts(self) -> Iterator[Scenario]:
+        for layout, role in itertools.product(self._layouts[1:], ("param", "grad")):
+            candidates = self._small if self._check.case.params else _LAYOUT_SHAPES
+            if (shape := next((shape for shape in candidates if LAYOUTS[layout](shape)), None)) is None:
+                continue
+            plain = self._drawn("layouts", [shape], 2)
+            usual = plain.parameters[0]
+            parameter = replace(usual, layout=layout) if role == "param" else replace(usual, grad_layout=layout)
+            where = plain.where.with_coordinates(layout=layout, input=role)
+            yield replace(plain, where=where, parameters=(parameter,), refusable=True)
 
 
 def example_scenario(check: Check, index: int, dtype: torch.dtype) -> Scenario:
     """One parameter, and the same gradient at every step."""
     case, example = check.case, check.case.examples[index]
     names = next(grid.points(case, ())).names
-    param, grad = (
-        draw.literal(example_input(case, key, example.inputs[key]).data, None, dtype) for key in ("param", "grad")
-    )
+    literals = (example_input(case, key, example.inputs[key]).data for key in ("param", "grad"))
+    param, grad = (draw.literal(data, None, dtype) for data in literals)
     gradients = [grad.expand(param.shape).contiguous()]
     where = Where({"example": index + 1, "amplified": False})
-    return Scenario(where, names, ({},), (Parameter(param),), lambda step: gradients, example.steps, args=example.args)
+    return Scenario(where, names, (Parameter(param),), lambda step: gradients, example.steps, False, args=example.args)

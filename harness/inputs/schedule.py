@@ -151,7 +151,7 @@ class Schedule:
         place = {"layout": choice, "input": varied} if varied else {"layout": unusual}
         return replace(
             plain,
-            where=replace(plain.where, coordinates={**plain.where.coordinates, **place}),
+            where=plain.where.with_coordinates(**place),
             tensors={**plain.tensors, **{key: values for key, (values, _) in fitted.items()}},
             layouts={key: layout for key, (_, layout) in fitted.items()},
             upstream_layout=choice if varied == UPSTREAM and varied not in plain.slots else "contiguous",

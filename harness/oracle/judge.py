@@ -51,18 +51,21 @@ def judge(
     other: Tensor | None = None,
     bias: bool = False,
     graded: bool = True,
+    stochastic: bool = False,
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
     Unless `graded`, the `low` bound is never tried.
     """
     with np.errstate(all="ignore"):
-        return _Trial(got, name, expected, other).judge(tolerance, promise, bias, graded)
+        return _Trial(got, name, expected, other, stochastic and got.element_size() == 2).judge(
+            tolerance, promise, bias, graded
+        )
 
 
 class _Trial:
-    def __init__(self, got: Tensor, name: str, expected: Expectation, other: Tensor | None) -> None:
-        self.name, self.expected = name, expected
+    def __init__(self, got: Tensor, name: str, expected: Expectation, other: Tensor | None, stochastic: bool) -> None:
+        self.name, self.expected, self.stochastic = name, expected, stochastic
         self.dtype = got.dtype
         self.shape = (*got.shape, 2) if got.is_complex() else tuple(got.shape)
         self.fmt = Format.of(got.dtype) if got.is_floating_point() or got.is_complex() else None
@@ -114,7 +117,10 @@ class _Trial:
         if worst > 1:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
         if with_bias and self.other is None and self.fmt is not None and self.fmt.bits == 16:
-            bound, roundings = self.expected.bound(self.name, "fp32"), self.expected.findings.fewest_roundings
+            bound = self.expected.bound(self.name, "fp32")
+            # Only under `low` can outputs share the rounding of a step before the last.
+            is_independent = self.stochastic and promise != "low"
+            roundings = np.inf if is_independent else self.expected.findings.fewest_roundings
             result.bias = measures.bias(self.y, self.r, bound, self.fmt, roundings)
         return result
 
@@ -123,7 +129,9 @@ class _Trial:
         return self._excess_of(self.y)
 
     def _excess_of(self, y: Array) -> Array:
-        return np.abs(y - self.r) if self.fmt is None else verdict.excess(y, self.r, self.fmt)
+        return (
+            np.abs(y - self.r) if self.fmt is None else verdict.excess(y, self.r, self.fmt, stochastic=self.stochastic)
+        )
 
     def _own_ratios(self, y: Array, excess: Array, level: str) -> Array:
         bound = self.expected.bound(self.name, level)

@@ -12,6 +12,7 @@ BIAS_LIMIT = 0.25
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3
+_STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS = 0.03, 4.5
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True
 
 @dataclass(frozen=True)
 class Bias:
-    """One sample's mean error in ulps, away from zero, and how many independent roundings stand behind it."""
+    """One sample's mean error in ulps, and how many independent roundings stand behind it."""
 
-    mean: float
+    outward: float  # away from zero
+    to_nearest: float  # towards the nearer neighbour
     roundings: float
 
 
@@ -62,11 +64,34 @@ def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float)
         return None
     # Equal values round alike, so they count once.
     count = np.unique(r[usable][:4096]).size
-    errors = np.clip(np.sign(r[usable]) * (y[usable] - r[usable]) / ulps[usable], -2, 2)
-    return Bias(float(errors.mean()), min(count, fewest_roundings))
+    r = r[usable]
+    errors = np.clip((y[usable] - r) / ulps[usable], -2, 2)
+    outward, to_nearest = (float((np.sign(way) * errors).mean()) for way in (r, fmt.round(r) - r))
+    return Bias(outward, to_nearest, min(count, fewest_roundings))
 
 
-def mean_bias(samples: list[Bias]) -> tuple[float, float]:
-    """The mean over samples, and the limit for it: a quarter ulp, or what chance explains if that is more."""
+@dataclass(frozen=True)
+class MeanBias:
+    mean: float
+    limit: float
+    way: str
+
+
+def biases(samples: list[Bias], *, stochastic: bool = False) -> list[MeanBias]:
+    """The means over samples, each with its limit: a quarter ulp, or what chance explains if that is more.
+
+    Stochastic rounding must not lean at all, and must not prefer the nearer neighbour either, as plain rounding does.
+    """
+    if not samples:
+        return []
     chance = _BIAS_SPREAD * math.sqrt(sum(1 / sample.roundings for sample in samples)) / len(samples)
-    return math.fsum(sample.mean for sample in samples) / len(samples), max(BIAS_LIMIT, _BIAS_SIGMAS * chance)
+    limit = (
+        max(_STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS * chance) if stochastic else max(BIAS_LIMIT, _BIAS_SIGMAS * chance)
+    )
+    outward = math.fsum(sample.outward for sample in samples) / len(samples)
+    way = "it rounds towards zero, as a truncating cast does" if outward < 0 else "it rounds away from zero"
+    found = [MeanBias(outward, limit, way)]
+    if stochastic:
+        to_nearest = math.fsum(sample.to_nearest for sample in samples) / len(samples)
+        found.append(MeanBias(to_nearest, limit, "it does not pick each neighbour with the right odds"))
+    return found

@@ -9,6 +9,8 @@ import numpy as np
 from .formats import Array, Format, Mask
 
 UNVERIFIED_ABOVE = 0.1
+# Short of a whole gap, since a value that the format holds exactly must stay as it is.
+_ALMOST_TWO = 2 - 2.0**-30
 
 
 def _half_gap(y: Array, towards: Array, fmt: Format) -> Array:
@@ -16,11 +18,11 @@ def _half_gap(y: Array, towards: Array, fmt: Format) -> Array:
     return fmt.ulp(np.nextafter(y, towards)) / 2
 
 
-def excess(y: Array, r: Array, fmt: Format) -> Array:
-    """The distance from `r` to the nearest real number that rounds to `y`."""
+def excess(y: Array, r: Array, fmt: Format, *, stochastic: bool = False) -> Array:
+    """The distance from `r` to the nearest real number that rounds to `y`, or may under stochastic rounding."""
     if (infinite := np.isinf(y)).any():
         y, r = np.clip(y, -fmt.top, fmt.top), np.where(infinite, np.clip(r, -fmt.top, fmt.top), r)
-    distance: Array = np.maximum(np.abs(r - y) - _half_gap(y, r, fmt), 0.0)
+    distance: Array = np.maximum(np.abs(r - y) - _half_gap(y, r, fmt) * (_ALMOST_TWO if stochastic else 1), 0.0)
     distance[np.isnan(y)] = np.inf
     distance[np.isnan(r)] = 0.0
     return distance

@@ -76,6 +76,13 @@ def render(run: Run) -> str:
             "same inputs.",
         ),
         *_section("Where a device differs from the CPU", _table(tables.SIDE_COLUMNS, tables.side_rows(results))),
+        *_section(
+            "Optimizers' drift",
+            _table(tables.DRIFT_COLUMNS, tables.drift_rows(run.results)),
+            intro="A whole run with the case's own hyper-parameters, against the float64 trajectory; the state's error "
+            "is that after a spike and as many zero gradients. This is apart from the verdict: where every step "
+            "passes and the run still strays by over 10%, the code is right and the dtype cannot do it.",
+        ),
         *_section("Notes", _grouped((note, result) for result in results for note in result.notes)),
         *_section("Environment", _environment(run.environment)),
         *_section(

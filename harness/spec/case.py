@@ -54,6 +54,7 @@ class Case(Model):
     layouts: Some[fields.Layout] | None = None
     backward: bool = True
     intermediates: parts.Intermediates = parts.Intermediates()
+    rounding: fields.Rounding = "nearest"
     tolerance: parts.Tolerances = Field(default_factory=dict)
     outputs: Annotated[dict[str, parts.Output], BeforeValidator(_outputs)] = Field(default_factory=dict)
     examples: Many[parts.Example] = ()
@@ -67,6 +68,8 @@ class Case(Model):
     wraps: parts.Wraps | None = None
     rename: dict[str, str] = Field(default_factory=dict)
     state: dict[str, str] = Field(default_factory=dict)
+    master: str | None = None
+    state_scale: str | None = None
 
     _file: Path | None = PrivateAttr(None)
     _lines: dict[KeyPath, int] = PrivateAttr(default_factory=dict)

@@ -20,7 +20,7 @@ MAX_NESTING = 32
 MAX_NODES = 100_000
 # Values under these keys are prose or names, so `2.10` and `1/2` stay as they were typed.
 _TEXT_KEYS = frozenset({"description", "reason", "link", "tags", "torch", "file", "match"})
-_DATA_KEYS = frozenset({"args", "init", "sweep", "variants", "params", "expect"})
+_DATA_KEYS = frozenset({"args", "init", "sweep", "variants", "params", "expect", "state"})
 _STANDARD_TAG = "tag:yaml.org,2002:"
 
 

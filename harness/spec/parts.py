@@ -168,6 +168,7 @@ class Variant(Model):
     module: fields.Target | None = None
     backend: fields.Backend | None = None
     intermediates: Intermediates | None = None
+    rounding: fields.Rounding | None = None
     tolerance: Tolerances | None = None
     args: Arguments = Field(default_factory=dict)
 
@@ -194,6 +195,7 @@ class Example(Model):
     inputs: dict[str, Any] = Field(default_factory=dict)
     args: Arguments = Field(default_factory=dict)
     upstream: fields.Literal = None
+    state: dict[str, fields.Literal] = Field(default_factory=dict)
     steps: int = Field(1, ge=1)
     expect: fields.Literal = None
     rtol: Annotated[float, Field(ge=0, lt=1)] = 1e-6

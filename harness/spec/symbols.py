@@ -2,9 +2,10 @@
 
 import ast
 import functools
+from dataclasses import dataclass
 from pathlib import Path
 
-_RULES = Path(__file__).parent.parent / "references" / "update_rules.py"
+_RULES = Path(__file__).parent.parent / "references" / "rules"
 
 
 def split_target(target: str) -> tuple[str | None, str]:
@@ -29,12 +30,29 @@ def defined_names(path: Path) -> set[str] | None:
     return names
 
 
+@dataclass(frozen=True)
+class BuiltInRule:
+    module: str
+    options: dict[str, list[str]]  # each with its choices, if it is a choice among words
+
+
 @functools.cache
-def built_in_rules() -> dict[str, list[str]]:
-    """Each built-in update rule with its options: the functions that take `param`, `grad` and `state`."""
-    functions = [node for node in ast.parse(_RULES.read_bytes()).body if isinstance(node, ast.FunctionDef)]
-    return {
-        function.name: [arg.arg for arg in function.args.kwonlyargs if arg.arg != "step"]
-        for function in functions
-        if [arg.arg for arg in function.args.args] == ["param", "grad", "state"] and function.name[0] != "_"
-    }
+def built_in_rules() -> dict[str, BuiltInRule]:
+    """The functions that take `param`, `grad` and `state`, and the `partial`s of those."""
+    rules: dict[str, BuiltInRule] = {}
+    for path in sorted(_RULES.glob("*.py")):
+        for node in ast.parse(path.read_bytes()).body:
+            match node:
+                case ast.FunctionDef(name=name, args=args) if [a.arg for a in args.args] == ["param", "grad", "state"]:
+                    options = {arg.arg: _choices(arg) for arg in args.kwonlyargs if arg.arg != "step"}
+                    rules[name] = BuiltInRule(path.stem, options)
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Name("partial"), [ast.Name(base)])):
+                    rules[name] = rules[base]
+    return rules
+
+
+def _choices(arg: ast.arg) -> list[str]:
+    match arg.annotation:
+        case ast.Subscript(ast.Name("Literal"), words):
+            return list(ast.literal_eval(words))
+    return []

@@ -9,7 +9,7 @@ import pydantic
 from . import grid, vocabulary
 from .case import SUBJECT_KEYS, Case, folder, subject_key
 from .errors import CaseError, KeyPath, Problem, nearest, show, unknown
-from .expressions import ExpressionError, names_in, substitute
+from .expressions import ExpressionError, is_template, names_in, substitute
 from .fields import leaves
 from .parts import Input
 from .symbols import built_in_rules, defined_names, split_target
@@ -18,9 +18,9 @@ MAX_CHECKS = 10_000
 # The float64 value and gradient of an input element, and the bound of each.
 BYTES_PER_ELEMENT = 32
 # Names that `known.where` may use in an optimizer case, beside those of the sweep.
-OPTIMIZER_NAMES = ("step", "numel", "rank", "amplified")
+OPTIMIZER_NAMES = ("step", "numel", "rank", "amplified", "scenario", "input")
 _ONLY_FOR = {
-    "optimizer": ("params", "steps", "wraps", "rename", "state"),
+    "optimizer": ("params", "steps", "wraps", "rename", "state", "master", "state_scale"),
     "module": ("init", "train"),
 }
 _NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward")
@@ -127,9 +127,13 @@ def _reference(case: Case) -> Iterator[Problem]:
         if rule not in rules:
             yield Problem(unknown("rule", rule, rules), ("reference",))
             return
+        options = rules[rule].options
         for section, names in (("reference", case.reference.options), ("rename", case.rename)):
-            wrong = [name for name in names if name not in rules[rule]]
-            yield from (Problem(unknown(f"option of {rule}", name, rules[rule]), (section, name)) for name in wrong)
+            wrong = [name for name in names if name not in options]
+            yield from (Problem(unknown(f"option of {rule}", name, options), (section, name)) for name in wrong)
+        for name, value in case.reference.options.items():
+            if options.get(name) and value not in options[name] and not is_template(value):
+                yield Problem(unknown(name, value, options[name]), ("reference", name))
 
 
 def _input_names(case: Case) -> Iterator[Problem]:
@@ -164,6 +168,9 @@ def _examples(case: Case) -> Iterator[Problem]:
     for index, example in enumerate(case.examples):
         path = ("examples", index, "inputs")
         names = ["param", "grad"] if is_optimizer else list(case.inputs or example.inputs)
+        misplaced = ("upstream",) if is_optimizer else ("state", "steps")
+        for key in example.model_fields_set.intersection(misplaced):
+            yield Problem(f"this key is not for an {'optimizer' if is_optimizer else 'op'}", ("examples", index, key))
         for name in names:
             if name not in example.inputs and not (name in case.inputs and case.inputs[name].fixed):
                 yield Problem(f"give the values of {name!r}", path)

@@ -1,0 +1,93 @@
+"""Runs an optimizer through its scenarios, a resume, its examples and a measure of drift."""
+
+from collections.abc import Callable
+
+from ... import resolve
+from ...inputs.scenarios import Scenario, Scenarios
+from ...oracle.formats import torch_dtype
+from ...plan import Check
+from ...spec import grid, vocabulary
+from ...spec.errors import CaseError, Problem, unknown
+from .. import compare
+from ..stages import StageError, Stages
+from ..tally import Tally
+from .bench import Bench
+from .drift import measure_drift
+from .examples import check_example
+from .resume import check_resume
+from .rule import RuleReference
+from .steps import Steps
+
+
+class OptimizerCheck:
+    def __init__(self, check: Check, tally: Tally, stages: Stages, *, control: bool = True) -> None:
+        self._check, self._tally = check, tally
+        self._bench = Bench(check, tally, stages)
+        self._control = control and check.comparison == "precision" and torch_dtype(check.dtype).itemsize == 2
+        self._state_names: set[str] = set()
+        if check.case.reference is None:
+            tally.is_own_reference()
+
+    def run(self) -> None:
+        check, tally, bench = self._check, self._tally, self._bench
+        points = list(grid.points(check.case, vocabulary.DEPTHS[check.depth].sizes))
+        for point in points:
+            scenarios = Scenarios(check, point)
+            for scenario in scenarios.main():
+                self._guarded(self._steps, scenario)
+            if point.focus is None and tally.outputs:
+                for scenario in scenarios.special():
+                    self._guarded(self._steps, scenario)
+                if check.comparison == "precision":
+                    self._guarded(lambda scenario: check_resume(bench, scenario), scenarios.resume())
+        if not tally.outputs:
+            return
+        compare.judge_biases(tally)
+        for index in range(len(check.case.examples)):
+            check_example(bench, index)
+        self._require_names()
+        if check.comparison == "precision":
+            try:
+                tally.drift = measure_drift(bench, *Scenarios(check, points[0]).drift())
+            except StageError as error:
+                tally.note(f"drift was not measured: {error.reason}")
+
+    def _guarded(self, run: Callable[[Scenario], None], scenario: Scenario) -> None:
+        try:
+            run(scenario)
+        except StageError as error:
+            if not self._tally.accepts(error):
+                self._tally.hint(
+                    f"to accept this, add to known: {{kind: exception, where: scenario == '{scenario.name}'}}"
+                )
+                raise
+
+    def _steps(self, scenario: Scenario) -> None:
+        bench = self._bench
+        bench.begin(scenario, step=1)
+        try:
+            hyper = bench.hyper(scenario)
+            steps = Steps(bench, scenario, hyper, control=self._control and scenario.name != "mixed_dtypes")
+        except StageError as error:
+            if not scenario.refusable or error.who != "subject":
+                raise
+            return self._tally.left_out(f"the optimizer refuses the scenario {scenario.name}: {error.summary}")
+        if scenario.closure and not resolve.parameters(steps.run.optimizers[0].step):
+            return self._tally.left_out("a closure was not checked, since step takes none")
+        steps.all()
+        self._control = steps.control or (self._control and scenario.name == "mixed_dtypes")
+        if isinstance(steps.reference, RuleReference):
+            self._state_names |= steps.reference.state_names
+            read = {"foreach", "fused", *map(hyper.key, bench.wanted or ())}
+            if unread := [name for name in hyper.given(0) if name not in read]:
+                self._tally.hint(
+                    f"the rule does not read {', '.join(unread)}; if it has another name for one, use rename"
+                )
+
+    def _require_names(self) -> None:
+        self._tally.require_declared_outputs()
+        for name in self._check.case.state if self._state_names else ():
+            if name not in self._state_names:
+                raise CaseError(
+                    [Problem(unknown("state of the rule", name, sorted(self._state_names)), ("state", name))]
+                )

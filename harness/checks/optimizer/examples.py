@@ -1,0 +1,107 @@
+"""An optimizer's known answers, which may set and expect state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...backends.stepping import Snapshot
+from ...inputs import draw
+from ...inputs.scenarios import Scenario, example_scenario
+from ...oracle.formats import torch_dtype, widened
+from ...spec.errors import CaseError, Problem, unknown
+from ...spec.parts import Example
+from .. import examples
+from ..stages import StageError
+from .bench import Bench
+from .rule import master_of
+from .steps import Steps
+
+
+def check_example(bench: Bench, index: int) -> None:
+    example = bench.check.case.examples[index]
+    scenario = example_scenario(bench.check, index, torch_dtype(bench.check.dtype))
+    bench.begin(scenario, step=1)
+    try:
+        steps = Steps(bench, scenario, bench.hyper(scenario), control=False)
+        history = _run(bench, steps, scenario, example)
+    except StageError as error:
+        is_the_subjects = error.who == "subject" and not isinstance(error.cause, CaseError)
+        if bench.tally.accepts(error):
+            return
+        if example.raises is None or not is_the_subjects:
+            raise
+        return examples.meets_raises(bench.tally, example, error)
+    if example.raises is not None:
+        return examples.meets_raises(bench.tally, example, None)
+    if history is not None:
+        with bench.stages.running("reference"):
+            _meets_expectation(bench, index, steps.run.optimizers[0], history)
+
+
+def _split(example: Example, optimizer: Any) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The optimizer's own attributes to set, the parameter's state to set, and how many steps count as made."""
+    attributes = {name: value for name, value in example.state.items() if name != "step" and hasattr(optimizer, name)}
+    state = {f"state.{name}": value for name, value in example.state.items() if name not in (*attributes, "step")}
+    return attributes, state, int(example.state.get("step", 1 if state else 0))
+
+
+def _with_state(bench: Bench, now: Snapshot, scenario: Scenario, state: Mapping[str, Any]) -> Snapshot:
+    """`now`, with the example's own parameter and state."""
+    param = scenario.parameters[0].values
+    values = {**now, "param": param, master_of(bench.check, now) or "param": param}
+    for name, literal in state.items():
+        if name not in now:
+            raise CaseError([Problem(unknown("state", name, now), ("examples",))])
+        values[name] = draw.literal(literal, None, now[name].dtype).expand(now[name].shape)
+    return values
+
+
+def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> list[Snapshot] | None:
+    """The subject's snapshot before each step and after the last; None if its state is malformed.
+
+    State can only be set once it exists, so steps with zero gradients come first.
+    """
+    optimizer = steps.run.optimizers[0]
+    attributes, state, made = _split(example, optimizer)
+    for step in range(1, made + 1):
+        steps.one(step, [torch.zeros_like(scenario.parameters[0].values)], judged=False)
+    with bench.stages.running("subject"):
+        for name, value in attributes.items():
+            setattr(optimizer, name, value)
+        if made:
+            steps.run.adopt([_with_state(bench, steps.run.snapshots()[0], scenario, state)])
+    history = steps.run.snapshots()
+    for step in range(made + 1, made + scenario.steps + 1):
+        if not steps.one(step, scenario.gradients(step)):
+            return None
+        history += steps.run.snapshots()
+    return history
+
+
+def _meets_expectation(bench: Bench, index: int, optimizer: Any, history: list[Snapshot]) -> None:
+    """The reference, on the unrounded values, must meet `expect`. Attributes are read from the subject."""
+    check, example = bench.check, bench.check.case.examples[index]
+    rounded, scenario = (example_scenario(check, index, dtype) for dtype in (torch_dtype(check.dtype), torch.float64))
+    reference = bench.reference(rounded, bench.hyper(rounded))
+    _, state, made = _split(example, optimizer)
+    now: Snapshot = {"param": scenario.parameters[0].values}
+    for step in range(1, made + scenario.steps + 1):
+        before, after = (history[max(0, step - made + offset)] for offset in (-1, 0))
+        grad = scenario.gradients(step)[0] if step > made else torch.zeros_like(now["param"])
+        scale = {"scale": before["scale"]} if "scale" in before else {}
+        (expected,) = reference.expect(step, [now | scale], [grad], [after]).values()
+        now = {name: widened(expected.outputs[f"0/{name}"]) for name in expected.names_of(0)}
+        if step == made:
+            now = _with_state(bench, now, scenario, state)
+    bounds = {name: expected.bound(f"0/{name}", "fp32") for name in now}
+    wanted = example.expect if isinstance(example.expect, dict) else {"param": example.expect}
+    named = {}
+    for key, literal in wanted.items():
+        name = key.removeprefix("state.")
+        if key not in now and f"state.{name}" not in now and hasattr(optimizer, name):
+            if (actual := getattr(optimizer, name)) != literal:
+                bench.tally.fail("example", name, detail=f"the subject's {name} is {actual}, not {literal}")
+        else:
+            named[key if key in now or f"state.{name}" not in now else f"state.{name}"] = literal
+    examples.meets_expectation(bench.tally, example.model_copy(update={"expect": named}), now, bounds, [])

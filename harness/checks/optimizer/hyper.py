@@ -1,0 +1,201 @@
+"""An optimizer's hyper-parameters: those that the subject is built with, and those that its rule is told."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import resolve
+from ...backends.stepping import set_hyper
+from ...inputs.scenarios import Scenario
+from ...plan import Check
+from ...spec.case import folder
+from ...spec.errors import CaseError, Problem, nearest, unknown
+from ..calling import arguments
+
+# Usual values make eps and decay too small to see. With these, every term moves the result by many ulps.
+AMPLIFIED: dict[str, Any] = {
+    "lr": 0.1,
+    "betas": (0.8, 0.95),
+    "beta1": 0.8,
+    "beta2": 0.95,
+    "alpha": 0.9,
+    "eps": 1e-3,
+    "weight_decay": 0.1,
+    "momentum": 0.8,
+    "dampening": 0.25,
+    "trust_coef": 0.5,
+    "lr_decay": 0.1,
+    "momentum_decay": 0.5,
+}
+# What the second of two groups gets.
+_VARIED: dict[str, Any] = {"lr": 0.05, "betas": (0.6, 0.9), "eps": 1e-2, "weight_decay": 0.3, "momentum": 0.5}
+
+
+def _is_numeric(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return bool(items) and all(isinstance(item, int | float) and not isinstance(item, bool) for item in items)
+
+
+def _is_like(value: Any, model: Any) -> bool:
+    lengths = [len(item) if isinstance(item, list | tuple) else None for item in (value, model)]
+    return _is_numeric(value) and lengths[0] == lengths[1]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An optimizer class, or a function that builds one, with its arguments. A wrapper and its inner one are two."""
+
+    factory: Callable[..., Any]
+    args: Mapping[str, Any]
+
+    def with_args(self, args: Mapping[str, Any]) -> "Layer":
+        return replace(self, args={**self.args, **args})
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes nothing but the parameters, as `lambda params: SGD(params, lr=0.1)` does."""
+        return not isinstance(self.factory, type) and len(resolve.parameters(self.factory)) == 1
+
+    def build(self, held: Any) -> Any:
+        if not self.is_closed:
+            return self.factory(held, **self.args)
+        stated = [set(group) for group in held if isinstance(group, dict)] if isinstance(held, list) else []
+        optimizer = self.factory(held)
+        for name, value in self.args.items():
+            if name in vars(optimizer):
+                setattr(optimizer, name, value)
+                continue
+            for at, group in enumerate(optimizer.param_groups):
+                if name not in group:
+                    raise TypeError(f"the optimizer has no hyper-parameter {name!r}")
+                if at >= len(stated) or name not in stated[at]:
+                    set_hyper(group, name, value)
+        return optimizer
+
+
+class Hyper:
+    """The hyper-parameters of one scenario. `wanted` are the rule's, by the rule's names; None if there is no rule."""
+
+    def __init__(self, check: Check, scenario: Scenario, wanted: Sequence[str] | None) -> None:
+        case, names = check.case, scenario.names
+        self._scenario, self._rename = scenario, case.rename
+        self._options = arguments(case.reference.options, names) if case.reference else {}
+        self._variant = arguments(check.overrides.args, names)
+        self._groups: list[dict[str, Any]] = [arguments(dict(group), names) for group in scenario.groups]
+        self._layers = [Layer(resolve.target(check.subject, folder(case)), arguments(case.args, names))]
+        if (inner := case.wraps) is not None:
+            self._layers.append(Layer(resolve.target(inner.optimizer, folder(case)), arguments(inner.args, names)))
+        for name, value in arguments(dict(scenario.args), names).items():
+            self._set(name, value)
+        probes = self._probe()
+        self._declared = self._declared_defaults(probes)
+        per_group = getattr(probes[-1], "defaults", {})
+        self._require_known_keys([*per_group, *self.given(None), *map(self.key, wanted or ())])
+        adjustable = [name for name in AMPLIFIED if (wanted is None or name in wanted) and name not in self._options]
+        if scenario.amplified:
+            self._amplify(adjustable)
+        if scenario.varied_group is not None:
+            outer = [name for probe in probes for name in vars(probe)]
+            names_of_groups = [n for n in adjustable if self.key(n) in per_group and self.key(n) not in outer]
+            self._vary(scenario.varied_group, names_of_groups)
+
+    def key(self, name: str) -> str:
+        """The subject's name for one of the rule's hyper-parameters."""
+        return self._rename.get(name, name)
+
+    def subject(self, params: Sequence[Tensor]) -> list[Any]:
+        return self._build(self._layers[0].with_args(self._variant), params)
+
+    def twin(self, factory: Callable[..., Any], params: Sequence[Tensor]) -> list[Any]:
+        """The reference optimizer, which gets only the case's own arguments."""
+        return self._build(replace(self._layers[0], factory=factory), params)
+
+    def given(self, group: int | None) -> dict[str, Any]:
+        """Everything that the case says about a group, or with None about all of them, by the subject's names."""
+        merged = {name: value for layer in reversed(self._layers) for name, value in layer.args.items()}
+        return merged if group is None else merged | self._groups[group]
+
+    def stated(self, group: int) -> dict[str, Any]:
+        """`given`, with the subject's own defaults for what the case leaves out."""
+        return self._declared | self.given(group)
+
+    def for_rule(self, group: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """A value for each of the rule's hyper-parameters, whose own `defaults` come last."""
+        stated = self.stated(group)
+        return {
+            **defaults,
+            **{name: stated[self.key(name)] for name in defaults if self.key(name) in stated},
+            **self._options,
+        }
+
+    def _build(self, outer: Layer, params: Sequence[Tensor]) -> list[Any]:
+        """The optimizers, outermost first."""
+        pairs = list(zip(params, self._scenario.parameters, strict=True))
+        groups = [
+            {**own, "params": [p for p, spec in pairs if spec.group == at]} for at, own in enumerate(self._groups)
+        ]
+        held: Any = list(params) if self._groups == [{}] else groups
+        built: list[Any] = []
+        for layer in reversed([outer, *self._layers[1:]]):
+            held = layer.build(held)
+            built.insert(0, held)
+        return built
+
+    def _probe(self) -> list[Any]:
+        return self.subject([torch.nn.Parameter(parameter.values.clone()) for parameter in self._scenario.parameters])
+
+    def _declared_defaults(self, probes: Sequence[Any]) -> dict[str, Any]:
+        """The numbers that the subject says it uses. A switch that it turns on unasked is a fault, so those are not
+        taken, except from a closed function or a `partial`: there the user wrote them."""
+        declared: dict[str, Any] = {}
+        for layer, optimizer in reversed(list(zip(self._layers, probes, strict=True))):
+            signature = {name: parameter.default for name, parameter in resolve.parameters(layer.factory).items()}
+            for source in (signature, getattr(optimizer, "defaults", {}), vars(optimizer)):
+                wanted = {name: value for name, value in source.items() if not name.startswith("_")}
+                declared |= {
+                    n: v for n, v in wanted.items() if _is_numeric(v) or (layer.is_closed and isinstance(v, bool))
+                }
+            if isinstance(layer.factory, functools.partial):
+                declared |= layer.factory.keywords
+        if {"beta1", "beta2"} <= declared.keys():
+            declared["betas"] = (declared["beta1"], declared["beta2"])
+        return {name: value for name, value in declared.items() if name not in self._variant}
+
+    def _require_known_keys(self, keys: Sequence[str]) -> None:
+        """torch lets a group hold any key, so a typo there would go untested."""
+        for at, group in enumerate(self._groups):
+            for name in group:
+                if name not in keys and (meant := nearest(name, keys, cutoff=0.8)):
+                    raise CaseError([Problem(unknown("hyper-parameter", name, [meant]), ("params", at, name))])
+
+    def _set(self, name: str, value: Any) -> None:
+        """On the layer that was given this argument, else on the first that names it, else on the innermost."""
+        places = range(len(self._layers))
+        given = (at for at in places if name in self._layers[at].args)
+        named = (at for at in places if name in resolve.parameters(self._layers[at].factory))
+        at = next(given, next(named, places[-1]))
+        self._layers[at] = self._layers[at].with_args({name: value})
+
+    def _amplify(self, names: Sequence[str]) -> None:
+        for name in names:
+            value = 0.0 if name == "weight_decay" and not self._scenario.decays else AMPLIFIED[name]
+            if not _is_like((self.stated(0) | self._variant).get(self.key(name)), value):
+                continue
+            before = list(self._layers)
+            self._set(self.key(name), value)
+            try:
+                self._probe()
+            except Exception:
+                # The subject fixes this value itself, or does not allow ours beside its other arguments.
+                self._layers = before
+
+    def _vary(self, group: int, names: Sequence[str]) -> None:
+        for name in names:
+            present = self.stated(group).get(self.key(name))
+            # What is zero even when amplified is a feature that the subject has not set up.
+            if name in _VARIED and _is_like(present, _VARIED[name]) and present:
+                self._groups[group][self.key(name)] = _VARIED[name]

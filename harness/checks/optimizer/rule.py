@@ -1,0 +1,171 @@
+"""An update rule as the reference."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import resolve
+from ...backends.stepping import LR_FACTOR, Snapshot
+from ...inputs.scenarios import Scenario
+from ...oracle.expectation import float64_by_default
+from ...oracle.formats import widened
+from ...plan import Check
+from ...references import rules
+from ...spec.case import folder
+from ...spec.errors import CaseError, Problem
+from ...spec.fields import leaves
+from ...spec.symbols import built_in_rules
+from .expectation import Grads, StepExpectation, dtypes_of, named_inputs
+from .hyper import Hyper
+
+_USUAL_MASTERS = ("master", "master_param", "master_weight", "fp32_param")
+
+
+def rule_of(check: Check) -> Callable[..., Any] | None:
+    """The case's update rule, or None if an optimizer in float64 is the reference."""
+    if check.case.reference is None:
+        return None
+    name = check.case.reference.rule
+    if isinstance(name, str) and name.isidentifier():
+        rule: Callable[..., Any] = getattr(
+            importlib.import_module(f"{rules.__name__}.{built_in_rules()[name].module}"), name
+        )
+        return rule
+    rule = resolve.target(name, folder(check.case))
+    return None if isinstance(rule, type) or len(resolve.parameters(rule)) < 3 else rule
+
+
+def hyper_defaults(rule: Callable[..., Any]) -> dict[str, Any]:
+    """A rule's hyper-parameters with their defaults; `inspect.Parameter.empty` where it has none."""
+    found = list(resolve.parameters(rule).values())[3:]
+    named = [p for p in found if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in ("step", "dtype")]
+    return {parameter.name: parameter.default for parameter in named}
+
+
+def master_of(check: Check, snapshot: Snapshot) -> str | None:
+    """The name of the state tensor that holds the parameter in full precision."""
+    names = (f"state.{name}" for name in ([check.case.master] if check.case.master else _USUAL_MASTERS))
+    return next((name for name in names if name in snapshot and snapshot[name].shape == snapshot["param"].shape), None)
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """How far one parameter has come. The steps are counted here, and never read from the subject."""
+
+    steps: int = 0
+    state: tuple[str, ...] = ()
+
+
+class RuleReference:
+    def __init__(self, check: Check, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any]) -> None:
+        self._check, self._scenario, self._rule = check, scenario, rule
+        self._progress = [_Progress() for _ in scenario.parameters]
+        self._signature = resolve.parameters(rule)
+        self._hyper = [hyper.for_rule(group, hyper_defaults(rule)) for group in range(len(scenario.groups))]
+        if missing := [name for name, value in self._hyper[0].items() if value is inspect.Parameter.empty]:
+            message = f"the rule needs {', '.join(missing)}; give it in args, or map it with rename"
+            raise CaseError([Problem(message, ("reference",))])
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._signature.values()):
+            self._hyper = [hyper.given(group) | values for group, values in enumerate(self._hyper)]
+
+    @property
+    def state_names(self) -> set[str]:
+        return {name for progress in self._progress for name in progress.state}
+
+    def _scalars(self, step: int) -> dict[str, Tensor]:
+        """As tensors they carry an error, so that `1 - beta2` allows for a kernel that holds beta2 in fp32."""
+        change = self._scenario.lr_change
+        factor = LR_FACTOR if change is not None and step >= change else 1.0
+        return {
+            f"hyper/{group}/{path}": torch.tensor(value * (factor if path == ("lr",) else 1), dtype=torch.float64)
+            for group, values in enumerate(self._hyper)
+            for path, value in leaves(values)
+            if isinstance(value, float) or (path == ("lr",) and isinstance(value, int))
+        }
+
+    def expect(
+        self, step: int, before: Sequence[Snapshot], grads: Grads, after: Sequence[Snapshot]
+    ) -> dict[torch.dtype, StepExpectation]:
+        scalars, progress = self._scalars(step), list(self._progress)
+        inputs = named_inputs(before, grads) | scalars
+
+        def program(dtype: torch.dtype, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            indices = [at for at, parameter in enumerate(self._scenario.parameters) if parameter.values.dtype == dtype]
+            starts = {at: self._start(at, inputs, progress[at], before[at]) for at in indices}
+            ends = {at: self._update(at, inputs, progress[at], *starts[at]) for at in indices}
+            if self._is_rightly_skipped(before[0], after[0], [state for _, state in ends.values()], dtype):
+                ends, self._progress = starts, list(progress)
+            stored = {at: self._stored(*ends[at], after[at]) for at in indices}
+            return {f"{at}/{name}": tensor for at in indices for name, tensor in stored[at].items()}
+
+        return {
+            dtype: StepExpectation(
+                functools.partial(program, dtype), inputs, dtype, hyper=scalars, tf32=self._check.tf32
+            )
+            for dtype in dtypes_of(self._scenario)
+        }
+
+    def trajectory(self) -> Iterator[list[Snapshot]]:
+        points: list[tuple[Tensor, dict[str, Tensor]]] = [(widened(p.values), {}) for p in self._scenario.parameters]
+        for step in range(1, self._scenario.steps + 1):
+            grads = [None if grad is None else widened(grad) for grad in self._scenario.gradients(step)]
+            inputs = named_inputs([], grads) | self._scalars(step)
+            with float64_by_default():
+                points = [self._update(at, inputs, self._progress[at], *point) for at, point in enumerate(points)]
+            yield [self._stored(param, state, {"param": param}) for param, state in points]
+
+    def _key(self, name: str) -> str:
+        return f"state.{self._check.case.state.get(name, name)}"
+
+    def _start(
+        self, index: int, inputs: Mapping[str, Tensor], progress: _Progress, before: Snapshot
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The parameter and its true state. A master counts only once a step has vouched for it."""
+        master = master_of(self._check, before) if progress.steps else None
+        state = {name: inputs[f"{index}/{self._key(name)}"] for name in progress.state}
+        if "scale" in before:
+            state = {name: tensor / float(before["scale"]) for name, tensor in state.items()}
+        return inputs[f"{index}/{master or 'param'}"], state
+
+    def _stored(self, param: Tensor, state: Mapping[str, Tensor], after: Snapshot) -> Snapshot:
+        """As the subject keeps them."""
+        stored = {self._key(name): t * float(after["scale"]) if "scale" in after else t for name, t in state.items()}
+        master = master_of(self._check, after)
+        return {"param": param, **({master: param} if master else {}), **stored}
+
+    def _is_rightly_skipped(
+        self, before: Snapshot, after: Snapshot, states: Sequence[Mapping[str, Tensor]], dtype: torch.dtype
+    ) -> bool:
+        """An optimizer that lowers its state's scale has skipped the step, which it may if the state overflowed."""
+        if "scale" not in before or float(after["scale"]) >= float(before["scale"]):
+            return False
+        limit = 0.99 * torch.finfo(dtype).max / float(before["scale"])
+        return any(not (tensor.abs() < limit).all() for state in states for tensor in state.values())
+
+    def _update(
+        self, index: int, inputs: Mapping[str, Tensor], progress: _Progress, param: Tensor, state: dict[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        if f"{index}/grad" not in inputs:
+            return param, state
+        parameter = self._scenario.parameters[index]
+
+        def tracked(value: Any, path: tuple[Any, ...]) -> Any:
+            if isinstance(value, list | tuple):
+                return tuple(tracked(item, (*path, at)) for at, item in enumerate(value))
+            return inputs.get(f"hyper/{parameter.group}/{path}", value)
+
+        keywords = {name: tracked(value, (name,)) for name, value in self._hyper[parameter.group].items()}
+        offered = {"step": progress.steps + 1, "dtype": parameter.values.dtype}
+        keywords |= {name: value for name, value in offered.items() if name in self._signature}
+        match self._rule(param, inputs[f"{index}/grad"], dict(state), **keywords):
+            case (Tensor() as new, Mapping() as after) if all(isinstance(value, Tensor) for value in after.values()):
+                self._progress[index] = replace(progress, steps=progress.steps + 1, state=tuple(after))
+                return new, dict(after)
+            case _:
+                raise TypeError("a rule returns (param, state), where state is a dict of tensors")
