@@ -21,6 +21,8 @@ stack:
     - {shape: [1, 0], n: 2, axis: 0}
     - {shape: [0, 2], n: 3, axis: 0}
     - {shape: [N], n: 2, axis: -1}
+  # Moving data does not depend on its scale: these bring small values, large ones and both zeros.
+  values: [normal, wide, zeros]
   tolerance: exact
   examples:
     - inputs: {tensors: [[[1, 2]], [[3, 4]], [[5, 6]]]}

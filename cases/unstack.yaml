@@ -17,6 +17,8 @@ unstack:
     - {shape: [7, 11, 0], axis: 1}
     - {shape: [0, 11, 22], axis: -2}
     - {shape: [N, 2], axis: 1}
+  # Moving data does not depend on its scale: these bring small values, large ones and both zeros.
+  values: [normal, wide, zeros]
   tolerance: exact
   examples:
     - inputs: {x: [[1, 2, 3], [4, 5, 6]]}

@@ -62,7 +62,7 @@ def _details(result: "Result", failure: "Failure") -> list[tuple[str, str]]:
 def describe(result: "Result") -> str:
     lines: list[tuple[str, str]] = []
     for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
-        if position or result.status != "failed":
+        if position or headline(failure, result.samples) != result.reason:
             lines.append(("also" if position else "fault", headline(failure, result.samples)))
         lines += _details(result, failure)
     if len(result.failures) > _MOST_FAILURES:

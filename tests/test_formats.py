@@ -44,6 +44,13 @@ def test_the_format_expresses_real_ops(check):
     assert [output.name for output in result.outputs] == OUTPUTS[check.case.name]
 
 
+@checks("planted_optimizers", "standard")
+def test_a_planted_optimizer_fault_fails_and_its_twin_passes(check):
+    """Model-written and model-labelled, without sight of the harness's source."""
+    result = run(check)
+    assert result.status == ("passed" if check.variant.startswith("ok_") else "failed"), result
+
+
 @checks("planted", "standard")
 def test_a_planted_fault_fails_and_its_twin_passes(check):
     """The subjects and their labels are model-written, without sight of the harness's source."""

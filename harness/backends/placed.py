@@ -36,6 +36,12 @@ class Placed:
         self._buffer = self._original.clone(memory_format=torch.contiguous_format).to(device)
         self.tensor = (self._buffer if layout is None else layout.view(self._buffer)).detach()
 
+    def refilled(self, other: "Placed") -> "Placed":
+        """This memory, with the contents of `other`, which has the same layout."""
+        self._buffer.copy_(other._buffer)
+        self._values, self._original = other._values, other._original
+        return self
+
     def holds(self, tensor: Tensor | None) -> bool:
         """Whether `tensor` equals what was placed."""
         return (

@@ -32,9 +32,9 @@ def set_hyper(group: MutableMapping[str, Any], name: str, value: Any) -> None:
         group[name] = value
 
 
-def change_lr(optimizer: Any, name: str) -> None:
-    for group in optimizer.param_groups:
-        if group.get(name) is not None:
+def change_lr(optimizer: Any, name: str | None) -> None:
+    for group in getattr(optimizer, "param_groups", ()):
+        if name is not None and group.get(name) is not None:
             set_hyper(group, name, float(group[name]) * LR_FACTOR)
 
 
@@ -48,12 +48,12 @@ class OptimizerRun:
         device: str,
         *,
         dtype: torch.dtype | None = None,
-        lr: str = "lr",
+        lr: str | None = None,
         scale: str | None = None,
     ) -> None:
         self._scenario, self._device, self._dtype, self._lr, self._scale = scenario, device, dtype, lr, scale
         self._placed = [self._place(parameter.values, parameter.layout) for parameter in scenario.parameters]
-        self._grads: list[Placed | None] = []
+        self._grads: list[Placed | None] = [None] * len(self._placed)
         self.params = [placed.tensor.requires_grad_() for placed in self._placed]
         self.optimizers = build(self.params)
 
@@ -62,9 +62,16 @@ class OptimizerRun:
             values.to(self._dtype or values.dtype), layouts.LAYOUTS[layout](tuple(values.shape)), self._device
         )
 
+    def _gradient(self, index: int, values: Tensor | None) -> Placed | None:
+        """In the last step's memory, as after `zero_grad(set_to_none=False)`, so that a state that aliases it shows."""
+        if values is None:
+            return None
+        placed = self._place(values, self._scenario.parameters[index].grad_layout)
+        previous = self._grads[index]
+        return placed if previous is None else previous.refilled(placed)
+
     def step(self, step: int, grads: Sequence[Tensor | None]) -> None:
-        pairs = zip(grads, self._scenario.parameters, strict=True)
-        self._grads = [None if grad is None else self._place(grad, p.grad_layout) for grad, p in pairs]
+        self._grads = [self._gradient(index, grad) for index, grad in enumerate(grads)]
         tensors = [None if grad is None else grad.tensor for grad in self._grads]
         if step == self._scenario.lr_change:
             change_lr(self.optimizers[0], self._lr)

@@ -125,8 +125,9 @@ class Tally:
         check = self.check
         blind_to = "formula" if check.kind == "optimizer" else "formula or backward"
         self.note(f"the reference is the subject itself in float64, which cannot see a wrong {blind_to}")
-        if check.kind != "optimizer":
-            self.hint("if one of its defaults depends on the dtype, as rms_norm's eps does, give it in args")
+        self.hint(
+            "if one of its defaults depends on the dtype, as the eps of rms_norm and Adafactor do, give it in args"
+        )
         is_plain = check.device == "cpu" and not check.case.examples and not check.tolerance("out").exact
         if check.dtype == "fp64" and is_plain:
             self._cannot_fail = "in fp64 on the CPU the subject is its own reference; give a reference or examples"
@@ -161,7 +162,8 @@ class Tally:
 
     def result(self, error: StageError | None = None) -> Result:
         failures = sorted(
-            map(self._finished, self._groups.values()), key=lambda f: (bool(f.known), -(f.ratio or 1e308))
+            map(self._finished, self._groups.values()),
+            key=lambda f: (bool(f.known), -(1e308 if f.ratio is None else f.ratio)),
         )
         status, kind, reason = self._status(failures) if error is None else self._error_status(error)
         notes = [*self._notes, *(self._hints if status in ("failed", "error") and kind != "case" else ())]
@@ -203,7 +205,8 @@ class Tally:
 
     def _status(self, failures: list[Failure]) -> tuple[Status, str | None, str]:
         if failures and failures[0].known is None:
-            return "failed", failures[0].kind, headline(failures[0], self.samples)
+            status: Status = "error" if failures[0].kind == "exception" else "failed"
+            return status, failures[0].kind, headline(failures[0], self.samples)
         if failures:
             return "known", failures[0].kind, "; ".join(dict.fromkeys(str(failure.known) for failure in failures))
         summaries = self._summaries.values()
@@ -221,7 +224,7 @@ class Tally:
             if "low" in vague[0].ratios:
                 cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
             if vague[0].name == "param":
-                cause = "the update is no larger than the rounding, so a step that did nothing would pass"
+                cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
             return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one: {cause}"
         is_judged = any(summary.elements or self.check.tolerance(summary.name).exact for summary in summaries)
         if not is_judged and not self._raised_rightly:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -86,12 +87,12 @@ class Expectation:
             tracker.findings.only_moves = False
             tracker.findings.note("the reference computes outside torch, so its bound is sampled and may be too small")
             for name, error in zip(outputs, self._sampled(roundoff, outputs, tracker), strict=True):
-                errors[name] = errors[name] + error
+                errors[name] = (errors[name] + error).nan_to_num(nan=np.inf, posinf=np.inf)
         # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
-        underflow = 2 * roundoff.sub * max(1.0, self._largest_input()) if roundoff.sub else 0.0
+        underflow = 2 * roundoff.sub * max(1.0, self._largest_input) if roundoff.sub else 0.0
         bounds = {}
         for name, error in errors.items():
-            bound = flat_array(error.nan_to_num(nan=np.inf, posinf=np.inf))
+            bound = flat_array(error).copy()
             if underflow:
                 bound[bound > 0] += underflow
             # Hardware may flush any subnormal result to zero.
@@ -99,6 +100,7 @@ class Expectation:
             bounds[name] = np.repeat(bound, 2) if outputs[name].is_complex() else bound
         return outputs, bounds, tracker
 
+    @cached_property
     def _largest_input(self) -> float:
         floats = [flat_array(tensor) for tensor in self._inputs.values() if tensor.is_floating_point()]
         return max((float(np.abs(values[np.isfinite(values)]).max(initial=0.0)) for values in floats), default=0.0)

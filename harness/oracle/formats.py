@@ -74,6 +74,7 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 def flat_array(tensor: torch.Tensor) -> Array:
     """The elements in row-major order; a complex one gives two. The result may share the tensor's memory."""
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.to(torch.float64).numpy().reshape(-1)
+    if tensor.dtype != torch.float64:
+        tensor = tensor.detach().cpu()
+        tensor = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    return tensor.numpy(force=tensor.requires_grad or tensor.is_neg() or not tensor.is_cpu).reshape(-1)

@@ -26,6 +26,7 @@ class Op:
     parameters: tuple[str, ...]
     defaults: dict[str, Any]
     written: tuple[str, ...]  # the parameters that it writes to
+    returns: int
     is_view: bool
     is_pointwise: bool
     is_random: bool
@@ -75,6 +76,7 @@ def describe(func: Any) -> Op:
         parameters=tuple(arg.name for arg in schema.arguments),
         defaults={arg.name: arg.default_value for arg in schema.arguments if arg.has_default_value()},
         written=written,
+        returns=len(schema.returns),
         is_view=aliases or torch.Tag.inplace_view in func.tags or name in ("_unsafe_view", "resize_", "set_"),
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,

@@ -18,6 +18,7 @@ class Shadow:
         self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
         self._untracked: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._hyper: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._has_hyper = False
 
     def get(self, tensor: Tensor) -> Tensor | None:
         """A view of the tensor's errors, or None if it is exact."""
@@ -56,7 +57,8 @@ class Shadow:
 
     def mark_hyper(self, tensor: Tensor) -> None:
         """Marks a hyper-parameter, or a value computed from those alone: no kernel keeps one in 16 bits."""
+        self._has_hyper = True
         self._hyper.add(tensor.untyped_storage())
 
     def is_hyper(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._hyper
+        return self._has_hyper and tensor.untyped_storage() in self._hyper

@@ -101,6 +101,8 @@ class Tracker(private.OpMode):
                 error = self.shadow.dense(result) + magnitude(result) * torch.finfo(target.dtype).eps
             target.copy_(result)
             self.shadow.put(target, error)
+        if not op.returns:
+            return None
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -4,6 +4,8 @@ In all of these, `y` holds values of the format and `r` is the float64 reference
 decides whether `y` must be NaN there. A NaN in `y` alone gives infinity, unless the bound is infinite.
 """
 
+import math
+
 import numpy as np
 
 from .formats import Array, Format, Mask
@@ -53,8 +55,11 @@ def same(first: Array, second: Array) -> Mask:
 
 def rms(values: Array) -> float:
     """Of the finite values."""
-    finite = np.clip(values[np.isfinite(values)], -1e150, 1e150)
-    return float(np.sqrt(np.mean(finite * finite))) if finite.size else 0.0
+    if not values.size:
+        return 0.0
+    if not math.isfinite(total := float(np.square(values).sum())):
+        return rms(np.clip(values[np.isfinite(values)], -1e140, 1e140))
+    return math.sqrt(total / values.size)
 
 
 def verified(r: Array, bound: Array) -> Mask:

@@ -124,10 +124,12 @@ def drift_rows(results: Iterable[Result]) -> list[Row]:
             continue
         state, error = max(drift.state_error.items(), key=lambda item: item[1], default=("", 0.0))
         strays = max(drift.update_error, error) > _USELESS_ABOVE or drift.first_nonfinite_step is not None
-        reading = (
-            "" if not strays else "the dtype's limit" if result.status == "passed" else f"the check is {result.status}"
-        )
-        shares = [f"{drift.update_error:.1%}", f"{drift.lost_updates:.1%}", str(drift.first_nonfinite_step or "")]
+        reading = "" if not strays else "the dtype's limit" if result.status == "passed" else "see its failures"
+        shares = [
+            f"{drift.update_error:.1%}".replace("inf%", "inf"),
+            f"{drift.lost_updates:.1%}",
+            str(drift.first_nonfinite_step or ""),
+        ]
         rows.append([result.id, str(drift.steps), *shares, state and f"{error:.1%} ({state})", reading])
     return rows
 

@@ -7,6 +7,8 @@ from tabulate import tabulate
 from ..results import Result, Run
 from . import tables
 
+# Of these notes the report has the details, and the terminal only the gist.
+_ROUTINE = ("the fp32 control did not run", "the optimizer refuses")
 _ESCAPES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -40,7 +42,9 @@ def remarks(run: Run) -> list[str]:
         if result.status in ("inconclusive", "skipped"):
             found.setdefault(f"{result.status}: {result.reason}", []).append(result.id)
         for note in result.notes if result.status not in ("failed", "error") else ():
-            found.setdefault(f"note: {note}", []).append(result.id)
+            found.setdefault(f"note: {note.partition(': ')[0] if note.startswith(_ROUTINE) else note}", []).append(
+                result.id
+            )
     lines = [
         f"{ids[0]}{f' and {len(ids) - 1} more' if len(ids) > 1 else ''}: {remark}" for remark, ids in found.items()
     ]

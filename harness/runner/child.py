@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -36,6 +37,8 @@ def main(parent: int) -> None:
 
     # Ahead of the first report of a stage, so that it does not count against the timeout.
     private.preload()
+    # Or every full collection would walk the hundreds of thousands of objects that torch has just made.
+    gc.freeze()
     reply("ready", environment("cpu"))
     while True:
         try:

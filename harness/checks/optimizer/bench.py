@@ -39,6 +39,4 @@ class Bench:
         self, scenario: Scenario, hyper: Hyper, device: str | None = None, dtype: torch.dtype | None = None
     ) -> OptimizerRun:
         scale = self.check.case.state_scale
-        return OptimizerRun(
-            hyper.subject, scenario, device or self.check.device, dtype=dtype, lr=hyper.key("lr"), scale=scale
-        )
+        return OptimizerRun(hyper.subject, scenario, device or self.check.device, dtype=dtype, lr=hyper.lr, scale=scale)

@@ -56,18 +56,21 @@ class OptimizerCheck:
         try:
             run(scenario)
         except StageError as error:
-            if not self._tally.accepts(error):
-                self._tally.hint(
-                    f"to accept this, add to known: {{kind: exception, where: scenario == '{scenario.name}'}}"
-                )
+            if self._tally.accepts(error):
+                return
+            if scenario.name == "main" or error.who != "subject":
                 raise
+            # The other scenarios may still have something to tell.
+            self._tally.fail("exception", None, detail=f"the subject raised {error.summary}", ratio=0.0)
+            self._tally.hint(f"to accept it, add to known: {{kind: exception, where: scenario == '{scenario.name}'}}")
 
     def _steps(self, scenario: Scenario) -> None:
         bench = self._bench
         bench.begin(scenario, step=1)
+        control = self._control and scenario.name == "main"
         try:
             hyper = bench.hyper(scenario)
-            steps = Steps(bench, scenario, hyper, control=self._control and scenario.name != "mixed_dtypes")
+            steps = Steps(bench, scenario, hyper, control=control)
         except StageError as error:
             if not scenario.refusable or error.who != "subject":
                 raise
@@ -75,7 +78,7 @@ class OptimizerCheck:
         if scenario.closure and not resolve.parameters(steps.run.optimizers[0].step):
             return self._tally.left_out("a closure was not checked, since step takes none")
         steps.all()
-        self._control = steps.control or (self._control and scenario.name == "mixed_dtypes")
+        self._control = steps.control if control else self._control
         if isinstance(steps.reference, RuleReference):
             self._state_names |= steps.reference.state_names
             read = {"foreach", "fused", *map(hyper.key, bench.wanted or ())}

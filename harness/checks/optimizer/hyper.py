@@ -95,13 +95,20 @@ class Hyper:
         self._declared = self._declared_defaults(probes)
         per_group = getattr(probes[-1], "defaults", {})
         self._require_known_keys([*per_group, *self.given(None), *map(self.key, wanted or ())])
-        adjustable = [name for name in AMPLIFIED if (wanted is None or name in wanted) and name not in self._options]
+        # Each hyper-parameter that we may change, by its usual name, which the rule or else the subject may have.
+        usual = {
+            name if name in AMPLIFIED else self.key(name): name for name in (AMPLIFIED if wanted is None else wanted)
+        }
+        self.rule_lr = usual.get("lr")
+        self.lr = self.key(self.rule_lr) if self.rule_lr and self.key(self.rule_lr) in per_group else None
+        keys = {name: self.key(usual[name]) for name in AMPLIFIED if name in usual and usual[name] not in self._options}
         if scenario.amplified:
-            self._amplify(adjustable)
+            self._amplify(keys)
         if scenario.varied_group is not None:
             outer = [name for probe in probes for name in vars(probe)]
-            names_of_groups = [n for n in adjustable if self.key(n) in per_group and self.key(n) not in outer]
-            self._vary(scenario.varied_group, names_of_groups)
+            self._vary(
+                scenario.varied_group, {n: key for n, key in keys.items() if key in per_group and key not in outer}
+            )
 
     def key(self, name: str) -> str:
         """The subject's name for one of the rule's hyper-parameters."""
@@ -111,8 +118,10 @@ class Hyper:
         return self._build(self._layers[0].with_args(self._variant), params)
 
     def twin(self, factory: Callable[..., Any], params: Sequence[Tensor]) -> list[Any]:
-        """The reference optimizer, which gets only the case's own arguments."""
-        return self._build(replace(self._layers[0], factory=factory), params)
+        """The reference optimizer, which gets only the case's own arguments. It runs as a plain loop, whose every step
+        the oracle can follow."""
+        plain = {name: False for name in ("foreach", "fused") if self._layers[0].args.get(name)}
+        return self._build(replace(self._layers[0], factory=factory).with_args(plain), params)
 
     def given(self, group: int | None) -> dict[str, Any]:
         """Everything that the case says about a group, or with None about all of them, by the subject's names."""
@@ -180,22 +189,22 @@ class Hyper:
         at = next(given, next(named, places[-1]))
         self._layers[at] = self._layers[at].with_args({name: value})
 
-    def _amplify(self, names: Sequence[str]) -> None:
-        for name in names:
+    def _amplify(self, keys: Mapping[str, str]) -> None:
+        for name, key in keys.items():
             value = 0.0 if name == "weight_decay" and not self._scenario.decays else AMPLIFIED[name]
-            if not _is_like((self.stated(0) | self._variant).get(self.key(name)), value):
+            if not _is_like((self.stated(0) | self._variant).get(key), value):
                 continue
             before = list(self._layers)
-            self._set(self.key(name), value)
+            self._set(key, value)
             try:
                 self._probe()
             except Exception:
                 # The subject fixes this value itself, or does not allow ours beside its other arguments.
                 self._layers = before
 
-    def _vary(self, group: int, names: Sequence[str]) -> None:
-        for name in names:
-            present = self.stated(group).get(self.key(name))
+    def _vary(self, group: int, keys: Mapping[str, str]) -> None:
+        for name, key in keys.items():
+            present = self.stated(group).get(key)
             # What is zero even when amplified is a feature that the subject has not set up.
             if name in _VARIED and _is_like(present, _VARIED[name]) and present:
-                self._groups[group][self.key(name)] = _VARIED[name]
+                self._groups[group][key] = _VARIED[name]

@@ -66,6 +66,7 @@ class RuleReference:
     def __init__(self, check: Check, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any]) -> None:
         self._check, self._scenario, self._rule = check, scenario, rule
         self._progress = [_Progress() for _ in scenario.parameters]
+        self._lr = (hyper.rule_lr,) if hyper.lr else None
         self._signature = resolve.parameters(rule)
         self._hyper = [hyper.for_rule(group, hyper_defaults(rule)) for group in range(len(scenario.groups))]
         if missing := [name for name, value in self._hyper[0].items() if value is inspect.Parameter.empty]:
@@ -83,10 +84,10 @@ class RuleReference:
         change = self._scenario.lr_change
         factor = LR_FACTOR if change is not None and step >= change else 1.0
         return {
-            f"hyper/{group}/{path}": torch.tensor(value * (factor if path == ("lr",) else 1), dtype=torch.float64)
+            f"hyper/{group}/{path}": torch.tensor(value * (factor if path == self._lr else 1), dtype=torch.float64)
             for group, values in enumerate(self._hyper)
             for path, value in leaves(values)
-            if isinstance(value, float) or (path == ("lr",) and isinstance(value, int))
+            if isinstance(value, float) or (path == self._lr and isinstance(value, int))
         }
 
     def expect(

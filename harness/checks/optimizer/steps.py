@@ -13,7 +13,6 @@ from ...backends.stepping import OptimizerRun, Snapshot
 from ...inputs.scenarios import Scenario
 from ...oracle.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
 from ...oracle.judge import Verdict
-from ...spec.errors import unknown
 from .. import compare
 from ..stages import StageError
 from .bench import Bench
@@ -90,8 +89,10 @@ class Steps:
         for name in expected.names_of(index):
             if name not in after:
                 compare.mark_outside(tally, name)
-                options = [other for other in after if other.startswith("state.")]
-                tally.fail("shape", name, detail=f"the subject has an {unknown('state', name, options)}")
+                options = ", ".join(other for other in after if other.startswith("state.")) or "no state"
+                tally.fail(
+                    "shape", name, detail=f"the reference has {name} after this step, and the subject has {options}"
+                )
                 tally.hint("if the subject has another name for it, write state: {rule's name: subject's name}")
                 return False
             other = {"on_cpu" if check.comparison == "device" else "control": beside.get(name)}

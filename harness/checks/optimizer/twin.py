@@ -21,7 +21,7 @@ from .hyper import Hyper
 
 class TwinReference:
     def __init__(self, check: Check, scenario: Scenario, hyper: Hyper) -> None:
-        self._check, self._scenario, self._lr = check, scenario, hyper.key("lr")
+        self._check, self._scenario, self._lr = check, scenario, hyper.lr
         self._build = functools.partial(hyper.twin, resolve.target(check.reference, folder(check.case)))
         self._latest: tuple[list[Any], list[Tensor]] | None = None
         # These hyper-parameters are plain numbers, so the error of `1 - beta` in fp32 must be allowed for by hand.
