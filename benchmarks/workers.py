@@ -1,4 +1,7 @@
-"""How much two workers gain over one process on the shipped registry. Run: python benchmarks/workers.py"""
+"""How much two workers gain over one process on the shipped registry.
+
+Run: python benchmarks/workers.py [options of harness run]
+"""
 
 import subprocess
 import sys
@@ -9,7 +12,7 @@ import time
 def seconds(workers: int) -> float:
     with tempfile.TemporaryDirectory() as empty:
         start = time.perf_counter()
-        command = [sys.executable, "-m", "harness", "run", "-n", str(workers)]
+        command = [sys.executable, "-m", "harness", "run", "-n", str(workers), *sys.argv[1:]]
         subprocess.run(command, cwd=empty, check=True, capture_output=True)
         return time.perf_counter() - start
 

@@ -64,6 +64,11 @@ adamw_torchao_stochastic:
   reference: adamw
   args: {bf16_stochastic_round: true}
   rounding: stochastic
+  known:
+    - device: lazy
+      kind: exception
+      where: scenario == 'ranks'
+      reason: its rounding reads a float's bits, which lazy tensors of rank 0 do not allow
   dtypes: bf16
   steps: 20
   tags: third_party

@@ -15,6 +15,13 @@ weight_norm:
       kind: nonfinite
       values: [tiny, wide]
       reason: g / n and g / n**2 overflow fp16 where the norm n is small (see docs/findings.md)
+    - dtype: fp16
+      variant: plain
+      output: grad
+      kind: nonfinite
+      values: large
+      where: K > 4099
+      reason: the backward's sum over a long slice overflows fp16 (see docs/findings.md)
   examples:
     - inputs: {v: [[3, 4]], g: [[2]]}
       args: {dim: 0}
@@ -33,6 +40,11 @@ weight_norm_unfused:
   variants:
     torch: {op: weight_norm.py:builtin}
     plain: {op: weight_norm.py:plain}
+  known:
+    - dtype: fp16
+      values: large
+      where: K > 4099
+      reason: the norm of a long slice overflows fp16, and the result is zero (see docs/findings.md)
 
 weight_norm_interface:
   description: The fused kernel itself, with the fp32 norms that it keeps for the backward.

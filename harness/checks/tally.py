@@ -119,7 +119,8 @@ class Tally:
 
     def hint(self, text: str) -> None:
         """A note that is shown only if the check fails."""
-        self._hints[text] = None
+        if text:
+            self._hints[text] = None
 
     def is_own_reference(self) -> None:
         check = self.check

@@ -62,6 +62,7 @@ class OptimizerCheck:
                 raise
             # The other scenarios may still have something to tell.
             self._tally.fail("exception", None, detail=f"the subject raised {error.summary}", ratio=0.0)
+            self._tally.hint(error.trace)
             self._tally.hint(f"to accept it, add to known: {{kind: exception, where: scenario == '{scenario.name}'}}")
 
     def _steps(self, scenario: Scenario) -> None:
