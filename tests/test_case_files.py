@@ -225,3 +225,8 @@ def test_a_case_from_python_is_validated_and_immutable():
         harness.Case(name="c", op=abs, input={"x": [3]})
     with pytest.raises(ValueError, match="frozen"):
         harness.Case(name="c", op=abs, inputs={"x": [3]}).backward = False
+
+
+def test_a_known_condition_may_use_a_size_of_only_some_rows(read):
+    (case,) = read("c: {op: torch.abs, inputs: {x: $x}, sweep: [{x: [N]}, {x: [K]}], known: {reason: r, where: K > 7}}")
+    assert case.known[0].where == ("K > 7",)

@@ -1,5 +1,6 @@
 """Mistakes that show only when a case's keys are read together."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> l
         (_reference(case), (*SUBJECT_KEYS, "variants")),
         (_input_names(case), ("inputs", "examples", *SUBJECT_KEYS)),
         (_known_variants(case), ("variants",)),
+        (_known_conditions(case), ("inputs", "sweep", "params", *SUBJECT_KEYS)),
         (_examples(case), ("inputs", *SUBJECT_KEYS)),
         (_sizes(case, max_memory), ("inputs", "sweep", "params", "where")),
     ]
@@ -276,13 +278,20 @@ def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
             yield from attempt((*path, *subpath), substitute, item, names)
     for index, condition in enumerate(case.where):
         yield from attempt(("where", index), grid.holds, [condition], names)
-    known_names = [*names, *(OPTIMIZER_NAMES if subject_key(case) == "optimizer" else ())]
-    if isinstance(case.sweep, list):
-        known_names += itertools.chain.from_iterable(case.sweep[:100])
-    for index, entry in enumerate(case.known):
-        for name in itertools.chain.from_iterable(map(names_in, entry.where)):
-            if name not in known_names:
-                yield Problem(unknown("name", name, dict.fromkeys(known_names)), ("known", index, "where"))
+
+
+def _known_conditions(case: Case) -> Iterator[Problem]:
+    """A condition may use a name that only some rows of the sweep have."""
+    missing = [(at, name) for at, entry in enumerate(case.known) for text in entry.where for name in names_in(text)]
+    seen = dict.fromkeys(OPTIMIZER_NAMES if subject_key(case) == "optimizer" else ())
+    for row in itertools.islice(grid.rows(case), MAX_CHECKS):
+        if not (missing := [(at, name) for at, name in missing if name not in seen]):
+            return
+        with contextlib.suppress(ExpressionError):
+            seen |= dict.fromkeys([*row, *grid.free_names(case, row)])
+    yield from (
+        Problem(unknown("name", name, seen), ("known", at, "where")) for at, name in missing if name not in seen
+    )
 
 
 def _check_range(bounds: Any, names: dict[str, Any]) -> None:
