@@ -1,4 +1,4 @@
-adam_precision_modes:
+harness_adam_fp32_moments:
   description: harness.optim.Adam in the modes that keep fp32 moments.
   optimizer: harness.optim.Adam
   reference: &fairscale {rule: adam, eps_on: uncorrected, decay: step_size}
@@ -8,7 +8,7 @@ adam_precision_modes:
     mixed: {precision: mixed}
     memory_efficient: {precision: memory_efficient}
 
-adam_full_precision:
+harness_adam_full:
   optimizer: harness.optim.Adam
   reference: *fairscale
   args: {precision: full}
@@ -21,7 +21,7 @@ adam_full_precision:
     - {inputs: {param: [1], grad: [1]}, args: {betas: [1, 0]}, raises: ValueError}
     - {inputs: {param: [1], grad: [1]}, args: {precision: pure_fp16}, raises: AssertionError}
 
-adam_pure_half:
+harness_adam_pure_half:
   description: harness.optim.Adam with 16-bit moments, stored times a scale that backs off when they overflow.
   optimizer: harness.optim.Adam
   reference: *fairscale

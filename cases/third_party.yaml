@@ -1,6 +1,6 @@
 # `make third-party` installs these libraries. Without them, the cases are skipped.
 
-lars_lightly:
+lightly_lars:
   requires: lightly.utils.lars
   optimizer: lightly.utils.lars:LARS
   reference: {rule: lars, always_adapt: false, zero_grad: no_decay}
@@ -10,7 +10,7 @@ lars_lightly:
   steps: 3
   tags: third_party
 
-lars_pytorch_optimizer:
+pytorch_optimizer_lars:
   requires: pytorch_optimizer
   optimizer: pytorch_optimizer:LARS
   reference: {rule: lars, eps: 0, adapt_vectors: false, zero_grad: ratio, first_buffer: dampened}
@@ -21,7 +21,7 @@ lars_pytorch_optimizer:
   steps: 3
   tags: third_party
 
-lamb_pytorch_optimizer:
+pytorch_optimizer_lamb:
   requires: pytorch_optimizer
   optimizer: pytorch_optimizer:Lamb
   reference:
@@ -39,7 +39,7 @@ lamb_pytorch_optimizer:
   steps: 3
   tags: third_party
 
-lion_pytorch_optimizer:
+pytorch_optimizer_lion:
   requires: pytorch_optimizer
   optimizer: pytorch_optimizer:Lion
   reference: lion
@@ -47,7 +47,7 @@ lion_pytorch_optimizer:
   steps: 3
   tags: third_party
 
-adamw_optimi_kahan:
+optimi_adamw_kahan:
   requires: optimi
   optimizer: optimi:AdamW
   reference: third_party.py:debiased_adamw
@@ -58,7 +58,7 @@ adamw_optimi_kahan:
   steps: 20
   tags: third_party
 
-adamw_torchao_stochastic:
+torchao_adamw_stochastic:
   requires: torchao.optim
   optimizer: third_party.py:torchao_adamw
   reference: adamw

@@ -265,3 +265,22 @@ def test_drift_tells_the_dtypes_limit_from_a_fault():
     assert high.drift.state_error["exp_avg_sq"] < 1e-3
     assert markdown.render(Run(results=[low, high])).count("the dtype's limit") == 1
     assert check(torch.optim.Adam, dtype="fp16", params=[[4099]]).drift.first_nonfinite_step == 1
+
+
+@pytest.mark.parametrize("lr_twice", [False, True])
+def test_a_group_may_be_exempt_from_lars(lr_twice):
+    keys = {"wraps": {"optimizer": torch.optim.SGD, "args": {"lr": 0.5, "weight_decay": 0.1}}}
+    keys["params"] = [{"params": [[5, 17]]}, {"params": [[33]], "lars_adaptation": False}]
+    assert check(harness.optim.LARS, "lars", args={"lr_twice": lr_twice}, **keys).status == "passed"
+    other = {"rule": "lars", "lr_twice": not lr_twice}
+    assert check(harness.optim.LARS, other, args={"lr_twice": lr_twice}, **keys).status == "failed"
+
+
+def test_a_trust_ratio_that_needs_weight_decay_is_found():
+    class OnlyWithDecay(harness.optim.LARS):
+        def step(self, closure=None):
+            has_decay = self.param_groups[0]["weight_decay"] > 0
+            return super().step(closure) if has_decay else self.optimizer.step(closure)
+
+    wraps = {"optimizer": torch.optim.SGD, "args": {"lr": 0.1, "weight_decay": 1e-4}}
+    assert scenarios(check(OnlyWithDecay, "lars", wraps=wraps)) == {"no_decay"}
