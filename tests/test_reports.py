@@ -95,3 +95,9 @@ def test_a_failed_write_leaves_the_old_report_whole(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         files.write_reports(Run(), tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == before
+
+
+def test_an_output_that_cancels_needs_atol_and_not_a_huge_rtol():
+    cancelled = output(harness.check(lambda v: v * (3 / v.abs()), randn(130)), "grad.v")
+    assert cancelled.rtol == 0
+    assert 0 < cancelled.atol < 1e-3

@@ -112,7 +112,8 @@ class _Trial:
             verified = ((allowed < np.abs(self.r)) | (allowed == 0)) & judged | self.must_be_nan
 
         worst = float(ratio.max(initial=0.0))
-        distances = measures.distances(self.y, self.target, self.fmt, judged)
+        bound = self.expected.bound(self.name, list(ratios)[-1])
+        distances = measures.distances(self.y, self.target, self.fmt, judged, bound)
         result = Verdict(dtype_name(self.dtype), grade, worst, level, allowed, verified, distances)
         if worst > 1:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)

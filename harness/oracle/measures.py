@@ -24,10 +24,13 @@ class Distances:
     atol: float = 0.0
 
 
-def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True) -> Distances:
+def distances(
+    y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True, bound: Array | None = None
+) -> Distances:
     """The largest errors over the judged elements within range, and a pair `rtol`, `atol` that covers them.
 
-    `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones.
+    `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones,
+    and those that are all but lost in their `bound`, as a sum that cancels is.
     """
     if np.array_equal(y, r):
         return Distances()
@@ -35,13 +38,14 @@ def distances(y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True
     if not usable.all():
         if fmt and (judged & ~np.isfinite(y) & (np.abs(r) <= fmt.max / 2)).any():
             return Distances(*[math.inf] * 5)
-        y, r = y[usable], r[usable]
+        y, r, bound = y[usable], r[usable], None if bound is None else bound[usable]
     if not y.size:
         return Distances()
     error, size = np.abs(y - r), np.abs(r)
     # Relative error has no meaning below the format's normal range.
     relative = np.where(size >= (fmt.tiny if fmt else 1), error / size, 0.0)
-    rtol = float(np.where(size >= min(rms(r), size.max()), relative, 0.0).max())
+    is_large = size >= min(rms(r), size.max())
+    rtol = float(np.where(is_large if bound is None else is_large & (size > 10 * bound), relative, 0.0).max())
     ulps = error / fmt.ulp(r) if fmt else error
     atol = float((error - rtol * (1 + 1e-9) * size).max())
     return Distances(float(error.max()), float(relative.max()), float(ulps.max()), rtol, max(atol, 0.0))
