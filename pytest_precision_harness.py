@@ -3,6 +3,7 @@
 pytest loads this in every project, so it only declares options. The package itself loads once cases are configured.
 """
 
+import argparse
 import importlib
 import importlib.util
 import os
@@ -21,6 +22,8 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--harness-cases", action="append", metavar="PATH", help="case file or folder, in place of harness_cases")
     add("--harness-dtype", action="append", metavar="DTYPE", help="check only these dtypes")
     add("--harness-device", action="append", metavar="DEVICE", help="replaces each case's devices")
+    add("--harness-backend", action="append", metavar="BACKEND", help="run the subjects this way, such as compile")
+    add("--harness-shard", metavar="I/N", help="run only the I-th of N parts of the checks")
     add("--harness-require", action="append", metavar="DEVICE", help="fail unless a check is judged on this device")
     add("--harness-depth", metavar="DEPTH", help="quick, standard (the default) or full")
     add("--harness-seed", type=int, metavar="N", help="seed of the inputs (default 0)")
@@ -30,6 +33,9 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--harness-no-isolate", action="store_true", help="run checks in the worker itself, as for a debugger")
     add("--harness-max-memory", metavar="SIZE", help="limit for a pinned sample (default 4GiB)")
     add("--harness-out", metavar="DIR", help="folder for the reports (default reports/latest)")
+    # How `harness record` and `harness verify` reach the workers.
+    add("--harness-tapes-to", help=argparse.SUPPRESS)
+    add("--harness-tapes-from", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config: "pytest.Config") -> None:

@@ -23,6 +23,7 @@ def run(
     *,
     dtype: object = None,
     device: object = None,
+    backend: object = None,
     depth: str = "standard",
     seed: int = 0,
     strict: bool = False,
@@ -34,12 +35,13 @@ def run(
 ) -> list[Result]:
     """Runs every check of a `Case`, a case file, a folder of them, or a list of these, one after another.
 
-    The keywords are the options of `harness run`; `dtype` and `device` take one value or a list. Reports are written
-    only if `out` names a folder. A bad case or option raises `CaseError`; a failing check does not raise.
+    The keywords are the options of `harness run`; `dtype`, `device` and `backend` take one value or a list. Reports
+    are written only if `out` names a folder. A bad case or option raises `CaseError`; a failing check does not.
     """
     options = parse_options(
         dtype=dtype,
         device=device,
+        backend=backend,
         depth=depth,
         seed=seed,
         strict=strict,

@@ -11,7 +11,8 @@ OK, FAILED, BAD_INPUT, NOT_JUDGED, INTERRUPTED = 0, 1, 2, 3, 130
 def mark_stale(results: Sequence[Result], strict: bool) -> list[Result]:
     """An entry is stale if samples in its scope ran, and no check of the run had a failure that it accepts."""
     # A check that stopped early may not have reached the samples that fail.
-    alive = {(r.case, use.entry) for r in results for use in r.known if use.matched or r.status == "error"}
+    stopped = {result.case for result in results if result.status == "error"}
+    alive = {(r.case, use.entry) for r in results for use in r.known if use.matched or r.case in stopped}
     marked = []
     for result in results:
         uses = [use.model_copy(update={"stale": (result.case, use.entry) not in alive}) for use in result.known]
@@ -42,7 +43,7 @@ def shortfalls(results: Sequence[Result], required: Sequence[str]) -> list[str]:
 
 
 def exit_code(results: Sequence[Result], required: Sequence[str]) -> int:
-    if any(result.kind == "case" for result in results):
+    if any(result.status == "error" and result.kind in ("case", "recording") for result in results):
         return BAD_INPUT
     if any(result.status in ("failed", "error") for result in results):
         return FAILED

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from .options import Options
+from .results import Environment, Result
 from .spec import vocabulary
 from .spec.case import Case, subject_key
 from .spec.parts import EVERY_DTYPE, Intermediates, Output, Tolerance, Variant
@@ -14,11 +16,21 @@ from .spec.parts import EVERY_DTYPE, Intermediates, Output, Tolerance, Variant
 _UNNAMED = Variant()
 _DERIVED = Tolerance()
 _PLAIN_OUTPUT = Output()
+_TORCH_NAMES = ("torch.", "torch:", "F.", "nn.")
 
 
 def is_within(name: str, scope: str) -> bool:
     """Whether the output `name` is `scope` or a part of it, as `grad.x.0` is of `grad.x` and of `grad`."""
     return name == scope or name.startswith(f"{scope}.")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What stands in for a subject that ran elsewhere."""
+
+    tape: Path
+    environment: Environment
+    result: Result  # as it was judged there
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,9 @@ class Check:
     depth: str = "standard"
     seed: int = 0
     max_memory: int = Options.max_memory
+    run_backend: str | None = None  # the run's, in place of the case's
+    record_to: Path | None = None
+    recorded: Recorded | None = None
 
     @property
     def id(self) -> str:
@@ -74,11 +89,40 @@ class Check:
 
     @property
     def backend(self) -> str:
-        return self.overrides.backend or self.case.backend
+        return self.run_backend or self.overrides.backend or self.case.backend
+
+    @property
+    def traits(self) -> vocabulary.Backend:
+        return vocabulary.traits(self.backend)
+
+    @property
+    def runs_on(self) -> str:
+        """The device that this machine needs. Beside a recording, only the CPU runs."""
+        return self.device if self.recorded is None else "cpu"
+
+    @property
+    def runs_with(self) -> str:
+        """The backend that this machine needs. Beside a recording, the CPU runs its usual kernels."""
+        return "eager" if self.recorded is not None and self.traits.instruction_set else self.backend
+
+    @property
+    def reference_backend(self) -> str:
+        """References are torch code, except for another framework's subject that is its own."""
+        backend = self.backend if self.reference == self.subject else self.case.backend
+        return backend if self.case.reference is None and vocabulary.traits(backend).framework else "eager"
 
     @property
     def intermediates(self) -> Intermediates:
-        return self.overrides.intermediates or self.case.intermediates
+        stated = self.overrides.intermediates or self.case.intermediates
+        if self.backend != "autocast":
+            return stated
+        # To round between ops is what autocast is for, and every gradient passes through the 16-bit dtype.
+        return Intermediates(forward=stated.forward if "forward" in stated.model_fields_set else "low", backward="low")
+
+    def shortcuts(self, *, backward: bool = False) -> dict[str, bool]:
+        """Which of a GPU's shortcuts the promise admits. A gradient is never more exact than the forward."""
+        forward = self.intermediates.forward
+        return {"tf32": self.tf32 if backward else forward == "tf32", "low": forward == "low"}
 
     @property
     def stochastic(self) -> bool:
@@ -119,16 +163,39 @@ def deferred(cases: Iterable[Case], options: Options) -> dict[str, str]:
 def plan(case: Case, options: Options) -> list[Check]:
     if is_deferred(case, options):
         return []
-    if case.dtypes is None:
-        dtypes = options.dtype or vocabulary.DEFAULT_DTYPES
-    else:
-        dtypes = tuple(dtype for dtype in dict.fromkeys(case.dtypes) if dtype in (options.dtype or case.dtypes))
-    devices = options.device or case.devices or (*vocabulary.DEFAULT_DEVICES, *options.require)
-    by_type = {vocabulary.device_type(device): device for device in devices}
-    return [
-        Check(case, variant, dtype, device, comparison, options.depth, options.seed, options.max_memory)
-        for variant in case.variants or [None]
-        for dtype in dtypes
-        for device in by_type.values()
-        for comparison in (("precision",) if device == "cpu" else vocabulary.COMPARISONS)
-    ]
+    checks = []
+    for variant in case.variants or [None]:
+        first = Check(case, variant, "fp32", "cpu", "precision", options.depth, options.seed, options.max_memory)
+        for backend in _backends(first, options):
+            checks += [
+                replace(first, run_backend=backend, dtype=dtype, device=device, comparison=comparison)
+                for dtype in _dtypes(first, backend, options)
+                for device in _devices(case, backend, options)
+                for comparison in (("precision",) if device == "cpu" else vocabulary.COMPARISONS)
+            ]
+    return checks
+
+
+def _backends(check: Check, options: Options) -> list[str]:
+    """The run's backends that fit the subject: torch code is not given another framework's arrays, nor the reverse."""
+    if not options.backend:
+        return [check.backend]
+    if check.traits.framework:
+        return [check.backend] if check.backend in options.backend else []
+    is_stated = check.overrides.backend is not None or "backend" in check.case.model_fields_set
+    is_torch = is_stated or check.kind != "op" or str(check.subject).startswith(_TORCH_NAMES)
+    return [name for name in options.backend if not (is_torch and vocabulary.traits(name).framework)]
+
+
+def _dtypes(check: Check, backend: str, options: Options) -> list[str]:
+    stated = check.case.dtypes
+    if stated is not None:
+        return [dtype for dtype in dict.fromkeys(stated) if dtype in (options.dtype or stated)]
+    if options.dtype:
+        return [dtype for dtype in options.dtype if check.kind != "optimizer" or dtype not in vocabulary.FP8_DTYPES]
+    return [dtype for dtype in vocabulary.DEFAULT_DTYPES if backend != "autocast" or dtype != "fp32"]
+
+
+def _devices(case: Case, backend: str, options: Options) -> list[str]:
+    default = ("cpu",) if vocabulary.traits(backend).cpu_only else (*vocabulary.DEFAULT_DEVICES, *options.require)
+    return list({vocabulary.device_type(name): name for name in options.device or case.devices or default}.values())

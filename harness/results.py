@@ -70,6 +70,7 @@ class OutputSummary(Record):
     atol: float | None = None
     control: Control | None = None
     sides: Sides | None = None
+    nondeterminism: float | None = None  # the largest difference between two runs on one input, if there was any
 
 
 class Failure(Record):
@@ -129,6 +130,7 @@ class Result(Record):
     failures: list[Failure] = Field(default_factory=list)
     drift: Drift | None = None
     sizes: dict[str, list[int]] = Field(default_factory=dict)
+    flags: dict[str, Any] = Field(default_factory=dict)  # where they differed from the environment's
     notes: list[str] = Field(default_factory=list)
     known: list[KnownUse] = Field(default_factory=list)
     traceback: str = ""
@@ -151,13 +153,31 @@ class Environment(Record):
     depth: str = ""
 
     def merged(self, other: "Environment") -> "Environment":
-        """With what another check or worker saw. The seed and the depth are the run's own."""
+        """With what another check, worker or machine saw. The seed and the depth are the run's own."""
         if not other.torch:
             return self
-        joined = {
-            key: dict(sorted({**getattr(self, key), **getattr(other, key)}.items())) for key in ("devices", "flags")
-        }
-        return other.model_copy(update={**joined, "seed": self.seed, "depth": self.depth})
+        if not self.torch:
+            return other.model_copy(update={"seed": self.seed, "depth": self.depth})
+        texts = ("torch", "python", "harness", "platform", "cpu_capability")
+        update: dict[str, Any] = {key: _both(getattr(self, key), getattr(other, key)) for key in texts}
+        for key in ("devices", "flags"):
+            ours, theirs = getattr(self, key), getattr(other, key)
+            update[key] = {name: _both(value, theirs.get(name, value)) for name, value in (theirs | ours).items()}
+        update["devices"] = dict(sorted(update["devices"].items()))
+        return self.model_copy(update={**update, "threads": max(self.threads, other.threads)})
+
+
+def _both(first: Any, second: Any) -> Any:
+    """Values that differ are listed, in an order that does not depend on which came first."""
+    return first if first == second else "; ".join(sorted({*str(first).split("; "), *str(second).split("; ")} - {""}))
+
+
+class Shard(Record):
+    index: int  # from 1
+    count: int = Field(le=10**6)
+    plan: str  # a hash of the checks and cases of all the shards
+    strict: bool = False
+    positions: list[int] = Field(default_factory=list)  # of its results among those of all the shards
 
 
 class Run(Record):
@@ -165,7 +185,9 @@ class Run(Record):
 
     format: int = FORMAT
     complete: bool = True
-    shard: None = None
+    shard: Shard | None = None
+    missing_shards: list[str] = Field(default_factory=list)
     environment: Environment = Environment()
+    recorded: Environment | None = None  # where the subjects ran, if this run verified a recording
     deferred: dict[str, str] = Field(default_factory=dict)  # cases that wait for a deeper run, with its depth
     results: list[Result] = Field(default_factory=list)

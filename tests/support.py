@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import torch
@@ -56,16 +58,38 @@ def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHONPATH"))}
 
 
-def command(folder, *words):
+def command(folder, *words, **variables):
+    environment = clean_environment() | variables
     done = subprocess.run(
-        list(map(str, words)), cwd=folder, env=clean_environment(), capture_output=True, text=True, timeout=600
+        list(map(str, words)), cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )
     done.output = done.stdout + done.stderr
     return done
 
 
-def cli(folder, *args):
-    return command(folder, sys.executable, "-P", "-m", "harness", *args)
+def cli(folder, *args, **variables):
+    return command(folder, sys.executable, "-P", "-m", "harness", *args, **variables)
+
+
+def interrupted(folder, *args):
+    """The exit code after Ctrl-C in the second of two checks. The stuck process leaves its number in `pid`."""
+    stuck = "import os, time\ndef op(x):\n    open('pid.tmp', 'w').write(str(os.getpid()))\n"
+    stuck += "    os.rename('pid.tmp', 'pid')\n    time.sleep(600)"
+    cases = "a: {op: torch.abs, inputs: {x: [3]}}\nb: {op: k.py:op, inputs: {x: [3]}}"
+    write(folder, {"cases/k.py": stuck, "cases/c.yaml": cases})
+    with subprocess.Popen(
+        [sys.executable, "-m", "harness", *map(str, args), "--device", "cpu", "--dtype", "fp32"],
+        cwd=folder,
+        env=clean_environment(),
+        start_new_session=True,
+        # A shell that runs the tests in the background would otherwise pass on that it ignores this signal.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        deadline = time.monotonic() + 120
+        while not (folder / "pid").exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGINT)
+        return process.wait(120)
 
 
 def pytest_in(folder, *args):

@@ -1,14 +1,10 @@
 """The `harness` command, as a user runs it."""
 
-import os
 import shlex
-import signal
-import subprocess
 import sys
-import time
 
 import pytest
-from support import clean_environment, cli, command, statuses, stored, write
+from support import cli, command, interrupted, statuses, stored, write
 from typer.testing import CliRunner
 
 import harness
@@ -141,24 +137,7 @@ def test_new_writes_a_case_that_runs(project, subject):
 
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_an_interrupt_leaves_a_partial_report_and_no_child(tmp_path, workers):
-    stuck = "import os, time\ndef op(x):\n    open('pid.tmp', 'w').write(str(os.getpid()))\n"
-    stuck += "    os.rename('pid.tmp', 'pid')\n    time.sleep(600)"
-    cases = "a: {op: torch.abs, inputs: {x: [3]}}\nb: {op: k.py:op, inputs: {x: [3]}}"
-    write(tmp_path, {"cases/k.py": stuck, "cases/c.yaml": cases})
-    words = [sys.executable, "-m", "harness", "run", "--device", "cpu", "--dtype", "fp32", "-n", workers]
-    with subprocess.Popen(
-        words,
-        cwd=tmp_path,
-        env=clean_environment(),
-        start_new_session=True,
-        # A shell that runs the tests in the background would otherwise pass on that it ignores this signal.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        deadline = time.monotonic() + 120
-        while not (tmp_path / "pid").exists() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(120) == 130
+    assert interrupted(tmp_path, "run", "-n", workers) == 130
     assert stored(tmp_path)["complete"] is False
     assert workers == "2" or statuses(tmp_path) == {"a[fp32-cpu]": "passed"}
     state = command(tmp_path, "ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text()).stdout

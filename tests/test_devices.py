@@ -75,6 +75,7 @@ def test_optimizers_are_compared_step_by_step():
 
 
 def test_check_runs_where_the_tensors_are_and_lazy_is_never_called_a_gpu():
+    assert devices.problem("lazy") is None
     label = devices.describe("lazy")
     assert "CPU" in label
     assert "gpu" not in label.lower()

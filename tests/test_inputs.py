@@ -50,7 +50,8 @@ def test_limits_conditions_and_arithmetic_shape_the_sizes():
 
 def test_each_input_takes_each_layout_alone():
     calls = received({"x": [2, 3, 4, 5], "y": [6]}, values="normal")
-    assert [(x.stride(), x.storage_offset(), y.stride(), y.storage_offset()) for x, y in calls] == [
+    # Each runs twice, and a view with gaps lies behind 256 canaries.
+    assert [(x.stride(), x.storage_offset() % 256, y.stride(), y.storage_offset() % 256) for x, y in calls[::2]] == [
         ((60, 20, 5, 1), 0, (1,), 0),
         ((60, 20, 1, 4), 0, (1,), 0),
         ((120, 40, 10, 2), 0, (1,), 0),

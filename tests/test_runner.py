@@ -21,6 +21,9 @@ KERNELS = """
             os.kill(os.getpid(), signal.SIGSEGV)
         return x * 3
 
+    def out_of_memory(x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def exits(x):
         os._exit(0)
 
@@ -36,6 +39,7 @@ CASES = """
       inputs: {x: [N]}
       variants:
         segfault: {op: kernels.py:segfault}
+        killed: {op: kernels.py:out_of_memory}
         exits: {op: kernels.py:exits}
         hangs: {op: kernels.py:hangs}
         control: {op: kernels.py:crashes_in_fp32}
@@ -45,7 +49,9 @@ CASES = """
 
 def test_the_child_is_replaced_and_the_cause_is_named(tmp_path, capsys):
     write(tmp_path, {"kernels.py": KERNELS, "c.yaml": CASES})
-    segfault, exits, hangs, control, fine = harness.run(tmp_path, dtype="bf16", device="cpu", depth="quick", timeout=8)
+    results = harness.run(tmp_path, dtype="bf16", device="cpu", depth="quick", timeout=8)
+    segfault, killed, exits, hangs, control, fine = results
+    assert killed.reason == "the subject crashed (SIGKILL, perhaps for lack of memory) (on N=7, normal, contiguous)"
     assert (segfault.status, segfault.kind) == ("error", "crash")
     assert segfault.reason == "the subject crashed (SIGSEGV) (on N=130, normal, contiguous)"
     assert "in segfault" in segfault.traceback

@@ -7,38 +7,49 @@ from torch import Tensor
 
 from ..inputs.layouts import Layout
 
-# What lies between a strided input's elements. It is finite, so that reading it gives a wrong number and not NaN.
+# What lies around an input's elements. It is finite, so that reading it gives a wrong number and not NaN.
 _CANARY = 77.0
+# In elements: a whole vector or warp, and a multiple of any alignment that kernels ask for.
+_MARGIN = 256
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().reshape(-1).view(_SAME_SIZE[tensor.element_size()])
+def bits(tensor: Tensor) -> Tensor:
+    """The elements of a tensor on any device, in row-major order, as integers on the CPU."""
+    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    return flat.view(_SAME_SIZE[flat.element_size()])
 
 
 def to_cpu(tensor: Tensor) -> Tensor:
-    """A copy that later writes cannot change. Leaving an accelerator waits for its kernels."""
+    """A copy that later writes cannot change."""
     return tensor.detach().to("cpu", copy=True)
 
 
 class Placed:
+    """Canaries follow every input. They also precede and fill a view that has gaps, whose offset is not zero then."""
+
     def __init__(self, values: Tensor, layout: Layout | None, device: str) -> None:
-        self._positions: Tensor | None = None
-        self._values = self._original = values
-        if layout is not None:
-            size = math.prod(layout.buffer)
-            self._positions = layout.view(torch.arange(size).view(layout.buffer)).reshape(-1)
-            # Between integers lies a valid one, so that a kernel that ignores strides does not index out of range.
-            filler = _CANARY if values.is_floating_point() else values.reshape(-1)[0].item()
-            flat = torch.full((size,), filler, dtype=values.dtype)
-            flat[self._positions] = values.reshape(-1)
-            self._original = flat.view(layout.buffer)
-        self._buffer = self._original.clone(memory_format=torch.contiguous_format).to(device)
-        self.tensor = (self._buffer if layout is None else layout.view(self._buffer)).detach()
+        self._values = values
+        shape = values.shape if layout is None else layout.buffer
+        size = math.prod(shape)
+        start = _MARGIN if size > values.numel() else 0
+
+        def view(memory: Tensor) -> Tensor:
+            buffer = memory[start : start + size].view(shape)
+            return buffer if layout is None else layout.view(buffer)
+
+        # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
+        filler = _CANARY if values.is_floating_point() or not size else values.reshape(-1)[0].item()
+        self._original = torch.full((start + size + _MARGIN,), filler, dtype=values.dtype)
+        self._positions = slice(size) if layout is None else view(torch.arange(len(self._original))).reshape(-1)
+        bits(self._original)[self._positions] = bits(values)
+        self._memory = self._original.to(device, copy=True)
+        self.tensor = view(self._memory).detach()
 
     def refilled(self, other: "Placed") -> "Placed":
         """This memory, with the contents of `other`, which has the same layout."""
-        self._buffer.copy_(other._buffer)
+        self._memory.copy_(other._memory)
         self._values, self._original = other._values, other._original
         return self
 
@@ -52,9 +63,9 @@ class Placed:
 
     def written(self) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around them did."""
-        changed = _bits(self._buffer) != _bits(self._original)
-        if not changed.any() or self._positions is None:
-            return bool(changed.any()), False
+        changed = bits(self._memory) != bits(self._original)
+        if not changed.any():
+            return False, False
         inside = bool(changed[self._positions].any())
         changed[self._positions] = False
         return inside, bool(changed.any())

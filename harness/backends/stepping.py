@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import resolve
 from ..inputs import layouts
 from ..inputs.scenarios import Scenario
-from .devices import seed_global_generators
 from .placed import Placed, to_cpu
+from .poison import guarded
+from .settings import seed_global_generators
 
 # A parameter's tensors: "param", each state tensor as "state.<name>", and "scale" if the state is stored scaled.
 Snapshot = dict[str, Tensor]
@@ -39,7 +41,10 @@ def change_lr(optimizer: Any, name: str | None) -> None:
 
 
 class OptimizerRun:
-    """`lr` is the subject's name for its learning rate, and `scale` the attribute by which its state is multiplied."""
+    """`lr` is the subject's name for its learning rate, and `scale` the attribute by which its state is multiplied.
+
+    Its methods take and return plain data, so that a recording can stand in for it.
+    """
 
     def __init__(
         self,
@@ -55,7 +60,8 @@ class OptimizerRun:
         self._placed = [self._place(parameter.values, parameter.layout) for parameter in scenario.parameters]
         self._grads: list[Placed | None] = [None] * len(self._placed)
         self.params = [placed.tensor.requires_grad_() for placed in self._placed]
-        self.optimizers = build(self.params)
+        with guarded(device):
+            self.optimizers = build(self.params)
 
     def _place(self, values: Tensor, layout: str) -> Placed:
         return Placed(
@@ -79,9 +85,6 @@ class OptimizerRun:
         seed_global_generators(step, self._device)
         for param, grad in zip(self.params, tensors, strict=True):
             param.grad = None if self._scenario.closure else grad
-        if not self._scenario.closure:
-            self.optimizers[0].step()
-            return
 
         def closure() -> Tensor:
             for param in self.params:
@@ -91,7 +94,20 @@ class OptimizerRun:
             loss.backward()
             return loss
 
-        self.optimizers[0].step(closure)
+        with guarded(self._device):
+            self.optimizers[0].step(*[closure] * self._scenario.closure)
+
+    def takes_closure(self) -> bool:
+        return bool(resolve.parameters(self.optimizers[0].step))
+
+    def attributes(self, names: Sequence[str]) -> dict[str, Any]:
+        """Those of the names that the optimizer itself has, with their values."""
+        found = {name: getattr(self.optimizers[0], name) for name in names if hasattr(self.optimizers[0], name)}
+        return {name: value.tolist() if isinstance(value, Tensor) else value for name, value in found.items()}
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            setattr(self.optimizers[0], name, value)
 
     def _tensors(self, param: Tensor) -> Snapshot:
         states = reversed(states_of(self.optimizers, param))
@@ -114,8 +130,11 @@ class OptimizerRun:
                 if name in snapshot and snapshot[name].shape == tensor.shape:
                     tensor.copy_(snapshot[name])
 
-    def damage(self, index: int, may_change_grad: bool) -> Iterator[tuple[str, str, str]]:
+    def damage(self, index: int, may_change_grad: bool) -> list[tuple[str, str, str]]:
         """The kind, the tensor and a description of each write to one parameter that the case does not allow."""
+        return list(self._damage(index, may_change_grad))
+
+    def _damage(self, index: int, may_change_grad: bool) -> Iterator[tuple[str, str, str]]:
         if self._placed[index].written()[1]:
             yield "overwrite", "param", "memory outside the parameter's view was overwritten"
         if (placed := self._grads[index]) is None:

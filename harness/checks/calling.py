@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import resolve
 from ..backends.outputs import named_outputs
+from ..backends.ways.eager import Eager
 from ..inputs.sample import Sample
 from ..oracle.formats import torch_dtype
 from ..plan import Check
@@ -60,6 +61,7 @@ class Caller:
         is_torchs = str(getattr(self._target, "__module__", "")).partition(".")[0] == "torch"
         is_formula = is_reference and not (self._builds or is_own or is_torchs)
         self._takes_dtype = is_formula and "dtype" in resolve.parameters(self._target)
+        self.is_module = self._builds or isinstance(self._target, torch.nn.Module)
         self._built: tuple[Mapping[str, Any], torch.nn.Module] | None = None
 
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
@@ -78,7 +80,7 @@ class Caller:
             self._built = names, module.train(self._case.train)
         return self._built[1]
 
-    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Eager) -> dict[str, Tensor]:
         inputs = {
             name: tensors[slot] if isinstance(slot, str) else [tensors[key] for key in slot]
             for name, slot in sample.slots.items()
@@ -92,9 +94,9 @@ class Caller:
         state = {name: tensors[name] for name in sample.state}
         if (module := self.module(sample.names)) is not None:
             self._require_same_state(module, state)
-            returned = torch.func.functional_call(module, state, tuple(args), kwargs)
+            returned = backend.call(torch.func.functional_call, (module, state, tuple(args), kwargs), {})
         else:
-            returned = self._target(*args, **{**self._state_arguments(sample, state), **kwargs})
+            returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         declared = [name for name in self._case.outputs if name not in self._case.mutates]
         return named_outputs(
             returned, declared, torch.float64 if self._is_reference else torch_dtype(self._check.dtype)

@@ -13,6 +13,7 @@ from ..oracle.formats import Format, Mask, dtype_name, flat_array, torch_dtype
 from ..oracle.judge import Verdict, judge
 from ..plan import is_within
 from ..spec.parts import Tolerance
+from . import hints
 from .tally import Tally
 
 _DERIVED = Tolerance()
@@ -39,6 +40,9 @@ def well_formed(tally: Tally, seen: Observed, want: Tensor, dtypes: Collection[t
         allowed = [torch_dtype(declared)]
     elif want.is_floating_point():
         allowed = list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(tally.check.dtype)]
+    elif tally.check.traits.framework and _is_integer(want) and _is_integer(got):
+        # Each framework has its own width for indices.
+        allowed = [got.dtype]
     else:
         allowed = [got.dtype if got.is_complex() and want.is_complex() else want.dtype]
     tally.summary(name)
@@ -54,6 +58,10 @@ def well_formed(tally: Tally, seen: Observed, want: Tensor, dtypes: Collection[t
         return True
     mark_outside(tally, name)
     return False
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
 def mark_outside(tally: Tally, name: str) -> None:
@@ -98,6 +106,8 @@ def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict
                 control_distance_ulp=apart.max_ulp,
             )
             control = "fails" if own.misses else "passes"
+    if verdict.misses:
+        hints.after_miss(tally, seen.name, seen.got)
     for miss in verdict.misses:
         kind = "example" if "example" in tally.where.coordinates and miss.kind == "accuracy" else miss.kind
         figures = {"index": miss.index, "got": miss.got, "want": miss.want, "allowed": miss.allowed}

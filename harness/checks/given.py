@@ -22,10 +22,9 @@ from ..spec.errors import CaseError, Problem
 from ..spec.fields import listed
 from ..spec.vocabulary import float_dtype
 from .calling import Verbatim
+from .context import Context
 from .execute import execute, execute_with
 from .op import OpCheck
-from .stages import Stages
-from .tally import Tally
 
 Values = dict[str, Tensor | list[Tensor]]
 
@@ -36,6 +35,7 @@ def check(
     reference: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     backward: bool = True,
+    backend: str = "eager",
     intermediates: str | Mapping[str, str] | None = None,
     tolerance: str | Mapping[str, Any] | None = None,
     outputs: Sequence[str] | Mapping[str, Any] | None = None,
@@ -61,6 +61,7 @@ def check(
         call=[label if label in values else Verbatim(given[label]) for label in labels] or None,
         args={key: Verbatim(value) for key, value in (args or {}).items() if key not in values},
         backward=backward,
+        backend=backend,
         mutates=[labels[item] if item in range(len(labels)) else str(item) for item in listed(mutates)],
         known=known,
         **{key: value for key, value in optional.items() if value is not None},
@@ -72,8 +73,8 @@ def check(
     tensors += op.parameters() if isinstance(op, torch.nn.Module) else ()
     planned = Check(case, None, _tested_dtype(case, tensors), _device(tensors), "precision", seed=seed)
 
-    def body(tally: Tally, stages: Stages) -> None:
-        op_check = OpCheck(planned, tally, stages)
+    def body(context: Context) -> None:
+        op_check = OpCheck(context)
         op_check.run_samples(_samples(planned, values, op_check.subject.module({})))
 
     return execute_with(planned, body)
@@ -152,6 +153,8 @@ def _tested_dtype(case: Case, tensors: Sequence[Tensor]) -> str:
     if any(tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
         raise CaseError([Problem("complex, sparse and meta tensors cannot be checked", (case.name,))])
     floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    # Beside 16-bit tensors, fp8 is for storage, and the arithmetic is theirs.
+    floats = [dtype for dtype in floats if dtype.itemsize == 2] or floats
     try:
         return float_dtype(dtype_name(max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)))
     except ValueError as error:

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from ..backends.devices import cpu_capability
 from ..plan import Check, is_within
-from ..results import Failure, KnownUse
+from ..results import Environment, Failure, KnownUse
 from ..spec import grid
 from ..spec.expressions import ExpressionError
 from ..spec.parts import Known
@@ -54,14 +54,23 @@ class KnownFailures:
 
 
 def _covers_check(entry: Known, check: Check) -> bool:
+    narrowings = [(entry.variant, check.variant), (entry.comparison, check.comparison)]
+    if not all(allowed is None or actual in allowed for allowed, actual in narrowings):
+        return False
+    here = Environment(torch=str(torch.__version__), cpu_capability=cpu_capability())
+    # A fault on either side of a comparison makes the two differ.
+    return _covers_side(entry, check.device, check.backend, check.recorded.environment if check.recorded else here) or (
+        check.comparison == "device" and _covers_side(entry, "cpu", check.runs_with, here)
+    )
+
+
+def _covers_side(entry: Known, device: str, backend: str, environment: Environment) -> bool:
     narrowings = [
-        (entry.variant, check.variant),
-        (entry.backend, check.backend),
-        (entry.comparison, check.comparison),
-        (entry.device and [device_type(device) for device in entry.device], device_type(check.device)),
-        (entry.cpu_capability, cpu_capability().lower()),
+        (entry.backend, backend),
+        (entry.device and [device_type(name) for name in entry.device], device_type(device)),
+        (entry.cpu_capability, environment.cpu_capability.lower()),
     ]
-    in_range = entry.torch is None or Version(str(torch.__version__)).base_version in SpecifierSet(entry.torch)
+    in_range = entry.torch is None or Version(environment.torch).base_version in SpecifierSet(entry.torch)
     return in_range and all(allowed is None or actual in allowed for allowed, actual in narrowings)
 
 

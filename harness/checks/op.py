@@ -1,6 +1,5 @@
 """The check of an op or a module: every sample through the subject and the reference, and each output judged."""
 
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,38 +9,41 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from ..backends.devices import is_missing_kernel
-from ..backends.eager import EagerRun
+from ..backends.op_run import OpRun
 from ..inputs import draw, layouts
 from ..inputs.sample import Sample
 from ..inputs.schedule import Schedule
 from ..oracle.formats import torch_dtype
 from ..oracle.judge import Verdict
-from ..plan import Check, is_within
-from ..spec import grid
-from . import compare, examples
-from .calling import Caller
+from ..plan import is_within
+from ..spec import grid, vocabulary
+from . import compare, examples, hints, repeats
+from .context import Context
 from .indices import judge_indices
-from .op_reference import OpExpectation, work_at
-from .stages import StageError, Stages
-from .tally import Tally
+from .op_reference import OpExpectation, OpReference, work_at
+from .op_subject import OpSubject
+from .stages import StageError
 
 # How autograd and torch refuse a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = re.compile(r"leaf Variable that requires grad is being used in an in-place")
 
 
 class OpCheck:
-    def __init__(self, check: Check, tally: Tally, stages: Stages, *, control: bool = True) -> None:
-        self._check, self._tally, self._stages = check, tally, stages
-        self._dtype = torch_dtype(check.dtype)
-        self._control = control and check.comparison == "precision" and self._dtype.itemsize == 2
-        with stages.running("subject"):
-            self.subject = Caller(check, is_reference=False)
-        with stages.running("reference"):
-            self._reference = Caller(check, is_reference=True)
+    def __init__(self, context: Context) -> None:
+        check, self._tally, self._stages = context.check, context.tally, context.stages
+        self._check, self._dtype, self._control = check, torch_dtype(check.dtype), context.control
+        self.subject = OpSubject(context)
+        with self._stages.running("subject"):
+            self.subject.load()
+        with self._stages.running("reference"):
+            self._reference = OpReference(check)
         self._latest: tuple[Any, OpExpectation] | None = None
+        self._repeated: list[Mapping[str, Any]] = []
+        self._has_autodiff = all(vocabulary.traits(name).gradients for name in (check.backend, check.reference_backend))
+        if check.case.backward and not self._has_autodiff:
+            self._tally.note("NumPy has no autodiff, so no gradient was checked")
         if check.case.reference is None and check.subject == check.reference and not check.overrides.args:
-            tally.is_own_reference()
+            self._tally.is_own_reference()
 
     def run(self) -> None:
         """The case's own samples, then its examples."""
@@ -70,7 +72,7 @@ class OpCheck:
     def _work_at(self, point: grid.Point) -> tuple[int, bool]:
         self._stages.at({"sizes": point.names})
         with self._stages.running("reference" if self._check.case.reference else "subject"):
-            return work_at(self._check, self._reference, self.subject, point)
+            return work_at(self._check, self._reference, self.subject.module, point)
 
     def _begin(self, sample: Sample) -> None:
         self._stages.at(sample.where.coordinates)
@@ -81,26 +83,13 @@ class OpCheck:
         tally = self._tally
         self._begin(sample)
         try:
-            self._sample(replace(sample, gradients=()) if sample.special else sample)
+            self._sample(replace(sample, gradients=()) if sample.special or not self._has_autodiff else sample)
         except StageError as error:
             if error.who == "subject" and _WRITE_TO_INPUT.search(str(error.cause)):
                 tally.fail("mutation", None, detail="the op writes to an input that is not listed in mutates")
             elif not tally.accepts(error):
-                self._explain(error, sample)
+                hints.after_exception(tally, error, sample)
                 raise
-
-    def _explain(self, error: StageError, sample: Sample) -> None:
-        if any(spec.data is not None and spec.dtype is None for spec in self._check.case.inputs.values()):
-            self._tally.hint("whole numbers in data count as floats; for indices, add dtype: int64")
-        if error.who == "reference" and self._check.case.reference is None:
-            self._tally.hint("the reference is the op itself in float64; if the op cannot run so, give a reference")
-        if any(sample.names[name] < grid.SHORT for name in sample.where.free):
-            self._tally.hint("if the op is not meant for this size, limit it, as in sweep: {N: {min: 3}}, or use where")
-        if sample.where.coordinates.get("layout", "contiguous") != "contiguous":
-            self._tally.hint("if the op is not meant for this layout, write layouts: [contiguous]")
-
-    def _forward(self, sample: Sample, device: str, *, in_fp32: bool = False) -> EagerRun:
-        return EagerRun(functools.partial(self.subject, sample), sample, device, in_fp32=in_fp32)
 
     def _upstream(self, sample: Sample, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         floats = [name for name, out in outputs.items() if out.is_floating_point() and self._check.output(name).grad]
@@ -128,36 +117,68 @@ class OpCheck:
         return expected, True
 
     def _sample(self, sample: Sample) -> None:
-        check, tally, running = self._check, self._tally, self._stages.running
-        sides = {"subject": check.device, **({"subject on cpu": "cpu"} if check.comparison == "device" else {})}
-        runs = {}
-        for who, device in sides.items():
+        check, running = self._check, self._stages.running
+        starts = {"subject": self.subject.start, "subject on cpu": self.subject.start_on_cpu}
+        runs, results = {}, {}
+        for who in list(starts)[: 2 if check.comparison == "device" else 1]:
             with running(who):
-                runs[who] = self._forward(sample, device)
-        run = runs["subject"]
+                runs[who] = starts[who](sample)
+                results[who] = runs[who].outputs()
         with running("reference"):
-            expected, is_new = self._expectation(sample, run.outputs)
-            self._require_gradients(sample, run, expected)
-        results = {who: dict(side.outputs) for who, side in runs.items()}
+            expected, is_new = self._expectation(sample, results["subject"])
+            self._require_gradients(sample, results["subject"], runs["subject"].differentiable(), expected)
         forward = [name for name in expected.outputs if not is_within(name, "grad")]
-        names = dict.fromkeys([*forward, *run.outputs])
+        names = dict.fromkeys([*forward, *results["subject"]])
         sound = [name for name in names if self._sound(sample, name, results, expected)]
+        # Gradients mean nothing once an output is malformed.
+        upstream = expected.upstream if len(sound) == len(forward) else {}
         try:
-            # Gradients mean nothing once an output is malformed.
-            if expected.upstream and len(sound) == len(forward):
-                for who, side in runs.items():
-                    with running(who):
-                        results[who] |= side.backward(expected.upstream)
-                gradients = [f"grad.{name}" for name in sample.gradients]
-                sound += [name for name in gradients if self._sound(sample, name, results, expected)]
+            for who, run in runs.items() if upstream else ():
+                with running(who):
+                    results[who] |= self.subject.backward(run, upstream)
         except StageError as error:
             # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
-            if not is_missing_kernel(error.cause, check.dtype):
+            if not self._tally.lacks_kernel(error):
                 self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
             raise
-        for kind, name, detail in run.damage():
-            tally.fail(kind, name, detail=detail)
+        gradients = [f"grad.{name}" for name in sample.gradients] if upstream else []
+        sound += [name for name in gradients if self._sound(sample, name, results, expected)]
+        self._find_damage(runs["subject"])
         self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
+        if self._is_due_for_repeat(sample):
+            self._repeat(sample, {name: results["subject"][name] for name in sound}, upstream, expected)
+
+    def _find_damage(self, run: OpRun) -> None:
+        with self._stages.running("subject"):
+            damage = run.damage()
+        for kind, name, detail in damage:
+            self._tally.fail(kind, name, detail=detail)
+
+    def _is_due_for_repeat(self, sample: Sample) -> bool:
+        """Once for each size and layout: a race depends on those, and hardly on the values."""
+        place = {key: value for key, value in sample.where.coordinates.items() if key not in ("values", "part")}
+        if self._check.comparison != "precision" or self._check.stochastic or place in self._repeated[-64:]:
+            return False
+        self._repeated.append(place)
+        return True
+
+    def _repeat(
+        self, sample: Sample, first: Mapping[str, Tensor], upstream: Mapping[str, Tensor], expected: OpExpectation
+    ) -> None:
+        """Runs the sample again. What differs is judged too, so that a race does not pass by its better run."""
+        with self._stages.running("subject"):
+            run = self.subject.start(sample, "again")
+            results = {"subject": run.outputs()}
+            is_alike = all(name in results["subject"] for name in upstream) and all(
+                results["subject"][name].shape == gradient.shape for name, gradient in upstream.items()
+            )
+            results["subject"] |= self.subject.backward(run, upstream) if upstream and is_alike else {}
+        self._find_damage(run)
+        for name in repeats.differing(self._tally, first, results["subject"]):
+            if self._sound(sample, name, results, expected):
+                with self._stages.running("reference"):
+                    seen = self._observed(name, results)
+                    compare.record(self._tally, seen, expected, self._assess(sample, seen, expected, is_new=False))
 
     def _judge(self, sample: Sample, seen: list[compare.Observed], expected: OpExpectation, is_new: bool) -> None:
         with self._stages.running("reference"):
@@ -169,20 +190,20 @@ class OpCheck:
                 compare.record(self._tally, replace(output, control=control.get(output.name)), expected, verdict)
         self._tally.note(*expected.findings.notes)
 
-    def _require_gradients(self, sample: Sample, run: EagerRun, expected: OpExpectation) -> None:
-        floats = [
-            name for name, out in run.outputs.items() if out.is_floating_point() and self._check.output(name).grad
-        ]
-        shaped = [n for n in floats if n in expected.outputs and expected.outputs[n].shape == run.outputs[n].shape]
+    def _require_gradients(
+        self, sample: Sample, outputs: Mapping[str, Tensor], differentiable: list[str], expected: OpExpectation
+    ) -> None:
+        floats = [name for name, out in outputs.items() if out.is_floating_point() and self._check.output(name).grad]
+        shaped = [n for n in floats if n in expected.outputs and expected.outputs[n].shape == outputs[n].shape]
         if sample.gradients and shaped and shaped == floats and not expected.upstream:
-            if any(name in run.differentiable for name in floats):
+            if any(name in differentiable for name in floats):
                 raise ValueError(
                     "it has no gradient, though the subject has; write it in torch, or set backward: false"
                 )
             self._tally.note("neither the subject nor the reference has a gradient, so none was checked")
         for name in expected.upstream:
-            if name not in run.differentiable:
-                fix = f"outputs: {{{name}: {{grad: false}}}}" if run.differentiable else "backward: false"
+            if name not in differentiable:
+                fix = f"outputs: {{{name}: {{grad: false}}}}" if differentiable else "backward: false"
                 self._tally.hint(
                     f"the subject's {name} has no gradient, which counts as zeros; if intended, write {fix}"
                 )
@@ -201,6 +222,7 @@ class OpCheck:
             self._tally.fail("shape", name, detail=detail)
             return False
         inputs = [tensor.dtype for tensor in sample.tensors.values() if tensor.is_floating_point()]
+        inputs += [torch.float32] * (self._check.backend == "autocast")
         dtypes = dict.fromkeys([self._dtype, *inputs] if inputs else [])
         return compare.well_formed(self._tally, self._observed(name, results), expected.outputs[name], dtypes)
 
@@ -221,8 +243,8 @@ class OpCheck:
     def _run_control(self, sample: Sample, expected: OpExpectation) -> dict[str, Tensor]:
         try:
             with self._stages.running("fp32 control"):
-                run = self._forward(sample, self._check.device, in_fp32=True)
-                return run.outputs | (run.backward(expected.upstream) if expected.upstream else {})
+                run = self.subject.start_control(sample)
+                return run.outputs() | (self.subject.backward(run, expected.upstream) if expected.upstream else {})
         except StageError as error:
             if sample.where.coordinates.get("layout", "contiguous") == "contiguous":
                 self._control = False
@@ -238,12 +260,10 @@ class OpCheck:
             raised = None
             try:
                 with running("subject"):
-                    self._forward(replace(sample, gradients=()), self._check.device)
+                    self.subject.start(replace(sample, gradients=())).outputs()
             except StageError as error:
                 raised = error
-            if raised is None or not (
-                is_missing_kernel(raised.cause, self._check.dtype) and self._tally.accepts(raised)
-            ):
+            if raised is None or not (self._tally.lacks_kernel(raised) and self._tally.accepts(raised)):
                 examples.meets_raises(self._tally, example, raised)
             return
         before, self._latest = self._tally.samples, None

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from ..backends.eager import gradients
+from ..backends.op_run import gradients
+from ..backends.ways import load_backend
 from ..inputs import budget
 from ..inputs.draw import takes_suite
 from ..inputs.sample import Sample, Where
-from ..inputs.schedule import assemble
+from ..inputs.schedule import ModuleAt, assemble
 from ..oracle import private
 from ..oracle.expectation import Expectation, float64_by_default
 from ..oracle.formats import torch_dtype, widened
@@ -19,11 +20,26 @@ from ..spec import grid
 from .calling import Caller
 
 
+class OpReference:
+    def __init__(self, check: Check) -> None:
+        self._caller = Caller(check, is_reference=True)
+        self._backend = load_backend(check.reference_backend, "fp64", "cpu")
+        self.module = self._caller.module
+
+    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._caller(sample, tensors, self._backend)
+
+
 class OpExpectation(Expectation):
     """`returned` are the names of the subject's outputs, and `upstream` has a gradient for each float one."""
 
     def __init__(
-        self, check: Check, reference: Caller, sample: Sample, returned: Collection[str], upstream: Mapping[str, Tensor]
+        self,
+        check: Check,
+        reference: OpReference,
+        sample: Sample,
+        returned: Collection[str],
+        upstream: Mapping[str, Tensor],
     ) -> None:
         self.upstream: dict[str, Tensor] = {}  # for the outputs that the reference can differentiate
         self._reference, self._sample, self._returned, self._offered = reference, sample, returned, upstream
@@ -65,7 +81,7 @@ class OpExpectation(Expectation):
         return outputs | gradients(list(live.values()), leaves, [self._widened[name].clone() for name in live])
 
 
-def work_at(check: Check, reference: Caller, subject: Caller, point: grid.Point) -> tuple[int, bool]:
+def work_at(check: Check, reference: OpReference, module_at: ModuleAt, point: grid.Point) -> tuple[int, bool]:
     """The size of the largest tensor that the reference takes or makes at `point`, and whether it ran to its end."""
     case = check.case
     values: dict[str, Tensor | list[Tensor]] = {}
@@ -78,7 +94,7 @@ def work_at(check: Check, reference: Caller, subject: Caller, point: grid.Point)
 
     def run() -> None:
         with torch.device("meta"):
-            module = subject.module({**point.names, _SIZING: True})
+            module = module_at({**point.names, _SIZING: True})
             reference.module({**point.names, _SIZING: True})
         sample = assemble(check, Where({}), {**point.names, _SIZING: True}, case.inputs, values, module, _on_meta)
         reference(sample, sample.tensors)

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
+from ..backends import devices
+from ..backends.tape import StaleRecording
 from ..message import describe_sample
+from ..plan import Check
 from ..results import plain
 
-# Told ("at", who, sample) before anything runs, and ("found", result so far) after each new kind of failure.
+# Told ("at", who, sample) before anything runs, ("found", result so far) after each new kind of failure, and
+# ("spent", who) once this process can no longer use its device.
 Progress = Callable[..., None]
 _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
 _MOST_FRAMES = 6
@@ -44,20 +48,24 @@ class StageError(Exception):
 
 
 class Stages:
-    def __init__(self, progress: Progress | None = None) -> None:
-        self._progress = progress
-        self._sample: dict[str, Any] = {}
+    def __init__(self, check: Check, progress: Progress | None = None) -> None:
+        self._id, self._device, self._progress = check.id, check.runs_on, progress
+        self.sample: dict[str, Any] = {}
 
     def at(self, sample: Mapping[str, Any]) -> None:
-        self._sample = plain(dict(sample))
+        self.sample = plain(dict(sample))
 
     @contextmanager
     def running(self, who: str) -> Iterator[None]:
         if self._progress is not None:
-            self._progress("at", who, self._sample)
+            self._progress("at", who, self.sample)
         try:
-            yield
-        except (KeyboardInterrupt, StageError):
+            with devices.annotated(f"{self._id} {who}", self._device):
+                yield
+        except (KeyboardInterrupt, StageError, StaleRecording):
             raise
         except BaseException as error:
-            raise StageError(who, self._sample, error) from error
+            if self._progress is not None and devices.is_fatal(error):
+                self._progress("spent", who)
+            devices.forget_error(self._device)
+            raise StageError(who, self.sample, error) from error

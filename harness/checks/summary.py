@@ -78,4 +78,5 @@ class Summary:
             atol=worst.get("atol"),
             control=control,
             sides=sides,
+            nondeterminism=worst.get("nondeterminism"),
         )

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends.devices import is_missing_kernel
+from ..backends.devices import is_fatal
+from ..backends.kernels import is_missing_kernel
 from ..inputs.sample import Where
-from ..message import headline
+from ..message import describe_sample, headline
 from ..oracle import measures
 from ..oracle.findings import NARROW
 from ..plan import Check, is_within
@@ -53,6 +54,7 @@ class Tally:
         self._sizes: dict[str, set[int]] = {}
         self._notes: dict[str, None] = {}
         self._hints: dict[str, None] = {}
+        self._varying: dict[str, str] = {}
         self._missing_kernel: str | None = None
         self._cannot_fail: str | None = None
         self._raised_rightly = False
@@ -104,15 +106,28 @@ class Tally:
             self._progress("found", self.result())
         return entry is not None
 
+    def lacks_kernel(self, error: StageError) -> bool:
+        device = self.check.device if error.who == "subject" else "cpu"
+        return error.who.startswith("subject") and is_missing_kernel(error.cause, self.check.dtype, device)
+
     def accepts(self, error: StageError) -> bool:
         """Whether the check can go on after an exception: it is a missing kernel, or a `known` entry accepts it."""
-        if error.who.startswith("subject") and is_missing_kernel(error.cause, self.check.dtype):
+        if is_fatal(error.cause):
+            return False
+        if self.lacks_kernel(error):
             self.samples -= 1
-            self._missing_kernel = self._missing_kernel or f"no kernel for {self.check.dtype}: {error.summary}"
+            place = f"{self.check.dtype} on {self.check.device if error.who == 'subject' else 'cpu'}"
+            self._missing_kernel = self._missing_kernel or f"no kernel for {place}: {error.summary}"
             return True
         detail = f"the {error.who} raised {error.summary}"
         is_known = self._known.accepting(Failure(kind="exception", sample=self._ran[-1])) is not None
         return is_known and self.fail("exception", None, detail=detail)
+
+    def varies(self, output: str, difference: float) -> None:
+        """Two runs on the current sample gave different values."""
+        self._varying.setdefault(_folded(output), describe_sample(self._ran[-1]))
+        if (summary := self._summaries.get(_folded(output))) is not None:
+            summary.raise_to(nondeterminism=difference)
 
     def note(self, *texts: str) -> None:
         self._notes |= dict.fromkeys(texts)
@@ -173,6 +188,9 @@ class Tally:
             notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
         if self._missing_kernel and status in ("failed", "known"):
             notes.append(f"some samples did not run: {self._missing_kernel}")
+        if self._varying:
+            names, place = ", ".join(self._varying), next(iter(self._varying.values()))
+            notes.insert(0, f"the subject is nondeterministic: two runs on one input differ in {names} (on {place})")
         if status == "passed":
             reason = next((note for note in notes if note.startswith(NARROW)), "")
         return Result(
@@ -187,7 +205,7 @@ class Tally:
             sizes={name: sorted(sizes) for name, sizes in self._sizes.items()},
             notes=plain(notes),
             known=self._known.uses(),
-            traceback=plain(error.trace) if error and kind != "case" else "",
+            traceback=plain(error.trace) if error and kind == "exception" else "",
         )
 
     def _finished(self, group: _Group) -> Failure:
@@ -197,11 +215,15 @@ class Tally:
     def _error_status(self, error: StageError) -> tuple[Status, str | None, str]:
         """Some mistakes in a case show only once torch is loaded, or the op has run."""
         case, cause = self.check.case, error.cause
-        if isinstance(cause, UnknownName):
+        if isinstance(cause, UnknownName) and self.check.recorded is None:
             path = next((path for path, target in targets(case) if target == cause.target), ())
             return "error", "case", str(locate(case, Problem(str(cause), path)))
         if isinstance(cause, CaseError):
             return "error", "case", "; ".join(str(locate(case, problem)) for problem in cause.problems)
+        # A GPU kernel need not have a twin for the CPU, and the CPU beside a recording is any machine's.
+        is_optional = self.check.recorded is not None or "cpu" not in (case.devices or ("cpu",))
+        if error.who == "subject on cpu" and is_optional and not self._summaries:
+            return "skipped", "kernel", f"the subject does not run on the CPU: {error.summary}"
         return "error", "exception", error.reason
 
     def _status(self, failures: list[Failure]) -> tuple[Status, str | None, str]:

@@ -1,13 +1,17 @@
 """The `harness` command. Each subcommand imports what it needs, so that `--help` and `list` stay quick."""
 
+import dataclasses
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from ..options import Options
 
 app = typer.Typer(
     help="Is this op or optimizer as accurate as its dtype allows, on this device?",
@@ -26,6 +30,19 @@ Keyword = Annotated[str | None, Option("-k", metavar="EXPRESSION", help="Select 
 Dtype = Annotated[list[str] | None, Option(metavar="DTYPE", help="Check only this dtype. Repeat it, or use commas.")]
 Device = Annotated[list[str] | None, Option(metavar="DEVICE", help="Replaces each case's devices.")]
 Depth = Annotated[str, Option(metavar="DEPTH", help="How many inputs: quick, standard or full.")]
+Backend = Annotated[
+    list[str] | None,
+    Option("--backend", metavar="BACKEND", help="Run the subjects this way: compile, autocast, cpu:avx2, jax, ..."),
+]
+Shard = Annotated[str | None, Option(metavar="I/N", help="Only the I-th of N parts of the checks, counted from 1.")]
+Workers = Annotated[str, Option("-n", metavar="N", help="Worker processes: a number, or auto.")]
+Seed = Annotated[int, Option(help="Seed of the inputs.")]
+Require = Annotated[list[str] | None, Option(metavar="DEVICE", help="Exit 3 unless a check is judged on it.")]
+Strict = Annotated[bool, Option("--strict", help="Fail on inconclusive checks and stale known entries.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="Limit for one sample.")]
+Threads = Annotated[int, Option(help="torch threads in each worker.")]
+NoIsolate = Annotated[bool, Option("--no-isolate", help="Run checks in the worker itself.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Folder for results.json and report.md.")]
 MaxMemory = Annotated[str, Option(metavar="SIZE", help="Refuse a pinned sample that needs more.")]
 
 
@@ -44,24 +61,35 @@ def _exit_codes() -> Iterator[None]:
         raise typer.Exit(outcome.INTERRUPTED) from None
 
 
+def _options(given: dict[str, Any]) -> "Options":
+    """From a command's own arguments."""
+    from ..options import Options, parse_options
+
+    values = {field.name: given.get(field.name) for field in dataclasses.fields(Options)}
+    return parse_options(**{**values, "isolate": not given.get("no_isolate")})
+
+
 @app.command()
 def run(
     paths: Paths = None,
     keyword: Keyword = None,
-    workers: Annotated[str, Option("-n", metavar="N", help="Worker processes: a number, or auto.")] = "auto",
+    workers: Workers = "auto",
     dtype: Dtype = None,
     device: Device = None,
+    backend: Backend = None,
     depth: Depth = "standard",
-    seed: Annotated[int, Option(help="Seed of the inputs.")] = 0,
-    require: Annotated[
-        list[str] | None, Option(metavar="DEVICE", help="Exit 3 unless a check is judged on it.")
-    ] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail on inconclusive checks and stale known entries.")] = False,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="Limit for one sample.")] = 120.0,
-    threads: Annotated[int, Option(help="torch threads in each worker.")] = 1,
-    no_isolate: Annotated[bool, Option("--no-isolate", help="Run checks in the worker itself.")] = False,
+    seed: Seed = 0,
+    require: Require = None,
+    strict: Strict = False,
+    shard: Shard = None,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    no_isolate: NoIsolate = False,
     max_memory: MaxMemory = "4GiB",
-    out: Annotated[Path, Option(metavar="DIR", help="Folder for results.json and report.md.")] = Path("reports/latest"),
+    out: Out = Path("reports/latest"),
+    record: Annotated[
+        Path | None, Option(metavar="DIR", help="Also leave a recording, as harness record does.")
+    ] = None,
 ) -> None:
     """Run the checks and write the reports.
 
@@ -69,22 +97,83 @@ def run(
     was judged; 130 after an interrupt; else 0.
     """
     with _exit_codes():
-        from ..options import parse_options
         from .run import run_checks
 
-        options = parse_options(
-            dtype=dtype,
-            device=device,
-            depth=depth,
-            seed=seed,
-            require=require,
-            strict=strict,
-            timeout=timeout,
-            threads=threads,
-            isolate=not no_isolate,
-            max_memory=max_memory,
-        )
-        raise typer.Exit(run_checks(paths or [], options, keyword, workers, out))
+        raise typer.Exit(run_checks(paths or [], _options(locals()), keyword, workers, out, record))
+
+
+@app.command()
+def record(
+    paths: Paths = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    depth: Depth = "standard",
+    seed: Seed = 0,
+    require: Require = None,
+    shard: Shard = None,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    no_isolate: NoIsolate = False,
+    max_memory: MaxMemory = "4GiB",
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the recording.")] = Path("reports/recording"),
+) -> None:
+    """Store the subjects' outputs, for harness verify on another machine.
+
+    It exits 0 once the recording is whole, even if checks failed. Otherwise an earlier recording stays as it was, and
+    the exit code is that of harness run.
+    """
+    with _exit_codes():
+        from .run import record_checks
+
+        raise typer.Exit(record_checks(paths or [], _options(locals()), keyword, workers, out))
+
+
+@app.command()
+def verify(
+    recording: Annotated[Path, Argument(metavar="DIR", help="A folder that harness record wrote.")],
+    paths: Annotated[list[Path] | None, Argument(help="Its case files or folders, if they have moved.")] = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    require: Require = None,
+    strict: Strict = False,
+    shard: Shard = None,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    no_isolate: NoIsolate = False,
+    max_memory: MaxMemory = "4GiB",
+    out: Out = Path("reports/latest"),
+) -> None:
+    """Judge a recording against the reference, and against this machine's CPU.
+
+    The exit codes are those of harness run. A stale, truncated or altered recording exits 2.
+    """
+    with _exit_codes():
+        from .run import verify_recording
+
+        raise typer.Exit(verify_recording(recording, paths or [], _options(locals()), keyword, workers, out))
+
+
+@app.command()
+def report(
+    parts: Annotated[
+        list[Path] | None, Argument(help="Results files, or their folders. Default: reports/latest.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Folder for the reports. Default for several parts: reports/latest.")
+    ] = None,
+) -> None:
+    """Show stored results, and merge the parts of a run.
+
+    Exit codes: 2 if the parts cannot be read or do not fit together; 1 if shards that ran with --strict have a stale
+    known entry; 3 if a shard is missing or partial; else 0, even if checks failed.
+    """
+    with _exit_codes():
+        from .report import report as merge_and_show
+
+        raise typer.Exit(merge_and_show(parts or [], out))
 
 
 @app.command("list")
@@ -93,16 +182,18 @@ def list_checks(
     keyword: Keyword = None,
     dtype: Dtype = None,
     device: Device = None,
+    backend: Backend = None,
     depth: Depth = "standard",
+    shard: Shard = None,
     max_memory: MaxMemory = "4GiB",
 ) -> None:
     """Print the id of every check, one to a line."""
     with _exit_codes():
-        from ..options import parse_options
+        from ..shards import share
         from .selection import selected_checks
 
-        options = parse_options(dtype=dtype, device=device, depth=depth, max_memory=max_memory)
-        for check in selected_checks(paths or [], options, keyword):
+        options = _options(locals())
+        for check in share(selected_checks(paths or [], options, keyword), options.shard):
             typer.echo(check.id)
 
 
@@ -110,10 +201,9 @@ def list_checks(
 def lint(paths: Paths = None, max_memory: MaxMemory = "4GiB") -> None:
     """Validate case files without running any of their code."""
     with _exit_codes():
-        from ..options import parse_options
         from .lint import lint_cases
 
-        typer.echo(lint_cases(paths or [], parse_options(max_memory=max_memory)))
+        typer.echo(lint_cases(paths or [], _options(locals())))
 
 
 @app.command()

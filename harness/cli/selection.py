@@ -14,9 +14,14 @@ from .project import case_paths
 
 
 def selected_checks(paths: Sequence[Path], options: Options, keyword: str | None) -> list[Check]:
+    """Those of all shards."""
     cases = load.load(case_paths(paths), options.max_memory)
+    return matching([check for case in cases for check in plan(case, options)], keyword)
+
+
+def matching(checks: Sequence[Check], keyword: str | None) -> list[Check]:
     matches = _matcher(keyword or "")
-    return [check for case in cases for check in plan(case, options) if matches(_keywords(check))]
+    return [check for check in checks if matches(_keywords(check))]
 
 
 def _keywords(check: Check) -> list[str]:

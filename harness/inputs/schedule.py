@@ -121,6 +121,8 @@ class Schedule:
     def _choices(self, name: str) -> list[str]:
         """The layouts that an input, or the upstream gradient, may take. The first is its usual one."""
         spec = self._case.inputs.get(name)
+        if not self._check.traits.strides:
+            return ["contiguous"]
         choices = (spec.layouts if spec else None) or self._case.layouts or self._depth.layouts
         is_drawn = spec is None or not (spec.fixed or spec.make is not None)
         can_repeat = is_drawn and name not in self._case.mutates
@@ -167,6 +169,11 @@ def keys_of(slot: str | list[str]) -> list[str]:
     return [slot] if isinstance(slot, str) else slot
 
 
+def _wants_grad(spec: Input, tensor: Tensor) -> bool:
+    """torch cannot even add two fp8 gradients, so those are checked only on request."""
+    return spec.grad and (tensor.element_size() > 1 or "grad" in spec.model_fields_set)
+
+
 def assemble(
     check: Check,
     where: Where,
@@ -182,7 +189,7 @@ def assemble(
     for name, value in values.items():
         slots[name] = [f"{name}.{position}" for position in range(len(value))] if isinstance(value, list) else name
         tensors |= zip(keys_of(slots[name]), value if isinstance(value, list) else [value], strict=True)
-    gradients = [key for name, slot in slots.items() if specs[name].grad for key in keys_of(slot)]
+    gradients = [key for name, slot in slots.items() for key in keys_of(slot) if _wants_grad(specs[name], tensors[key])]
     parameters = dict(module.named_parameters()) if module is not None else {}
     buffers = dict(module.named_buffers()) if module is not None else {}
     for name, tensor in {**parameters, **buffers}.items():

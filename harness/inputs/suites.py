@@ -69,7 +69,7 @@ def _nonfinite(request: Request) -> Array:
 SUITES = {
     "normal": Suite(Request.normal),
     "positive": Suite(lambda r: r.uniform(0, 1), upstream="positive"),
-    "offset": Suite(lambda r: r.normal() + (100 if r.fmt.bits == 16 else 1000), integers="ends"),
+    "offset": Suite(lambda r: r.normal() + (100 if r.fmt.bits <= 16 else 1000), integers="ends"),
     "tiny": Suite(lambda r: 1e-3 * r.normal(), upstream="positive"),
     "large": Suite(lambda r: 200 * r.normal()),
     "wide": Suite(lambda r: r.powers(-4, 2)),

@@ -21,11 +21,12 @@ class Format:
     tiny: float  # the smallest normal value
     max: float
     bits: int
+    has_infinity: bool = True
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "Format":
         info = torch.finfo(dtype)
-        return cls(info.eps, info.tiny, info.max, info.bits)
+        return cls(info.eps, info.tiny, info.max, info.bits, dtype != torch.float8_e4m3fn)
 
     @property
     def last_binade(self) -> float:
@@ -34,7 +35,7 @@ class Format:
     @property
     def top(self) -> float:
         """Where infinity stands as an ordinary neighbour of `max`."""
-        return 2 * self.last_binade if self.bits < 64 else self.max
+        return self.max + self.last_binade * self.eps if self.bits < 64 else self.max
 
     def ulp(self, values: Array) -> Array:
         """The gap between neighbours in each value's binade. Infinity and NaN get the largest gap."""
@@ -49,6 +50,16 @@ class Format:
             rounded = np.rint(values / gaps) * gaps
             return np.where(np.abs(rounded) > self.max, np.copysign(np.inf, rounded), rounded)
 
+    def with_one_overflow(self, y: Array, r: Array) -> Array:
+        """fp8 may overflow to its largest value, or to infinity, or to NaN if it has none. This makes all infinite."""
+        if self.bits > 8:
+            return y
+        overflows = np.isinf(self.round(r)) & (y == np.copysign(self.max, r))
+        if not self.has_infinity:
+            # Near the end of the range, an allowed error may overflow too.
+            overflows |= np.isnan(y) & (np.abs(r) > self.max / 2)
+        return np.where(overflows, np.copysign(np.inf, r), y)
+
 
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES.get(name, name))
@@ -62,7 +73,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def rounded_tensor(values: Array, dtype: torch.dtype) -> torch.Tensor:
     if dtype.is_floating_point:
-        values = Format.of(dtype).round(np.asarray(values, dtype=np.float64))
+        fmt, values = Format.of(dtype), np.asarray(values, dtype=np.float64)
+        if fmt.bits == 8:
+            # The suites reach past fp8's range, and torch's versions differ on what a cast makes of that.
+            infinite = values if fmt.has_infinity else np.nan
+            values = np.where(np.isinf(values), infinite, np.clip(values, -fmt.max, fmt.max))
+        values = fmt.round(values)
     return torch.from_numpy(np.array(values)).to(dtype)
 
 

@@ -58,7 +58,7 @@ def judge(
     Unless `graded`, the `low` bound is never tried.
     """
     with np.errstate(all="ignore"):
-        return _Trial(got, name, expected, other, stochastic and got.element_size() == 2).judge(
+        return _Trial(got, name, expected, other, stochastic and got.element_size() <= 2).judge(
             tolerance, promise, bias, graded
         )
 
@@ -71,6 +71,10 @@ class _Trial:
         self.fmt = Format.of(got.dtype) if got.is_floating_point() or got.is_complex() else None
         self.y, self.r = flat_array(got), expected.values[name]
         self.other = None if other is None else flat_array(other)
+        self.as_given = self.y
+        if self.fmt is not None:
+            self.y = self.fmt.with_one_overflow(self.y, self.r)
+            self.other = None if self.other is None else self.fmt.with_one_overflow(self.other, self.r)
         self.target = self.r if self.other is None else self.other
         self.undefined = np.isnan(self.r)
         self.must_be_nan = self.undefined & (bool(self.undefined.any()) and expected.spreads_nan)
@@ -85,8 +89,8 @@ class _Trial:
                 self.equal = verdict.same(self.y, rounded) | self.unjudged
 
     def judge(self, tolerance: Tolerance, promise: str, with_bias: bool, graded: bool) -> Verdict:
-        is_16_bit = graded and self.expected.dtype.itemsize == 2
-        levels = ["fp32", *["tf32"] * self.expected.tf32, *["low"] * is_16_bit]
+        is_narrow = graded and self.expected.dtype.itemsize <= 2
+        levels = ["fp32", *["tf32"] * self.expected.tf32, *["low"] * is_narrow]
         promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
         ratios: dict[str, Array] = {}
         grade = "exact"
@@ -117,7 +121,7 @@ class _Trial:
         result = Verdict(dtype_name(self.dtype), grade, worst, level, allowed, verified, distances)
         if worst > 1:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
-        if with_bias and self.other is None and self.fmt is not None and self.fmt.bits == 16:
+        if with_bias and self.other is None and self.fmt is not None and self.fmt.bits <= 16:
             bound = self.expected.bound(self.name, "fp32")
             # Only under `low` can outputs share the rounding of a step before the last.
             is_independent = self.stochastic and promise != "low"
@@ -199,5 +203,5 @@ class _Trial:
             growth = np.sign(np.abs(y[failing]) - np.abs(target[failing]))
             sign = int(growth[0]) if kind == "accuracy" and (growth == growth[0]).all() else 0
             index = [int(position) for position in np.unravel_index(at, self.shape)]
-            misses.append(Miss(kind, index, float(y[at]), float(target[at]), width, float(ratio[at]), sign))
+            misses.append(Miss(kind, index, float(self.as_given[at]), float(target[at]), width, float(ratio[at]), sign))
         return misses

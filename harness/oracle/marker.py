@@ -28,7 +28,7 @@ def low(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def forget_overflow(out: Tensor, dtype: torch.dtype) -> None:
     """An output that overflows its dtype is rightly infinite, so a gradient that reads it back cannot be judged."""
-    if (active := ACTIVE.get()) is not None and dtype.itemsize == 2:
+    if (active := ACTIVE.get()) is not None and dtype.itemsize <= 2:
         tracker = active[0]
         with private.unobserved():
             if (overflows := out.detach().abs() > torch.finfo(dtype).max).any():

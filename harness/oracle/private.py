@@ -1,4 +1,4 @@
-"""Everything that the checks need from torch's private interfaces, so that an upgrade is mended in one place."""
+"""Everything that the oracle needs from torch's private interfaces, so that an upgrade is mended in one place."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -125,17 +125,3 @@ def in_backward() -> bool:
 def write_count(tensor: Tensor) -> int:
     """Rises each time the tensor is changed in place."""
     return tensor._version
-
-
-def start_lazy_device() -> None:
-    from torch._lazy import ts_backend
-
-    try:
-        torch.zeros(1).to("lazy")
-    except RuntimeError:
-        ts_backend.init()
-
-
-def preload() -> None:
-    """Imports what torch would otherwise import in the middle of the first sample."""
-    import torch._dynamo  # noqa: F401

@@ -1,7 +1,7 @@
 """Follows the reference op by op, keeps it in float64, and gives every tensor its error."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 
 
-def _is_narrow(dtype: object) -> bool:
+def _is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
     return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype != torch.float64
 
 
@@ -61,6 +61,8 @@ class Tracker(private.OpMode):
         if op.name.startswith("_foreach_"):
             with self:
                 return decompositions.each_tensor(op, args, kwargs)
+        if op.name == "_to_copy" and _is_narrow(dtype := kwargs.get("dtype")) and dtype.itemsize == 1:
+            return self._quantised(args[0], dtype)
         if op.is_random:
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (twin := private.functional_twin(op)):
@@ -76,6 +78,13 @@ class Tracker(private.OpMode):
             return torch.float64
         # A narrow tensor can only be a constant that the reference brought along, and widening it is exact.
         return map_tensors(lambda t: t.double() if _is_narrow(t.dtype) and id(t) not in kept else t, value)
+
+    def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
+        result, error = ordering.quantised(source.detach().double(), self.shadow.dense(source), dtype)
+        self.shadow.put(result, error)
+        self.findings.only_moves = False
+        return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.overload == "dtype" and args[0].dtype == torch.float64 and args[1].itemsize != 8:

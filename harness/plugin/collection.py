@@ -1,6 +1,7 @@
 """Checks as pytest items. This part runs in every worker."""
 
 import os
+import re
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -8,17 +9,21 @@ from typing import Any
 
 import pytest
 
+from .. import shards
 from ..options import Options
 from ..plan import Check
 from ..reports.terminal import printable
 from ..results import Result
 from ..runner import Runner
 from ..spec.case import locate, source_file
+from ..spec.digest import digest
 from ..spec.errors import Problem
 from ..spec.load import absolute
 
 # The attribute of a test report that holds a result and its environment, as JSON.
 PAYLOAD = "harness_result"
+# What the controller tells a worker in another folder: the hash of each of its own cases.
+DIGESTS = "harness_digests"
 
 
 class InconclusiveWarning(pytest.PytestWarning):
@@ -33,7 +38,7 @@ class CheckItem(pytest.Item):
         self.extra_keyword_matches.update(check.case.tags)
 
     def runtest(self) -> None:
-        result = self.result = self.runner.run(self.check)
+        result = self.result = self._mismatch() or self.runner.run(self.check)
         reason = printable(result.reason)
         if result.status in ("failed", "error"):
             pytest.fail(printable(str(result)), pytrace=False)
@@ -45,6 +50,13 @@ class CheckItem(pytest.Item):
             pytest.skip(f"inconclusive: {reason}")
         if result.status == "skipped":
             pytest.skip(reason)
+
+    def _mismatch(self) -> Result | None:
+        worker = getattr(self.config, "workerinput", {})
+        if DIGESTS not in worker or worker[DIGESTS].get(self.check.case.name) == digest(self.check.case):
+            return None
+        reason = f"the worker {worker['workerid']} has another version of this case or its code; update its checkout"
+        return Result(**self.check.labels, status="error", kind="case", reason=reason)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, (locate(self.check.case, Problem("")).line or 1) - 1, self.name
@@ -62,7 +74,9 @@ class CaseFile(pytest.File):
 
 class Collection:
     def __init__(self, config: pytest.Config, checks: Sequence[Check], options: Options) -> None:
-        self._config, self._runner = config, Runner(options)
+        number = re.search(r"[0-9]+$", getattr(config, "workerinput", {}).get("workerid", ""))
+        self._config, self._runner = config, Runner(options, int(number[0]) if number else None)
+        self._shard = options.shard
         self._files: dict[Path, list[Check]] = {}
         for check in checks:
             self._files.setdefault(source_file(check.case) or Path(), []).append(check)
@@ -82,7 +96,14 @@ class Collection:
             root = self._config.rootpath
             name = Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path
             items += session.genitems(self._case_file(session, path, nodeid=name.as_posix()))
-        return (yield)
+        yield
+        if self._shard is not None:
+            # After `-k`, so that the chosen checks are spread evenly.
+            checks = [item.check for item in items if isinstance(item, CheckItem)]
+            own = {check.id for check in shards.share(checks, self._shard)}
+            others = {item for item in items if isinstance(item, CheckItem) and item.check.id not in own}
+            self._config.hook.pytest_deselected(items=list(others))
+            items[:] = [item for item in items if item not in others]
 
     def _unreached(self, collected: set[Path]) -> list[Path]:
         config = self._config
@@ -104,7 +125,7 @@ class Collection:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CheckItem) and call.when == "call" and item.result is not None:
-            setattr(report, PAYLOAD, [item.result.to_json(), self._runner.environment.to_json()])
+            setattr(report, PAYLOAD, {"result": item.result.to_json(), "environment": self._runner.latest.to_json()})
             if report.skipped and isinstance(report.longrepr, tuple):
                 # Shown at the case, and not at the line of this plugin that skipped it.
                 report.longrepr = (str(item.path), item.reportinfo()[1] + 1, report.longrepr[2])

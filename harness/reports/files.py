@@ -1,15 +1,22 @@
-"""Writes a run's files, so that a reader never sees half of one."""
+"""Writes a run's files, so that a reader never sees half of one, and reads them again."""
 
+import json
 import os
 import secrets
 import tempfile
 from pathlib import Path
+from typing import Any, TypeVar
 
-from ..results import Run
-from ..spec.errors import CaseError, Problem
+from pydantic import BaseModel, ValidationError
+
+from ..results import FORMAT, Run
+from ..spec.case import display_path
+from ..spec.errors import CaseError, Problem, show
 from .markdown import render
 
+DEFAULT_OUT = "reports/latest"
 RESULTS, REPORT = "results.json", "report.md"
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def prepare_folder(out: Path) -> None:
@@ -19,7 +26,7 @@ def prepare_folder(out: Path) -> None:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise CaseError([Problem(f"cannot write reports to {out}: {cause}", ("--out",))]) from None
+        raise CaseError([Problem(f"cannot write to {out}: {cause}", ("--out",))]) from None
     if folders := [name for name in (RESULTS, REPORT) if (out / name).is_dir()]:
         raise CaseError([Problem(f"cannot write {out / folders[0]}: it is a folder", ("--out",))])
 
@@ -27,11 +34,11 @@ def prepare_folder(out: Path) -> None:
 def write_reports(run: Run, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     text = run.to_json(indent=1) + "\n"
-    _replace(out / RESULTS, text)
-    _replace(out / REPORT, render(Run.model_validate_json(text)))
+    replace_file(out / RESULTS, text)
+    replace_file(out / REPORT, render(Run.model_validate_json(text)))
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         with temporary.open("x", encoding="utf-8", newline="\n") as file:
@@ -41,3 +48,35 @@ def _replace(path: Path, text: str) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def read_results(path: Path) -> Run:
+    data = read_json(path, FORMAT)
+    if "results" not in data:
+        raise CaseError([Problem(f"this is not a {RESULTS}: it has no results", file=display_path(path))])
+    return validated(Run, data, path)
+
+
+def read_json(path: Path, latest: int) -> dict[str, Any]:
+    """A stored file whose `format` this release can read. Raises CaseError."""
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        message = f"cannot read this file: {error.strerror}"
+    except (ValueError, RecursionError) as error:
+        message = f"this file is truncated, or is not JSON: {error}"
+    else:
+        version = data.get("format") if isinstance(data, dict) else None
+        if version in range(1, latest + 1):
+            return dict(data)
+        message = f"this file has format {show(version)}, and this release reads up to {latest}; upgrade the harness"
+        message = message if isinstance(version, int) else "the harness did not write this file: it has no format"
+    raise CaseError([Problem(message, file=display_path(path))])
+
+
+def validated(model: type[Stored], data: dict[str, Any], path: Path) -> Stored:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        details = error.errors()[:5]
+        raise CaseError(Problem(d["msg"], tuple(d["loc"]), display_path(path)) for d in details) from None

@@ -51,6 +51,11 @@ def _environment(environment: Environment) -> str:
     return _table(["setting", "value"], rows)
 
 
+def _flags(results: Iterable[Result]) -> list[tuple[str, Result]]:
+    settings = ((", ".join(f"{name} = {value}" for name, value in r.flags.items()), r) for r in results)
+    return [(f"as their promise allows, ran with {flags}", result) for flags, result in settings if flags]
+
+
 def render(run: Run) -> str:
     results = tables.failures_first(run.results)
     broken = [result for result in results if result.status in ("failed", "error")]
@@ -59,7 +64,8 @@ def render(run: Run) -> str:
     parts = [
         "# Precision report",
         f"**{tables.counts(run.results)}.**"
-        + ("" if run.complete else " **This report is partial: the run stopped before every check had run.**"),
+        + (f" **This report is {text(extent)}.**" if (extent := tables.extent(run)) else "")
+        + (f" The outputs are {text(tables.origin(run))}." if run.recorded else ""),
         *_section("Failures", *(_block(str(result)) for result in broken)),
         *_section(
             "Not checked",
@@ -84,7 +90,8 @@ def render(run: Run) -> str:
             "passes and the run still strays by over 10%, the code is right and the dtype cannot do it.",
         ),
         *_section("Notes", _grouped((note, result) for result in results for note in result.notes)),
-        *_section("Environment", _environment(run.environment)),
+        *_section("Environment", _environment(run.environment), _grouped(_flags(results))),
+        *_section("Environment of the recording", _environment(run.recorded) if run.recorded else ""),
         *_section(
             "Tolerances",
             _table(tables.TOLERANCE_COLUMNS, tables.tolerance_rows(run.results)),

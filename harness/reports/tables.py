@@ -10,7 +10,14 @@ from ..results import STATUSES, OutputSummary, Result, Run
 Row = list[str]
 GRADES = ("exact", "fp32", "tf32", "low", "outside")
 # `torch.testing.assert_close`'s rtol and atol.
-ASSERT_CLOSE = {"fp16": (1e-3, 1e-5), "bf16": (1.6e-2, 1e-5), "fp32": (1.3e-6, 1e-5), "fp64": (1e-7, 1e-7)}
+ASSERT_CLOSE = {
+    "e4m3fn": (0.0, 0.0),
+    "e5m2": (0.0, 0.0),
+    "fp16": (1e-3, 1e-5),
+    "bf16": (1.6e-2, 1e-5),
+    "fp32": (1.3e-6, 1e-5),
+    "fp64": (1e-7, 1e-7),
+}
 
 
 def number(value: float | None) -> str:
@@ -42,6 +49,22 @@ def left_out(run: Run) -> list[str]:
     return lines + [f"{case} runs only at --depth {depth}" for case, depth in run.deferred.items()]
 
 
+def extent(run: Run) -> str:
+    """What keeps the run from being the whole story, if anything does."""
+    if missing := run.missing_shards:
+        names = ", ".join(missing[:64]) + (f" and {len(missing) - 64} more" if len(missing) > 64 else "")
+        return f"partial: shard {names} is missing" if len(missing) == 1 else f"partial: shards {names} are missing"
+    parts = [f"shard {run.shard.index}/{run.shard.count}"] if run.shard else []
+    return ", ".join(parts + ["partial: the run stopped before every check had run"] * (not run.complete))
+
+
+def origin(run: Run) -> str:
+    if run.recorded is None:
+        return ""
+    devices = ", ".join(f"{name} ({label})" for name, label in run.recorded.devices.items())
+    return f"from a recording made with torch {run.recorded.torch} on {devices}"
+
+
 def failures_first(results: Iterable[Result]) -> list[Result]:
     return sorted((r for r in results if not lacks_device(r)), key=lambda result: STATUSES.index(result.status))
 
@@ -51,7 +74,8 @@ def device_label(result: Result) -> str:
 
 
 def subject_label(result: Result) -> str:
-    return result.case + (f" ({result.variant})" if result.variant else "")
+    parts = ", ".join(filter(None, (result.variant, None if result.backend == "eager" else result.backend)))
+    return f"{result.case} ({parts})" if parts else result.case
 
 
 def worst_grade(result: Result) -> str:

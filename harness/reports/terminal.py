@@ -48,11 +48,11 @@ def remarks(run: Run) -> list[str]:
     lines = [
         f"{ids[0]}{f' and {len(ids) - 1} more' if len(ids) > 1 else ''}: {remark}" for remark, ids in found.items()
     ]
-    return [printable(line) for line in (*lines, *tables.left_out(run))]
+    return [printable(line) for line in (*lines, *tables.left_out(run), tables.origin(run)) if line]
 
 
 def render(run: Run) -> str:
     shown = [result for result in run.results if not tables.lacks_device(result)]
     messages = [printable(str(result)) for result in shown if result.status in ("failed", "error")]
-    total = tables.counts(run.results) + ("" if run.complete else " (partial: the run stopped early)")
-    return "\n\n".join(filter(None, [_grid(shown), *messages, "\n".join(remarks(run)), total]))
+    total = tables.counts(run.results) + (f" ({extent})" if (extent := tables.extent(run)) else "")
+    return printable("\n\n".join(filter(None, [_grid(shown), *messages, "\n".join(remarks(run)), total])))

@@ -12,7 +12,7 @@ from typing import Any
 _PR_SET_PDEATHSIG = 1
 
 
-def main(parent: int) -> None:
+def main(parent: int, instruction_set: str | None) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # A subject that prints or reads must not disturb the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -31,9 +31,14 @@ def main(parent: int) -> None:
         replies.write(pickle.dumps(message))
         replies.flush()
 
-    from ..backends.devices import environment
+    from ..backends.ways.instruction_set import choose
+
+    if instruction_set is not None:
+        choose(instruction_set)
+
+    from ..backends import private
+    from ..backends.settings import environment
     from ..checks.execute import execute
-    from ..oracle import private
 
     # Ahead of the first report of a stage, so that it does not count against the timeout.
     private.preload()
@@ -42,7 +47,7 @@ def main(parent: int) -> None:
     reply("ready", environment("cpu"))
     while True:
         try:
-            check, threads, control = pickle.load(requests)
+            check, keywords = pickle.load(requests)
         except EOFError:
             return
-        reply("done", *execute(check, threads=threads, progress=reply, control=control))
+        reply("done", *execute(check, progress=reply, **keywords))

@@ -19,10 +19,10 @@ PACKAGE = Path(__file__).parent.parent
 # parent has, under the same name, whatever else is called `harness` on the path.
 _BOOTSTRAP = """
 import importlib, importlib.util, json, sys
-name, init, sys.path[:], parent = json.loads(sys.argv[1])
+name, init, sys.path[:], arguments = json.loads(sys.argv[1])
 spec = importlib.util.spec_from_file_location(name, init)
 spec.loader.exec_module(sys.modules.setdefault(name, importlib.util.module_from_spec(spec)))
-importlib.import_module(name + ".runner.child").main(parent)
+importlib.import_module(name + ".runner.child").main(*arguments)
 """
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MOST_OUTPUT = 20_000
@@ -33,9 +33,10 @@ class Died(Exception):
 
 
 class Child:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, instruction_set: str | None) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        start = [__name__.partition(".")[0], str(PACKAGE / "__init__.py"), list(map(str, sys.path)), os.getpid()]
+        arguments = [os.getpid(), instruction_set]
+        start = [__name__.partition(".")[0], str(PACKAGE / "__init__.py"), list(map(str, sys.path)), arguments]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, json.dumps(start)],
             stdin=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """Turns whatever happens to a check's process into a result."""
 
 import itertools
+import pickle
 import shlex
 import sys
 import time
@@ -11,22 +12,26 @@ from ..options import Options
 from ..plan import Check
 from ..results import Environment, Failure, Result
 from ..spec import vocabulary
-from ..spec.case import Case, display_path, source_file
+from ..spec.case import display_path, source_file
 from ..spec.fields import leaves
 from .process import PACKAGE, Child, Died
 
-# Importing torch from a cold disk is slow, and no fault of the subject.
+# Starting torch, a device or a backend from a cold disk is slow, and no fault of the subject.
 _START_TIMEOUT = 600.0
 _TRACE_LINES = 12
 
 
 class Runner:
-    """Owns one long-lived child, and replaces it after a crash or a timeout."""
+    """Owns one long-lived child for each instruction set, and replaces it after a crash, a timeout or a device's fault.
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._child: Child | None = None
+    `worker` is this process's number among those that share the machine's GPUs.
+    """
+
+    def __init__(self, options: Options, worker: int | None = None) -> None:
+        self._options, self._worker = options, worker
+        self._children: dict[str | None, Child] = {}
         self.environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
+        self.latest = self.environment  # that of the last check alone
 
     def __enter__(self) -> Self:
         return self
@@ -35,46 +40,55 @@ class Runner:
         self.close()
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.close()
-            self._child = None
+        while self._children:
+            self._children.popitem()[1].close()
 
     def run(self, check: Check) -> Result:
-        if self._options.isolate and _is_plain_data(check.case):
+        if check.recorded is not None and check.recorded.result.status in ("error", "skipped"):
+            return _as_recorded(check, check.recorded.result)
+        if (self._options.isolate or _instruction_set(check)) and _can_be_sent(check):
             result = self._in_child(check, control=True)
         else:
             from ..checks.execute import execute
 
-            result = self._accept(*execute(check, threads=self._options.threads))
+            result = self._accept(*execute(check, threads=self._options.threads, worker=self._worker))
         update: dict[str, Any] = {"replay": "" if result.status == "skipped" else _replay_command(check)}
         if self._options.strict and result.status == "inconclusive":
             update |= {"status": "failed", "kind": "inconclusive", "reason": f"inconclusive: {result.reason}"}
         return result.model_copy(update=update)
 
+    def _saw(self, environment: Environment) -> None:
+        self.environment, self.latest = self.environment.merged(environment), environment
+
     def _accept(self, result: Result, environment: Environment) -> Result:
-        self.environment = self.environment.merged(environment)
+        self._saw(environment)
         return result
 
     def _in_child(self, check: Check, control: bool) -> Result:
-        child = self._child = self._child or Child(self._options.threads)
+        key = _instruction_set(check)
+        child = self._children[key] = self._children.get(key) or Child(self._options.threads, key)
         start, timeout = time.perf_counter(), _START_TIMEOUT
-        who, sample = "harness", dict[str, Any]()
+        who, sample, is_spent = "harness", dict[str, Any](), False
         failures: list[Failure] = []
-        child.send(check, self._options.threads, control)
+        child.send(check, {"threads": self._options.threads, "worker": self._worker, "control": control})
         try:
             while (message := child.receive(timeout))[0] != "done":
-                if message[0] == "ready":
-                    self.environment = self.environment.merged(message[1])
-                elif message[0] == "found":
-                    failures = message[1].failures
-                else:
-                    _, who, sample = message
-                    timeout = self._options.timeout
+                match message:
+                    case ("ready", environment):
+                        self._saw(environment)
+                    case ("found", result):
+                        failures = result.failures
+                    case ("spent", "fp32 control"):
+                        raise Died("it left the device unusable")
+                    case ("spent", _):
+                        is_spent = True
+                    case ("at", who, sample):
+                        timeout = max(self._options.timeout, _START_TIMEOUT * who.startswith("start of"))
         except (Died, TimeoutError) as error:
             is_crash = isinstance(error, Died)
             event = f"crashed ({error})" if is_crash else f"timed out after {timeout:g} s"
             output = child.take_output()
-            self.close()
+            self._children.pop(key).close()
             if who == "fp32 control":
                 result = self._in_child(check, control=False)
                 return result.model_copy(update={"notes": [*result.notes, f"the fp32 control {event}"]})
@@ -94,18 +108,40 @@ class Runner:
             raise
         sys.stdout.write(child.take_output())
         result = self._accept(*message[1:])
-        if result.status == "error" and check.device not in ("cpu", "lazy"):
+        if is_spent:
             # After a device-side assert, every later call in that process would fail.
-            self.close()
+            self._children.pop(key).close()
         return result
 
 
-def _is_plain_data(case: Case) -> bool:
-    """Python objects in a case, such as a lambda, cannot be sent to another process."""
-    if source_file(case) is not None:
+def _instruction_set(check: Check) -> str | None:
+    return vocabulary.traits(check.runs_with).instruction_set
+
+
+def _can_be_sent(check: Check) -> bool:
+    """Python objects in a case, such as a lambda, stay in this process. Only an instruction set needs another."""
+    if source_file(check.case) is not None:
         return True
-    values = leaves(case.model_dump(warnings=False))
-    return all(value is None or type(value) in (bool, int, float, str) for _, value in values)
+    values = [value for _, value in leaves(check.case.model_dump(warnings=False))]
+    if all(value is None or type(value) in (bool, int, float, str) for value in values):
+        return True
+    if not _instruction_set(check) or any(getattr(value, "__module__", None) == "__main__" for value in values):
+        return False
+    try:
+        pickle.dumps(check)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def _as_recorded(check: Check, result: Result) -> Result:
+    """A subject that crashed, or did not run, left no outputs to judge."""
+    is_skip = result.status == "skipped"
+    if check.comparison == "precision":
+        notes = [] if is_skip else ["this happened when it was recorded"]
+        return result.model_copy(update={"notes": [*result.notes, *notes]})
+    kind, reason = (result.kind, result.reason) if is_skip else ("recording", "the recorded check ended in an error")
+    return Result(**check.labels, status="skipped", kind=kind, reason=reason)
 
 
 def _last_words(output: str) -> str:
@@ -119,7 +155,13 @@ def _last_words(output: str) -> str:
 def _replay_command(check: Check) -> str:
     if (file := source_file(check.case)) is None:
         return ""
+    if check.recorded is not None:
+        return shlex.join(
+            ["harness", "verify", display_path(check.recorded.tape.parent), display_path(file), "-k", check.id]
+        )
     words = ["harness", "run", display_path(file), "-k", check.id]
+    if check.backend != (check.overrides.backend or check.case.backend):
+        words += ["--backend", check.backend]
     if check.dtype not in (check.case.dtypes or vocabulary.DEFAULT_DTYPES):
         words += ["--dtype", check.dtype]
     if check.device not in (check.case.devices or vocabulary.DEFAULT_DEVICES):

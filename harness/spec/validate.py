@@ -31,6 +31,7 @@ def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> l
     """Every such mistake. Rules that rest on a key in `unreadable` are left out, so as not to report it twice."""
     rules: list[tuple[Iterator[Problem], tuple[str, ...]]] = [
         (_subject(case), (*SUBJECT_KEYS, "variants", "inputs", "examples")),
+        (_optimizer_and_module_limits(case), (*SUBJECT_KEYS, "variants")),
         (_files(case), ()),
         (_reference(case), (*SUBJECT_KEYS, "variants")),
         (_input_names(case), ("inputs", "examples", *SUBJECT_KEYS)),
@@ -80,6 +81,17 @@ def _subject(case: Case) -> Iterator[Problem]:
         yield from (Problem("an optimizer case has params in place of this key", (name,)) for name in misplaced)
     elif not case.inputs and not case.examples:
         yield Problem("give inputs, as in inputs: {x: [B, D]}")
+
+
+def _optimizer_and_module_limits(case: Case) -> Iterator[Problem]:
+    key = subject_key(case)
+    variants = [(("variants", name), variant.backend) for name, variant in case.variants.items()]
+    for path, backend in [((), case.backend), *variants]:
+        traits = vocabulary.traits(backend or "eager")
+        if (key == "optimizer" and not traits.optimizers) or (key == "module" and traits.framework):
+            yield Problem(f"the backend {backend} does not run {key}s", (*path, "backend"))
+    if key == "optimizer" and vocabulary.FP8_DTYPES.keys() & set(case.dtypes or ()):
+        yield Problem("an optimizer's parameters cannot be fp8", ("dtypes",))
 
 
 def _files(case: Case) -> Iterator[Problem]:

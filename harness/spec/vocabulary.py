@@ -1,12 +1,15 @@
 """The words that case files and options may use, and their other spellings."""
 
+import functools
+import importlib.metadata
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .errors import show, unknown
 
-DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+FP8_DTYPES = {"e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+DTYPES = {**FP8_DTYPES, "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 DEFAULT_DTYPES = ("fp16", "bf16", "fp32")
 DISCRETE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
 _DTYPE_SPELLINGS = {
@@ -18,13 +21,41 @@ _DTYPE_SPELLINGS = {
     "f16": "fp16",
     "f32": "fp32",
     "f64": "fp64",
+    **dict.fromkeys(("e4m3", "fp8_e4m3", "fp8_e4m3fn"), "e4m3fn"),
+    "fp8_e5m2": "e5m2",
 }
 
 DEFAULT_DEVICES = ("cpu", "cuda")
 _DEVICE_TYPES = ("cpu", "cuda", "lazy", "mps", "xpu", "xla", "hpu", "mtia", "maia", "ipu", "vulkan")
 _PLUGIN_DEVICE_TYPES = ("privateuseone", "npu", "mlu", "musa", "gcu", "sdaa", "neuron", "tpu", "openreg")
 
-BACKENDS = ("eager",)
+
+@dataclass(frozen=True)
+class Backend:
+    """What planning needs to know about a way to run a subject. The defaults are those of another package's."""
+
+    code: str = ""  # its class, under `backends/ways`
+    framework: bool = False  # its subjects are not torch code
+    cpu_only: bool = False
+    optimizers: bool = False
+    gradients: bool = True
+    strides: bool = True
+    instruction_set: str | None = None
+
+
+BACKENDS = {
+    "eager": Backend("eager:Eager", optimizers=True),
+    "compile": Backend("compiled:Compiled"),
+    "autocast": Backend("autocast:Autocast"),
+    **{
+        f"cpu:{name}": Backend("instruction_set:InstructionSet", cpu_only=True, optimizers=True, instruction_set=name)
+        for name in ("default", "avx2", "avx512")
+    },
+    "numpy": Backend("numpy_arrays:NumPy", framework=True, cpu_only=True, gradients=False),
+    "jax": Backend("jax_arrays:Jax", framework=True, strides=False),
+    "paddle": Backend("paddle_arrays:Paddle", framework=True),
+}
+BACKEND_ENTRY_POINTS = "precision_harness.backends"
 CPU_CAPABILITIES = ("default", "no avx", "avx2", "avx512", "vsx", "z vector", "sve128", "sve256")
 COMPARISONS = ("precision", "device")
 PROMISES = ("fp32", "tf32", "low")
@@ -62,17 +93,37 @@ def one_of(what: str, word: object, options: Iterable[str]) -> str:
     return word.lower()
 
 
+@functools.cache
+def plugin_backends() -> dict[str, importlib.metadata.EntryPoint]:
+    """Nothing is imported. A name that could not be a part of a check's id is left out."""
+    found = importlib.metadata.entry_points(group=BACKEND_ENTRY_POINTS)
+    return {entry.name.lower(): entry for entry in found if re.fullmatch(r"[\w.-]+(:[\w.-]+)?", entry.name)}
+
+
+def backend(word: object) -> str:
+    is_built_in = isinstance(word, str) and word.lower() in BACKENDS
+    return one_of("backend", word, BACKENDS if is_built_in else {**BACKENDS, **plugin_backends()})
+
+
+def traits(backend: str) -> Backend:
+    return BACKENDS.get(backend, Backend())
+
+
 def _bare(word: object) -> str:
     return str(word).strip().lower().removeprefix("torch.")
 
 
 def float_dtype(word: object) -> str:
     """The short name of a float dtype, from any usual spelling or from the torch dtype itself."""
+    if _bare(word) in ("fp8", "float8"):
+        raise ValueError(f"say which format {show(word)} is: e4m3fn or e5m2")
     return _DTYPE_SPELLINGS[one_of("dtype", _bare(word), _DTYPE_SPELLINGS)]
 
 
 def any_dtype(word: object) -> str:
     """Like `float_dtype`, with integers and `bool` too."""
+    if _bare(word) in ("fp8", "float8"):
+        return float_dtype(word)
     spellings = {**_DTYPE_SPELLINGS, **{name: name for name in DISCRETE_DTYPES}, "long": "int64", "int": "int32"}
     return spellings[one_of("dtype", _bare(word), spellings)]
 
@@ -82,6 +133,8 @@ def device(word: object) -> str:
     kind, colon, index = str(word).strip().lower().partition(":")
     if kind == "gpu":
         raise ValueError("unknown device 'gpu'; did you mean 'cuda'?")
+    if f"{kind}:{index}" in BACKENDS:
+        raise ValueError(f"{kind}:{index} is a backend, and its device is cpu")
     if kind not in _PLUGIN_DEVICE_TYPES:
         one_of("device", kind, _DEVICE_TYPES)
     if colon and not re.fullmatch(r"[0-9]{1,3}", index):

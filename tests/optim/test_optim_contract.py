@@ -9,7 +9,7 @@ import torch
 from torch.nn import Parameter
 from torch.optim import SGD, AdamW
 
-from harness.backends.devices import describe
+from harness.backends.devices import problem
 from harness.optim import LARS, Adam, MasterWeights
 
 WITH_MASTERS = {
@@ -142,7 +142,7 @@ def test_schedulers_closures_and_added_groups(name):
 
 @every
 def test_the_lazy_device_agrees_with_the_cpu(name):
-    if describe("lazy") is None:
+    if problem("lazy") is not None:
         pytest.skip("this torch has no lazy device")
     params = parameters(name, "lazy")
     train(BUILDS[name](params), params, range(2))

@@ -3,10 +3,9 @@
 import torch
 
 from ...backends.stepping import OptimizerRun
+from ...backends.tape import Tape
 from ...inputs.scenarios import Scenario
-from ...plan import Check
-from ..stages import Stages
-from ..tally import Tally
+from ..context import Context
 from .expectation import StepReference
 from .hyper import Hyper
 from .rule import RuleReference, hyper_defaults, rule_of
@@ -14,10 +13,10 @@ from .twin import TwinReference
 
 
 class Bench:
-    def __init__(self, check: Check, tally: Tally, stages: Stages) -> None:
-        self.check, self.tally, self.stages = check, tally, stages
-        with stages.running("reference"):
-            self.rule = rule_of(check)
+    def __init__(self, context: Context) -> None:
+        self.check, self.tally, self.stages, self.tape = context.check, context.tally, context.stages, context.tape
+        with self.stages.running("reference"):
+            self.rule = rule_of(self.check)
         self.wanted = None if self.rule is None else list(hyper_defaults(self.rule))
 
     def begin(self, scenario: Scenario, *, new_sample: bool = True, **coordinates: object) -> None:
@@ -25,9 +24,9 @@ class Bench:
         self.stages.at(where.coordinates)
         self.tally.begin(where, new_sample=new_sample)
 
-    def hyper(self, scenario: Scenario) -> Hyper:
+    def hyper(self, scenario: Scenario, *, taped: bool = True) -> Hyper:
         with self.stages.running("subject"):
-            return Hyper(self.check, scenario, self.wanted)
+            return Hyper(self.check, scenario, self.wanted, self.tape if taped else Tape())
 
     def reference(self, scenario: Scenario, hyper: Hyper) -> StepReference:
         with self.stages.running("reference"):
@@ -35,7 +34,12 @@ class Bench:
                 return TwinReference(self.check, scenario, hyper)
             return RuleReference(self.check, scenario, hyper, self.rule)
 
-    def subject(
+    def subject(self, scenario: Scenario, hyper: Hyper) -> OptimizerRun:
+        """The subject on the tested device, or its recording."""
+        inputs = [parameter.values for parameter in scenario.parameters]
+        return self.tape.run("subject", inputs, lambda: self.live(scenario, hyper))
+
+    def live(
         self, scenario: Scenario, hyper: Hyper, device: str | None = None, dtype: torch.dtype | None = None
     ) -> OptimizerRun:
         scale = self.check.case.state_scale

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 
-from ... import resolve
+from ...backends.devices import is_fatal
 from ...inputs.scenarios import Scenario, Scenarios
-from ...oracle.formats import torch_dtype
-from ...plan import Check
 from ...spec import grid, vocabulary
 from ...spec.errors import CaseError, Problem, unknown
 from .. import compare
-from ..stages import StageError, Stages
-from ..tally import Tally
+from ..context import Context
+from ..stages import StageError
 from .bench import Bench
 from .drift import measure_drift
 from .examples import check_example
@@ -20,13 +18,12 @@ from .steps import Steps
 
 
 class OptimizerCheck:
-    def __init__(self, check: Check, tally: Tally, stages: Stages, *, control: bool = True) -> None:
-        self._check, self._tally = check, tally
-        self._bench = Bench(check, tally, stages)
-        self._control = control and check.comparison == "precision" and torch_dtype(check.dtype).itemsize == 2
+    def __init__(self, context: Context) -> None:
+        self._check, self._tally, self._control = context.check, context.tally, context.control
+        self._bench = Bench(context)
         self._state_names: set[str] = set()
-        if check.case.reference is None:
-            tally.is_own_reference()
+        if self._check.case.reference is None:
+            self._tally.is_own_reference()
 
     def run(self) -> None:
         check, tally, bench = self._check, self._tally, self._bench
@@ -46,7 +43,9 @@ class OptimizerCheck:
         for index in range(len(check.case.examples)):
             check_example(bench, index)
         self._require_names()
-        if check.comparison == "precision":
+        if check.comparison == "precision" and check.recorded is not None:
+            tally.drift = check.recorded.result.drift
+        elif check.comparison == "precision":
             try:
                 tally.drift = measure_drift(bench, *Scenarios(check, points[0]).drift())
             except StageError as error:
@@ -58,7 +57,7 @@ class OptimizerCheck:
         except StageError as error:
             if self._tally.accepts(error):
                 return
-            if scenario.name == "main" or error.who != "subject":
+            if scenario.name == "main" or error.who != "subject" or is_fatal(error.cause):
                 raise
             # The other scenarios may still have something to tell.
             self._tally.fail("exception", None, detail=f"the subject raised {error.summary}", ratio=0.0)
@@ -73,10 +72,10 @@ class OptimizerCheck:
             hyper = bench.hyper(scenario)
             steps = Steps(bench, scenario, hyper, control=control)
         except StageError as error:
-            if not scenario.refusable or error.who != "subject":
+            if not scenario.refusable or error.who != "subject" or is_fatal(error.cause):
                 raise
             return self._tally.left_out(f"the optimizer refuses the scenario {scenario.name}: {error.summary}")
-        if scenario.closure and not resolve.parameters(steps.run.optimizers[0].step):
+        if scenario.closure and not steps.run.takes_closure():
             return self._tally.left_out("a closure was not checked, since step takes none")
         steps.all()
         self._control = steps.control if control else self._control

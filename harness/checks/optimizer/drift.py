@@ -19,10 +19,10 @@ _SPENT = 1e-6
 
 
 def _side_by_side(bench: Bench, scenario: Scenario) -> Iterator[tuple[list[Snapshot], list[Snapshot]]]:
-    hyper = bench.hyper(scenario)
+    hyper = bench.hyper(scenario, taped=False)
     exact = bench.reference(scenario, hyper).trajectory()
     with bench.stages.running("subject"):
-        run = bench.subject(scenario, hyper)
+        run = bench.live(scenario, hyper)
     for step in range(1, scenario.steps + 1):
         bench.stages.at({**scenario.where.coordinates, "step": step})
         with bench.stages.running("subject"):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...backends.stepping import Snapshot
+from ...backends.stepping import OptimizerRun, Snapshot
 from ...inputs import draw
 from ...inputs.scenarios import Scenario, example_scenario
 from ...oracle.formats import torch_dtype, widened
@@ -36,12 +36,12 @@ def check_example(bench: Bench, index: int) -> None:
         return examples.meets_raises(bench.tally, example, None)
     if history is not None:
         with bench.stages.running("reference"):
-            _meets_expectation(bench, index, steps.run.optimizers[0], history)
+            _meets_expectation(bench, index, steps.run, history)
 
 
-def _split(example: Example, optimizer: Any) -> tuple[dict[str, Any], dict[str, Any], int]:
+def _split(example: Example, run: OptimizerRun) -> tuple[dict[str, Any], dict[str, Any], int]:
     """The optimizer's own attributes to set, the parameter's state to set, and how many steps count as made."""
-    attributes = {name: value for name, value in example.state.items() if name != "step" and hasattr(optimizer, name)}
+    attributes = {name: example.state[name] for name in run.attributes([n for n in example.state if n != "step"])}
     state = {f"state.{name}": value for name, value in example.state.items() if name not in (*attributes, "step")}
     return attributes, state, int(example.state.get("step", 1 if state else 0))
 
@@ -62,13 +62,11 @@ def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> li
 
     State can only be set once it exists, so steps with zero gradients come first.
     """
-    optimizer = steps.run.optimizers[0]
-    attributes, state, made = _split(example, optimizer)
+    attributes, state, made = _split(example, steps.run)
     for step in range(1, made + 1):
         steps.one(step, [torch.zeros_like(scenario.parameters[0].values)], judged=False)
     with bench.stages.running("subject"):
-        for name, value in attributes.items():
-            setattr(optimizer, name, value)
+        steps.run.set_attributes(attributes)
         if made:
             steps.run.adopt([_with_state(bench, steps.run.snapshots()[0], scenario, state)])
     history = steps.run.snapshots()
@@ -79,12 +77,12 @@ def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> li
     return history
 
 
-def _meets_expectation(bench: Bench, index: int, optimizer: Any, history: list[Snapshot]) -> None:
+def _meets_expectation(bench: Bench, index: int, run: OptimizerRun, history: list[Snapshot]) -> None:
     """The reference, on the unrounded values, must meet `expect`. Attributes are read from the subject."""
     check, example = bench.check, bench.check.case.examples[index]
     rounded, scenario = (example_scenario(check, index, dtype) for dtype in (torch_dtype(check.dtype), torch.float64))
     reference = bench.reference(rounded, bench.hyper(rounded))
-    _, state, made = _split(example, optimizer)
+    _, state, made = _split(example, run)
     now: Snapshot = {"param": scenario.parameters[0].values}
     for step in range(1, made + scenario.steps + 1):
         before, after = (history[max(0, step - made + offset)] for offset in (-1, 0))
@@ -99,8 +97,8 @@ def _meets_expectation(bench: Bench, index: int, optimizer: Any, history: list[S
     named = {}
     for key, literal in wanted.items():
         name = key.removeprefix("state.")
-        if key not in now and f"state.{name}" not in now and hasattr(optimizer, name):
-            if (actual := getattr(optimizer, name)) != literal:
+        if key not in now and f"state.{name}" not in now and (found := run.attributes([name])):
+            if (actual := found[name]) != literal:
                 bench.tally.fail("example", name, detail=f"the subject's {name} is {actual}, not {literal}")
         else:
             named[key if key in now or f"state.{name}" not in now else f"state.{name}"] = literal

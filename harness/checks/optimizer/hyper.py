@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ... import resolve
 from ...backends.stepping import set_hyper
+from ...backends.tape import Tape
 from ...inputs.scenarios import Scenario
 from ...plan import Check
-from ...spec.case import folder
+from ...spec.case import Case, folder
 from ...spec.errors import CaseError, Problem, nearest, unknown
 from ..calling import arguments
 
@@ -49,8 +50,16 @@ def _is_like(value: Any, model: Any) -> bool:
 class Layer:
     """An optimizer class, or a function that builds one, with its arguments. A wrapper and its inner one are two."""
 
-    factory: Callable[..., Any]
+    load: Callable[[], Callable[..., Any]]  # not called beside a recording, where the code may be missing
     args: Mapping[str, Any]
+
+    @classmethod
+    def named(cls, target: Any, case: Case, args: Mapping[str, Any]) -> "Layer":
+        return cls(functools.cache(lambda: resolve.target(target, folder(case))), args)
+
+    @property
+    def factory(self) -> Callable[..., Any]:
+        return self.load()
 
     def with_args(self, args: Mapping[str, Any]) -> "Layer":
         return replace(self, args={**self.args, **args})
@@ -80,20 +89,19 @@ class Layer:
 class Hyper:
     """The hyper-parameters of one scenario. `wanted` are the rule's, by the rule's names; None if there is no rule."""
 
-    def __init__(self, check: Check, scenario: Scenario, wanted: Sequence[str] | None) -> None:
+    def __init__(self, check: Check, scenario: Scenario, wanted: Sequence[str] | None, tape: Tape) -> None:
         case, names = check.case, scenario.names
+        self._tape, self._device = tape, check.device
         self._scenario, self._rename = scenario, case.rename
         self._options = arguments(case.reference.options, names) if case.reference else {}
         self._variant = arguments(check.overrides.args, names)
         self._groups: list[dict[str, Any]] = [arguments(dict(group), names) for group in scenario.groups]
-        self._layers = [Layer(resolve.target(check.subject, folder(case)), arguments(case.args, names))]
+        self._layers = [Layer.named(check.subject, case, arguments(case.args, names))]
         if (inner := case.wraps) is not None:
-            self._layers.append(Layer(resolve.target(inner.optimizer, folder(case)), arguments(inner.args, names)))
+            self._layers.append(Layer.named(inner.optimizer, case, arguments(inner.args, names)))
         for name, value in arguments(dict(scenario.args), names).items():
             self._set(name, value)
-        probes = self._probe()
-        self._declared = self._declared_defaults(probes)
-        per_group = getattr(probes[-1], "defaults", {})
+        self._declared, per_group, outer = self._probe()
         self._require_known_keys([*per_group, *self.given(None), *map(self.key, wanted or ())])
         # Each hyper-parameter that we may change, by its usual name, which the rule or else the subject may have.
         usual = {
@@ -105,7 +113,6 @@ class Hyper:
         if scenario.amplified:
             self._amplify(keys)
         if scenario.varied_group is not None:
-            outer = [name for probe in probes for name in vars(probe)]
             self._vary(
                 scenario.varied_group, {n: key for n, key in keys.items() if key in per_group and key not in outer}
             )
@@ -121,7 +128,7 @@ class Hyper:
         """The reference optimizer, which gets only the case's own arguments. It runs as a plain loop, whose every step
         the oracle can follow."""
         plain = {name: False for name in ("foreach", "fused") if self._layers[0].args.get(name)}
-        return self._build(replace(self._layers[0], factory=factory).with_args(plain), params)
+        return self._build(replace(self._layers[0], load=lambda: factory).with_args(plain), params)
 
     def given(self, group: int | None) -> dict[str, Any]:
         """Everything that the case says about a group, or with None about all of them, by the subject's names."""
@@ -154,8 +161,19 @@ class Hyper:
             built.insert(0, held)
         return built
 
-    def _probe(self) -> list[Any]:
-        return self.subject([torch.nn.Parameter(parameter.values.clone()) for parameter in self._scenario.parameters])
+    def _probe(self) -> tuple[dict[str, Any], list[str], list[str]]:
+        """Builds the subject, to learn its defaults, the keys of its groups, and its own attributes."""
+
+        def probe() -> tuple[dict[str, Any], list[str], list[str]]:
+            values = (parameter.values.to(self._device, copy=True) for parameter in self._scenario.parameters)
+            built = self.subject([torch.nn.Parameter(tensor) for tensor in values])
+            attributes = [name for optimizer in built for name in vars(optimizer)]
+            return self._declared_defaults(built), list(getattr(built[-1], "defaults", {})), attributes
+
+        return self._tape.take("defaults", None, probe)
+
+    def _signature(self, at: int) -> list[str]:
+        return self._tape.take("signature", None, lambda: list(resolve.parameters(self._layers[at].factory)))
 
     def _declared_defaults(self, probes: Sequence[Any]) -> dict[str, Any]:
         """The numbers that the subject says it uses. A switch that it turns on unasked is a fault, so those are not
@@ -185,7 +203,7 @@ class Hyper:
         """On the layer that was given this argument, else on the first that names it, else on the innermost."""
         places = range(len(self._layers))
         given = (at for at in places if name in self._layers[at].args)
-        named = (at for at in places if name in resolve.parameters(self._layers[at].factory))
+        named = (at for at in places if name in self._signature(at))
         at = next(given, next(named, places[-1]))
         self._layers[at] = self._layers[at].with_args({name: value})
 

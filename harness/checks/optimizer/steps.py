@@ -65,7 +65,7 @@ class Steps:
             with bench.stages.running("fp32 control" if self.control else "subject on cpu"):
                 if self._twin is None:
                     device, dtype = (None, torch.float32) if self.control else ("cpu", None)
-                    self._twin = bench.subject(self._scenario, self._hyper, device, dtype)
+                    self._twin = bench.live(self._scenario, self._hyper, device, dtype)
                 self._twin.adopt(before)
                 self._twin.step(step, grads)
                 return self._twin.snapshots()

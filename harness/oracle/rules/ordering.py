@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Errors
+from ..formats import Format
 from .registry import rule
 
 # Too small to matter in any bound, but it puts a later comparison with zero in doubt.
@@ -15,6 +16,21 @@ _ON_THE_KINK = 1e-300
 def change(moved: Tensor, value: Tensor) -> Tensor:
     """`|moved - value|`, where two equal infinities are no distance apart."""
     return torch.where(moved == value, 0.0, (moved - value).abs())
+
+
+def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`values` rounded to fp8, and how far that moves when they move by their errors. Overflow is as in torch."""
+    fmt = Format.of(dtype)
+
+    def cast(source: Tensor) -> Tensor:
+        rounded = torch.from_numpy(fmt.round(source.numpy(force=True)))
+        return torch.where(rounded.isinf(), rounded.to(dtype).double(), rounded)
+
+    result = cast(values)
+    moves = torch.maximum(change(cast(values + error), result), change(cast(values - error), result))
+    # Where torch saturates, a kernel may overflow.
+    moves += (values.abs() + error > (fmt.max + fmt.top) / 2) * (fmt.top - fmt.max)
+    return result, moves.masked_fill(error.isinf(), math.inf)
 
 
 @rule("amax amin aminmax max min median nanmedian", exact=True)

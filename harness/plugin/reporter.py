@@ -1,24 +1,25 @@
 """Gathers the results from all workers and writes the reports. This part runs in the controlling process alone."""
 
+import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
 
 import pytest
 
-from .. import outcome
+from .. import outcome, shards
 from ..options import Options
 from ..plan import Check
 from ..reports import tables, terminal
-from ..reports.files import REPORT, prepare_folder, write_reports
+from ..reports.files import DEFAULT_OUT, REPORT, prepare_folder, write_reports
 from ..results import Environment, Result, Run
 from ..spec.case import display_path
+from ..spec.digest import digest
 from ..spec.errors import CaseError
-from .collection import PAYLOAD
-
-DEFAULT_OUT = "reports/latest"
+from .collection import DIGESTS, PAYLOAD
 
 
-class Recorder:
-    NAME = "harness-recorder"
+class Reporter:
+    NAME = "harness-reporter"
 
     def __init__(
         self, config: pytest.Config, checks: Sequence[Check], deferred: dict[str, str], options: Options
@@ -30,6 +31,7 @@ class Recorder:
         self.selected: set[str] = set()
         self.run: Run | None = None
         self.on_change: Callable[[int, int], None] = lambda done, total: None
+        self.environments: dict[str, Environment] = {}  # by check
         self._results: dict[str, Result] = {}
         self._nodes: dict[str, str] = {}
         self._environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
@@ -50,6 +52,13 @@ class Recorder:
                 pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
         self.on_change(0, len(self.selected))
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """A worker with a checkout of its own must have the same cases."""
+        if not node.gateway.spec.popen or node.gateway.spec.chdir:
+            cases = {check.case.name: check.case for check in self._checks.values()}
+            node.workerinput[DIGESTS] = {name: digest(case) for name, case in cases.items()}
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._select(item.nodeid for item in session.items)
 
@@ -63,8 +72,9 @@ class Recorder:
         if name is None:
             self._other_tests_ran |= report.when == "call" and not report.skipped
         elif payload := getattr(report, PAYLOAD, None):
-            self._results[name] = Result.model_validate_json(payload[0])
-            self._environment = self._environment.merged(Environment.model_validate_json(payload[1]))
+            self._results[name] = Result.model_validate_json(payload["result"])
+            self.environments[name] = Environment.model_validate_json(payload["environment"])
+            self._environment = self._environment.merged(self.environments[name])
         elif not report.passed and name not in self._results:
             # The worker died, or another plugin stopped the item before its check ran.
             lines = report.longreprtext.strip().splitlines() or [""]
@@ -78,7 +88,8 @@ class Recorder:
 
     def _finished_results(self) -> list[Result]:
         in_order = [self._results[name] for name in self._checks if name in self._results]
-        return outcome.mark_stale(in_order, self._options.strict)
+        # Another shard may match an entry that this one does not.
+        return in_order if self._options.shard else outcome.mark_stale(in_order, self._options.strict)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -97,9 +108,17 @@ class Recorder:
         if self._config.getoption("collectonly"):
             return
         results = self._finished_results()
-        if self.selected:
-            complete = self.selected <= self._results.keys()
-            self.run = Run(complete=complete, environment=self._environment, deferred=self._deferred, results=results)
+        if self.selected or self._options.shard is not None:
+            checks = list(self._checks.values())
+            recorded = [check.recorded.environment for check in checks if check.recorded is not None]
+            self.run = Run(
+                complete=self.selected <= self._results.keys(),
+                shard=shards.describe(checks, results, self._options, self._config.getoption("keyword")),
+                environment=self._environment,
+                recorded=functools.reduce(Environment.merged, recorded) if recorded else None,
+                deferred=self._deferred,
+                results=results,
+            )
             write_reports(self.run, self.out)
         if session.exitstatus == pytest.ExitCode.OK:
             if self.selected and not any(map(outcome.is_judged, results)) and not self._other_tests_ran:

@@ -1,6 +1,6 @@
 """One run of an op's subject, forward and then backward, on private copies of a sample."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,17 +8,19 @@ from torch import Tensor
 from ..inputs import layouts
 from ..inputs.sample import Sample
 from .placed import Placed, to_cpu
+from .poison import guarded
 
 # Tensors by name to outputs by name.
 Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 
-class EagerRun:
-    def __init__(self, forward: Forward, sample: Sample, device: str, *, in_fp32: bool = False) -> None:
-        self._sample = sample
+class OpRun:
+    """Its methods take and return plain data, so that a recording can stand in for it."""
+
+    def __init__(self, sample: Sample, device: str, forward: Forward) -> None:
+        self._sample, self._device = sample, device
         self._placed = {
-            name: Placed(values.float() if in_fp32 and _is_16_bit(values) else values, sample.layouts.get(name), device)
-            for name, values in sample.tensors.items()
+            name: Placed(values, sample.layouts.get(name), device) for name, values in sample.tensors.items()
         }
         passed = {name: placed.tensor for name, placed in self._placed.items()}
         self._leaves: dict[str, Tensor] = {}
@@ -29,28 +31,36 @@ class EagerRun:
                 passed[name].copy_(self._leaves[name])
             else:
                 self._leaves[name] = passed[name].requires_grad_()
-        self._live = {**forward(passed), **{name: passed[name] for name in sample.mutable}}
-        self.outputs = {name: to_cpu(out) for name, out in self._live.items()}
-        self.differentiable = [name for name, out in self._live.items() if out.requires_grad]
+        with guarded(device):
+            self._live = {**forward(passed), **{name: passed[name] for name in sample.mutable}}
+
+    def outputs(self) -> dict[str, Tensor]:
+        return {name: to_cpu(out) for name, out in self._live.items()}
+
+    def differentiable(self) -> list[str]:
+        return [name for name, out in self._live.items() if out.requires_grad]
 
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The gradient of each input. One that autograd does not reach counts as zeros."""
-        outputs = {name: self._live[name] for name in upstream if name in self.differentiable}
+        outputs = {name: self._live[name] for name in upstream if name in self.differentiable()}
         incoming = []
         for name, out in outputs.items():
             layout = layouts.LAYOUTS[self._sample.upstream_layout](tuple(out.shape))
             incoming.append(Placed(upstream[name].to(out.dtype), layout, str(out.device)).tensor)
-        grads = gradients(list(outputs.values()), self._leaves, incoming)
+        with guarded(self._device):
+            grads = gradients(list(outputs.values()), self._leaves, incoming)
         return {name: to_cpu(grad) for name, grad in grads.items()}
 
-    def damage(self) -> Iterator[tuple[str, str, str]]:
+    def damage(self) -> list[tuple[str, str, str]]:
         """The kind, the input and a description of each write that the case does not allow."""
+        found = []
         for name, placed in self._placed.items():
             inside, outside = placed.written()
             if inside and name not in (*self._sample.mutable, *self._sample.scratch):
-                yield "mutation", name, f"the input {name} was overwritten, and is not listed in mutates"
+                found.append(("mutation", name, f"the input {name} was overwritten, and is not listed in mutates"))
             if outside:
-                yield "overwrite", name, f"memory outside the view {name} was overwritten"
+                found.append(("overwrite", name, f"memory outside the view {name} was overwritten"))
+        return found
 
 
 def gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: list[Tensor]) -> dict[str, Tensor]:
@@ -59,7 +69,3 @@ def gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: lis
         f"grad.{name}": torch.zeros_like(leaf) if grad is None else grad.to_dense()
         for (name, leaf), grad in zip(leaves.items(), found or [None] * len(leaves), strict=True)
     }
-
-
-def _is_16_bit(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 2

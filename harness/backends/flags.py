@@ -1,0 +1,93 @@
+"""torch's switches that trade accuracy for speed.
+
+TF32 has an older set of switches (`allow_tf32`) and a newer one (`fp32_precision`). Reading an older one raises while
+the two disagree, and Inductor and many kernels do read them. So both sets are always written, the older one first.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import private
+
+_CUDA_PRECISIONS = tuple(f"{op}.fp32_precision" for op in ("cuda.matmul", "cudnn.conv", "cudnn.rnn"))
+_CPU_PRECISIONS = tuple(f"mkldnn.{op}.fp32_precision" for op in ("matmul", "conv", "rnn"))
+# Parents first, since a precision of "none" is its parent's.
+_PRECISIONS = ("fp32_precision", "cudnn.fp32_precision", *_CUDA_PRECISIONS, *_CPU_PRECISIONS)
+_REDUCTIONS = tuple(f"cuda.matmul.allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))
+_ACCUMULATION = "cuda.matmul.allow_fp16_accumulation"
+
+
+def _owner(flag: str) -> tuple[Any, str]:
+    *path, name = flag.split(".")
+    return functools.reduce(getattr, path, torch.backends), name
+
+
+def _get(flag: str) -> Any:
+    return getattr(*_owner(flag))
+
+
+def _set(flag: str, value: object) -> None:
+    if _get(flag) != value:
+        setattr(*_owner(flag), value)
+
+
+def current() -> dict[str, Any]:
+    """By their names under `torch.backends`."""
+    return {
+        flag: _get(flag)
+        for flag in (*_CUDA_PRECISIONS, *_CPU_PRECISIONS, *_REDUCTIONS, _ACCUMULATION, "mkldnn.enabled")
+    }
+
+
+def allowed(*, tf32: bool, low: bool) -> dict[str, Any]:
+    """The switches that such a promise turns on."""
+    return dict.fromkeys(_CUDA_PRECISIONS if tf32 else (), "tf32") | dict.fromkeys(_REDUCTIONS if low else (), True)
+
+
+@contextmanager
+def shortcuts(*, tf32: bool = False, low: bool = False) -> Iterator[None]:
+    """Turns off all but the `allowed` shortcuts. Afterwards everything is as before, whatever the subject changed."""
+    with _restored():
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        private.set_cudnn_tf32(tf32)
+        strict = dict.fromkeys((*_CUDA_PRECISIONS, *_CPU_PRECISIONS), "ieee")
+        # No promise admits a 16-bit accumulator.
+        for flag, value in (strict | dict.fromkeys((*_REDUCTIONS, _ACCUMULATION), False)).items():
+            _set(flag, allowed(tf32=tf32, low=low).get(flag, value))
+        yield
+
+
+def _older(read: Callable[[], Any], if_it_raises: Any) -> Any:
+    try:
+        return read()
+    except RuntimeError:
+        return if_it_raises
+
+
+@contextmanager
+def _restored() -> Iterator[None]:
+    precisions = {flag: _get(flag) for flag in _PRECISIONS}
+    # An older switch that raises holds the opposite of the newer ones.
+    is_tf32 = [precisions[flag] == "tf32" for flag in _CUDA_PRECISIONS]
+    cublas = _older(lambda: torch.backends.cuda.matmul.allow_tf32, not is_tf32[0])
+    matmul = _older(torch.get_float32_matmul_precision, "high" if cublas else "highest")
+    cudnn = _older(lambda: torch.backends.cudnn.allow_tf32, not all(is_tf32[1:]))
+    others = {flag: _get(flag) for flag in (_ACCUMULATION, "mkldnn.enabled")}
+    others |= {flag: (_get(flag), _get(f"{flag}_split_k")) for flag in _REDUCTIONS}
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        private.set_cudnn_tf32(cudnn)
+        for flag, value in precisions.items():
+            # One that was inherited must go on being so.
+            if flag in (*_CUDA_PRECISIONS, *_CPU_PRECISIONS):
+                _set(flag, "none")
+            _set(flag, value)
+        for flag, value in others.items():
+            _set(flag, value)

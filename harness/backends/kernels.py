@@ -1,0 +1,29 @@
+"""Tells a missing kernel from a failure. Frameworks raise ordinary exceptions for both, so only the message tells."""
+
+import re
+
+from ..spec.vocabulary import DTYPES
+
+_MISSING = re.compile(
+    r"""not\ implemented\ for\ '(?P<torch>\w+)'
+    | Could\ not\ run\ '[\w:.]+'\ with\ arguments\ from\ the\ '\w+'\ backend
+    | is\ not\ currently\ implemented\ for\ the\ \w+\ device
+    | `fused=True`\ requires\ all\ the\ params\ to\ be\ floating\ point\ Tensors\ of\ supported\ devices
+    | ^Unsupported\ dtype\ (Half|BFloat16)
+    | framework\ doesn't\ support\ float64
+    | The\ kernel\ with\ key\ \(\w+,\ [\w()]+,\ (?P<paddle>\w+)\)\ of\ kernel\ `\w+`\ is\ not\ registered
+    | cannot\ be\ accessed\ from\ Triton\ \(cpu\ tensor\?\)
+    | ^0\ active\ drivers""",
+    re.VERBOSE,
+)
+_TORCH_NAMES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "Float", "fp64": "Double"}
+
+
+def is_missing_kernel(error: BaseException, dtype: str, device: str) -> bool:
+    """One that is missing for another dtype than the tested one is the subject's own mistake."""
+    found = _MISSING.search(str(error)) if isinstance(error, RuntimeError | TypeError | ValueError) else None
+    if found is None or ("Triton" in found[0] and device != "cpu"):
+        return False
+    if found["torch"] is not None:
+        return found["torch"].endswith(_TORCH_NAMES.get(dtype, dtype))
+    return found["paddle"] in (None, DTYPES[dtype])

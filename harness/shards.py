@@ -1,0 +1,109 @@
+"""Splits a run's checks among machines, and puts their results together again."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+from . import outcome
+from .options import Options
+from .plan import Check
+from .results import Result, Run, Shard
+from .spec.digest import digest
+from .spec.errors import CaseError, Problem
+from .spec.vocabulary import device_type
+
+
+def share(checks: Sequence[Check], shard: tuple[int, int] | None) -> list[Check]:
+    """Dealt in turn, one kind after another, so that no shard gets only the checks of a missing device."""
+    if shard is None:
+        return list(checks)
+    dealt = sorted(
+        checks, key=lambda check: (device_type(check.device) != "cpu", check.device, check.comparison, check.id)
+    )
+    own = {check.id for check in dealt[shard[0] - 1 :: shard[1]]}
+    return [check for check in checks if check.id in own]
+
+
+def describe(checks: Sequence[Check], results: Sequence[Result], options: Options, keyword: str) -> Shard | None:
+    """`checks` are those of all shards."""
+    if options.shard is None:
+        return None
+    cases = sorted(map(digest, {check.case.name: check.case for check in checks}.values()))
+    positions = {check.id: position for position, check in enumerate(checks)}
+    plan = json.dumps([sorted(positions), cases, keyword])
+    return Shard(
+        index=options.shard[0],
+        count=options.shard[1],
+        plan=hashlib.sha256(plan.encode()).hexdigest()[:16],
+        strict=options.strict,
+        positions=[positions[result.id] for result in results],
+    )
+
+
+def merged(parts: Mapping[str, Run]) -> Run:
+    """One run from shards, or from runs of different checks, by their names. Raises CaseError if they do not fit."""
+    if problems := _mismatches(parts):
+        raise CaseError(problems)
+    runs = list(parts.values())
+    if len(runs) == 1 and runs[0].shard is None:
+        return runs[0]
+    shards = [run.shard for run in runs if run.shard is not None]
+    present = {shard.index for shard in shards}
+    missing = [f"{at}/{shards[0].count}" for at in range(1, shards[0].count + 1) if at not in present] if shards else []
+    missing += [name for run in runs for name in run.missing_shards]
+    complete = not missing and all(run.complete for run in runs)
+    results = _results(parts)
+    if shards:
+        positions = {
+            r.id: at for run in runs if run.shard for r, at in zip(run.results, run.shard.positions, strict=False)
+        }
+        results.sort(key=lambda result: positions.get(result.id, 0))
+        # Only all shards together can tell that nothing matches a `known` entry.
+        results = outcome.mark_stale(results, shards[0].strict) if complete else results
+    environment, recorded = runs[0].environment, None
+    for run in runs:
+        environment = environment.merged(run.environment)
+        recorded = recorded.merged(run.recorded) if recorded and run.recorded else recorded or run.recorded
+    deferred = {case: depth for run in runs for case, depth in run.deferred.items()}
+    return Run(
+        complete=complete,
+        missing_shards=missing,
+        environment=environment,
+        recorded=recorded,
+        deferred=deferred,
+        results=results,
+    )
+
+
+def _mismatches(parts: Mapping[str, Run]) -> list[Problem]:
+    (first_name, first), problems = next(iter(parts.items())), []
+    seen: dict[int, str] = {}
+    for name, run in parts.items():
+        ours, theirs = run.shard, first.shard
+        message = ""
+        if differing := [k for k in ("seed", "depth") if getattr(run.environment, k) != getattr(first.environment, k)]:
+            message = f"it was run with another --{differing[0]} than {first_name}"
+        elif (ours and ours.count) != (theirs and theirs.count):
+            message = f"it is {_label(ours)}, and {first_name} is {_label(theirs)}"
+        elif ours and theirs and ours.plan != theirs.plan:
+            message = f"it is a shard of other cases, code or options than {first_name}"
+        elif ours and seen.setdefault(ours.index, name) != name:
+            message = f"it is {_label(ours)}, and so is {seen[ours.index]}"
+        problems += [Problem(message, file=name)] if message else []
+    return problems
+
+
+def _label(shard: Shard | None) -> str:
+    return "no shard" if shard is None else f"shard {shard.index}/{shard.count}"
+
+
+def _results(parts: Mapping[str, Run]) -> list[Result]:
+    """A check that one machine skipped may have run on another. Two verdicts on one check are refused."""
+    chosen: dict[str, tuple[str, Result]] = {}
+    for name, run in parts.items():
+        for result in run.results:
+            if result.id not in chosen or chosen[result.id][1].status == "skipped":
+                chosen[result.id] = name, result
+            elif result.status != "skipped":
+                raise CaseError([Problem(f"{result.id} was also run in {chosen[result.id][0]}", file=name)])
+    return [result for _, result in chosen.values()]
