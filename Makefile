@@ -27,16 +27,18 @@ third-party: $(READY)
 frameworks: $(READY)
 	$(BIN)/pip install --quiet $(FRAMEWORKS)
 
-# With the machine's own torch if that sees a GPU, since it fits the driver; else with .venv.
-GPU_PYTHON ?= $(shell $(PYTHON) -c "import pydantic, pytest, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist; \
-	assert torch.cuda.is_available()" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
-# Each worker takes about 1 GB of the GPU's memory for itself.
-GPU_WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(os.cpu_count(), 8))")
+# The machine's own torch fits its driver, so that is taken if it sees a GPU.
+USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist; assert torch.cuda.is_available()
+GPU_PYTHON ?= $(shell $(PYTHON) -c "$(USABLE)" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
+GPU_DEVICE ?= cuda
+# The references run on the CPU, so the cores set the time. Each worker also takes some of the GPU's memory.
+GPU_EFFORT ?= $(shell $(PYTHON) -c "import os; n = len(os.sched_getaffinity(0)); print('-n', min(n, 8), '--depth quick' * (n < 4))")
 
 gpu-check:
-	$(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(MAKE) $(READY))
-	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m harness run --device cuda --require cuda \
-		-n $(GPU_WORKERS) --out reports/gpu --record reports/gpu/recording $(ARGS)
+	@python=$(GPU_PYTHON); set -ex; \
+	if [ $$python = $(BIN)/python ]; then $(MAKE) $(READY); fi; \
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $$python -m harness run $(GPU_EFFORT) \
+		--device $(GPU_DEVICE) --require $(GPU_DEVICE) --out reports/gpu --record reports/gpu/recording $(ARGS)
 
 # torch goes in first and alone, so that the package's open range finds it and fetches no other build.
 $(READY): pyproject.toml Makefile

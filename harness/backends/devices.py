@@ -4,7 +4,7 @@ import functools
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,10 @@ from ..spec.vocabulary import device_type as device_type
 from . import private
 
 # After one of these, every later call on the device fails in that process.
-_FATAL = re.compile(r"device-side assert|illegal memory access|(CUDA|HIP) error: (?!out of memory)|Triton Error \[CUDA")
+_FATAL = re.compile(
+    r"device-side assert|illegal (memory access|instruction) was|misaligned address|unspecified launch failure"
+    r"|hardware stack error|invalid program counter|the launch timed out|uncorrectable ECC"
+)
 
 
 def _module(device: str) -> Any:
@@ -99,11 +102,15 @@ def synchronize(device: str) -> None:
     _call(device, "synchronize")
 
 
-def annotated(label: str, device: str) -> AbstractContextManager[object]:
+@contextmanager
+def annotated(label: str, device: str) -> Iterator[None]:
     """An NVTX range, which Nsight shows."""
-    nvtx = getattr(_module(device), "nvtx", None)
-    # `range` formats its label.
-    return nullcontext() if nvtx is None else nvtx.range(label.replace("{", "{{").replace("}", "}}"))
+    with ExitStack() as stack:
+        if (nvtx := getattr(_module(device), "nvtx", None)) is not None:
+            # Some builds lack NVTX.
+            with suppress(RuntimeError):
+                stack.enter_context(nvtx.range(label))
+        yield
 
 
 def forget_error(device: str) -> None:

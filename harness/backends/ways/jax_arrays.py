@@ -1,8 +1,8 @@
 """JAX. Its arrays have no strides and cannot be written to."""
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -39,11 +39,14 @@ class Jax(Framework):
         usable = kind == "cpu" or (kind == "cuda" and jax.default_backend() == "gpu")
         return None if usable else f"this build of JAX has no {kind} device"
 
-    def _precision(self, leaves: Sequence[Any]) -> AbstractContextManager[object]:
+    @contextmanager
+    def _precision(self, leaves: Sequence[Any]) -> Iterator[None]:
         """JAX narrows float64 unless told not to. That also changes its default dtypes, so it is done only here."""
         is_wide = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in leaves)
-        context: AbstractContextManager[object] = jax.enable_x64(is_wide or jax.config.read("jax_enable_x64"))
-        return context
+        # On a GPU it defaults to TF32, which must follow the promise as torch's does.
+        matmul = "tensorfloat32" if torch.backends.cuda.matmul.allow_tf32 else "highest"
+        with jax.enable_x64(is_wide or jax.config.read("jax_enable_x64")), jax.default_matmul_precision(matmul):
+            yield
 
     def run(self, function: Flat, leaves: Sequence[Any], wanted: Sequence[bool]) -> tuple[list[Any], Pullback]:
         # Only arrays may leave a function that is being differentiated.
