@@ -1,4 +1,5 @@
 cast_to_e4m3fn: &narrowing
+  backend: eager
   op: fp8.py:cast
   reference: fp8.py:unchanged
   inputs: {x: [N]}
@@ -18,6 +19,7 @@ cast_to_e5m2:
     - {inputs: {x: [9, 11, 57344, 61440]}, expect: [9, 11, 57344, 61440]}
 
 cast_from_fp8:
+  backend: eager
   op: fp8.py:cast
   reference: fp8.py:unchanged
   dtypes: [e4m3fn, e5m2]
@@ -29,6 +31,7 @@ cast_from_fp8:
 
 scaled_mm_bf16: &scaled
   description: cuBLAS needs multiples of 16, and has no product of two e5m2 matrices.
+  backend: eager
   op: fp8.py:scaled_mm
   reference: fp8.py:scaled_product
   dtypes: [e4m3fn, e5m2]

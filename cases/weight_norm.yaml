@@ -1,5 +1,6 @@
 weight_norm:
   description: torch's weight norm, which is fused over the first and the last dim, beside the plain formula.
+  backend: eager
   reference: harness.references.weight_norm:weight_norm
   inputs: {v: $v, g: $g}
   args: {dim: $dim}
@@ -30,6 +31,7 @@ weight_norm:
 
 weight_norm_unfused:
   description: A middle dim, and no dim. torch has no fused kernel for these.
+  backend: eager
   reference: harness.references.weight_norm:weight_norm
   inputs: {v: $v, g: $g}
   args: {dim: $dim}

@@ -1,5 +1,6 @@
 weight_norm_triton:
   description: A fused Triton kernel, compiled on CUDA and interpreted on the CPU, beside torch's and the plain formula.
+  backend: eager
   requires: triton
   reference: harness.references.weight_norm:weight_norm_and_norms
   # The interpreter takes tens of milliseconds a sample. The wrapper copies what is not contiguous, so one such layout

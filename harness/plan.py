@@ -16,7 +16,7 @@ from .spec.parts import EVERY_DTYPE, Intermediates, Output, Tolerance, Variant
 _UNNAMED = Variant()
 _DERIVED = Tolerance()
 _PLAIN_OUTPUT = Output()
-_TORCH_NAMES = ("torch.", "torch:", "F.", "nn.")
+_TORCH_NAMES = ("torch.", "torch:", "F.", "nn.", "harness.")
 
 
 def is_within(name: str, scope: str) -> bool:

@@ -13,6 +13,7 @@ from support import DTYPES, cli, faults, output, randn, run_all, run_one, status
 import harness
 from harness.options import parse_options
 from harness.plan import plan
+from harness.spec.load import load, shipped_registry
 
 SMALL = {"inputs": {"x": [5, 33]}, "values": "normal", "layouts": "contiguous"}
 
@@ -36,6 +37,13 @@ def test_a_runs_backends_replace_those_that_fit():
     assert ids("eager", backend="compile", devices="cpu") == ["c[bf16-cpu]"]
     assert ids("compile", backend="jax") == ids("jax", op="torch.abs") == ids("jax", backend="eager") == []
     assert ids("autocast", dtypes=None, devices="cpu") == ["c[autocast-fp16-cpu]", "c[autocast-bf16-cpu]"]
+
+
+def test_a_framework_selects_only_its_own_cases_from_the_registry():
+    """A case whose torch code is in a file of its own says so with `backend: eager`."""
+    options = parse_options(backend="jax,numpy", depth="full")
+    cases = load([shipped_registry()], options.max_memory)
+    assert {check.case.name for case in cases for check in plan(case, options)} == {"jax_stack", "jax_unstack"}
 
 
 @pytest.mark.parametrize(
