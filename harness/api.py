@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import outcome
+from . import failures, outcome
 from .options import parse_options
 from .plan import deferred, plan
 from .reports.files import prepare_folder, write_reports
@@ -66,10 +66,14 @@ def run(
         try:
             for check in checks:
                 results.append(runner.run(check))
+                if out is not None:
+                    results[-1], files = runner.capture(check, results[-1], load.absolute(out))
+                    failures.write(Path(out), check.id, files)
         finally:
             results = outcome.mark_stale(results, options.strict)
             if out is not None:
                 complete, waiting = len(results) == len(checks), deferred([*found, *own], options)
                 record = Run(complete=complete, environment=runner.environment, deferred=waiting, results=results)
                 write_reports(record, Path(out))
-    return results
+                failures.keep_only(Path(out), results)
+    return results if out is None else [failures.located(result, load.absolute(out)) for result in results]

@@ -69,6 +69,7 @@ def describe(result: "Result") -> str:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
     lines += [("note", note) for note in result.notes if note != result.reason]
     lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
+    lines += [("saved", result.saved)]
     title = f"{result.status.upper()} {result.id}" + (f": {result.reason}" if result.reason else "")
     body = [f"  {label:<8}" + text.rstrip().replace("\n", "\n" + " " * 10) for label, text in lines if text]
     return "\n".join([title, *body])

@@ -48,6 +48,7 @@ class Check:
     run_backend: str | None = None  # the run's, in place of the case's
     record_to: Path | None = None
     recorded: Recorded | None = None
+    replays: Path | None = None  # a saved failure, whose inputs take the place of the case's
 
     @property
     def id(self) -> str:

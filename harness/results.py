@@ -124,6 +124,7 @@ class Result(Record):
     status: Status
     kind: str | None = None
     reason: str = ""
+    sample: dict[str, Any] = Field(default_factory=dict)  # where an error happened
     samples: int = 0
     seconds: float = 0.0
     outputs: list[OutputSummary] = Field(default_factory=list)
@@ -135,6 +136,7 @@ class Result(Record):
     known: list[KnownUse] = Field(default_factory=list)
     traceback: str = ""
     replay: str = ""
+    saved: str = ""  # the folder of its saved failure, relative to the reports
 
     def __str__(self) -> str:
         return describe(self)

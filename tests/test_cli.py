@@ -54,7 +54,7 @@ def test_figures_are_identical_on_one_process_and_on_two(project):
 def test_the_replay_command_repeats_the_failure(project):
     cli(project, "run", "-k", "bad", "--seed", "5", "--device", "lazy", *QUICK)
     first = stored(project)["results"][0]
-    assert cli(project, *shlex.split(first["replay"])[1:]).returncode == 1
+    assert cli(project, *shlex.split(first["replay"])[1:], "-n", "0").returncode == 1
     assert [result["failures"] for result in stored(project)["results"]] == [first["failures"]]
 
 

@@ -49,6 +49,7 @@ def test_merged_shards_equal_the_whole_run(project):
     done = invoke("report", "3", "1/results.json", "2")
     assert (done.exit_code, "stale known entry 1" in done.output) == (1, True)
     assert (project / "reports/latest/report.md").read_text() == (project / "whole/report.md").read_text()
+    assert (project / "reports/latest/failures/bad-fp32-cpu/repro.py").is_file()
     assert (stored(project)["complete"], stored(project)["shard"]) == (True, None)
 
 
@@ -125,3 +126,4 @@ def test_a_worker_with_its_own_checkout_needs_no_shared_disk(tmp_path):
     assert "has another version of this case" in done.stdout
     assert [(folder / "ran").exists() for folder in (controller, worker)] == [False, True]
     assert not (worker / "reports").exists()
+    assert (controller / "reports/latest/failures/bad-fp32-cpu/repro.py").is_file()

@@ -111,7 +111,7 @@ def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict
     for miss in verdict.misses:
         kind = "example" if "example" in tally.where.coordinates and miss.kind == "accuracy" else miss.kind
         figures = {"index": miss.index, "got": miss.got, "want": miss.want, "allowed": miss.allowed}
-        tally.fail(kind, seen.name, miss.sign, ratio=miss.ratio, control=control, **figures)
+        tally.fail(kind, seen.name, miss.symptoms, ratio=miss.ratio, control=control, **figures)
 
 
 def _distance(got: Tensor, want: np.ndarray) -> float:

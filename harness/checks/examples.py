@@ -1,11 +1,11 @@
 """Known answers. The reference must meet them on the unrounded values, and the subject must meet the reference."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..inputs.upstream import by_output
 from ..oracle.formats import Array, flat_array
 from ..spec.errors import CaseError, Problem, unknown
 from ..spec.parts import Example
@@ -14,19 +14,6 @@ from .tally import Tally
 
 # A bound for fp32 arithmetic, scaled to float64's.
 _TO_FLOAT64 = 2.0**-29
-
-
-def by_output(literal: Any, names: list[str]) -> dict[str, Any]:
-    """An example's `expect` or `upstream` by output: a mapping already, a list for several outputs, or one value."""
-    if isinstance(literal, dict):
-        spread: dict[str, Any] = {}
-        for name, value in literal.items():
-            parts = [other for other in names if other.startswith(f"{name}.")]
-            spread |= by_output(value, parts) if parts and name not in names else {name: value}
-        return spread
-    if len(names) > 1 and isinstance(literal, list | tuple) and len(literal) == len(names):
-        return dict(zip(names, literal, strict=True))
-    return dict.fromkeys(names[:1], literal)
 
 
 def meets_expectation(
@@ -76,4 +63,4 @@ def meets_raises(tally: Tally, example: Example, error: StageError | None) -> No
     elif example.match is not None and example.match not in str(error.cause):
         tally.fail("example", None, detail=f"the subject raised {error.summary}, without {example.match!r}")
     else:
-        tally.raised_rightly()
+        tally.answered()

@@ -18,6 +18,7 @@ from ..spec.case import folder
 from .context import Context
 from .op import OpCheck
 from .optimizer import OptimizerCheck
+from .replay.rerun import rerun
 from .stages import Progress, StageError, Stages
 from .tally import Tally
 
@@ -38,6 +39,8 @@ def execute(
     control: bool = True,
 ) -> tuple[Result, Environment]:
     def body(context: Context) -> None:
+        if check.replays is not None:
+            return rerun(context, check.replays)
         (OptimizerCheck if check.kind == "optimizer" else OpCheck)(context).run()
 
     with resolve.importing_from(folder(check.case)), settings.settings(check.runs_on, threads=threads, worker=worker):

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from numpy.random import RandomState
 from torch import Tensor
 
 from ..backends.op_run import OpRun
-from ..inputs import draw, layouts
 from ..inputs.sample import Sample
 from ..inputs.schedule import Schedule
+from ..inputs.upstream import upstream_for
 from ..oracle.formats import torch_dtype
 from ..oracle.judge import Verdict
 from ..plan import is_within
@@ -91,28 +90,15 @@ class OpCheck:
                 hints.after_exception(tally, error, sample)
                 raise
 
-    def _upstream(self, sample: Sample, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        floats = [name for name, out in outputs.items() if out.is_floating_point() and self._check.output(name).grad]
-        if not sample.gradients:
-            return {}
-        if not isinstance(sample.upstream, str):
-            given = examples.by_output(sample.upstream, floats)
-            literals = {name: draw.literal(given.get(name, 0.0), None, outputs[name].dtype) for name in floats}
-            return {name: values.expand(outputs[name].shape).contiguous() for name, values in literals.items()}
-        rng = RandomState(self._check.sample_seed(*sample.identity, "upstream"))
-        upstream = {}
-        for name in floats:
-            values = draw.upstream(sample.upstream, tuple(outputs[name].shape), self._dtype, rng)
-            upstream[name] = layouts.fitted(values.to(outputs[name].dtype), sample.upstream_layout)[0]
-        return upstream
-
     def _expectation(self, sample: Sample, outputs: Mapping[str, Tensor]) -> tuple[OpExpectation, bool]:
         """The expectation, and whether these values are new."""
         key = (sample.identity, [(name, out.shape, out.dtype) for name, out in outputs.items()])
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         self._latest = None
-        expected = OpExpectation(self._check, self._reference, sample, outputs, self._upstream(sample, outputs))
+        expected = OpExpectation(
+            self._check, self._reference, sample, outputs, upstream_for(self._check, sample, outputs)
+        )
         self._latest = key, expected
         return expected, True
 
@@ -271,7 +257,7 @@ class OpCheck:
         if self._tally.samples > before and self._latest is not None:
             with running("reference"):
                 names = [name for name in self._latest[1].outputs if not is_within(name, "grad")]
-                upstream = self._upstream(unrounded, {name: self._latest[1].outputs[name] for name in names})
+                upstream = upstream_for(self._check, unrounded, {name: self._latest[1].outputs[name] for name in names})
                 expected = OpExpectation(self._check, self._reference, unrounded, names, upstream)
                 bounds = {name: expected.bound(name, "fp32") for name in expected.outputs}
                 examples.meets_expectation(self._tally, example, expected.outputs, bounds, names)

@@ -1,22 +1,34 @@
 """What the failing samples have in common."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from statistics import median
 from typing import Any
 
+from ..oracle.symptoms import Symptoms
+
 _SIGNS = {1: "always too large in magnitude", -1: "always too small in magnitude"}
+# A loop's remainder is shorter than its widest vector.
+_LONGEST_TAIL = 64
 
 
 def pattern(
-    failing: Sequence[Mapping[str, Any]], ran: Sequence[Mapping[str, Any]], free: Collection[str], signs: set[int]
+    failing: Sequence[Mapping[str, Any]],
+    ran: Sequence[Mapping[str, Any]],
+    free: Collection[str],
+    symptoms: Sequence[Symptoms],
 ) -> str:
     """A statement that holds for every failing sample, and not for every sample that ran."""
     failing, ran = ([sample for sample in samples if "example" not in sample] for samples in (failing, ran))
     if not failing:
         return ""
     found, pinned = [], []
+    # A size that never ran in a failing layout has not been cleared.
+    layouts = {sample.get("layout") for sample in failing}
+    alike = [sample for sample in ran if sample.get("layout") in layouts]
     for name in dict.fromkeys(name for sample in ran for name in sample.get("sizes", {})):
-        bad, every = ([sample.get("sizes", {}).get(name) for sample in samples] for samples in (failing, ran))
+        bad, every = ([sample.get("sizes", {}).get(name) for sample in samples] for samples in (failing, alike))
         if name in free:
             found.append(_threshold(name, bad, every))
         else:
@@ -36,8 +48,31 @@ def pattern(
         if all(sample["amplified"] for sample in failing):
             found.append("with amplified hyper-parameters")
     scope = " and ".join(filter(None, found)).replace("and where ", "and ").replace("and with ", "and ")
-    direction = _SIGNS.get(next(iter(signs))) if len(signs) == 1 else None
-    return "; ".join(filter(None, (scope and f"fails only {scope}", direction)))
+    return "; ".join(filter(None, (scope and f"fails only {scope}", _tail(symptoms), _manner(symptoms))))
+
+
+def _tail(symptoms: Sequence[Symptoms]) -> str:
+    for way, phrase in enumerate(("of each row", "in all")) if all(one.tails for one in symptoms) else ():
+        tails = [one.tails[way] for one in symptoms]
+        longest = max(tail for tail, _ in tails)
+        # In a short tensor, or in a single sample, an element may lie at the end by chance.
+        evidence = math.prod(length / tail for tail, length in tails if length >= 2 * longest)
+        if longest < _LONGEST_TAIL and evidence >= 30:
+            return f"only in the tail: the last {f'{longest} elements' if longest > 1 else 'element'} {phrase}"
+    return ""
+
+
+def _manner(symptoms: Sequence[Symptoms]) -> str:
+    if all(one.overflow for one in symptoms):
+        return "overflow: it is infinite where the reference is finite"
+    factors = [one.factor for one in symptoms if one.factor is not None]
+    if len(factors) == len(symptoms) and sum(one.elements for one in symptoms) >= 4:
+        factor = median(factors)
+        if max(factors) - min(factors) <= 0.5 * min(abs(factor - 1), 0.1 * abs(factor)) or not any(factors):
+            digits = max(3, 2 - math.floor(math.log10(abs(factor - 1)))) if factor != 1 else 3
+            return f"a constant factor: {factor:.{digits}g} times the reference" if factor else "always zero"
+    signs = {one.sign for one in symptoms}
+    return _SIGNS.get(signs.pop(), "") if len(signs) == 1 else ""
 
 
 def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
@@ -47,7 +82,12 @@ def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
     usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
     if min(bad) > usual:
         return f"where {name} >= {min(bad)}"
-    return f"where {name} <= {max(bad)}" if max(bad) < usual else ""
+    if max(bad) < usual:
+        return f"where {name} <= {max(bad)}"
+    # Whole vectors pass, while shorter and longer sizes fail.
+    passing = {size for size in every if size is not None and usual < size < max(bad)} - set(bad)
+    is_remainder = passing and not any(size % 8 for size in passing) and all(size % 8 for size in bad)
+    return f"where {name} is not a multiple of {math.gcd(*passing)}" if is_remainder else ""
 
 
 def _subset(phrase: str, bad: list[Any], every: list[Any]) -> str:

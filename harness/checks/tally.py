@@ -10,6 +10,7 @@ from ..inputs.sample import Where
 from ..message import describe_sample, headline
 from ..oracle import measures
 from ..oracle.findings import NARROW
+from ..oracle.symptoms import Symptoms
 from ..plan import Check, is_within
 from ..resolve import UnknownName
 from ..results import Drift, Failure, Result, Status, plain
@@ -36,7 +37,7 @@ class _Group:
     worst: Failure
     samples: dict[int, None] = field(default_factory=dict)
     places: list[dict[str, Any]] = field(default_factory=list)
-    signs: set[int] = field(default_factory=set)
+    symptoms: list[Symptoms] = field(default_factory=list)
 
 
 class Tally:
@@ -57,7 +58,7 @@ class Tally:
         self._varying: dict[str, str] = {}
         self._missing_kernel: str | None = None
         self._cannot_fail: str | None = None
-        self._raised_rightly = False
+        self._answered = False
 
     def begin(self, where: Where, *, new_sample: bool = True) -> None:
         """Later verdicts and failures belong to `where`. An optimizer's step is one sample for all its parameters."""
@@ -88,7 +89,7 @@ class Tally:
         name = _folded(output)
         return self._summaries.setdefault(name, Summary(name))
 
-    def fail(self, kind: str, output: str | None, sign: int = 0, **details: Any) -> bool:
+    def fail(self, kind: str, output: str | None, symptoms: Symptoms | None = None, **details: Any) -> bool:
         """Records a failure of the current sample, and says whether a `known` entry accepts it."""
         failure = Failure(**{"kind": kind, "output": output, "sample": self._ran[-1], **details})
         entry = self._known.accepting(failure)
@@ -100,7 +101,7 @@ class Tally:
             group.worst = failure
         group.samples[self.samples] = None
         group.places.append(failure.sample)
-        group.signs.add(sign)
+        group.symptoms.append(symptoms or Symptoms())
         if len(group.places) == 1 and self._progress is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.
             self._progress("found", self.result())
@@ -161,8 +162,9 @@ class Tally:
                 if not any(is_within(name, scope) for name in (*names, *self.check.case.inputs, "grad")):
                     self.note(f"known entry {index + 1} has an {unknown('output', scope, names)}")
 
-    def raised_rightly(self) -> None:
-        self._raised_rightly = True
+    def answered(self) -> None:
+        """Something other than an output's elements was judged, such as an exception that is wanted."""
+        self._answered = True
 
     def judge_bias(self, output: str) -> None:
         summary = self._summaries[output]
@@ -198,6 +200,7 @@ class Tally:
             status=status,
             kind=kind,
             reason=plain(reason),
+            sample=error.sample if error and kind == "exception" else {},
             samples=self.samples,
             outputs=[summary.record() for summary in self._summaries.values()],
             failures=failures,
@@ -209,7 +212,7 @@ class Tally:
         )
 
     def _finished(self, group: _Group) -> Failure:
-        found = pattern(group.places, self._ran, self._sizes, group.signs) if group.worst.sample else ""
+        found = pattern(group.places, self._ran, self._sizes, group.symptoms) if group.worst.sample else ""
         return group.worst.model_copy(update={"samples": len(group.samples), "pattern": found})
 
     def _error_status(self, error: StageError) -> tuple[Status, str | None, str]:
@@ -250,6 +253,6 @@ class Tally:
                 cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
             return "inconclusive", None, f"no ordinary sample could tell a wrong {names} from a right one: {cause}"
         is_judged = any(summary.elements or self.check.tolerance(summary.name).exact for summary in summaries)
-        if not is_judged and not self._raised_rightly:
+        if not is_judged and not self._answered:
             return "inconclusive", None, "no output had an element to judge; if the op works in place, see mutates"
         return "passed", None, ""

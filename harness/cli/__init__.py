@@ -176,6 +176,25 @@ def report(
         raise typer.Exit(merge_and_show(parts or [], out))
 
 
+@app.command()
+def replay(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A saved failure, such as reports/latest/failures/NAME.")],
+    case_file: Annotated[Path | None, Argument(metavar="[PATH]", help="Its case file, if that has moved.")] = None,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    no_isolate: NoIsolate = False,
+    max_memory: MaxMemory = "4GiB",
+) -> None:
+    """Judge a saved failure's inputs again, with the code as it is now.
+
+    The exit codes are those of harness run: 1 while it still fails, and 0 once it is mended.
+    """
+    with _exit_codes():
+        from .replay import replay as replay_failure
+
+        raise typer.Exit(replay_failure(folder, case_file, _options(locals())))
+
+
 @app.command("list")
 def list_checks(
     paths: Paths = None,

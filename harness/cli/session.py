@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .. import outcome, shards
+from .. import failures, outcome, shards
 from ..options import Options
 from ..plan import Check
 from ..plugin.reporter import Reporter
@@ -55,7 +55,8 @@ class Session:
             self.results, self.environments = observer.reporter.run, observer.reporter.environments
         else:
             write_reports(self.results, out)
-        typer.echo(terminal.render(self.results))
+        shown = [failures.located(result, out) for result in self.results.results]
+        typer.echo(terminal.render(self.results.model_copy(update={"results": shown})))
         if not self.results.complete and not self.interrupted:
             typer.echo(f"pytest stopped early, with exit code {int(status)}\n{observer.trouble}", err=True)
 

@@ -6,7 +6,7 @@ work on any device.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 class Layout:
     buffer: Shape
     view: Callable[[Tensor], Tensor]
+    name: str = ""  # once `fitted` has chosen it
 
 
 def _permuted(shape: Shape, order: Sequence[int]) -> Layout:
@@ -84,4 +85,4 @@ def fitted(values: Tensor, name: str) -> tuple[Tensor, Layout | None]:
     layout = LAYOUTS[name](tuple(values.shape))
     if layout is not None and name == "expanded":
         values = layout.view(values[tuple(slice(size) for size in layout.buffer)]).contiguous()
-    return values, layout
+    return values, layout and replace(layout, name=name)

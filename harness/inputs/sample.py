@@ -40,6 +40,7 @@ class Sample:
     layouts: Mapping[str, Layout | None] = field(default_factory=dict)
     args: Mapping[str, Any] = field(default_factory=dict)  # an example's own arguments
     upstream: Any = "normal"  # a suite's name, or an example's literal values
+    given_upstream: Mapping[str, Tensor] = field(default_factory=dict)  # by output, in place of drawn ones
     upstream_layout: str = "contiguous"
     special: bool = False
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients

@@ -11,13 +11,14 @@ from . import measures, verdict
 from .expectation import Expectation
 from .formats import Array, Format, Mask, dtype_name, flat_array
 from .roundoff import LOW_WITHOUT_UNDERFLOW
+from .symptoms import Symptoms, symptoms
 
 GRADES = ("exact", "fp32", "tf32", "low", "outside")
 
 
 @dataclass(frozen=True)
 class Miss:
-    """The worst element that fails in one way. `sign` is +1 or -1 if all such elements are too large or too small."""
+    """The worst element that fails in one way."""
 
     kind: str
     index: list[int]
@@ -25,7 +26,7 @@ class Miss:
     want: float
     allowed: float | None
     ratio: float
-    sign: int = 0
+    symptoms: Symptoms = field(default_factory=Symptoms)
 
 
 @dataclass
@@ -200,8 +201,9 @@ class _Trial:
             sides = 2 if rounds and self.other is not None else 1
             rounding = float(self.fmt.ulp(target[at])) / 2 if rounds and self.fmt and allowed[at] else 0.0
             width = sides * (float(allowed[at]) + rounding) if np.isfinite(allowed[at]) else None
-            growth = np.sign(np.abs(y[failing]) - np.abs(target[failing]))
-            sign = int(growth[0]) if kind == "accuracy" and (growth == growth[0]).all() else 0
+            found = symptoms(y, target, failing, allowed + (self.fmt.ulp(target) / 2 if self.fmt else 0), self.shape)
             index = [int(position) for position in np.unravel_index(at, self.shape)]
-            misses.append(Miss(kind, index, float(self.as_given[at]), float(target[at]), width, float(ratio[at]), sign))
+            misses.append(
+                Miss(kind, index, float(self.as_given[at]), float(target[at]), width, float(ratio[at]), found)
+            )
         return misses

@@ -1,5 +1,6 @@
 """Checks as pytest items. This part runs in every worker."""
 
+import base64
 import os
 import re
 import warnings
@@ -9,9 +10,10 @@ from typing import Any
 
 import pytest
 
-from .. import shards
+from .. import failures, shards
 from ..options import Options
 from ..plan import Check
+from ..reports.files import DEFAULT_OUT
 from ..reports.terminal import printable
 from ..results import Result
 from ..runner import Runner
@@ -20,10 +22,15 @@ from ..spec.digest import digest
 from ..spec.errors import Problem
 from ..spec.load import absolute
 
-# The attribute of a test report that holds a result and its environment, as JSON.
+# The attribute of a test report that holds a result and its environment, as JSON, and a saved failure's files.
 PAYLOAD = "harness_result"
 # What the controller tells a worker in another folder: the hash of each of its own cases.
 DIGESTS = "harness_digests"
+
+
+def reports_folder(config: pytest.Config) -> Path:
+    out = config.getoption("harness_out")
+    return absolute(config.invocation_params.dir / out if out else config.rootpath / DEFAULT_OUT)
 
 
 class InconclusiveWarning(pytest.PytestWarning):
@@ -35,10 +42,16 @@ class CheckItem(pytest.Item):
         super().__init__(**keys)
         self.check, self.runner = check, runner
         self.result: Result | None = None
+        self.files: dict[str, bytes] = {}
         self.extra_keyword_matches.update(check.case.tags)
 
     def runtest(self) -> None:
         result = self.result = self._mismatch() or self.runner.run(self.check)
+        out, staging = reports_folder(self.config), self.config.getoption("harness_tapes_to")
+        # The reports of `harness record` are moved afterwards.
+        if staging is None or out != Path(staging):
+            self.result, self.files = self.runner.capture(self.check, result, out)
+            result = failures.located(self.result, out)
         reason = printable(result.reason)
         if result.status in ("failed", "error"):
             pytest.fail(printable(str(result)), pytrace=False)
@@ -125,7 +138,10 @@ class Collection:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CheckItem) and call.when == "call" and item.result is not None:
-            setattr(report, PAYLOAD, {"result": item.result.to_json(), "environment": self._runner.latest.to_json()})
+            files = {name: base64.b64encode(data).decode() for name, data in item.files.items()}
+            item.files = {}
+            environment = self._runner.latest.to_json()
+            setattr(report, PAYLOAD, {"result": item.result.to_json(), "environment": environment, "files": files})
             if report.skipped and isinstance(report.longrepr, tuple):
                 # Shown at the case, and not at the line of this plugin that skipped it.
                 report.longrepr = (str(item.path), item.reportinfo()[1] + 1, report.longrepr[2])

@@ -1,21 +1,22 @@
 """Gathers the results from all workers and writes the reports. This part runs in the controlling process alone."""
 
+import base64
 import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import pytest
 
-from .. import outcome, shards
+from .. import failures, outcome, shards
 from ..options import Options
 from ..plan import Check
 from ..reports import tables, terminal
-from ..reports.files import DEFAULT_OUT, REPORT, prepare_folder, write_reports
+from ..reports.files import REPORT, prepare_folder, write_reports
 from ..results import Environment, Result, Run
 from ..spec.case import display_path
 from ..spec.digest import digest
 from ..spec.errors import CaseError
-from .collection import DIGESTS, PAYLOAD
+from .collection import DIGESTS, PAYLOAD, reports_folder
 
 
 class Reporter:
@@ -26,8 +27,7 @@ class Reporter:
     ) -> None:
         self._config, self._options, self._deferred = config, options, deferred
         self._checks = {check.id: check for check in checks}
-        out = config.getoption("harness_out")
-        self.out = config.invocation_params.dir / out if out else config.rootpath / DEFAULT_OUT
+        self.out = reports_folder(config)
         self.selected: set[str] = set()
         self.run: Run | None = None
         self.on_change: Callable[[int, int], None] = lambda done, total: None
@@ -73,6 +73,8 @@ class Reporter:
             self._other_tests_ran |= report.when == "call" and not report.skipped
         elif payload := getattr(report, PAYLOAD, None):
             self._results[name] = Result.model_validate_json(payload["result"])
+            files = payload.pop("files", {})
+            failures.write(self.out, name, {file: base64.b64decode(data) for file, data in files.items()})
             self.environments[name] = Environment.model_validate_json(payload["environment"])
             self._environment = self._environment.merged(self.environments[name])
         elif not report.passed and name not in self._results:
@@ -120,6 +122,7 @@ class Reporter:
                 results=results,
             )
             write_reports(self.run, self.out)
+            failures.keep_only(self.out, results)
         if session.exitstatus == pytest.ExitCode.OK:
             if self.selected and not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED

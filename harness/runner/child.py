@@ -39,6 +39,7 @@ def main(parent: int, instruction_set: str | None) -> None:
     from ..backends import private
     from ..backends.settings import environment
     from ..checks.execute import execute
+    from ..checks.replay.capture import try_capture
 
     # Ahead of the first report of a stage, so that it does not count against the timeout.
     private.preload()
@@ -47,7 +48,10 @@ def main(parent: int, instruction_set: str | None) -> None:
     reply("ready", environment("cpu"))
     while True:
         try:
-            check, keywords = pickle.load(requests)
+            task, check, keywords = pickle.load(requests)
         except EOFError:
             return
-        reply("done", *execute(check, progress=reply, **keywords))
+        if task == "capture":
+            reply("done", try_capture(check, **keywords))
+        else:
+            reply("done", *execute(check, progress=reply, **keywords))

@@ -46,6 +46,7 @@ class Child:
             # A group of its own: Ctrl-C then does not look like a crash, and whatever it spawns can be ended with it.
             start_new_session=True,
         )
+        self.is_new = True  # until it has answered
         self._messages: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -78,6 +79,7 @@ class Child:
                 message = None
             if message is None:
                 raise Died(self._ending())
+            self.is_new = False
             return message
 
     def _ending(self) -> str:

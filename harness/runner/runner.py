@@ -5,8 +5,10 @@ import pickle
 import shlex
 import sys
 import time
+from pathlib import Path
 from typing import Any, Self
 
+from .. import failures
 from ..message import describe_sample
 from ..options import Options
 from ..plan import Check
@@ -57,6 +59,36 @@ class Runner:
             update |= {"status": "failed", "kind": "inconclusive", "reason": f"inconclusive: {result.reason}"}
         return result.model_copy(update=update)
 
+    def capture(self, check: Check, result: Result, out: Path) -> tuple[Result, dict[str, bytes]]:
+        """The files that save a failure under `out`, and the result that names them. Nothing is written here."""
+        is_failure = result.status in ("failed", "error") and (result.failures or result.sample)
+        if not is_failure or check.recorded is not None or source_file(check.case) is None:
+            return result, {}
+        target, files = out / failures.folder_of(check.id), {}
+        if not self._options.isolate:
+            from ..checks.replay.capture import try_capture
+
+            files = try_capture(check, result, target)
+        elif not result.reason.startswith(("the reference crashed", "the reference timed out")):
+            child = self._child(check)
+            child.send("capture", check, {"result": result, "target": target})
+            try:
+                timeout = _START_TIMEOUT if child.is_new else self._options.timeout
+                while (message := child.receive(timeout))[0] != "done":
+                    timeout = self._options.timeout
+                files = message[1]
+                child.take_output()
+            except BaseException as error:
+                self._children.pop(_instruction_set(check)).close()
+                if not isinstance(error, Died | TimeoutError):
+                    raise
+        return result.model_copy(update={"saved": failures.folder_of(check.id) if files else ""}), files
+
+    def _child(self, check: Check) -> Child:
+        key = _instruction_set(check)
+        self._children[key] = self._children.get(key) or Child(self._options.threads, key)
+        return self._children[key]
+
     def _saw(self, environment: Environment) -> None:
         self.environment, self.latest = self.environment.merged(environment), environment
 
@@ -65,19 +97,18 @@ class Runner:
         return result
 
     def _in_child(self, check: Check, control: bool) -> Result:
-        key = _instruction_set(check)
-        child = self._children[key] = self._children.get(key) or Child(self._options.threads, key)
+        key, child = _instruction_set(check), self._child(check)
         start, timeout = time.perf_counter(), _START_TIMEOUT
         who, sample, is_spent = "harness", dict[str, Any](), False
-        failures: list[Failure] = []
-        child.send(check, {"threads": self._options.threads, "worker": self._worker, "control": control})
+        found: list[Failure] = []
+        child.send("execute", check, {"threads": self._options.threads, "worker": self._worker, "control": control})
         try:
             while (message := child.receive(timeout))[0] != "done":
                 match message:
                     case ("ready", environment):
                         self._saw(environment)
                     case ("found", result):
-                        failures = result.failures
+                        found = result.failures
                     case ("spent", "fp32 control"):
                         raise Died("it left the device unusable")
                     case ("spent", _):
@@ -98,7 +129,8 @@ class Runner:
                 status="error",
                 kind="crash" if is_crash else "timeout",
                 reason=f"the {who} {event}" + (f" (on {place})" if place else ""),
-                failures=failures,
+                sample=sample,
+                failures=found,
                 traceback=_last_words(output),
                 seconds=round(time.perf_counter() - start, 3),
             )

@@ -1,7 +1,5 @@
 """Runs an optimizer through its scenarios, a resume, its examples and a measure of drift."""
 
-from collections.abc import Callable
-
 from ...backends.devices import is_fatal
 from ...inputs.scenarios import Scenario, Scenarios
 from ...spec import grid, vocabulary
@@ -31,12 +29,12 @@ class OptimizerCheck:
         for point in points:
             scenarios = Scenarios(check, point)
             for scenario in scenarios.main():
-                self._guarded(self._steps, scenario)
+                self.run_scenario(scenario)
             if point.focus is None and tally.outputs:
                 for scenario in scenarios.special():
-                    self._guarded(self._steps, scenario)
+                    self.run_scenario(scenario)
                 if check.comparison == "precision":
-                    self._guarded(lambda scenario: check_resume(bench, scenario), scenarios.resume())
+                    self.run_scenario(scenarios.resume())
         if not tally.outputs:
             return
         compare.judge_biases(tally)
@@ -51,9 +49,12 @@ class OptimizerCheck:
             except StageError as error:
                 tally.note(f"drift was not measured: {error.reason}")
 
-    def _guarded(self, run: Callable[[Scenario], None], scenario: Scenario) -> None:
+    def run_scenario(self, scenario: Scenario) -> None:
         try:
-            run(scenario)
+            if scenario.name == "resume":
+                check_resume(self._bench, scenario)
+            else:
+                self._steps(scenario)
         except StageError as error:
             if self._tally.accepts(error):
                 return

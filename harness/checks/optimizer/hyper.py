@@ -95,7 +95,7 @@ class Hyper:
         self._scenario, self._rename = scenario, case.rename
         self._options = arguments(case.reference.options, names) if case.reference else {}
         self._variant = arguments(check.overrides.args, names)
-        self._groups: list[dict[str, Any]] = [arguments(dict(group), names) for group in scenario.groups]
+        self.groups: list[dict[str, Any]] = [arguments(dict(group), names) for group in scenario.groups]
         self._layers = [Layer.named(check.subject, case, arguments(case.args, names))]
         if (inner := case.wraps) is not None:
             self._layers.append(Layer.named(inner.optimizer, case, arguments(inner.args, names)))
@@ -121,8 +121,13 @@ class Hyper:
         """The subject's name for one of the rule's hyper-parameters."""
         return self._rename.get(name, name)
 
+    @property
+    def layers(self) -> list[Layer]:
+        """The subject's, outermost first."""
+        return [self._layers[0].with_args(self._variant), *self._layers[1:]]
+
     def subject(self, params: Sequence[Tensor]) -> list[Any]:
-        return self._build(self._layers[0].with_args(self._variant), params)
+        return self._build(self.layers[0], params)
 
     def twin(self, factory: Callable[..., Any], params: Sequence[Tensor]) -> list[Any]:
         """The reference optimizer, which gets only the case's own arguments. It runs as a plain loop, whose every step
@@ -133,7 +138,7 @@ class Hyper:
     def given(self, group: int | None) -> dict[str, Any]:
         """Everything that the case says about a group, or with None about all of them, by the subject's names."""
         merged = {name: value for layer in reversed(self._layers) for name, value in layer.args.items()}
-        return merged if group is None else merged | self._groups[group]
+        return merged if group is None else merged | self.groups[group]
 
     def stated(self, group: int) -> dict[str, Any]:
         """`given`, with the subject's own defaults for what the case leaves out."""
@@ -151,10 +156,8 @@ class Hyper:
     def _build(self, outer: Layer, params: Sequence[Tensor]) -> list[Any]:
         """The optimizers, outermost first."""
         pairs = list(zip(params, self._scenario.parameters, strict=True))
-        groups = [
-            {**own, "params": [p for p, spec in pairs if spec.group == at]} for at, own in enumerate(self._groups)
-        ]
-        held: Any = list(params) if self._groups == [{}] else groups
+        groups = [{**own, "params": [p for p, spec in pairs if spec.group == at]} for at, own in enumerate(self.groups)]
+        held: Any = list(params) if self.groups == [{}] else groups
         built: list[Any] = []
         for layer in reversed([outer, *self._layers[1:]]):
             held = layer.build(held)
@@ -194,7 +197,7 @@ class Hyper:
 
     def _require_known_keys(self, keys: Sequence[str]) -> None:
         """torch lets a group hold any key, so a typo there would go untested."""
-        for at, group in enumerate(self._groups):
+        for at, group in enumerate(self.groups):
             for name in group:
                 if name not in keys and (meant := nearest(name, keys, cutoff=0.8)):
                     raise CaseError([Problem(unknown("hyper-parameter", name, [meant]), ("params", at, name))])
@@ -225,4 +228,4 @@ class Hyper:
             present = self.stated(group).get(key)
             # What is zero even when amplified is a feature that the subject has not set up.
             if name in _VARIED and _is_like(present, _VARIED[name]) and present:
-                self._groups[group][key] = _VARIED[name]
+                self.groups[group][key] = _VARIED[name]

@@ -32,6 +32,7 @@ def check_resume(bench: Bench, scenario: Scenario) -> None:
         is_lazy = device_type(bench.check.device) == "lazy"
         cause = "lazy tensors cannot be saved" if is_lazy else "the optimizer has no load_state_dict"
         return tally.note(f"resuming was not checked, since {cause}")
+    tally.answered()
     if varies:
         tally.note("the values after resuming were not checked, since two unbroken runs differ too")
     for got, want in zip(ends["resumed"], ends["unbroken"], strict=True):

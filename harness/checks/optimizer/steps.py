@@ -81,6 +81,7 @@ class Steps:
     ) -> bool:
         check, tally, scenario = self._bench.check, self._bench.tally, self._scenario
         facts: dict[str, object] = {"shape": list(start.shape), "numel": start.numel(), "rank": start.dim()}
+        facts["parameter"] = index
         if (dtype := scenario.parameters[index].values.dtype) != torch_dtype(check.dtype):
             facts["dtype"] = dtype_name(dtype)
         self._bench.begin(scenario, new_sample=False, step=step, **facts)
