@@ -8,7 +8,7 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run test lint third-party frameworks gpu-check
+.PHONY: run test lint third-party frameworks gpu-check bench-detection
 
 run: $(READY)
 	$(BIN)/harness run $(ARGS)
@@ -23,6 +23,9 @@ lint: $(READY)
 
 third-party: $(READY)
 	$(BIN)/pip install --quiet --no-deps $(THIRD_PARTY)
+
+bench-detection: $(READY)
+	$(BIN)/python benchmarks/detection/run.py $(ARGS)
 
 frameworks: $(READY)
 	$(BIN)/pip install --quiet $(FRAMEWORKS)

@@ -5,7 +5,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import optim
+    from . import optim, strategies
     from .api import run
     from .checks.given import assert_accurate, check, check_optimizer
     from .optim.identity import check_parameters
@@ -25,6 +25,7 @@ __all__ = [
     "low",
     "optim",
     "run",
+    "strategies",
 ]
 
 # Python prefers this package to a project's own `harness` folder that has no `__init__.py`. Keep its modules reachable.
@@ -45,8 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return importlib.import_module(".optim", __name__)
+    if name in ("optim", "strategies"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name], __name__), name)

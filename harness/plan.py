@@ -49,6 +49,8 @@ class Check:
     record_to: Path | None = None
     recorded: Recorded | None = None
     replays: Path | None = None  # a saved failure, whose inputs take the place of the case's
+    mutant: str | None = None  # a fault to plant in the subject
+    hunts: float | None = None  # for so many seconds; if negative, it only looks whether it could
 
     @property
     def id(self) -> str:

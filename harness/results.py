@@ -111,6 +111,17 @@ class KnownUse(Record):
     stale: bool = False
 
 
+class Find(Record):
+    """What a hunt did, and what it takes to pin its failure."""
+
+    trials: int = 0
+    values: int = 0  # how many of the dtype's values were tried one by one
+    worst: float = 0.0  # the highest ratio that passed
+    keys: dict[str, Any] = Field(default_factory=dict)  # of a case that has just the failing sample
+    stored: list[str] = Field(default_factory=list)  # the inputs that are too large to write out
+    tensors: bytes = b""  # those, as safetensors
+
+
 class Result(Record):
     """What one check found. `str(result)` is the failure message."""
 
@@ -137,6 +148,7 @@ class Result(Record):
     traceback: str = ""
     replay: str = ""
     saved: str = ""  # the folder of its saved failure, relative to the reports
+    find: Find | None = Field(None, exclude=True, repr=False)
 
     def __str__(self) -> str:
         return describe(self)

@@ -123,7 +123,11 @@ class OptimizerRun:
     @torch.no_grad()
     def adopt(self, snapshots: Sequence[Snapshot]) -> None:
         """Takes over another run's parameters and state, so that both make the next step from the same point."""
-        if self._scale is not None and float(snapshots[0]["scale"]) != getattr(self.optimizers[0], self._scale):
+        if (
+            self._scale is not None
+            and "scale" in snapshots[0]
+            and float(snapshots[0]["scale"]) != getattr(self.optimizers[0], self._scale)
+        ):
             setattr(self.optimizers[0], self._scale, float(snapshots[0]["scale"]))
         for param, snapshot in zip(self.params, snapshots, strict=True):
             for name, tensor in self._tensors(param).items():

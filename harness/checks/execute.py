@@ -16,13 +16,15 @@ from ..results import Environment, Result
 from ..spec import grid
 from ..spec.case import folder
 from .context import Context
+from .mutants import run_mutant
 from .op import OpCheck
 from .optimizer import OptimizerCheck
 from .replay.rerun import rerun
 from .stages import Progress, StageError, Stages
 from .tally import Tally
 
-Body = Callable[[Context], None]
+# Unless it has a result of its own, that is the tally's.
+Body = Callable[[Context], Result | None]
 
 
 class _Skip(Exception):
@@ -38,16 +40,29 @@ def execute(
     progress: Progress | None = None,
     control: bool = True,
 ) -> tuple[Result, Environment]:
-    def body(context: Context) -> None:
-        if check.replays is not None:
-            return rerun(context, check.replays)
-        (OptimizerCheck if check.kind == "optimizer" else OpCheck)(context).run()
-
     with resolve.importing_from(folder(check.case)), settings.settings(check.runs_on, threads=threads, worker=worker):
-        result = _guarded(check, body, progress, control)
+        result = _guarded(check, _body, progress, control and check.mutant is None)
         if progress is not None and result.status != "skipped" and devices.problem(check.runs_on) is not None:
             progress("spent", "subject")
         return result, settings.environment(check.runs_on)
+
+
+def _body(context: Context) -> Result | None:
+    check = context.check
+    if check.hunts is not None and check.hunts >= 0:
+        # Hypothesis takes a while to import.
+        from .hunt.search import hunt
+
+        result, find = hunt(context, check.hunts)
+        return result.model_copy(update={"find": find})
+    if check.mutant is not None:
+        has_changed = run_mutant(context, check.mutant)
+        return None if has_changed else context.tally.result().model_copy(update={"kind": "unchanged"})
+    if check.replays is not None:
+        rerun(context, check.replays)
+    elif check.hunts is None:
+        (OptimizerCheck if check.kind == "optimizer" else OpCheck)(context).run()
+    return None
 
 
 def execute_with(check: Check, body: Body) -> Result:
@@ -89,14 +104,14 @@ def _run(check: Check, body: Body, tally: Tally, stages: Stages, control: bool) 
     has_control = check.recorded is None and check.comparison == "precision" and torch_dtype(check.dtype).itemsize == 2
     try:
         with flags.shortcuts(**check.shortcuts()), backend.session():
-            body(Context(check, tally, stages, backend, tape, control and has_control))
+            own = body(Context(check, tally, stages, backend, tape, control and has_control))
     except StageError as error:
         if isinstance(error.cause, ImportError) and not needs_subject:
             _require_modules(check, stages)
         raise
     tape.finish()
     turned_on = {} if check.device == "cpu" else flags.allowed(**check.shortcuts(backward=check.case.backward))
-    return tally.result().model_copy(update={"flags": turned_on})
+    return (own or tally.result()).model_copy(update={"flags": turned_on})
 
 
 def _require_device(check: Check, stages: Stages) -> None:

@@ -28,10 +28,10 @@ _WRITE_TO_INPUT = re.compile(r"leaf Variable that requires grad is being used in
 
 
 class OpCheck:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, subject: OpSubject | None = None) -> None:
         check, self._tally, self._stages = context.check, context.tally, context.stages
         self._check, self._dtype, self._control = check, torch_dtype(check.dtype), context.control
-        self.subject = OpSubject(context)
+        self.subject = subject or OpSubject(context)
         with self._stages.running("subject"):
             self.subject.load()
         with self._stages.running("reference"):

@@ -71,7 +71,7 @@ def _manner(symptoms: Sequence[Symptoms]) -> str:
         if max(factors) - min(factors) <= 0.5 * min(abs(factor - 1), 0.1 * abs(factor)) or not any(factors):
             digits = max(3, 2 - math.floor(math.log10(abs(factor - 1)))) if factor != 1 else 3
             return f"a constant factor: {factor:.{digits}g} times the reference" if factor else "always zero"
-    signs = {one.sign for one in symptoms}
+    signs = {one.sign for one in symptoms} if sum(one.elements for one in symptoms) >= 4 else set()
     return _SIGNS.get(signs.pop(), "") if len(signs) == 1 else ""
 
 

@@ -21,6 +21,10 @@ _LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirna
 _MOST_FRAMES = 6
 
 
+class Stop(BaseException):
+    """The harness itself ends a check early. Not an `Exception`, so that nothing takes it for the subject's."""
+
+
 class StageError(Exception):
     def __init__(self, who: str, sample: dict[str, Any], cause: BaseException) -> None:
         super().__init__(who)
@@ -62,7 +66,7 @@ class Stages:
         try:
             with devices.annotated(f"{self._id} {who}", self._device):
                 yield
-        except (KeyboardInterrupt, StageError, StaleRecording):
+        except (KeyboardInterrupt, StageError, StaleRecording, Stop):
             raise
         except BaseException as error:
             if self._progress is not None and devices.is_fatal(error):

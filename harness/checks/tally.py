@@ -1,6 +1,7 @@
 """Gathers a check's verdicts and failures, sample by sample, and makes its `Result`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,7 @@ class Tally:
         self.where = Where({})
         self.samples = 0
         self.drift: Drift | None = None
+        self.on_failure: Callable[[], None] = lambda: None  # told of each one that no `known` entry accepts
         self._known = KnownFailures(check)
         self._names: set[str] = set()
         self._summaries: dict[str, Summary] = {}
@@ -105,6 +107,8 @@ class Tally:
         if len(group.places) == 1 and self._progress is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.
             self._progress("found", self.result())
+        if entry is None:
+            self.on_failure()
         return entry is not None
 
     def lacks_kernel(self, error: StageError) -> bool:

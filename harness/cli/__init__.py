@@ -195,6 +195,56 @@ def replay(
         raise typer.Exit(replay_failure(folder, case_file, _options(locals())))
 
 
+@app.command()
+def hunt(
+    case: Annotated[str, Argument(help="A case's name, a check's id, or a case file.")],
+    paths: Paths = None,
+    budget: Annotated[str, Option(metavar="TIME", help="Shared by its checks, such as 60s or 5m.")] = "60s",
+    keyword: Keyword = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    seed: Seed = 0,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    no_isolate: NoIsolate = False,
+    max_memory: MaxMemory = "4GiB",
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for inputs too large to print.")] = Path("reports/hunt"),
+) -> None:
+    """Search for inputs on which an op fails, shrink them, and print a case that pins them.
+
+    The exit codes are those of harness run: 1 if a failure was found.
+    """
+    with _exit_codes():
+        from .hunt import hunt as hunt_case
+
+        raise typer.Exit(hunt_case(case, paths or [], _options(locals()), keyword, budget, out))
+
+
+@app.command()
+def mutate(
+    paths: Paths = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    dtype: Dtype = None,
+    device: Device = None,
+    backend: Backend = None,
+    depth: Depth = "standard",
+    seed: Seed = 0,
+    timeout: Timeout = 120.0,
+    threads: Threads = 1,
+    max_memory: MaxMemory = "4GiB",
+) -> None:
+    """Plant faults in each subject, and list those that its check does not catch.
+
+    The exit codes are those of harness run, and 1 if a fault survives.
+    """
+    with _exit_codes():
+        from .mutate import mutate as mutate_cases
+
+        raise typer.Exit(mutate_cases(paths or [], _options(locals()), keyword, workers))
+
+
 @app.command("list")
 def list_checks(
     paths: Paths = None,

@@ -40,7 +40,7 @@ class Session:
     ) -> None:
         self.checks, self._options, self._keyword = checks, options, keyword
         self._files = list(dict.fromkeys(source_file(check.case) for check in sources or checks))
-        self._workers = _worker_count(workers, shards.share(checks, options.shard), options)
+        self._workers = worker_count(workers, shards.share(checks, options.shard), options)
         self.results = Run(complete=not checks, environment=Environment(seed=options.seed, depth=options.depth))
         self.environments: dict[str, Environment] = {}
         self.interrupted = False
@@ -85,7 +85,7 @@ class Session:
         return [*args, "-n", str(self._workers), f"-k={self._keyword or ''}"]
 
 
-def _worker_count(workers: str, checks: Sequence[Check], options: Options) -> int:
+def worker_count(workers: str, checks: Sequence[Check], options: Options) -> int:
     if workers not in ("auto", "logical"):
         if not workers.isdecimal():
             raise CaseError([Problem(f"expected a number of workers or 'auto', got {show(workers)}", ("-n",))])

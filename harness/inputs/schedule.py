@@ -61,6 +61,24 @@ class Schedule:
         upstream = example.upstream if example.upstream is not None else 1.0 if expects_gradient else "normal"
         return replace(sample, args=example.args, upstream=upstream)
 
+    def pinned(
+        self,
+        names: Mapping[str, Any],
+        values: Mapping[str, Tensor | list[Tensor]],
+        chosen: Mapping[str, str],
+        suite: str,
+    ) -> Sample:
+        """The sample of a case whose inputs have these values and layouts, and whose `values` is `suite`."""
+        unusual = next((layout for layout in chosen.values() if layout != "contiguous"), "contiguous")
+        where = Where({"sizes": dict(names), "values": "given", "layout": unusual})
+        sample = self._assemble(where, names, self._case.inputs, values, self._dtype, (dict(names), suite, 0))
+        fitted = {
+            key: layouts.fitted(sample.tensors[key], layout)[1]
+            for name, layout in chosen.items()
+            for key in keys_of(sample.slots[name])
+        }
+        return replace(sample, layouts=fitted, upstream=SUITES[suite].upstream, special=SUITES[suite].special)
+
     def _points(self) -> Iterator[tuple[grid.Point, grid.Point]]:
         seen: list[Mapping[str, Any]] = []
         short = grid.Point({})
@@ -76,7 +94,8 @@ class Schedule:
     def _suites(self) -> list[str]:
         specs = self._case.inputs.values()
         if all(spec.fixed for spec in specs):
-            return ["normal"]
+            # The suites then decide only the upstream gradients, and whether there are any.
+            return list(self._case.values or ["normal"])
         own = [suite for spec in specs for suite in spec.values or ()]
         needs_shared = any(spec.values is None and draw.takes_suite(spec) for spec in specs) or not own
         return list(dict.fromkeys([*(self._case.values or (self._depth.suites if needs_shared else ())), *own]))

@@ -64,6 +64,12 @@ KNOWN_KINDS = (
     "exception",
 )
 
+OP_MUTANTS = (
+    *("zeros", "last element dropped", "last input element dropped", "scaled by a few ulps", "truncated"),
+    *("computed one dtype lower", "strides ignored", "gradients swapped", "gradients detached"),
+)
+OPTIMIZER_MUTANTS = ("no step", "half a step")
+
 LAYOUTS = ("contiguous", "transposed", "strided", "shifted", "expanded", "channels_last")
 SUITES = ("normal", "positive", "offset", "tiny", "large", "wide", "constant", "zeros", "extreme", "nonfinite")
 

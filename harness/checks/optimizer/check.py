@@ -16,9 +16,9 @@ from .steps import Steps
 
 
 class OptimizerCheck:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, bench: Bench | None = None) -> None:
         self._check, self._tally, self._control = context.check, context.tally, context.control
-        self._bench = Bench(context)
+        self._bench = bench or Bench(context)
         self._state_names: set[str] = set()
         if self._check.case.reference is None:
             self._tally.is_own_reference()

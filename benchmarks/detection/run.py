@@ -1,0 +1,154 @@
+"""Scores the harness, and four rules in common use, on labelled implementations.
+
+Run: python benchmarks/detection/run.py [--seeds 101 102] [-k softmax] [--harness-only]
+
+A variant named `ok_*` is correct. One named `bad_*` is faulty, in the dtypes that its suffix names or else in all.
+"""
+
+import argparse
+import collections
+import logging
+import multiprocessing
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from rules import RULES
+from tabulate import tabulate
+
+from harness import resolve
+from harness.checks.execute import execute_with
+from harness.checks.op import OpCheck
+from harness.checks.stages import Stop
+from harness.options import Options
+from harness.plan import plan
+from harness.spec.load import load
+
+SUBJECTS = Path(__file__).parent / "subjects"
+OURS = "**This harness**"
+ONLY_IN = {"16bit": ("fp16", "bf16"), "fp16": ("fp16",), "bf16": ("bf16",), "fp32": ("fp32",)}
+
+
+class Shared:
+    """What all implementations of an op have in common. Sharing it saves time, and changes no verdict."""
+
+    def __init__(self):
+        self.samples, self.expectations, self.eager = None, {}, {}
+
+
+class Scored(OpCheck):
+    """A usual check, whose outputs the other rules see too. It stops once every rule has rejected one."""
+
+    def __init__(self, context, shared, rules):
+        super().__init__(replace(context, control=False))
+        self.shared, self.accepting, self.has_failed = shared, dict(rules), False
+        context.tally.on_failure = lambda: setattr(self, "has_failed", True)
+
+    def run_samples(self, samples):
+        if self.shared.samples is None:
+            self.shared.samples = list(samples)
+        super().run_samples(self.shared.samples)
+
+    def _is_due_for_repeat(self, sample):
+        return False
+
+    def _expectation(self, sample, outputs):
+        key = repr((sample.identity, [(out.shape, out.dtype) for out in outputs.values()]))
+        is_new = self._latest is None or self._latest[0] != key
+        if key not in self.shared.expectations:
+            self.shared.expectations[key] = super()._expectation(sample, outputs)[0]
+        self._latest = key, self.shared.expectations[key]
+        return self._latest[1], is_new
+
+    def _judge(self, sample, seen, expected, is_new):
+        if not self.has_failed:
+            super()._judge(sample, seen, expected, is_new)
+        for output in seen if self.accepting else ():
+            # The first implementation to run is torch's own.
+            eager = self.shared.eager.setdefault((repr(sample.where.coordinates), output.name), output.got)
+            want = expected.outputs[output.name]
+            self.accepting = {name: rule for name, rule in self.accepting.items() if rule(output.got, eager, want)}
+        if self.has_failed and not self.accepting and self._check.variant.startswith("bad_"):
+            raise Stop
+
+
+def is_labelled(check):
+    return check.variant.startswith("ok_") or check.dtype in ONLY_IN.get(check.variant.rpartition("_")[2], check.dtype)
+
+
+def score(job):
+    """For one op, dtype and seed: each implementation's id, the inputs, the rules that reject it, and our message."""
+    file, dtype, seed, rules = job
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    (case,) = load([file], Options.max_memory)
+    plain = case.model_copy(update={"values": ("normal",), "layouts": ("contiguous",)})
+    rows = []
+    for inputs, chosen in {"suites": case, **({"randn": plain} if rules else {})}.items():
+        shared = Shared()
+        checks = filter(is_labelled, plan(chosen, Options(dtype=(dtype,), device=("cpu",), seed=seed)))
+        for check in sorted(checks, key=lambda check: (check.variant != "ok_torch", check.variant.startswith("bad_"))):
+            runs = []
+
+            def body(context, shared=shared, runs=runs):
+                runs.append(Scored(context, shared, rules))
+                try:
+                    runs[0].run()
+                except Stop:
+                    return None
+
+            with resolve.importing_from(SUBJECTS):
+                result = execute_with(check, body)
+            assert result.status != "error", result
+            rejecting = {*(rules.keys() - runs[0].accepting.keys()), *[OURS] * (result.status == "failed")}
+            rows.append((check.id, seed, inputs, rejecting, result.status, str(result)))
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
+    parser.add_argument("-k", nargs="+", default=[""], help="only the ops whose names hold one of these")
+    parser.add_argument("--harness-only", action="store_true", help="skip the other rules, which is quicker")
+    args = parser.parse_args()
+    rules = {} if args.harness_only else RULES
+    files = [file for file in sorted(SUBJECTS.glob("*.yaml")) if any(word in file.stem for word in args.k)]
+    jobs = [(file, dtype, seed, rules) for seed in args.seeds for file in files for dtype in ("fp16", "bf16", "fp32")]
+    rows = []
+    with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
+        for done, found in enumerate(pool.imap_unordered(score, jobs), 1):
+            rows += found
+            print(f"\r{done}/{len(jobs)}", end="", file=sys.stderr, flush=True)
+    print(file=sys.stderr)
+    report(sorted(rows, key=lambda row: row[:3]), [*rules, OURS])
+
+
+def report(rows, names):
+    wrong = collections.defaultdict(list)
+    for name, seed, inputs, rejecting, _, message in rows:
+        if inputs == "suites" and (OURS in rejecting) != ("[bad_" in name):
+            wrong[name].append((seed, message))
+    for name, found in wrong.items():
+        print(f"{'MISS' if '[bad_' in name else 'ALARM'} at seeds {[seed for seed, _ in found]}: {found[0][1]}")
+
+    def cell(rule, chosen):
+        counts = collections.Counter("[bad_" in row[0] for row in rows if row[2] == chosen and rule in row[3])
+        return f"{counts[True]} / {counts[False]}"
+
+    runs = [row for row in rows if row[2] == "suites"]
+    faults = sum("[bad_" in row[0] for row in runs)
+    vague = sum(row[4] == "inconclusive" for row in runs if "[ok_" in row[0])
+    print(f"\nFaults caught of {faults} / alarms on {len(runs) - faults} correct runs, {vague} of them inconclusive\n")
+    print(
+        tabulate(
+            [[name, cell(name, "randn"), cell(name, "suites")] for name in names],
+            ["Rule", "`randn`", "Suites"],
+            "github",
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Searches for inputs on which an op fails, and shrinks them."""
