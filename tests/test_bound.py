@@ -156,6 +156,17 @@ def test_a_truncating_cast_fails_under_fp32_and_shows_as_bias_under_low(dtype):
     assert run_one(dtype, op=rms_norm, intermediates="low", **keys).status == "passed"
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_truncating_cast_in_the_backward_shows_as_bias(dtype):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1.3)
+        backward = staticmethod(lambda ctx, grad: truncated(grad.float() * 1.3, grad.dtype))
+
+    assert faults(run_one(dtype, op=Scale.apply, reference=lambda x: x * 1.3, inputs={"x": ["N"]})) == {
+        ("grad.x", "bias")
+    }
+
+
 @given(seed=st.integers(0, 2**16))
 def test_one_shared_rounding_is_not_a_bias(seed):
     x = randn(500, dtype=torch.bfloat16, seed=seed).abs()
@@ -329,10 +340,7 @@ def test_torch_in_fp32_passes_and_a_small_factor_does_not(op, shape):
     assert ("out", "accuracy") in faults(harness.check(lambda x: op(x) * 1.001, x, reference=op))
 
 
-def test_ops_without_a_rule_are_named_and_complex_ones_are_not_passed():
-    solved = harness.check(torch.linalg.inv, randn(4, 4) + 4 * torch.eye(4))
-    assert solved.status == "passed"
-    assert "linalg_inv_ex has no error rule" in str(solved)
-    spectrum = harness.check(lambda x: torch.fft.rfft(x).abs(), randn(16))
-    assert spectrum.status == "inconclusive"
-    assert "complex" in str(spectrum)
+def test_an_op_without_a_rule_is_named():
+    result = harness.check(lambda x: torch.cdist(x, x.flip(0) + 1, p=3), randn(4, 4))
+    assert result.status == "passed"
+    assert "_cdist_forward has no error rule" in str(result)

@@ -43,7 +43,11 @@ class Placed:
         filler = _CANARY if values.is_floating_point() or not size else values.reshape(-1)[0].item()
         self._original = torch.full((start + size + _MARGIN,), filler, dtype=values.dtype)
         self._positions = slice(size) if layout is None else view(torch.arange(len(self._original))).reshape(-1)
-        bits(self._original)[self._positions] = bits(values)
+        if values.is_complex():
+            self._original[self._positions] = values.reshape(-1)
+        else:
+            # By its bits, since fp8 cannot be indexed.
+            bits(self._original)[self._positions] = bits(values)
         self._memory = self._original.to(device, copy=True)
         self.tensor = view(self._memory).detach()
 

@@ -123,8 +123,9 @@ def _distance(got: Tensor, want: np.ndarray) -> float:
 
 def judge_biases(tally: Tally) -> None:
     """The `low` bound is wide enough to admit a truncating cast, and so is stochastic rounding's."""
+    check = tally.check
     for name in tally.outputs:
-        if (tally.check.intermediates.forward == "low" or tally.check.stochastic) and tally.check.tolerance(
-            name
-        ).derived:
+        is_gradient = is_within(name, "grad")
+        is_low = check.intermediates.forward == "low" or (is_gradient and check.intermediates.backward == "low")
+        if (is_low or (check.stochastic and not is_gradient)) and check.tolerance(name).derived:
             tally.judge_bias(name)

@@ -11,13 +11,14 @@ from torch import Tensor
 from ..backends.op_run import OpRun
 from ..inputs.sample import Sample
 from ..inputs.schedule import Schedule
-from ..inputs.upstream import upstream_for
+from ..inputs.upstream import takes_upstream, upstream_for
 from ..oracle.formats import torch_dtype
 from ..oracle.judge import Verdict
 from ..plan import is_within
 from ..spec import grid, vocabulary
 from . import compare, examples, hints, repeats
 from .context import Context
+from .ends import check_ends
 from .indices import judge_indices
 from .op_reference import OpExpectation, OpReference, work_at
 from .op_subject import OpSubject
@@ -31,6 +32,7 @@ class OpCheck:
     def __init__(self, context: Context, subject: OpSubject | None = None) -> None:
         check, self._tally, self._stages = context.check, context.tally, context.stages
         self._check, self._dtype, self._control = check, torch_dtype(check.dtype), context.control
+        self._context = context
         self.subject = subject or OpSubject(context)
         with self._stages.running("subject"):
             self.subject.load()
@@ -83,6 +85,8 @@ class OpCheck:
         self._begin(sample)
         try:
             self._sample(replace(sample, gradients=()) if sample.special or not self._has_autodiff else sample)
+            if sample.special and self._has_autodiff and self._latest and self._check.comparison == "precision":
+                check_ends(self._context, self.subject, sample, self._latest[1])
         except StageError as error:
             if error.who == "subject" and _WRITE_TO_INPUT.search(str(error.cause)):
                 tally.fail("mutation", None, detail="the op writes to an input that is not listed in mutates")
@@ -179,7 +183,7 @@ class OpCheck:
     def _require_gradients(
         self, sample: Sample, outputs: Mapping[str, Tensor], differentiable: list[str], expected: OpExpectation
     ) -> None:
-        floats = [name for name, out in outputs.items() if out.is_floating_point() and self._check.output(name).grad]
+        floats = takes_upstream(self._check, outputs)
         shaped = [n for n in floats if n in expected.outputs and expected.outputs[n].shape == outputs[n].shape]
         if sample.gradients and shaped and shaped == floats and not expected.upstream:
             if any(name in differentiable for name in floats):
@@ -215,7 +219,7 @@ class OpCheck:
     def _assess(self, sample: Sample, seen: compare.Observed, expected: OpExpectation, is_new: bool) -> Verdict:
         settings = self._check.output(seen.name)
         if settings.indexes is None:
-            bias = is_new and sample.where.typical and not sample.repeats_forward and not is_within(seen.name, "grad")
+            bias = is_new and sample.where.typical and (is_within(seen.name, "grad") or not sample.repeats_forward)
             return compare.assess(self._tally, seen, expected, bias=bias)
         dim = (
             expected.findings.selected_dim

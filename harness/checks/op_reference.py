@@ -48,7 +48,13 @@ class OpExpectation(Expectation):
             # Built ahead, or its random initial values would count as a part of the reference.
             reference.module(sample.names)
         super().__init__(
-            self._evaluate, sample.tensors, torch_dtype(check.dtype), special=sample.special, tf32=check.tf32
+            self._evaluate,
+            sample.tensors,
+            torch_dtype(check.dtype),
+            special=sample.special,
+            tf32=check.tf32,
+            typical=sample.where.typical,
+            textbook=check.case.summation == "textbook",
         )
 
     def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

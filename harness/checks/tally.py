@@ -172,7 +172,8 @@ class Tally:
 
     def judge_bias(self, output: str) -> None:
         summary = self._summaries[output]
-        for bias in measures.biases(summary.biases, stochastic=self.check.stochastic):
+        is_gradient = is_within(output, "grad")
+        for bias in measures.biases(summary.biases, stochastic=self.check.stochastic, gradient=is_gradient):
             if abs(bias.mean) > bias.limit:
                 summary.failed = True
                 detail = f"{output} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from numpy.random import RandomState
 from torch import Tensor
 
@@ -12,19 +13,32 @@ from . import draw, layouts
 from .sample import Sample
 
 
+def takes_upstream(check: Check, outputs: Mapping[str, Tensor]) -> list[str]:
+    return [
+        name
+        for name, out in outputs.items()
+        if (out.is_floating_point() or out.is_complex()) and check.output(name).grad
+    ]
+
+
 def upstream_for(check: Check, sample: Sample, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    floats = [name for name, out in outputs.items() if out.is_floating_point() and check.output(name).grad]
+    floats = takes_upstream(check, outputs)
     if not sample.gradients:
         return {}
     if not isinstance(sample.upstream, str):
         given = by_output(sample.upstream, floats)
-        literals = {name: draw.literal(given.get(name, 0.0), None, outputs[name].dtype) for name in floats}
+        literals = {
+            name: draw.literal(given.get(name, 0.0), None, outputs[name].real.dtype).to(outputs[name].dtype)
+            for name in floats
+        }
         return {name: values.expand(outputs[name].shape).contiguous() for name, values in literals.items()}
     rng = RandomState(check.sample_seed(*sample.identity, "upstream"))
     upstream = {}
     # By name, so that two variants which return a mapping in another order get the same.
     for name in sorted(floats):
-        values = draw.upstream(sample.upstream, tuple(outputs[name].shape), torch_dtype(check.dtype), rng)
+        shape = (*outputs[name].shape, *[2] * outputs[name].is_complex())
+        values = draw.upstream(sample.upstream, shape, torch_dtype(check.dtype), rng)
+        values = torch.view_as_complex(values.double()) if outputs[name].is_complex() else values
         if name in sample.given_upstream and sample.given_upstream[name].shape == values.shape:
             values = sample.given_upstream[name]
         upstream[name] = layouts.fitted(values.to(outputs[name].dtype), sample.upstream_layout)[0]

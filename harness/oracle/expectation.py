@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .formats import Array, flat_array, widened
 from .marker import ACTIVE
+from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
 from .roundoff import Roundoff
 from .tracker import ExitWatch, Tracker
+from .verdict import UNVERIFIED_ABOVE, rms
+
+# Two matmuls, or six sums.
+_DEEP = 6
+# A bound of this share of the values would hide a fault of a few times that.
+_LOOSE_IN_FP32 = 2e-3
 
 # The whole reference, gradients included: float64 copies of the inputs to the outputs, by name.
 Program = Callable[[dict[str, Tensor]], dict[str, Tensor]]
@@ -35,7 +43,8 @@ class Expectation:
     """Runs `program` on exactly the values in `inputs`, which must already be rounded as the subject's are.
 
     `special` marks the `extreme` and `nonfinite` suites, and `hyper` names the inputs that are hyper-parameters.
-    `scalar_slack` is a relative error to allow in the program's Python floats.
+    `scalar_slack` is a relative error to allow in the program's Python floats. `typical` values are unlike each other
+    enough for their errors to be independent, which a deep graph's sampled bound rests on.
     """
 
     def __init__(
@@ -48,13 +57,16 @@ class Expectation:
         tf32: bool = False,
         hyper: Collection[str] = (),
         scalar_slack: float = 0.0,
+        typical: bool = False,
+        textbook: bool = False,
     ) -> None:
+        self._typical, self._textbook = typical, textbook
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
         self.outputs, bounds, tracker = self._trace("fp32")
         self.findings = tracker.findings
         self.values = {name: flat_array(out) for name, out in self.outputs.items()}
-        self._bounds = {"fp32": bounds}
+        self._bounds = {"fp32": self._tightened("fp32", bounds)}
 
     @property
     def spreads_nan(self) -> bool:
@@ -64,11 +76,41 @@ class Expectation:
     def bound(self, name: str, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         if level not in self._bounds:
-            self._bounds[level] = self._trace(level)[1]
+            self._bounds[level] = self._tightened(level, self._trace(level)[1])
         return self._bounds[level][name]
 
-    def _run(self, roundoff: Roundoff, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tracker]:
-        tracker = Tracker(roundoff, self._scalar_slack)
+    def _roundoff(self, level: str) -> Roundoff:
+        return replace(Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32), textbook=self._textbook)
+
+    def _tightened(self, level: str, bounds: dict[str, Array]) -> dict[str, Array]:
+        """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
+        findings = self.findings
+        applies = not self.special and (findings.has_complex or (self._typical and findings.depth >= _DEEP))
+        loose = [name for name in bounds if applies and self._is_loose(name, bounds[name], level)]
+        if not loose or findings.left_torch:
+            return bounds
+        roundoff = self._roundoff(level)
+
+        def run(noise: Noise) -> dict[str, Tensor]:
+            return self._run(roundoff, {name: widened(tensor) for name, tensor in self._inputs.items()}, noise)[0]
+
+        with np.errstate(all="ignore"):
+            sampled = sampled_bounds(run, {name: self.values[name] for name in loose})
+        findings.note(f"the reference is {'complex' if findings.has_complex else 'deep'}, so its bound is sampled")
+        floor = 2 * roundoff.sub * max(1.0, self._largest_input) + roundoff.tiny
+        return bounds | {name: np.minimum(bounds[name], sampled[name] + floor) for name in loose}
+
+    def _is_loose(self, name: str, bound: Array, level: str) -> bool:
+        if not bound.size or not (self.outputs[name].is_floating_point() or self.outputs[name].is_complex()):
+            return False
+        values = self.values[name]
+        limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
+        return bool((bound > limit * np.maximum(np.abs(values), rms(values))).mean() > 0.5)
+
+    def _run(
+        self, roundoff: Roundoff, inputs: dict[str, Tensor], noise: Noise | None = None
+    ) -> tuple[dict[str, Tensor], Tracker]:
+        tracker = Tracker(roundoff, self._scalar_slack, noise)
         for name in self._hyper:
             tracker.shadow.mark_hyper(inputs[name])
         token = ACTIVE.set((tracker, self.dtype))
@@ -80,7 +122,7 @@ class Expectation:
         return {name: out.detach() for name, out in outputs.items()}, tracker
 
     def _trace(self, level: str) -> tuple[dict[str, Tensor], dict[str, Array], Tracker]:
-        roundoff = Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32)
+        roundoff = self._roundoff(level)
         outputs, tracker = self._run(roundoff, {name: widened(tensor) for name, tensor in self._inputs.items()})
         errors = {name: tracker.shadow.dense(out) for name, out in outputs.items()}
         if tracker.findings.left_torch:

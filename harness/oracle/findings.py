@@ -20,7 +20,16 @@ class Findings:
     left_torch: bool = False  # it took values out of torch, where they cannot be followed
     only_moves: bool = True  # it does no arithmetic, so even the sign of a zero is determined
     fewest_roundings: float = math.inf  # the size of its smallest rounded step, which many outputs may share
+    fewest_in_backward: float = math.inf
+    is_elementwise: bool = True
+    has_complex: bool = False
+    depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     selected_dim: int | None = None  # along which dimension it last picked indices
+
+    def roundings_behind(self, output: str) -> float:
+        return (
+            min(self.fewest_roundings, self.fewest_in_backward) if output.startswith("grad.") else self.fewest_roundings
+        )
 
     def note(self, text: str) -> None:
         self.notes[text] = None

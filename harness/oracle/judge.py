@@ -126,7 +126,7 @@ class _Trial:
             bound = self.expected.bound(self.name, "fp32")
             # Only under `low` can outputs share the rounding of a step before the last.
             is_independent = self.stochastic and promise != "low"
-            roundings = np.inf if is_independent else self.expected.findings.fewest_roundings
+            roundings = np.inf if is_independent else self.expected.findings.roundings_behind(self.name)
             result.bias = measures.bias(self.y, self.r, bound, self.fmt, roundings)
         return result
 

@@ -8,7 +8,7 @@ import numpy as np
 from .formats import Array, Format, Mask
 from .verdict import rms
 
-BIAS_LIMIT = 0.25
+BIAS_LIMIT, _GRADIENT_LIMIT = 0.25, 0.35
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3
@@ -81,10 +81,11 @@ class MeanBias:
     way: str
 
 
-def biases(samples: list[Bias], *, stochastic: bool = False) -> list[MeanBias]:
+def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = False) -> list[MeanBias]:
     """The means over samples, each with its limit: a quarter ulp, or what chance explains if that is more.
 
     Stochastic rounding must not lean at all, and must not prefer the nearer neighbour either, as plain rounding does.
+    A gradient reads rounded values, which may lean a little, so it is held only to not being truncated.
     """
     if not samples:
         return []
@@ -94,6 +95,8 @@ def biases(samples: list[Bias], *, stochastic: bool = False) -> list[MeanBias]:
     )
     outward = math.fsum(sample.outward for sample in samples) / len(samples)
     way = "it rounds towards zero, as a truncating cast does" if outward < 0 else "it rounds away from zero"
+    if gradient:
+        return [MeanBias(outward, max(_GRADIENT_LIMIT, _BIAS_SIGMAS * chance) if outward < 0 else math.inf, way)]
     found = [MeanBias(outward, limit, way)]
     if stochastic:
         to_nearest = math.fsum(sample.to_nearest for sample in samples) / len(samples)

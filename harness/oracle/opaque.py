@@ -19,10 +19,13 @@ def sampled_bound(
     outputs: Sequence[Tensor],
     error_of: Callable[[Tensor], Tensor],
     roundoff: Roundoff,
+    *,
+    normwise: bool = False,
 ) -> tuple[Errors, bool]:
     """The bound of each output, and whether the code seems to compute in fp32 or less.
 
-    `run` gives the outputs again, with a function applied to each input.
+    `run` gives the outputs again, with a function applied to each input. `normwise` is for solves and factorisations:
+    a stable one is exact for a nearby matrix, near by its norm and not element by element.
     """
     unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
     if any(error_of(tensor).isinf().any() for tensor in inputs):
@@ -33,7 +36,11 @@ def sampled_bound(
     def shake(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor.clone()
-        reach = torch.maximum(error_of(tensor), unit * magnitude(tensor))
+        reach = unit * magnitude(tensor)
+        if normwise and tensor.dim() and tensor.numel():
+            rms = reach.square().mean(list(range(tensor.dim()))[-2:], keepdim=True).sqrt()
+            reach = (reach + rms) * (2 + math.sqrt(tensor.shape[-1]) / 4)
+        reach = torch.maximum(error_of(tensor), reach)
         return tensor + reach * torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
 
     squares = [torch.zeros(out.shape, dtype=torch.float64) for out in outputs]
@@ -62,7 +69,9 @@ def sampled_bound(
         rms = out.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()
         summation = (roundoff.u * (1 + math.sqrt(terms) / 2) + roundoff.us) * rms
         error = (square / _TRIALS).sqrt() + roundoff.local(out, 2 + terms / 32) + summation
-        is_huge = any(t.is_floating_point() and (t.abs() > roundoff.limit).any() for t in inputs)
+        # So near a singular matrix, a few nearby ones say nothing of the others.
+        is_lost = normwise and bool((square / _TRIALS).mean().sqrt() > 0.05 * rms)
+        is_huge = is_lost or any(t.is_floating_point() and (t.abs() > roundoff.limit).any() for t in inputs)
         errors.append(error.fill_(math.inf) if is_huge else error)
     return errors, narrow
 

@@ -26,6 +26,7 @@ class Roundoff:
     limit: float = 2.0**120  # above this, a kernel may have overflowed
     masks: bool = True  # whether a huge negative operand is taken for an attention mask
     tf32: bool = False
+    textbook: bool = False  # whether sums may err as in the worst case
 
     @classmethod
     def at(cls, level: str, dtype: torch.dtype, *, special: bool = False, tf32: bool = False) -> "Roundoff":

@@ -1,6 +1,7 @@
 """Follows the reference op by op, keeps it in float64, and gives every tensor its error."""
 
 import math
+import re
 from typing import Any, TypeGuard
 
 import torch
@@ -10,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 from . import decompositions, private
 from .call import Call, Errors, map_tensors, tensors_in
 from .findings import Findings
+from .noise import Noise, complex_step
 from .opaque import sampled_bound
 from .private import Function, Op
 from .roundoff import Roundoff, magnitude
-from .rules import EXACT, RULES, Rule, decisions, movement, ordering, pointwise
+from .rules import EXACT, RULES, Rule, decisions, linear, movement, ordering, pointwise
 from .shadow import Shadow
 
 Args = tuple[Any, ...]
@@ -22,6 +24,8 @@ _EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
 # These update their running statistics without saying so in their schema.
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
+_FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
+_DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 
 
 def _is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
@@ -42,8 +46,10 @@ class ExitWatch(TorchFunctionMode):
 
 
 class Tracker(private.OpMode):
-    def __init__(self, roundoff: Roundoff, scalar_slack: float = 0.0) -> None:
+    def __init__(self, roundoff: Roundoff, scalar_slack: float = 0.0, noise: Noise | None = None) -> None:
+        """With `noise`, each op's error is added to its values at random, and is not carried on."""
         super().__init__()
+        self._noise = noise
         self.roundoff = roundoff
         self.shadow = Shadow()
         self.findings = Findings()
@@ -72,6 +78,8 @@ class Tracker(private.OpMode):
         return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
 
     def _widen(self, value: Any, kept: set[int]) -> Any:
+        if value is torch.complex64:
+            return torch.complex128
         if isinstance(value, torch.dtype) and _is_narrow(value):
             if not self._decomposing:
                 self.findings.narrowed(value)
@@ -140,15 +148,30 @@ class Tracker(private.OpMode):
         roundoff = self._hyper_roundoff if is_hyper else self.roundoff
         within = self._decomposing[0].name if self._decomposing else ""
         call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, private.in_backward(), within)
+        is_sampled = self._noise is not None and not self._decomposing
         if is_complex or any(out.is_complex() for out in outputs):
-            self.findings.note("errors are not followed through complex tensors; give an explicit tolerance")
-            errors: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
+            self.findings.has_complex = True
+            unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
+            errors = unbounded if self._noise is None else [] if rule in _PURE_MOVES[:3] else complex_step(call)
+            is_sampled = self._noise is not None
         else:
             errors = self._errors(call, rule, formula, result)
+        if not call.backward and rule is not None:
+            self.findings.depth += _DEPTHS.get(rule, 0)
         for position, out in enumerate(outputs):
-            self.shadow.put(out, errors[position] if position < len(errors) else None)
+            error = errors[position] if position < len(errors) else None
+            if not is_sampled or self._noise is None or not (out.is_floating_point() or out.is_complex()):
+                self.shadow.put(out, error)
+            elif error is not None:
+                self._noise(out, error.nan_to_num(nan=math.inf, posinf=math.inf))
             if is_hyper:
                 self.shadow.mark_hyper(out)
+        if call.backward and rule not in EXACT and call.out.is_floating_point() and call.out.numel():
+            self.findings.fewest_in_backward = min(self.findings.fewest_in_backward, call.out.numel())
+        if not call.backward and not self._decomposing:
+            self.findings.is_elementwise &= (
+                op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
+            )
         if not call.backward and not is_hyper and formula is None:
             self._observe(call, rule)
         return result
@@ -211,8 +234,13 @@ class Tracker(private.OpMode):
 
     def _opaque(self, op: Op, run: Function, inputs: list[Tensor], outputs: list[Tensor]) -> Errors:
         self.findings.only_moves = False
-        self.findings.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
-        errors, narrow = sampled_bound(run, inputs, outputs, self.shadow.dense, self.roundoff)
+        if is_factorisation := bool(_FACTORISATION.match(op.name)):
+            self.findings.depth += 6
+        else:
+            self.findings.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
+        errors, narrow = sampled_bound(
+            run, inputs, outputs, self.shadow.dense, self.roundoff, normwise=is_factorisation
+        )
         if narrow:
             self.findings.narrow_inside(op.name)
         return errors

@@ -55,6 +55,7 @@ class Case(Model):
     backward: bool = True
     intermediates: parts.Intermediates = parts.Intermediates()
     rounding: fields.Rounding = "nearest"
+    summation: fields.Summation = "usual"
     tolerance: parts.Tolerances = Field(default_factory=dict)
     outputs: Annotated[dict[str, parts.Output], BeforeValidator(_outputs)] = Field(default_factory=dict)
     examples: Many[parts.Example] = ()

@@ -24,7 +24,7 @@ _ONLY_FOR = {
     "optimizer": ("params", "steps", "wraps", "rename", "state", "master", "state_scale"),
     "module": ("init", "train"),
 }
-_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward")
+_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation")
 
 
 def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> list[Problem]:
@@ -78,7 +78,7 @@ def _subject(case: Case) -> Iterator[Problem]:
         yield from (Problem(f"this key is only for a case with {owner}", (name,)) for name in misplaced)
     if key == "optimizer":
         misplaced = [name for name in _NOT_FOR_OPTIMIZERS if name in case.model_fields_set]
-        yield from (Problem("an optimizer case has params in place of this key", (name,)) for name in misplaced)
+        yield from (Problem("this key is for ops; an optimizer case has params", (name,)) for name in misplaced)
     elif not case.inputs and not case.examples:
         yield Problem("give inputs, as in inputs: {x: [B, D]}")
 

@@ -16,9 +16,9 @@ from ...backends.tape import Tape
 from ...inputs.sample import Sample
 from ...inputs.scenarios import Scenario, Scenarios
 from ...inputs.schedule import Schedule
-from ...inputs.upstream import upstream_for
+from ...inputs.upstream import takes_upstream, upstream_for
 from ...oracle.formats import torch_dtype
-from ...plan import Check
+from ...plan import Check, is_within
 from ...results import Failure, Result, plain
 from ...spec import grid, vocabulary
 from ...spec.case import display_path, folder, source_file
@@ -90,12 +90,19 @@ def _of_op(script: Script) -> Captured:
         sample = next((s for s in schedule.samples() if _is_at(s.where.coordinates, failure.sample)), None)
     if sample is None:
         return None, {}, None
-    sample = replace(sample, gradients=()) if sample.special or not check.traits.gradients else sample
+    is_forward_only = (sample.special and not is_within(failure.output or "", "grad")) or not check.traits.gradients
+    sample = replace(sample, gradients=()) if is_forward_only else sample
     outputs: dict[str, Tensor] = {}
     if "the reference" not in script.result.reason.partition(" raised")[0] or not script.result.sample:
         outputs = OpExpectation(check, reference, sample, script.returned, {}).outputs
-        like = {name: out.to(script.dtype_of(name)) for name, out in outputs.items() if out.is_floating_point()}
+        like = {
+            name: out.to(script.dtype_of(name))
+            for name, out in outputs.items()
+            if name in takes_upstream(check, outputs)
+        }
         sample = replace(sample, given_upstream=upstream_for(check, sample, like))
+        if failure.kind == "bias":
+            outputs = OpExpectation(check, reference, sample, script.returned, sample.given_upstream).outputs
     data, tensors = stored.from_sample(sample)
     if failure.kind == "bias":
         tensors["want"] = outputs[str(failure.output)]

@@ -112,6 +112,8 @@ def _bound(call: Call, terms: Terms, *, mean: bool = False, products: bool = Fal
     for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
         root, size = n**0.5, out.abs()
         error = total * (roundoff.u * (1 + root / 8)) + size * (roundoff.u * (root / 2 + n / 32))
+        if roundoff.textbook:
+            error = torch.maximum(error, total * (roundoff.u * (1 + n / 16)))
         error += roundoff.local(out, 0) + (16 * total).clamp_(max=roundoff.tiny * root)
         if high is not total:
             error += (high - total).clamp_(min=0)
