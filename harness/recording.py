@@ -165,3 +165,12 @@ def checks_of(manifest: Manifest, folder: Path, cases: Sequence[Case], max_memor
             for comparison in vocabulary.COMPARISONS
         ]
     return checks
+
+
+def scope(manifest: Manifest, cases: Sequence[Case]) -> Run:
+    """What verifying it leaves out."""
+    if manifest.shard is not None:
+        # The other shards may have the other cases.
+        return Run(deferred=manifest.deferred, shard=manifest.shard.model_copy(update={"positions": []}))
+    absent = [case.name for case in cases if case.name not in manifest.cases and case.name not in manifest.deferred]
+    return Run(deferred=manifest.deferred, unrecorded=absent)

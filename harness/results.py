@@ -204,4 +204,5 @@ class Run(Record):
     environment: Environment = Environment()
     recorded: Environment | None = None  # where the subjects ran, if this run verified a recording
     deferred: dict[str, str] = Field(default_factory=dict)  # cases that wait for a deeper run, with its depth
+    unrecorded: list[str] = Field(default_factory=list)  # cases that the verified recording does not have
     results: list[Result] = Field(default_factory=list)

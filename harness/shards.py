@@ -71,6 +71,7 @@ def merged(parts: Mapping[str, Run]) -> Run:
         environment=environment,
         recorded=recorded,
         deferred=deferred,
+        unrecorded=sorted({name for run in runs for name in run.unrecorded} - {result.case for result in results}),
         results=results,
     )
 

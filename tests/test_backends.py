@@ -126,6 +126,30 @@ def test_autocast_gives_fp32_inputs_and_allows_its_roundings(dtype):
     assert seen == {(torch.float32, DTYPES[dtype]), (torch.float32, torch.float32)}
 
 
+@pytest.mark.parametrize("tolerance", [{"ulp": 2}, "exact"])
+def test_autocast_counts_an_explicit_tolerance_in_the_tested_dtype(tolerance):
+    keys = {
+        "inputs": {"x": [3, 1], "y": [1, 1]},
+        "tolerance": tolerance,
+        "outputs": {"grad.y": {"tolerance": "derived"}},
+    }
+    assert run_one("bf16", op=torch.mm, backend="autocast", **keys).status == "passed"
+
+
+def test_a_wrong_forward_fails_though_the_backward_has_no_kernel():
+    def op(factor):
+        class ForwardOnly(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * factor)
+
+            @staticmethod
+            def backward(ctx, grad):
+                raise NotImplementedError("\"scale\" not implemented for 'Float'")
+
+        return run_one(op=ForwardOnly.apply, reference=lambda x: x * 2, **SMALL)
+
+    assert (op(2).status, op(2.5).status, op(2.5).samples) == ("inconclusive", "failed", 1)
+
+
 def test_autocast_catches_a_step_that_should_have_been_kept_in_fp32():
     def phases(x, w):
         """Rotary angles as a matmul of positions and frequencies, which autocast rounds."""

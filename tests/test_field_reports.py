@@ -4,7 +4,7 @@ A row's `shown` is the fault in plain torch. Where this torch or CPU lacks the f
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from harness.checks.op import OpCheck
 from harness.checks.stages import Stop
 from harness.options import Options
 from harness.plan import plan
+from harness.runner import Runner
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Row:
     right: float
     output: str = "out"
     keys: dict = field(default_factory=dict)
+    by_hunt: bool = False
 
 
 def gradient(op, *tensors, at=0, upstream=1.0):
@@ -169,6 +171,7 @@ LIVE = {
         lambda op, dtype: op(full((4,), 60000, dtype)).double().norm(),
         1,
         keys={**LOW, "backward": False},
+        by_hunt=True,
     ),
     "a number over a tensor": Row(
         "fp16",
@@ -247,15 +250,18 @@ REBUILT = {
         lambda op, dtype: gradient(op, full((1, 2), 2**-7, dtype), full((1, 1), 100, dtype)).abs().max() + 1,
         1,
         "grad.v",
-        {"reference": weight_norm},
+        # By default a backward may read values that were saved in 16 bits.
+        {"reference": weight_norm, "intermediates": "fp32"},
     ),
 }
 
 
 def first_failure(row):
-    """At full depth, stopping at the first failure of the output in question."""
+    """By a hunt, or at full depth, stopping at the first failure of the output in question."""
     case = harness.Case(name="field", op=row.op, inputs=row.inputs, **row.keys)
     (check,) = plan(case, Options(dtype=(row.dtype,), device=("cpu",), depth="full"))
+    if row.by_hunt:
+        return Runner(Options()).run(replace(check, hunts=300))
 
     def body(context):
         def stop():

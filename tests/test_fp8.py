@@ -90,7 +90,7 @@ def test_a_cast_to_fp8_in_a_reference_is_a_part_of_the_op():
     def fake_quantise(x, to=torch.float8_e4m3fn):
         return (x * 3).clamp(-448, 448).to(to).to(x.dtype) / 3
 
-    keys = {"reference": fake_quantise, "inputs": {"x": ["N"]}, "backward": False, "depth": "standard"}
+    keys = {"reference": fake_quantise, "inputs": {"x": ["N"]}, "depth": "standard"}
     result = run_one(op=fake_quantise, **keys)
     assert (result.status, result.notes) == ("passed", [])
     assert run_one(op=torch.clone, **keys).status == "failed"

@@ -29,6 +29,19 @@ def test_a_changed_input_is_a_mutation():
     assert check(lambda x: x.clone().mul_(2)).status == "passed"
 
 
+@pytest.mark.parametrize("change", [lambda x: x.set_(x + 1), lambda x: x.unsqueeze_(0), torch.Tensor.t_])
+def test_an_input_that_is_rebound_or_reshaped_is_a_mutation(change):
+    assert faults(check(lambda x: (x * 2, change(x))[0], inputs={"x": [3, 3]})) == {("x", "mutation")}
+
+
+def test_a_backward_that_overwrites_its_upstream_gradient_is_a_mutation():
+    class InPlace(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, grad: grad.mul_(2))
+
+    assert faults(check(InPlace.apply, backward=True)) == {("upstream", "mutation")}
+
+
 @pytest.mark.parametrize(
     ("layout", "position"),
     [("contiguous", 9), ("contiguous", 40), ("strided", 1), ("strided", -1), ("strided", 30), ("shifted", -8)],
@@ -64,13 +77,26 @@ def leaves_the_tail(x):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_unwritten_element_never_passes_by_luck(dtype):
     result = check(leaves_the_tail, dtype, depth="standard", values=["normal", "wide", "large"], inputs={"x": [10]})
-    assert [(failure.index, failure.samples) for failure in result.failures] == [([9], result.samples)]
+    assert {tuple(failure.index) for failure in result.failures} == {(9,)}
+    assert max(failure.samples for failure in result.failures) == result.samples
     assert "never written" in str(result)
 
 
 def test_an_accumulator_that_was_never_cleared_fails():
     assert check(lambda x: torch.empty_like(x).add_(x, alpha=2)).status == "failed"
     assert check(lambda x: torch.empty_like(x).copy_(x).add_(x)).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("op", "reference"),
+    [
+        (lambda x: torch.fmax(torch.empty_like(x), x), torch.clone),
+        (lambda x: torch.fmin(torch.empty_like(x), x), torch.clone),
+        (lambda x: torch.empty_like(x, dtype=torch.bool), torch.isfinite),
+    ],
+)
+def test_the_second_run_has_other_junk(op, reference):
+    assert check(op, reference=reference, inputs={"x": ["N"]}).status == "failed"
 
 
 @torch.library.custom_op("planted::leaves_the_tail", mutates_args=())
@@ -96,8 +122,8 @@ def either_poison(request, monkeypatch):
 
 
 def test_poison_reaches_into_custom_ops_and_backwards(either_poison):
-    assert faults(check(leaves_the_tail)) == faults(check(custom_op)) == {("out", "nonfinite")}
-    assert faults(check(UnwrittenGradient.apply, backward=True)) == {("grad.x", "nonfinite")}
+    assert faults(check(leaves_the_tail)) == faults(check(custom_op)) >= {("out", "nonfinite")}
+    assert ("grad.x", "nonfinite") in faults(check(UnwrittenGradient.apply, backward=True))
 
 
 def test_poison_leaves_the_kernels_as_they_are(either_poison):
@@ -106,7 +132,9 @@ def test_poison_leaves_the_kernels_as_they_are(either_poison):
         out = torch.nn.functional.scaled_dot_product_attention(*[torch.nn.functional.linear(x, w, w[0])[None]] * 3)
         # torch's deterministic mode refuses `put_`.
         out = out.clone().put_(torch.tensor([0]), torch.ones(1))
-        return out, *torch.autograd.grad(out.square().sum(), x)
+        # Under a dispatch mode, prod's backward takes another formula.
+        near_one = (1 + randn(130) / 8).bfloat16().requires_grad_()
+        return out, *torch.autograd.grad(out.square().sum(), x), *torch.autograd.grad(near_one.prod(), near_one)
 
     with poison.guarded("cpu"):
         assert not torch.are_deterministic_algorithms_enabled()

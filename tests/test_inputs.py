@@ -123,3 +123,7 @@ def test_attention_is_shrunk_to_its_budget_and_the_sizes_are_recorded():
     assert result.status == "passed"
     assert 2**17 < max(largest) <= 2**20
     assert (result.sizes["T"][-1], result.sizes["B"][-1]) == (513, 4099)
+
+
+def test_an_expanded_input_may_be_the_usual_one():
+    assert run_one(op=torch.exp, inputs={"x": [3, 4]}, layouts=["expanded", "transposed"]).status == "passed"

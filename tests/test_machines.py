@@ -127,3 +127,14 @@ def test_a_worker_with_its_own_checkout_needs_no_shared_disk(tmp_path):
     assert [(folder / "ran").exists() for folder in (controller, worker)] == [False, True]
     assert not (worker / "reports").exists()
     assert (controller / "reports/latest/failures/bad-fp32-cpu/repro.py").is_file()
+
+
+def test_a_worker_that_lacks_a_case_fails_the_run(tmp_path):
+    good = "good: {op: torch.abs, inputs: {x: [3]}}\n"
+    controller = write(
+        tmp_path / "controller", {"pytest.ini": SETTINGS, "cases/c.yaml": good + good.replace("good", "new")}
+    )
+    worker = write(tmp_path / "worker", {"pytest.ini": SETTINGS, "cases/c.yaml": good})
+    done = pytest_in(controller, "--dist=load", f"--tx=popen//chdir={worker}", "-k", "fp32-cpu")
+    assert (done.returncode, "lacks the cases new" in done.stdout) == (1, True), done.output
+    assert stored(controller)["complete"] is False

@@ -92,6 +92,22 @@ def test_a_recording_gets_the_verdicts_of_a_live_run_in_another_process(here):
     assert run["results"][2]["replay"] == "harness verify rec cases/c.yaml -k 'tanh[wrong-fp32-lazy]'"
 
 
+def test_what_the_recording_lacks_is_named(here):
+    write(here, {"cases/later.yaml": "later: {op: torch.abs, inputs: {x: [3]}}"})
+    assert (
+        "not in the recording, and so not checked: later"
+        in cli(here, "verify", "rec", "cases", "-k", "linear", "-n", "0").stdout
+    )
+    assert (
+        cli(
+            here, "record", "-k", "later or linear", "--device", "cpu", "--shard", "2/2", "--out", "part", *OPTIONS
+        ).returncode
+        == 0
+    )
+    assert "(shard 2/2)" in cli(here, "verify", "part", "-n", "0").stdout
+    assert "shard 1/2 is missing" in CliRunner().invoke(app, ["report"]).output
+
+
 def test_a_subject_that_cannot_be_imported_here_is_still_judged(here):
     (here / "only_there.py").unlink()
     assert cli(here, "verify", "rec", "-k", "wrong or tanh[right", "-n", "0").returncode == 1

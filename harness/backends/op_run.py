@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..inputs import layouts
-from ..inputs.sample import Sample
+from ..inputs.sample import UPSTREAM, Sample
 from .placed import Placed, to_cpu
 from .poison import guarded
 
@@ -17,8 +17,9 @@ Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 class OpRun:
     """Its methods take and return plain data, so that a recording can stand in for it."""
 
-    def __init__(self, sample: Sample, device: str, forward: Forward) -> None:
-        self._sample, self._device = sample, device
+    def __init__(self, sample: Sample, device: str, forward: Forward, junk: int = 0) -> None:
+        self._sample, self._device, self._junk = sample, device, junk
+        self._upstream: list[Placed] = []
         self._placed = {
             name: Placed(values, sample.layouts.get(name), device) for name, values in sample.tensors.items()
         }
@@ -31,7 +32,7 @@ class OpRun:
                 passed[name].copy_(self._leaves[name])
             else:
                 self._leaves[name] = passed[name].requires_grad_()
-        with guarded(device):
+        with guarded(device, junk):
             self._live = {**forward(passed), **{name: passed[name] for name in sample.mutable}}
 
     def outputs(self) -> dict[str, Tensor]:
@@ -43,12 +44,11 @@ class OpRun:
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The gradient of each input. One that autograd does not reach counts as zeros."""
         outputs = {name: self._live[name] for name in upstream if name in self.differentiable()}
-        incoming = []
         for name, out in outputs.items():
             layout = layouts.LAYOUTS[self._sample.upstream_layout](tuple(out.shape))
-            incoming.append(Placed(upstream[name].to(out.dtype), layout, str(out.device)).tensor)
-        with guarded(self._device):
-            grads = gradients(list(outputs.values()), self._leaves, incoming)
+            self._upstream.append(Placed(upstream[name].to(out.dtype), layout, str(out.device)))
+        with guarded(self._device, self._junk):
+            grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
         return {name: to_cpu(grad) for name, grad in grads.items()}
 
     def damage(self) -> list[tuple[str, str, str]]:
@@ -56,10 +56,16 @@ class OpRun:
         found = []
         for name, placed in self._placed.items():
             inside, outside = placed.written()
-            if inside and name not in (*self._sample.mutable, *self._sample.scratch):
+            if (inside or placed.is_replaced()) and name not in (*self._sample.mutable, *self._sample.scratch):
                 found.append(("mutation", name, f"the input {name} was overwritten, and is not listed in mutates"))
             if outside:
                 found.append(("overwrite", name, f"memory outside the view {name} was overwritten"))
+        for inside, outside in (placed.written() for placed in self._upstream):
+            if inside or outside:
+                # Autograd may hand the same tensor to another backward.
+                found.append(
+                    ("mutation" if inside else "overwrite", UPSTREAM, "the backward wrote to its upstream gradient")
+                )
         return found
 
 

@@ -50,6 +50,16 @@ class Placed:
             bits(self._original)[self._positions] = bits(values)
         self._memory = self._original.to(device, copy=True)
         self.tensor = view(self._memory).detach()
+        self._header = self._current_header()
+
+    def _current_header(self) -> tuple[object, ...]:
+        tensor = self.tensor
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device.type != "lazy" and tensor.data_ptr()
+
+    def is_replaced(self) -> bool:
+        """Whether the tensor now has another shape or other values, without a write to its memory, as after `t_()`."""
+        header = self._current_header()
+        return header != self._header and not (header[:2] == self._header[:2] and self.holds(self.tensor))
 
     def refilled(self, other: "Placed") -> "Placed":
         """This memory, with the contents of `other`, which has the same layout."""
@@ -67,7 +77,7 @@ class Placed:
 
     def written(self) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around them did."""
-        changed = bits(self._memory) != bits(self._original)
+        changed = (bits(self._memory) != bits(self._original)).view(len(self._original), -1).any(1)
         if not changed.any():
             return False, False
         inside = bool(changed[self._positions].any())

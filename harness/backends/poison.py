@@ -16,24 +16,30 @@ from . import devices, private
 # What torch's CPU allocator fills with. It is NaN in fp32, and its upper half is NaN in both 16-bit formats.
 JUNK = 0x7FEDBEEF
 _CPU_MEMORY = ("cpu", "lazy")
-_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 
-def _fill(tensor: Tensor) -> None:
+def _fill(tensor: Tensor, sign: int) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
-        tensor.fill_(torch.nan)
+        tensor.fill_(sign * torch.finfo(tensor.dtype).max / 4 if sign else torch.nan)
     elif tensor.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
-        tensor.fill_(True if tensor.dtype == torch.bool else JUNK & torch.iinfo(tensor.dtype).max)
+        tensor.fill_(0 if sign else True if tensor.dtype == torch.bool else JUNK & torch.iinfo(tensor.dtype).max)
 
 
 @contextmanager
-def guarded(device: str) -> Iterator[None]:
-    """Around each piece of a subject's work: its inputs are ready, its memory is poisoned, and it ends here."""
+def guarded(device: str, sign: int = 0) -> Iterator[None]:
+    """Around each piece of a subject's work: its inputs are ready, its memory is poisoned, and it ends here.
+
+    With a `sign`, the junk is a huge number, or zero. A maximum swallows NaN, and any junk is right for some boolean.
+    """
+    kind = devices.device_type(device)
     devices.synchronize(device)
     with ExitStack() as stack:
         # The allocator sees more than the dispatcher does: torch's own kernels, Inductor's, and C++ extensions.
-        if not (stack.enter_context(private.junk_filled_cpu_memory()) and devices.device_type(device) in _CPU_MEMORY):
-            stack.enter_context(private.AllocationMode(_ALLOCATIONS, _fill))
+        is_filled = stack.enter_context(private.junk_filled_cpu_memory()) and kind in _CPU_MEMORY
+        # An extension's threads would wait for ever for the lock that its caller holds on Python.
+        if not is_filled or (sign and torch.get_num_threads() == 1):
+            owner = "cpu" if kind in _CPU_MEMORY else kind
+            stack.enter_context(private.filled_allocations(owner, lambda tensor: _fill(tensor, sign)))
         yield
     devices.synchronize(device)
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def start_lazy_device() -> None:
@@ -80,37 +81,26 @@ def junk_filled_cpu_memory() -> Iterator[bool]:
         switch.value = before
 
 
-class AllocationMode(TorchDispatchMode):
-    """Passes the result of each of the named aten ops through `fill`, also inside custom ops."""
+@contextmanager
+def filled_allocations(device_type: str, fill: Callable[[Tensor], None]) -> Iterator[None]:
+    """Wraps the device's two `empty` kernels, which `empty_like`, `new_empty` and C++'s `at::empty` all come to.
 
-    supports_higher_order_operators = True
+    A dispatch mode would not do: under one, torch takes the paths that it has for tensor subclasses.
+    """
+    key, library = torch._C._dispatch_key_for_device(device_type), torch.library.Library("aten", "IMPL")
 
-    def __init__(self, names: Collection[str], fill: Callable[[Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._names, self._fill = {f"aten::{name}" for name in names}, fill
+    def wrapped(original: Any) -> Callable[..., Tensor]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+            fill(tensor := original.call_boxed(keys, *args, **kwargs))
+            return tensor  # type: ignore[no-any-return]
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        # Under any other mode, a subject's own `torch.compile` runs eagerly.
-        return True
+        # Or Dynamo would trace it, where a subject compiles a part of itself.
+        return torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
-            return func(*args, **kwargs)
-        if func.namespace != "aten" and (keys := _backend_keys(args, kwargs)) is not None:
-            with self:
-                return func.redispatch(keys, *args, **kwargs)
-        result = func(*args, **kwargs)
-        if func._schema.name in self._names and type(result) is Tensor and result.layout == torch.strided:
-            self._fill(result)
-        return result
-
-
-def _backend_keys(args: Any, kwargs: Any) -> Any:
-    """The keys that lead straight to an op's kernel, or None unless its tensors are plain and on one device."""
-    tensors = [leaf for leaf in _pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors)
-    if not is_plain or len({tensor.device.type for tensor in tensors}) != 1:
-        return None
-    return torch._C._dispatch_keys(tensors[0]) & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+                library.impl(op, wrapped(torch.library.get_kernel(op, key)), key, with_keyset=True, allow_override=True)
+        yield
+    finally:
+        library._destroy()

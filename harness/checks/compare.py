@@ -83,9 +83,12 @@ def promise_for(tally: Tally, name: str) -> str:
 def assess(tally: Tally, seen: Observed, expected: Expectation, *, bias: bool = False) -> Verdict:
     check, promise = tally.check, promise_for(tally, seen.name)
     tolerance = _DERIVED if tally.is_partner else check.tolerance(seen.name)
-    return judge(
-        seen.got, seen.key, expected, tolerance, promise, other=seen.on_cpu, bias=bias, stochastic=check.stochastic
-    )
+    got = seen.got
+    if check.backend == "autocast" and not tolerance.derived and got.dtype == torch.float32 and seen.on_cpu is None:
+        # What passed through 16 bits is counted in their ulps, though it comes back as fp32.
+        narrow = got.to(expected.dtype)
+        got = narrow if torch.allclose(narrow.float(), got, 0, 0, equal_nan=True) else got
+    return judge(got, seen.key, expected, tolerance, promise, other=seen.on_cpu, bias=bias, stochastic=check.stochastic)
 
 
 def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict, telling: Mask | None = None) -> None:

@@ -137,8 +137,8 @@ class _MutantSubject(OpSubject):
         super().__init__(context)
         self.name, self.has_changed = name, False
 
-    def start(self, sample: Sample, label: str = "subject") -> OpRun:
-        run = super().start(sample, label)
+    def start(self, sample: Sample, label: str = "subject", junk: int = 0) -> OpRun:
+        run = super().start(sample, label, junk)
         outputs = true = run.outputs()
         if self.name in _ON_INPUTS and _differ(tensors := _ON_INPUTS[self.name](sample), sample.tensors):
             outputs = super().start(replace(sample, tensors=tensors, layouts={}), label).outputs()

@@ -126,10 +126,9 @@ class OpCheck:
             for who, run in runs.items() if upstream else ():
                 with running(who):
                     results[who] |= self.subject.backward(run, upstream)
-        except StageError as error:
+        except StageError:
             # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
-            if not self._tally.lacks_kernel(error):
-                self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
+            self._judge(sample, [self._observed(name, results) for name in sound], expected, is_new)
             raise
         gradients = [f"grad.{name}" for name in sample.gradients] if upstream else []
         sound += [name for name in gradients if self._sound(sample, name, results, expected)]
@@ -157,7 +156,7 @@ class OpCheck:
     ) -> None:
         """Runs the sample again. What differs is judged too, so that a race does not pass by its better run."""
         with self._stages.running("subject"):
-            run = self.subject.start(sample, "again")
+            run = self.subject.start(sample, "again", junk=1 if len(self._repeated) % 2 else -1)
             results = {"subject": run.outputs()}
             is_alike = all(name in results["subject"] for name in upstream) and all(
                 results["subject"][name].shape == gradient.shape for name, gradient in upstream.items()

@@ -43,11 +43,11 @@ class OpSubject:
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         return self._caller.module(names) if self._is_module else None
 
-    def start(self, sample: Sample, label: str = "subject") -> OpRun:
+    def start(self, sample: Sample, label: str = "subject", junk: int = 0) -> OpRun:
         """Runs the forward on the tested device, or plays that back."""
         context = self._context
         inputs = (sample.tensors, sample.gradients)
-        return context.tape.run(label, inputs, lambda: self._run(sample, self._check.device, context.backend))
+        return context.tape.run(label, inputs, lambda: self._run(sample, self._check.device, context.backend, junk))
 
     def start_on_cpu(self, sample: Sample) -> OpRun:
         return self._run(sample, "cpu", self._cpu)
@@ -62,7 +62,7 @@ class OpSubject:
         with flags.shortcuts(**shortcuts):
             return run.backward(upstream)
 
-    def _run(self, sample: Sample, device: str, backend: Eager) -> OpRun:
+    def _run(self, sample: Sample, device: str, backend: Eager, junk: int = 0) -> OpRun:
         specs = self._check.case.inputs
         own = {
             key for name, slot in sample.slots.items() if name in specs and specs[name].dtype for key in keys_of(slot)
@@ -72,7 +72,7 @@ class OpSubject:
             for name, values in sample.tensors.items()
         }
         forward = functools.partial(self._caller, sample, backend=backend)
-        return OpRun(replace(sample, tensors=tensors), device, forward)
+        return OpRun(replace(sample, tensors=tensors), device, forward, junk)
 
 
 def _in_fp32(values: Tensor) -> Tensor:

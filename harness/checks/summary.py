@@ -34,7 +34,8 @@ class Summary:
         self.raise_to(max_abs=found.max_abs, max_rel=found.max_rel, max_ulp=found.max_ulp)
         if where.typical:
             self.raise_to(rtol=found.rtol, atol=found.atol)
-        if verdict.bias is not None:
+        # A sample that is plainly wrong says nothing of how it was rounded.
+        if verdict.bias is not None and not verdict.misses:
             self.biases.append(verdict.bias)
         if size := verdict.verified.size:
             self.elements += size

@@ -47,6 +47,7 @@ class Tally:
         self._progress = progress
         self.where = Where({})
         self.samples = 0
+        self._has_outputs = False  # of the current sample
         self.drift: Drift | None = None
         self.on_failure: Callable[[], None] = lambda: None  # told of each one that no `known` entry accepts
         self._known = KnownFailures(check)
@@ -64,7 +65,7 @@ class Tally:
 
     def begin(self, where: Where, *, new_sample: bool = True) -> None:
         """Later verdicts and failures belong to `where`. An optimizer's step is one sample for all its parameters."""
-        self.where = where
+        self.where, self._has_outputs = where, False
         self.samples += new_sample
         self._ran.append(plain(dict(where.coordinates)))
         for name in where.free:
@@ -78,6 +79,7 @@ class Tally:
     def covers(self, output: str) -> None:
         self._known.ran(self._ran[-1], output)
         self._names.add(output)
+        self._has_outputs = True
 
     def left_out(self, reason: str) -> None:
         """The current sample does not apply to the subject."""
@@ -120,7 +122,7 @@ class Tally:
         if is_fatal(error.cause):
             return False
         if self.lacks_kernel(error):
-            self.samples -= 1
+            self.samples -= not self._has_outputs
             place = f"{self.check.dtype} on {self.check.device if error.who == 'subject' else 'cpu'}"
             self._missing_kernel = self._missing_kernel or f"no kernel for {place}: {error.summary}"
             return True
@@ -163,7 +165,7 @@ class Tally:
                 raise CaseError([Problem(unknown("output", scope, names), ("outputs", scope))])
         for index, entry in self._known.entries.items():
             for scope in entry.output or ():
-                if not any(is_within(name, scope) for name in (*names, *self.check.case.inputs, "grad")):
+                if not any(is_within(name, scope) for name in (*names, *self.check.case.inputs, "grad", "upstream")):
                     self.note(f"known entry {index + 1} has an {unknown('output', scope, names)}")
 
     def answered(self) -> None:
@@ -194,7 +196,7 @@ class Tally:
         if status == "failed" and all(s.grade == "low" and s.ratios.get("fp32", 0) > 1 for s in failing) and failing:
             notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
         if self._missing_kernel and status in ("failed", "known"):
-            notes.append(f"some samples did not run: {self._missing_kernel}")
+            notes.append(f"a part did not run: {self._missing_kernel}")
         if self._varying:
             names, place = ", ".join(self._varying), next(iter(self._varying.values()))
             notes.insert(0, f"the subject is nondeterministic: two runs on one input differ in {names} (on {place})")
@@ -244,7 +246,7 @@ class Tally:
         if self._missing_kernel and not any(summary.elements for summary in summaries):
             return "skipped", "kernel", self._missing_kernel
         if self._missing_kernel:
-            return "inconclusive", None, f"only some samples ran; for the others there is {self._missing_kernel}"
+            return "inconclusive", None, f"only a part was judged; for the rest there is {self._missing_kernel}"
         if self._cannot_fail:
             return "inconclusive", None, self._cannot_fail
         if vague := [summary for summary in summaries if not summary.conclusive]:

@@ -68,12 +68,17 @@ def verify_recording(
     manifest = recording.read_manifest(folder)
     if out.resolve() == folder.resolve():
         raise CaseError([Problem("the reports would replace the recording's own; give another folder", ("--out",))])
-    cases = load.load(case_paths(paths or recording.case_files(manifest) or []), options.max_memory)
+    if manifest.shard is not None and options.shard is not None:
+        raise CaseError([Problem("this recording is itself a shard, and cannot be split again", ("--shard",))])
+    files = case_paths(paths or recording.case_files(manifest) or [])
+    # A user's case may have the name of a shipped one.
+    is_foreign = not paths and files == [load.shipped_registry()] and all(case.file for case in manifest.cases.values())
+    cases = [] if is_foreign and not Path("cases").is_dir() else load.load(files, options.max_memory)
     if problems := list(recording.problems(manifest, folder, cases)):
         raise CaseError(problems)
     options = replace(options, seed=manifest.environment.seed, depth=manifest.environment.depth)
     checks = recording.checks_of(manifest, folder, cases, options.max_memory)
-    session = Session(matching(checks, keyword), options, keyword, workers, sources=checks)
+    session = Session(matching(checks, keyword), options, keyword, workers, sources=cases)
     prepare_folder(out)
     session.run(out, f"--harness-tapes-from={folder}")
     _wrote(out)

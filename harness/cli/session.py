@@ -22,7 +22,7 @@ from ..plugin.reporter import Reporter
 from ..reports import terminal
 from ..reports.files import write_reports
 from ..results import Environment, Run
-from ..spec.case import source_file
+from ..spec.case import Case, source_file
 from ..spec.errors import CaseError, Problem, show
 from .project import configured_paths
 
@@ -36,10 +36,10 @@ class Session:
         options: Options,
         keyword: str | None,
         workers: str,
-        sources: Sequence[Check] = (),
+        sources: Sequence[Case] = (),
     ) -> None:
         self.checks, self._options, self._keyword = checks, options, keyword
-        self._files = list(dict.fromkeys(source_file(check.case) for check in sources or checks))
+        self._files = list(dict.fromkeys(map(source_file, sources or [check.case for check in checks])))
         self._workers = worker_count(workers, shards.share(checks, options.shard), options)
         self.results = Run(complete=not checks, environment=Environment(seed=options.seed, depth=options.depth))
         self.environments: dict[str, Environment] = {}

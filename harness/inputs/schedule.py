@@ -176,7 +176,11 @@ class Schedule:
             tensors={**plain.tensors, **{key: values for key, (values, _) in fitted.items()}},
             layouts={key: layout for key, (_, layout) in fitted.items()},
             upstream_layout=choice if varied == UPSTREAM and varied not in plain.slots else "contiguous",
-            identity=(*plain.identity, varied) if choice == "expanded" else plain.identity,
+            # Expanding changes the values.
+            identity=(
+                *plain.identity,
+                *(name for name, one in (chosen | {varied: choice}).items() if one == "expanded"),
+            ),
         )
 
 

@@ -18,11 +18,11 @@ ORDINARY = (-12, 8)
 
 
 def sizes(least: int = 1, most: int = 70001) -> st.SearchStrategy[int]:
-    """Short sizes, those around a power of two, and any."""
+    """Mostly short, since those are quick; also around powers of two, and up to `most`."""
     edges = [size for power in range(3, 17) for size in (2**power - 1, 2**power, 2**power + 1) if least <= size <= most]
-    short = st.integers(least, max(least, min(most, 20)))
+    ranges = [st.integers(least, max(least, min(most, cap))) for cap in (most, 4, 20, 80, 300, 1100)]
     # The widest range comes first, so that the others can shrink into it.
-    return st.one_of(st.integers(least, most), short, short, *([st.sampled_from(edges)] if edges else []))
+    return st.one_of(*ranges, *([st.sampled_from(edges)] if edges else []))
 
 
 @st.composite
@@ -43,7 +43,9 @@ def floats(
     # These two have their scale already.
     if extreme or suite not in ("offset", "wide"):
         values = (
-            values * 2.0 ** draw(st.integers(low, high)) * draw(st.integers(-16, 15).map(lambda n: 1 + n % 16 / 16))
+            values
+            * 2.0 ** draw(st.integers(low, high) | st.sampled_from((0, high, low)))
+            * draw(st.integers(-16, 15).map(lambda n: 1 + n % 16 / 16))
         )
     values = np.array(np.clip(values * draw(st.sampled_from((1, -1))), -fmt.max, fmt.max))
     single = st.builds(math.ldexp, st.integers(-16, 16).map(lambda n: n / 8), st.integers(low, high - 1))

@@ -33,7 +33,7 @@ def _is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
 
 
 class ExitWatch(TorchFunctionMode):
-    """Notices values that leave torch without passing the dispatcher."""
+    """Notices values that leave torch without passing the dispatcher, and casts to fp8."""
 
     def __init__(self, findings: Findings) -> None:
         super().__init__()
@@ -42,7 +42,14 @@ class ExitWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _EXITS and args[0].is_floating_point():
             self._findings.left_torch = True
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
+            # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.
+            for dtype in (
+                value for value in (*args, *(kwargs or {}).values()) if _is_narrow(value) and value.itemsize == 1
+            ):
+                result.register_hook(lambda grad, dtype=dtype: grad.to(dtype))
+        return result
 
 
 class Tracker(private.OpMode):

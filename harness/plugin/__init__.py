@@ -9,6 +9,7 @@ from .. import recording
 from ..options import Options, parse_options
 from ..plan import deferred, plan
 from ..reports.terminal import printable
+from ..results import Run
 from ..spec import load
 from ..spec.errors import CaseError
 from .collection import Collection
@@ -25,13 +26,15 @@ def configure(config: pytest.Config) -> None:
         options = parse_options(**{**values, "isolate": not config.getoption("harness_no_isolate")})
         cases = load.load(paths, options.max_memory)
         if source is None:
-            checks, waiting = [check for case in cases for check in plan(case, options)], deferred(cases, options)
+            checks = [check for case in cases for check in plan(case, options)]
+            scope = Run(deferred=deferred(cases, options))
         else:
             manifest = recording.read_manifest(Path(source))
-            checks, waiting = recording.checks_of(manifest, Path(source), cases, options.max_memory), manifest.deferred
+            checks = recording.checks_of(manifest, Path(source), cases, options.max_memory)
+            scope = recording.scope(manifest, cases)
     except CaseError as error:
         raise pytest.UsageError(printable(f"precision-harness:\n{error}")) from None
     checks = checks if staging is None else recording.recording_to(checks, Path(staging))
     config.pluginmanager.register(Collection(config, checks, options), "harness-collection")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(config, checks, waiting, options), Reporter.NAME)
+        config.pluginmanager.register(Reporter(config, checks, scope, options), Reporter.NAME)

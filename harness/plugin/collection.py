@@ -26,6 +26,7 @@ from ..spec.load import absolute
 PAYLOAD = "harness_result"
 # What the controller tells a worker in another folder: the hash of each of its own cases.
 DIGESTS = "harness_digests"
+LACKING = "precision-harness cases"
 
 
 def reports_folder(config: pytest.Config) -> Path:
@@ -105,6 +106,11 @@ class Collection:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         """Adds the configured files that pytest's walk does not reach, such as those outside `testpaths`."""
+        worker = getattr(self._config, "workerinput", {})
+        own = {check.case.name for checks in self._files.values() for check in checks}
+        if lacking := sorted(worker.get(DIGESTS, {}).keys() - own):
+            text = f"the worker {worker['workerid']} lacks the cases {', '.join(lacking)}; update its checkout"
+            self._config.hook.pytest_collectreport(report=pytest.CollectReport(LACKING, "failed", text, []))
         for path in self._unreached({item.path for item in items}):
             root = self._config.rootpath
             name = Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path

@@ -16,16 +16,15 @@ from ..results import Environment, Result, Run
 from ..spec.case import display_path
 from ..spec.digest import digest
 from ..spec.errors import CaseError
-from .collection import DIGESTS, PAYLOAD, reports_folder
+from .collection import DIGESTS, LACKING, PAYLOAD, reports_folder
 
 
 class Reporter:
     NAME = "harness-reporter"
 
-    def __init__(
-        self, config: pytest.Config, checks: Sequence[Check], deferred: dict[str, str], options: Options
-    ) -> None:
-        self._config, self._options, self._deferred = config, options, deferred
+    def __init__(self, config: pytest.Config, checks: Sequence[Check], scope: Run, options: Options) -> None:
+        """`scope` says what these checks leave out."""
+        self._config, self._options, self._scope = config, options, scope
         self._checks = {check.id: check for check in checks}
         self.out = reports_folder(config)
         self.selected: set[str] = set()
@@ -35,7 +34,7 @@ class Reporter:
         self._results: dict[str, Result] = {}
         self._nodes: dict[str, str] = {}
         self._environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
-        self._other_tests_ran = False
+        self._other_tests_ran = self._lacks_cases = False
 
     def _check_at(self, nodeid: str) -> str | None:
         name = nodeid.rpartition("::")[2]
@@ -58,6 +57,9 @@ class Reporter:
         if not node.gateway.spec.popen or node.gateway.spec.chdir:
             cases = {check.case.name: check.case for check in self._checks.values()}
             node.workerinput[DIGESTS] = {name: digest(case) for name, case in cases.items()}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._lacks_cases |= report.nodeid == LACKING
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._select(item.nodeid for item in session.items)
@@ -91,7 +93,9 @@ class Reporter:
     def _finished_results(self) -> list[Result]:
         in_order = [self._results[name] for name in self._checks if name in self._results]
         # Another shard may match an entry that this one does not.
-        return in_order if self._options.shard else outcome.mark_stale(in_order, self._options.strict)
+        return (
+            in_order if self._options.shard or self._scope.shard else outcome.mark_stale(in_order, self._options.strict)
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -114,11 +118,13 @@ class Reporter:
             checks = list(self._checks.values())
             recorded = [check.recorded.environment for check in checks if check.recorded is not None]
             self.run = Run(
-                complete=self.selected <= self._results.keys(),
-                shard=shards.describe(checks, results, self._options, self._config.getoption("keyword")),
+                complete=self.selected <= self._results.keys() and not self._lacks_cases,
+                shard=shards.describe(checks, results, self._options, self._config.getoption("keyword"))
+                or self._scope.shard,
                 environment=self._environment,
                 recorded=functools.reduce(Environment.merged, recorded) if recorded else None,
-                deferred=self._deferred,
+                deferred=self._scope.deferred,
+                unrecorded=self._scope.unrecorded,
                 results=results,
             )
             write_reports(self.run, self.out)

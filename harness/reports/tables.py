@@ -46,6 +46,7 @@ def left_out(run: Run) -> list[str]:
     """One line for each missing device, in place of a row for each of its checks, and for each deferred case."""
     found = Counter(result.reason for result in run.results if lacks_device(result))
     lines = [f"{reason}: {count} checks skipped" for reason, count in found.items()]
+    lines += [f"not in the recording, and so not checked: {', '.join(run.unrecorded)}"] * bool(run.unrecorded)
     return lines + [f"{case} runs only at --depth {depth}" for case, depth in run.deferred.items()]
 
 
