@@ -14,7 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["python.md", "optimizers.md"])
+@pytest.mark.parametrize("name", ["python.md", "optimizers.md", "hunting.md"])
 def test_python_examples_run(name):
     examples = blocks(ROOT / "docs" / name, "python")
     assert examples

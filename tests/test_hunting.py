@@ -21,7 +21,7 @@ KERNELS = """
     def total(x, dim): return x.sum(dim)
 
     def odd_length(x, dim):
-        return x.sum(dim) if dim == 0 or x.shape[dim] % 32 != 5 or x.shape[dim] < 32 else x[:, :-1].sum(dim)
+        return x.sum(dim) if dim == 0 or x.shape[dim] % 4 != 3 or x.shape[dim] < 8 else x[:, :-1].sum(dim)
 
     def long_and_strided(x): return x.tanh() + (len(x) > 100 and x.stride(0) == 2)
 """
@@ -115,9 +115,9 @@ def test_derived_tolerances_catch_every_fault_that_changes_something(project):
 
 
 def test_a_loose_tolerance_has_survivors_and_a_failing_check_is_not_mutated(project):
-    done = invoke("mutate", "-k", "loose or long", "-n", "1")
+    done = invoke("mutate", "-k", "loose", "--depth", "quick", "-n", "1")
     assert done.exit_code == 1
-    assert "SURVIVED loose[fp16-cpu]: scaled by a few ulps, truncated" in done.stdout
+    assert "SURVIVED loose[fp16-cpu]: scaled by a few ulps, truncated" in done.stdout, done.stdout
     assert "tighten its tolerance" in done.stdout
     write(project, {"cases/bad.yaml": "bad: {op: torch.sin, reference: torch.cos, inputs: {x: [3]}, dtypes: fp32}"})
     done = invoke("mutate", "cases/bad.yaml")

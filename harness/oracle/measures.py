@@ -64,6 +64,8 @@ def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float)
     """None where fewer than four elements are determined to a sixteenth of an ulp."""
     ulps = fmt.ulp(r)
     usable = (np.abs(r) >= fmt.tiny) & (bound < ulps / 16) & np.isfinite(y) & (np.abs(r) <= fmt.max)
+    # A value that the format holds exactly is not rounded at all.
+    usable &= fmt.round(r) != r
     if usable.sum() < 4:
         return None
     # Equal values round alike, so they count once.

@@ -29,10 +29,11 @@ from ..stages import Stop
 from .exhaustive import try_every_value
 from .trial import Trial, Trials, fails
 
-_MOST_INPUT, _MOST_WORK = 2**18, 2**20
+# Rounds of many short trials take turns with rounds of a few long ones.
+_SHORT_INPUT, _LONG_INPUT, _MOST_WORK = 2**10, 2**18, 2**20
+_SHORT_TRIALS, _LONG_TRIALS = 100, 25
 _MOST_LITERALS = 64
 _SETTINGS = hypothesis.settings(
-    max_examples=300,
     database=None,
     deadline=None,
     derandomize=False,
@@ -85,7 +86,10 @@ def _search(trials: Trials, deadline: float, seconds: float) -> Trial | None:
             hypothesis.target(max((output.ratio for output in result.outputs), default=0.0))
 
     for round in itertools.count():
-        test = hypothesis.seed(trials.check.seed * 10**6 + round)(_SETTINGS(hypothesis.given(_trials(trials))(attempt)))
+        is_long = round % 2 == 1
+        settings = hypothesis.settings(_SETTINGS, max_examples=_LONG_TRIALS if is_long else _SHORT_TRIALS)
+        test = hypothesis.given(_trials(trials, is_long))(attempt)
+        test = hypothesis.seed(trials.check.seed * 10**6 + round)(settings(test))
         with contextlib.suppress(_Fails, Stop, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
             test()
         if found or time.monotonic() > deadline:
@@ -94,13 +98,17 @@ def _search(trials: Trials, deadline: float, seconds: float) -> Trial | None:
 
 
 @st.composite
-def _trials(pick: st.DrawFn, trials: Trials) -> Trial:
+def _trials(pick: st.DrawFn, trials: Trials, is_long: bool) -> Trial:
     check, case = trials.check, trials.check.case
     row = pick(st.sampled_from(list(grid.rows(case))))
-    names, room = dict(row), _MOST_INPUT
-    for name in (free := grid.free_names(case, row)):
+    free = grid.free_names(case, row)
+    names, room = {**row, **dict.fromkeys(free, 1)}, _LONG_INPUT if is_long else _SHORT_INPUT
+    for position, name in enumerate(pick(st.permutations(free))):
         limits = grid.limits(case, name)
-        names[name] = limits.fit(pick(search.sizes(limits.min, max(limits.min, min(limits.max or 70001, room)))))
+        most = max(limits.min, min(limits.max or 70001, 70001, max(room, 4)))
+        # Drawn as a share, since Hypothesis prefers small integers.
+        long = st.integers(0, 100).map(lambda percent, most=most: most * percent // 100)  # type: ignore[misc]
+        names[name] = limits.fit(pick(long if is_long and not position else search.sizes(limits.min, most)))
         room //= max(names[name], 1)
     point = grid.Point(names, free)
     hypothesis.assume(not grid.violations(case, point))
