@@ -22,13 +22,13 @@ lint: $(READY)
 	$(BIN)/mypy
 
 third-party: $(READY)
-	$(BIN)/pip install --quiet --no-deps $(THIRD_PARTY)
+	$(BIN)/pip install --quiet --no-compile --no-deps $(THIRD_PARTY)
 
 bench-detection: $(READY)
 	$(BIN)/python benchmarks/detection/run.py $(ARGS)
 
 frameworks: $(READY)
-	$(BIN)/pip install --quiet $(FRAMEWORKS)
+	$(BIN)/pip install --quiet --no-compile $(FRAMEWORKS)
 
 # The machine's own torch fits its driver, so that is taken if it sees a GPU.
 USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist; assert torch.cuda.is_available()

@@ -19,7 +19,7 @@ sgd_nesterov_foreach:
 
 sgd_fused:
   optimizer: torch.optim.SGD
-  # With momentum, the first fault below leaves the buffer unwritten, and the figures would differ from run to run.
+  # With momentum, the first fault below also leaves the buffer unwritten, and its junk would bury every later step.
   reference: {rule: sgd, momentum: 0}
   args: {lr: 0.1, fused: true}
   steps: 3

@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import fcntl
 import json
 import os
 import signal
@@ -54,6 +55,18 @@ def write(folder, files):
     return folder
 
 
+def made_once(tmp_path_factory, name, make):
+    """A folder that `make` fills once for all workers. Tests must leave it as it is."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with folder.with_suffix(".lock").open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.getsize(lock.name):
+            make(folder)
+            lock.write("made")
+    return folder
+
+
 def clean_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PYTHONPATH"))}
 
@@ -77,14 +90,10 @@ def interrupted(folder, *args):
     stuck += "    os.rename('pid.tmp', 'pid')\n    time.sleep(600)"
     cases = "a: {op: torch.abs, inputs: {x: [3]}}\nb: {op: k.py:op, inputs: {x: [3]}}"
     write(folder, {"cases/k.py": stuck, "cases/c.yaml": cases})
-    with subprocess.Popen(
-        [sys.executable, "-m", "harness", *map(str, args), "--device", "cpu", "--dtype", "fp32"],
-        cwd=folder,
-        env=clean_environment(),
-        start_new_session=True,
-        # A shell that runs the tests in the background would otherwise pass on that it ignores this signal.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # A shell that runs the tests in the background would otherwise pass on that it ignores this signal.
+    start = "import signal, harness.cli; signal.signal(signal.SIGINT, signal.default_int_handler); harness.cli.main()"
+    words = [sys.executable, "-P", "-c", start, *map(str, args), "--device", "cpu", "--dtype", "fp32"]
+    with subprocess.Popen(words, cwd=folder, env=clean_environment(), start_new_session=True) as process:
         deadline = time.monotonic() + 120
         while not (folder / "pid").exists() and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import cli, pytest_in, statuses, stored, write
+from support import cli, made_once, pytest_in, statuses, stored, write
 from typer.testing import CliRunner
 
 from harness.cli import app
@@ -24,10 +24,13 @@ def invoke(*args):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    folder = write(tmp_path_factory.mktemp("shards"), {"cases/c.yaml": CASES})
-    for name, extra in {"whole": [], "1": ["--shard", "1/3"], "2": ["--shard", "2/3"], "3": ["--shard", "3/3"]}.items():
-        cli(folder, "run", "--depth", "quick", "--strict", "-n", "2" if name == "2" else "0", "--out", name, *extra)
-    return folder
+    def make(folder):
+        write(folder, {"cases/c.yaml": CASES})
+        for name in ("whole", "1", "2", "3"):
+            options = ["-n", "2" if name == "2" else "0", *["--shard", f"{name}/3"] * name.isdigit()]
+            cli(folder, "run", "--depth", "quick", "--strict", "--out", name, *options)
+
+    return made_once(tmp_path_factory, "shards", make)
 
 
 @pytest.fixture

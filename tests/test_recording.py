@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors import safe_open
-from support import ROOT, cli, interrupted, statuses, stored, write
+from support import ROOT, cli, interrupted, made_once, statuses, stored, write
 from typer.testing import CliRunner
 
 from harness import recording
@@ -59,10 +59,11 @@ OPTIONS = ("--depth", "quick", "--dtype", "fp32", "-n", "0")
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    folder = write(tmp_path_factory.mktemp("there"), PROJECT)
-    done = cli(folder, "record", "--device", "lazy", "--seed", "3", "--out", "rec", *OPTIONS)
-    assert done.returncode == 0, done.output
-    return folder
+    def make(folder):
+        done = cli(write(folder, PROJECT), "record", "--device", "lazy", "--seed", "3", "--out", "rec", *OPTIONS)
+        assert done.returncode == 0, done.output
+
+    return made_once(tmp_path_factory, "recorded", make)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ..oracle.expectation import float64_by_default
 from ..spec import grid
 from ..spec.case import Case
 from ..spec.errors import CaseError
-from ..spec.validate import BYTES_PER_ELEMENT, too_large
+from ..spec.sizes import BYTES_PER_ELEMENT, too_large
 
 # The largest tensor that the reference makes at a point, and whether it ran to its end there.
 Work = Callable[[grid.Point], tuple[int, bool]]

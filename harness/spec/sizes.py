@@ -1,0 +1,125 @@
+"""Mistakes in a case's sizes and expressions, and cases that are too large."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import grid, vocabulary
+from .case import Case
+from .errors import KeyPath, Problem, nearest, show
+from .expressions import ExpressionError, substitute
+from .fields import leaves
+from .parts import Input
+
+MAX_CHECKS = 10_000
+# The float64 value and gradient of an input element, and the bound of each.
+BYTES_PER_ELEMENT = 32
+
+
+def literal_shape(data: Any) -> tuple[int, ...] | None:
+    """The shape of nested lists, or None if they are ragged."""
+    if not isinstance(data, list | tuple):
+        return ()
+    inner = {literal_shape(item) for item in data} or {()}
+    shape = inner.pop()
+    return None if inner or shape is None else (len(data), *shape)
+
+
+def size_problems(case: Case, max_memory: int) -> Iterator[Problem]:
+    devices = case.devices or vocabulary.DEFAULT_DEVICES
+    comparisons = 2 * len(devices) - ("cpu" in devices)
+    checks = max(1, len(case.variants)) * len(case.dtypes or vocabulary.DEFAULT_DTYPES) * comparisons
+    if checks > MAX_CHECKS:
+        yield Problem(f"this makes {checks:,} checks, over the limit of {MAX_CHECKS:,}; split the case", ("variants",))
+        return
+    if (count := grid.count_rows(case)) > MAX_CHECKS:
+        message = f"this sweep has {count:,} combinations, over the limit of {MAX_CHECKS:,} checks in a case"
+        yield Problem(f"{message}; list the rows that matter", ("sweep",))
+        return
+    found: dict[KeyPath, Problem] = {}
+    sampled = False
+    for position, row in enumerate(grid.rows(case)):
+        try:
+            names = {**row, **{name: grid.limits(case, name).fit(grid.SHORT) for name in grid.free_names(case, row)}}
+            for problem in _expressions(case, names):
+                found.setdefault(problem.path, problem)
+            if found or (point := grid.short_point(case, row)) is None:
+                continue
+            sampled = True
+            if oversize := too_large(sum(grid.input_elements(case, point.names)), point, max_memory):
+                found[()] = oversize.under("params" if case.params else "inputs")
+            for problem in _misspelled_sizes(case, row, point) if point.free and position < 100 else ():
+                found.setdefault(problem.path, problem)
+        except ExpressionError as error:
+            found.setdefault(("sweep",), Problem(str(error), ("sweep",)))
+    yield from found.values()
+    if not found and not sampled:
+        cause = "no sizes meet these conditions" if case.where else "a size is negative, or an integer range is empty"
+        yield Problem(f"{cause}, so the case has no sample", ("where" if case.where else "inputs",))
+
+
+def too_large(elements: int, point: grid.Point, max_memory: int) -> Problem | None:
+    if (needed := elements * BYTES_PER_ELEMENT) <= max_memory:
+        return None
+    at = f" at {show(dict(point.names))}" if point.names else ""
+    size = f"{needed / 2**30:,.1f}" if needed < 2**100 else "more than 1e20"
+    return Problem(
+        f"a sample{at} needs {size} GiB, over the limit of {max_memory / 2**30:g} GiB; --max-memory raises it"
+    )
+
+
+def _misspelled_sizes(case: Case, row: dict[str, Any], point: grid.Point) -> Iterator[Problem]:
+    for name in grid.unused_names(case, row):
+        if meant := nearest(name, (other for other in point.free if other != name), cutoff=0.8):
+            yield Problem(f"nothing uses {name!r}; did you mean {meant!r}?", ("sweep", name))
+
+
+def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
+    """Computes every expression of the case once, to find the ones that cannot be computed."""
+
+    def attempt(path: KeyPath, compute: Callable[..., object], *args: Any) -> Iterator[Problem]:
+        try:
+            compute(*args)
+        except grid.NegativeSize:
+            pass
+        except ExpressionError as error:
+            yield Problem(str(error), path)
+
+    templates: dict[KeyPath, Any] = {("args",): case.args, ("init",): case.init, ("call",): case.call}
+    templates[("wraps", "args")] = case.wraps and case.wraps.args
+    templates[("reference",)] = case.reference and case.reference.options
+    templates |= {("variants", name): variant.args for name, variant in case.variants.items()}
+    for name, spec in case.inputs.items():
+        yield from attempt(("inputs", name), grid.shape_of, spec.shape or (), names)
+        yield from attempt(("inputs", name, "count"), grid.size_of, spec.count or 0, names)
+        yield from attempt(("inputs", name, "integers"), grid.integer_range, spec.integers or (0, 1), names)
+        yield from attempt(("inputs", name, "range"), _check_range, spec.range or (0, 1), names)
+        yield from attempt(("inputs", name, "data"), _check_data, spec, names)
+    for index, group in enumerate(case.params):
+        templates[("params", index)] = group.args
+        yield from attempt(("params", index), grid.shape_of, group.params, names)
+    for name, output in case.outputs.items():
+        if isinstance(output.dim, str):
+            templates[("outputs", name, "dim")] = output.dim
+    for path, value in templates.items():
+        for subpath, item in leaves(value):
+            yield from attempt((*path, *subpath), substitute, item, names)
+    for index, condition in enumerate(case.where):
+        yield from attempt(("where", index), grid.holds, [condition], names)
+
+
+def _check_range(bounds: Any, names: dict[str, Any]) -> None:
+    match substitute(bounds, names):
+        case [int() | float() as low, int() | float() as high] if low <= high:
+            return
+        case other:
+            raise ExpressionError(f"expected [low, high] with low <= high, got {show(other)}")
+
+
+def _check_data(spec: Input, names: dict[str, Any]) -> None:
+    if spec.data is None:
+        return
+    shape = literal_shape(substitute(spec.data, names))
+    if shape is None:
+        raise ExpressionError("these lists differ in length")
+    if spec.shape is not None and list(shape[spec.count is not None :]) != grid.shape_of(spec.shape, names):
+        raise ExpressionError(f"the data has shape {list(shape)}, not {list(spec.shape)}")
