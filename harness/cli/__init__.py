@@ -27,9 +27,12 @@ Paths = Annotated[
     Argument(help="Case files or folders. Default: pytest's harness_cases, else ./cases, else the shipped registry."),
 ]
 Keyword = Annotated[str | None, Option("-k", metavar="EXPRESSION", help="Select checks by id or tag, as in pytest.")]
-Dtype = Annotated[list[str] | None, Option(metavar="DTYPE", help="Check only this dtype. Repeat it, or use commas.")]
-Device = Annotated[list[str] | None, Option(metavar="DEVICE", help="Replaces each case's devices.")]
-Depth = Annotated[str, Option(metavar="DEPTH", help="How many inputs: quick, standard or full.")]
+# Some releases of typer name an option after a metavar that spells it, as in --DTYPE, unless it is given a name.
+Dtype = Annotated[
+    list[str] | None, Option("--dtype", metavar="DTYPE", help="Check only this dtype. Repeat it, or use commas.")
+]
+Device = Annotated[list[str] | None, Option("--device", metavar="DEVICE", help="Replaces each case's devices.")]
+Depth = Annotated[str, Option("--depth", metavar="DEPTH", help="How many inputs: quick, standard or full.")]
 Backend = Annotated[
     list[str] | None,
     Option("--backend", metavar="BACKEND", help="Run the subjects this way: compile, autocast, cpu:avx2, jax, ..."),
