@@ -33,6 +33,7 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--harness-no-isolate", action="store_true", help="run checks in the worker itself, as for a debugger")
     add("--harness-max-memory", metavar="SIZE", help="limit for a pinned sample (default 4GiB)")
     add("--harness-out", metavar="DIR", help="folder for the reports (default reports/latest)")
+    add("--harness-baseline", metavar="FILE", help="earlier results; fail on a regression from them")
     # How `harness record` and `harness verify` reach the workers.
     add("--harness-tapes-to", help=argparse.SUPPRESS)
     add("--harness-tapes-from", help=argparse.SUPPRESS)

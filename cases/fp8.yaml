@@ -46,6 +46,12 @@ scaled_mm_bf16: &scaled
   backward: false
   outputs: {out: {dtype: bf16}}
   tags: fp8
+  known:
+    # 14 bits in place of 24 are 2^10 roundoffs a term, where the bound allows some dozens.
+    - device: cuda
+      kind: accuracy
+      max_ratio: 512
+      reason: Hopper's fp8 tensor cores add with about 14 bits (see docs/findings.md)
 
 scaled_mm_fp32:
   <<: *scaled

@@ -54,7 +54,12 @@ optimi_adamw_kahan:
   args: {lr: 1e-3}
   mutates: grad
   intermediates: low
-  known: [*shared_count]
+  known:
+    - *shared_count
+    - device: cuda
+      layout: [transposed, strided, channels_last]
+      kind: [accuracy, nonfinite, overwrite]
+      reason: its Triton kernel ignores strides (see docs/findings.md)
   steps: 20
   tags: third_party
 

@@ -31,7 +31,11 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
 
 def headline(failure: "Failure", samples: int) -> str:
     """One line that says what is wrong."""
-    count = f" in {failure.samples} of {samples} samples" if samples > 1 and failure.kind != "bias" else ""
+    count = (
+        f" in {failure.samples} of {samples} samples"
+        if samples > 1 and failure.kind != "bias" and not failure.pooled
+        else ""
+    )
     if failure.detail:
         return f"{failure.detail}{count}"
     if failure.kind == "nonfinite":

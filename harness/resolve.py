@@ -15,7 +15,7 @@ from typing import Any
 from .spec.errors import unknown
 from .spec.symbols import split_target
 
-_ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn"}
+ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn"}
 _neighbours: dict[Path, dict[str, ModuleType]] = {}
 
 
@@ -43,7 +43,7 @@ def _named(name: str, folder: Path) -> Any:
         owner = file
     else:
         owner, _, attributes = name.partition(":" if ":" in name else ".")
-        found = importlib.import_module(_ALIASES.get(owner, owner))
+        found = importlib.import_module(ALIASES.get(owner, owner))
     for attribute in attributes.split(".") if attributes else ():
         found = _attribute(found, attribute, owner)
         owner = f"{owner}.{attribute}"

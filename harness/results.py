@@ -11,6 +11,9 @@ from .message import describe
 FORMAT = 1
 Status = Literal["passed", "failed", "known", "inconclusive", "skipped", "error"]
 STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known", "passed", "skipped")
+GRADES = ("exact", "fp32", "tf32", "low", "outside")
+# The upper ends of a histogram's bins. Half an ulp is correctly rounded.
+ULP_EDGES = (0.5, 1, 2, 4, 8, 16, 64, 256, 1024)
 
 
 class Record(BaseModel):
@@ -53,13 +56,18 @@ class Sides(Record):
     nearer: Literal["device", "cpu", "equal"] = "equal"
 
 
+class Pair(Record):
+    rtol: float
+    atol: float
+
+
 class OutputSummary(Record):
     """One output over all samples. Errors are against the reference, or against the CPU in a device comparison."""
 
     name: str
     dtype: str = ""
     ratio: float = 0.0
-    grade: str = "exact"
+    grade: Literal["exact", "fp32", "tf32", "low", "outside"] = "exact"
     max_ulp: float = 0.0
     max_abs: float = 0.0
     max_rel: float = 0.0
@@ -68,6 +76,12 @@ class OutputSummary(Record):
     conclusive: bool = True
     rtol: float | None = None
     atol: float | None = None
+    allowed: Pair | None = None  # what the bound admits, on the samples that `rtol` and `atol` are from
+    error: float | None = None  # the largest scaled error of those samples
+    typical_fails: bool = False  # whether one of those samples is outside the bound
+    ulps: list[int] = Field(default_factory=list)  # a histogram over `ULP_EDGES`
+    by_length: dict[str, list[tuple[int, float, float]]] = Field(default_factory=dict)  # length, error, allowed
+    by_values: dict[str, tuple[float, float]] = Field(default_factory=dict)  # error, allowed
     control: Control | None = None
     sides: Sides | None = None
     nondeterminism: float | None = None  # the largest difference between two runs on one input, if there was any
@@ -87,6 +101,7 @@ class Failure(Record):
     samples: int = 1  # how many samples fail in this way
     detail: str = ""
     pattern: str = ""
+    pooled: str | None = None  # if it is a mean over samples: "lean" with its sign, or "scatter" without
     control: Literal["passes", "fails"] | None = None
     known: str | None = None  # the reason of the entry that accepts it
     link: str | None = None
@@ -100,6 +115,7 @@ class Drift(Record):
     lost_updates: float  # the share of the elements' updates that rounding swallowed
     first_nonfinite_step: int | None = None
     state_error: dict[str, float] = Field(default_factory=dict)  # after a spike, and `steps` zero gradients
+    curve: list[tuple[int, float]] = Field(default_factory=list)  # `update_error` after some of the steps
 
 
 class KnownUse(Record):
@@ -142,6 +158,7 @@ class Result(Record):
     failures: list[Failure] = Field(default_factory=list)
     drift: Drift | None = None
     sizes: dict[str, list[int]] = Field(default_factory=dict)
+    typical: str = ""  # the inputs for which its outputs' tolerances hold
     flags: dict[str, Any] = Field(default_factory=dict)  # where they differed from the environment's
     notes: list[str] = Field(default_factory=list)
     known: list[KnownUse] = Field(default_factory=list)

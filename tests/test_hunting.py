@@ -23,6 +23,16 @@ KERNELS = """
     def odd_length(x, dim):
         return x.sum(dim) if dim == 0 or x.shape[dim] % 4 != 3 or x.shape[dim] < 8 else x[:, :-1].sum(dim)
 
+    def one_remainder(x): return x.tanh() * (1.01 if len(x) % 32 == 5 and len(x) > 32 else 1)
+
+    class Forgetful(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for p in (p for p in group["params"] if p.grad is not None):
+                    new = p - group["lr"] * p.grad
+                    p.copy_(p if p.dim() == 2 and p.shape[1] == 3 else new)
+
     def long_and_strided(x): return x.tanh() + (len(x) > 100 and x.stride(0) == 2)
 """
 CASES = """
@@ -36,6 +46,8 @@ CASES = """
       dtypes: fp32
       variants: {right: {op: k.py:total}, wrong: {op: k.py:odd_length}}
     long: {op: k.py:long_and_strided, reference: torch.tanh, inputs: {x: [N]}, dtypes: fp32}
+    remainder: {op: k.py:one_remainder, reference: torch.tanh, inputs: {x: [N]}, dtypes: fp32}
+    forgetful: {optimizer: k.py:Forgetful, reference: {rule: sgd, momentum: 0, weight_decay: 0}, dtypes: fp32}
     tanh: {op: torch.tanh, inputs: {x: [N]}, dtypes: bf16}
     mul: {op: torch.mul, inputs: {x: [3, N], y: [3, N]}, dtypes: [bf16, fp32]}
     loose: {op: torch.mul, inputs: {x: [3, N], y: [3, N]}, dtypes: fp16, tolerance: {rtol: 0.1, atol: 1e-3}}
@@ -59,6 +71,7 @@ def invoke(*args):
         ("squares", "{B: 1, D: 1}"),
         ("one_value", "data: [13.25]"),
         ("odd_length[wrong-fp32-cpu]", "dim: 1, B: 1"),
+        ("remainder", "{N: 37}"),
         ("long", "layouts: strided"),
     ],
 )
@@ -75,6 +88,15 @@ def test_a_hunt_shrinks_a_failure_and_prints_a_case_that_pins_it(project, target
     assert not (project / ".hypothesis").exists()
 
 
+def test_an_optimizer_is_hunted_too(project):
+    done = invoke("hunt", "forgetful", "--budget", "5m", "--no-isolate")
+    assert (done.exit_code, "- [1, 3]" in done.stdout) == (1, True), done.output
+    write(project, {"cases/pinned.yaml": done.stdout[done.stdout.index("# Found in") :]})
+    assert ("param", "accuracy") in faults(*harness.run("cases/pinned.yaml", isolate=False))
+    done = invoke("hunt", "sgd", "--budget", "1s", "--no-isolate")
+    assert (done.exit_code, "no failure in" in done.stdout) == (0, True)
+
+
 def test_a_correct_unary_op_passes_on_every_value(project):
     done = invoke("hunt", "tanh", "--budget", "1s")
     assert done.exit_code == 0
@@ -86,7 +108,6 @@ def test_a_correct_unary_op_passes_on_every_value(project):
     [
         (("tahn",), "did you mean 'tanh'?"),
         (("tanh[fp16-cpu]",), "did you mean 'tanh[bf16-cpu]'?"),
-        (("sgd",), "ops and modules"),
         (("tanh", "--budget", "soon"), "--budget: expected a time"),
     ],
 )

@@ -17,6 +17,8 @@ _MISSING = re.compile(
     | ^0\ active\ drivers""",
     re.VERBOSE,
 )
+# How torch's fused CUDA optimizers refuse a gradient whose strides are not its parameter's.
+_OTHER_STRIDES = re.compile(r"must have same dtype, device, and layout|check_fast_path_restrictions")
 _TORCH_NAMES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "Float", "fp64": "Double"}
 
 
@@ -28,3 +30,7 @@ def is_missing_kernel(error: BaseException, dtype: str, device: str) -> bool:
     if found["torch"] is not None:
         return found["torch"].endswith(_TORCH_NAMES.get(dtype, dtype))
     return found["paddle"] in (None, DTYPES[dtype])
+
+
+def refuses_strides(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _OTHER_STRIDES.search(str(error)) is not None

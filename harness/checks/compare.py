@@ -132,3 +132,12 @@ def judge_biases(tally: Tally) -> None:
         is_low = check.intermediates.forward == "low" or (is_gradient and check.intermediates.backward == "low")
         if (is_low or (check.stochastic and not is_gradient)) and check.tolerance(name).derived:
             tally.judge_bias(name)
+
+
+def judge_pools(tally: Tally) -> None:
+    """For ops. Tensor cores truncate, and so lean, wherever a case allows them."""
+    check = tally.check
+    is_plain_fp32 = check.dtype == "fp32" and not check.tf32 and check.case.summation != "textbook"
+    for name in tally.outputs if not check.stochastic else ():
+        if check.dtype != "fp32" or is_plain_fp32:
+            tally.judge_pool(name, "lean" if is_plain_fp32 else "scatter")

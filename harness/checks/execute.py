@@ -51,7 +51,7 @@ def _body(context: Context) -> Result | None:
     check = context.check
     if check.hunts is not None and check.hunts >= 0:
         # Hypothesis takes a while to import.
-        from .hunt.search import hunt
+        from .hunt import hunt
 
         result, find = hunt(context, check.hunts)
         return result.model_copy(update={"find": find})

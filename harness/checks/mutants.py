@@ -13,13 +13,13 @@ from ..backends.stepping import OptimizerRun, Snapshot
 from ..inputs.sample import Sample
 from ..inputs.scenarios import Scenario
 from ..oracle.formats import Format, flat_array, rounded_tensor
-from ..oracle.verdict import same
 from .context import Context
 from .op import OpCheck
 from .op_subject import OpSubject
 from .optimizer import OptimizerCheck
 from .optimizer.bench import Bench
 from .optimizer.hyper import Hyper
+from .repeats import identical
 from .stages import Stop
 
 Tensors = dict[str, Tensor]
@@ -126,10 +126,7 @@ _SHARE_OF_STEP = {"no step": 0.0, "half a step": 0.5}
 
 
 def _differ(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
-    return any(
-        first[name].shape != second[name].shape or not same(flat_array(first[name]), flat_array(second[name])).all()
-        for name in first
-    )
+    return not all(identical(first[name], second[name]) for name in first)
 
 
 class _MutantSubject(OpSubject):

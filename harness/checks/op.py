@@ -64,6 +64,7 @@ class OpCheck:
             self._guarded(sample)
             self._stages.at({})
         compare.judge_biases(self._tally)
+        compare.judge_pools(self._tally)
 
     def _module_at(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         self._stages.at({"sizes": names})

@@ -13,7 +13,7 @@ from .tally import Tally
 
 def differing(tally: Tally, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> list[str]:
     """The outputs of the second run that are not those of the first. Each is noted in the tally."""
-    names = [name for name in first if name not in second or not _equal(first[name], second[name])]
+    names = [name for name in first if name not in second or not identical(first[name], second[name])]
     for name in names:
         gap = np.inf
         if name in second and first[name].shape == second[name].shape:
@@ -25,7 +25,7 @@ def differing(tally: Tally, first: Mapping[str, Tensor], second: Mapping[str, Te
     return names
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
+def identical(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.is_floating_point() and not first.is_complex():

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from ..inputs.sample import Where
 from ..oracle import measures
 from ..oracle.formats import Mask
-from ..oracle.judge import GRADES, Verdict
-from ..results import Control, OutputSummary, Sides
+from ..oracle.judge import Verdict
+from ..results import GRADES, Control, OutputSummary, Sides
+from .plots import Plots
+from .pooled import Pools
 
 CONCLUSIVE_SHARE = 0.05
 
@@ -23,6 +25,8 @@ class Summary:
     worst: dict[str, float] = field(default_factory=dict)
     telling: dict[bool, bool] = field(default_factory=dict)  # by whether the sample is ordinary
     biases: list[measures.Bias] = field(default_factory=list)
+    plots: Plots = field(default_factory=Plots)
+    pools: Pools = field(default_factory=Pools)
 
     def add(self, verdict: Verdict, where: Where, telling: Mask | None = None) -> None:
         """`telling` narrows the verified elements to those that would expose a wrong answer."""
@@ -32,8 +36,8 @@ class Summary:
         self.ratios[verdict.level] = max(self.ratios.get(verdict.level, 0.0), verdict.ratio)
         found = verdict.distances
         self.raise_to(max_abs=found.max_abs, max_rel=found.max_rel, max_ulp=found.max_ulp)
-        if where.typical:
-            self.raise_to(rtol=found.rtol, atol=found.atol)
+        self.plots.add(verdict, where)
+        self.pools.add(verdict, where)
         # A sample that is plainly wrong says nothing of how it was rounded.
         if verdict.bias is not None and not verdict.misses:
             self.biases.append(verdict.bias)
@@ -68,15 +72,14 @@ class Summary:
             name=self.name,
             dtype=self.dtype,
             ratio=self.ratios[widest] if widest else 0.0,
-            grade=self.grade,
+            grade=self.grade,  # type: ignore[arg-type]
             max_ulp=worst.get("max_ulp", 0.0),
             max_abs=worst.get("max_abs", 0.0),
             max_rel=worst.get("max_rel", 0.0),
             bias_ulp=measures.biases(self.biases)[0].mean if self.biases else None,
             unverified=self.unverified / self.elements if self.elements else 0.0,
             conclusive=self.conclusive,
-            rtol=worst.get("rtol"),
-            atol=worst.get("atol"),
+            **self.plots.fields(),
             control=control,
             sides=sides,
             nondeterminism=worst.get("nondeterminism"),

@@ -20,6 +20,7 @@ from ..spec.errors import CaseError, Problem, unknown
 from ..spec.validate import targets
 from .known import KnownFailures
 from .patterns import pattern
+from .plots import describe_typical
 from .stages import Progress, StageError
 from .summary import Summary
 
@@ -56,6 +57,7 @@ class Tally:
         self._groups: dict[tuple[str, str, int | None], _Group] = {}
         self._ran: list[dict[str, Any]] = []
         self._sizes: dict[str, set[int]] = {}
+        self._typical: list[Where] = []
         self._notes: dict[str, None] = {}
         self._hints: dict[str, None] = {}
         self._varying: dict[str, str] = {}
@@ -68,6 +70,7 @@ class Tally:
         self.where, self._has_outputs = where, False
         self.samples += new_sample
         self._ran.append(plain(dict(where.coordinates)))
+        self._typical += [where] * where.typical
         for name in where.free:
             self._sizes.setdefault(name, set()).add(where.coordinates["sizes"][name])
 
@@ -181,6 +184,15 @@ class Tally:
                 detail = f"{output} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
                 self.fail("bias", output, sample={}, ratio=abs(bias.mean) / bias.limit, detail=f"{detail}: {bias.way}")
 
+    def judge_pool(self, output: str, way: str) -> None:
+        summary = self._summaries[output]
+        if not summary.failed and (excess := summary.pools.excess(way)) is not None:
+            summary.failed, summary.grade = True, "outside"
+            ratio = abs(excess.mean) / measures.MEAN_SHARE_LIMIT
+            self.fail(
+                "accuracy", output, sample=plain(excess.sample), ratio=ratio, detail=excess.detail(output), pooled=way
+            )
+
     @property
     def outputs(self) -> list[str]:
         return list(self._summaries)
@@ -213,13 +225,15 @@ class Tally:
             failures=failures,
             drift=self.drift,
             sizes={name: sorted(sizes) for name, sizes in self._sizes.items()},
+            typical=describe_typical(self._typical),
             notes=plain(notes),
             known=self._known.uses(),
             traceback=plain(error.trace) if error and kind == "exception" else "",
         )
 
     def _finished(self, group: _Group) -> Failure:
-        found = pattern(group.places, self._ran, self._sizes, group.symptoms) if group.worst.sample else ""
+        is_of_samples = group.worst.sample and not group.worst.pooled
+        found = pattern(group.places, self._ran, self._sizes, group.symptoms) if is_of_samples else ""
         return group.worst.model_copy(update={"samples": len(group.samples), "pattern": found})
 
     def _error_status(self, error: StageError) -> tuple[Status, str | None, str]:

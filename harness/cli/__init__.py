@@ -45,7 +45,8 @@ Strict = Annotated[bool, Option("--strict", help="Fail on inconclusive checks an
 Timeout = Annotated[float, Option(metavar="SECONDS", help="Limit for one sample.")]
 Threads = Annotated[int, Option(help="torch threads in each worker.")]
 NoIsolate = Annotated[bool, Option("--no-isolate", help="Run checks in the worker itself.")]
-Out = Annotated[Path, Option(metavar="DIR", help="Folder for results.json and report.md.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Folder for results.json and the reports.")]
+Baseline = Annotated[Path | None, Option(metavar="FILE", help="Earlier results. Exit 1 on a regression from them.")]
 MaxMemory = Annotated[str, Option(metavar="SIZE", help="Refuse a pinned sample that needs more.")]
 
 
@@ -93,16 +94,17 @@ def run(
     record: Annotated[
         Path | None, Option(metavar="DIR", help="Also leave a recording, as harness record does.")
     ] = None,
+    baseline: Baseline = None,
 ) -> None:
     """Run the checks and write the reports.
 
-    Exit codes: 2 for a bad case or option; 1 if a check failed or erred; 3 if a required device is missing or nothing
-    was judged; 130 after an interrupt; else 0.
+    Exit codes: 2 for a bad case or option; 1 if a check failed or erred, or on a regression from --baseline; 3 if a
+    required device is missing or nothing was judged; 130 after an interrupt; else 0.
     """
     with _exit_codes():
         from .run import run_checks
 
-        raise typer.Exit(run_checks(paths or [], _options(locals()), keyword, workers, out, record))
+        raise typer.Exit(run_checks(paths or [], _options(locals()), keyword, workers, out, record, baseline))
 
 
 @app.command()
@@ -164,11 +166,21 @@ def report(
     parts: Annotated[
         list[Path] | None, Argument(help="Results files, or their folders. Default: reports/latest.")
     ] = None,
+    form: Annotated[
+        str | None, Option("--format", metavar="FORMAT", help="text (the default), markdown, csv, html or python.")
+    ] = None,
+    keyword: Annotated[
+        str | None, Option("-k", metavar="EXPRESSION", help="Only the checks whose ids match, each with its figures.")
+    ] = None,
+    tolerances: Annotated[bool, Option("--tolerances", help="Only the table of rtol and atol.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Folder for the reports. Default for several parts: reports/latest.")
+        Path | None,
+        Option(metavar="PATH", help="A file such as x.csv for this view, or a folder for all the reports."),
     ] = None,
 ) -> None:
-    """Show stored results, and merge the parts of a run.
+    """Show stored results, and merge the parts of a run into reports/latest.
+
+    --format python prints the tolerances as a dict.
 
     Exit codes: 2 if the parts cannot be read or do not fit together; 1 if shards that ran with --strict have a stale
     known entry; 3 if a shard is missing or partial; else 0, even if checks failed.
@@ -176,7 +188,23 @@ def report(
     with _exit_codes():
         from .report import report as merge_and_show
 
-        raise typer.Exit(merge_and_show(parts or [], out))
+        raise typer.Exit(merge_and_show(parts or [], out, form, keyword, tolerances))
+
+
+@app.command()
+def diff(
+    old: Annotated[Path, Argument(help="A results file, or its folder.")],
+    new: Annotated[Path, Argument(help="Another.")] = Path("reports/latest"),
+    form: Annotated[str, Option("--format", metavar="FORMAT", help="text or markdown.")] = "text",
+) -> None:
+    """Show new and fixed failures, lost coverage, and errors that grew.
+
+    Exit codes: 2 if a file cannot be read; 1 on a regression; else 0.
+    """
+    with _exit_codes():
+        from .diff import diff as compare_runs
+
+        raise typer.Exit(compare_runs(old, new, form))
 
 
 @app.command()

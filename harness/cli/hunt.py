@@ -70,8 +70,8 @@ def _checks(target: str, paths: Sequence[Path], options: Options) -> list[Check]
     if "[" in target and not is_path and target not in (ids := [check.id for check in checks]):
         raise CaseError([Problem(unknown("check", target, ids))])
     chosen = [c for c in checks if (c.id == target if "[" in target and not is_path else c.comparison == "precision")]
-    if chosen and not (chosen := [check for check in chosen if check.kind != "optimizer" and check.case.inputs]):
-        raise CaseError([Problem("hunt searches the inputs of ops and modules, and this has none", (target,))])
+    if chosen and not (chosen := [check for check in chosen if check.kind == "optimizer" or check.case.inputs]):
+        raise CaseError([Problem("hunt searches a case's inputs, and this has only examples", (target,))])
     return chosen
 
 
@@ -109,7 +109,7 @@ def _pinned(check: Check, find: Find, home: Path, name: str) -> dict[str, Any]:
     if check.backend != (check.overrides.backend or check.case.backend):
         holder = keys if check.variant is None else keys["variants"].setdefault(check.variant, {})
         holder["backend"] = check.backend
-    keys |= {"layouts": "contiguous", "dtypes": check.dtype, "devices": check.device}
+    keys |= {"layouts": keys.get("layouts", "contiguous"), "dtypes": check.dtype, "devices": check.device}
     return keys | ({"description": f"This fails with --seed {check.seed}."} if check.seed else {})
 
 

@@ -1,43 +1,94 @@
 """`harness report`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import typer
 
 from .. import failures, outcome, shards
-from ..reports import terminal
-from ..reports.files import DEFAULT_OUT, REPORT, RESULTS, prepare_folder, read_results, write_reports
+from ..reports import markdown, page, sheet, terminal, tolerances
+from ..reports.files import DEFAULT_OUT, RESULTS, prepare_folder, read_results, replace_file, write_reports, wrote
 from ..results import Run
+from ..spec import vocabulary
 from ..spec.case import display_path
 from ..spec.errors import CaseError, Problem
 from ..spec.load import absolute
+from .selection import matching_results
+
+_SUFFIXES = {".txt": "text", ".md": "markdown", ".csv": "csv", ".html": "html", ".py": "python"}
+_VIEWS: dict[str, Callable[[Run], str]] = {
+    "text": lambda run: terminal.render(run) + "\n",
+    "markdown": markdown.render,
+    "csv": sheet.render,
+    "html": page.render,
+    "python": tolerances.python,
+}
+_TOLERANCE_VIEWS: dict[str, Callable[[Run], str]] = {
+    "text": lambda run: f"{terminal.table(tolerances.COLUMNS, tolerances.rows(run.results))}\n\n{tolerances.LEGEND}\n",
+    "markdown": lambda run: "\n".join([*markdown.table(tolerances.COLUMNS, tolerances.rows(run.results)), ""]),
+    "csv": lambda run: sheet.table(tolerances.COLUMNS, tolerances.rows(run.results)),
+    "python": tolerances.python,
+}
 
 
-def report(given: Sequence[Path], out: Path | None) -> int:
-    paths = [absolute(path) for path in given or [Path(DEFAULT_OUT)]]
-    files = list(dict.fromkeys(path / RESULTS if path.is_dir() else path for path in paths))
-    parts, problems = {}, []
-    for file in files:
-        try:
-            parts[display_path(file)] = read_results(file)
-        except CaseError as error:
-            problems += error.problems
-    if problems:
-        raise CaseError(problems)
-    run = shards.merged(parts)
-    is_written = out is not None or len(files) > 1
-    folder = absolute(out or DEFAULT_OUT) if is_written else files[0].parent
-    if is_written:
-        _write(run, dict(zip(files, parts.values(), strict=True)), folder)
-    shown = [failures.located(result, folder) for result in run.results]
-    typer.echo(terminal.render(run.model_copy(update={"results": shown})))
-    if is_written:
-        typer.echo(f"wrote {display_path(folder / REPORT)} and {RESULTS}")
+def chosen_format(word: str, forms: Collection[str]) -> str:
+    try:
+        return vocabulary.one_of("format", {"md": "markdown", "terminal": "text"}.get(word.lower(), word), forms)
+    except ValueError as error:
+        raise CaseError([Problem(str(error), ("--format",))]) from None
+
+
+def report(
+    given: Sequence[Path], out: Path | None, form: str | None, keyword: str | None, only_tolerances: bool
+) -> int:
+    """`out` is the file for the one view if it has a view's suffix, and else a folder for all the reports."""
+    file = absolute(out) if out is not None and out.suffix.lower() in _SUFFIXES and not out.is_dir() else None
+    views = _TOLERANCE_VIEWS if only_tolerances else _VIEWS
+    form = chosen_format(form or (_SUFFIXES[file.suffix.lower()] if file else "text"), views)
+    parts = _read(given)
+    run = shards.merged({display_path(path): part for path, part in parts.items()})
+    shown = matching_results(run.results, keyword)
+    is_merged = file is None and (out is not None or len(parts) > 1)
+    folder = absolute(out or DEFAULT_OUT) if is_merged else next(iter(parts)).parent
+    if is_merged:
+        _write(run, parts, folder)
+    view = run.model_copy(update={"results": shown})
+    if form == "text":
+        view = view.model_copy(update={"results": [failures.located(result, folder) for result in shown]})
+    is_close_look = form == "text" and keyword and not only_tolerances
+    text = terminal.render(view, figures=True) + "\n" if is_close_look else views[form](view)
+    if file is not None:
+        _write_view(text, file)
+    else:
+        typer.echo(text if form == "text" else text.encode(), nl=False)
+    if is_merged:
+        typer.echo(wrote(folder), err=form != "text")
     # Each part has had its own exit code. This one is about what only the whole can tell.
     if any(part.shard for part in parts.values()) and any(result.kind == "stale" for result in run.results):
         return outcome.FAILED
     return outcome.OK if run.complete else outcome.NOT_JUDGED
+
+
+def _read(given: Sequence[Path]) -> dict[Path, Run]:
+    paths = [absolute(path) for path in given or [Path(DEFAULT_OUT)]]
+    parts, problems = {}, []
+    for file in dict.fromkeys(path / RESULTS if path.is_dir() else path for path in paths):
+        try:
+            parts[file] = read_results(file)
+        except CaseError as error:
+            problems += error.problems
+    if problems:
+        raise CaseError(problems)
+    return parts
+
+
+def _write_view(text: str, file: Path) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file, text)
+    except OSError as error:
+        raise CaseError([Problem(f"cannot write {display_path(file)}: {error.strerror}", ("--out",))]) from None
+    typer.echo(f"wrote {display_path(file)}")
 
 
 def _write(run: Run, parts: Mapping[Path, Run], folder: Path) -> None:

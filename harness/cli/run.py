@@ -8,8 +8,10 @@ from pathlib import Path
 import typer
 
 from .. import outcome, recording
+from ..baseline import against
 from ..options import Options
-from ..reports.files import REPORT, RESULTS, prepare_folder, write_reports
+from ..reports.changes import as_text
+from ..reports.files import prepare_folder, read_results, write_reports, wrote
 from ..spec import load
 from ..spec.case import display_path
 from ..spec.errors import CaseError, Problem
@@ -20,8 +22,16 @@ from .session import Session
 
 
 def run_checks(
-    paths: Sequence[Path], options: Options, keyword: str | None, workers: str, out: Path, record: Path | None
+    paths: Sequence[Path],
+    options: Options,
+    keyword: str | None,
+    workers: str,
+    out: Path,
+    record: Path | None,
+    baseline: Path | None,
 ) -> int:
+    # Read first, since this run may replace that very file.
+    earlier = None if baseline is None else read_results(load.absolute(baseline))
     session = Session(selected_checks(paths, options, keyword), options, keyword, workers)
     prepare_folder(out := load.absolute(out))
     is_recorded = True
@@ -29,8 +39,14 @@ def run_checks(
         session.run(out)
     else:
         is_recorded = _record(session, load.absolute(record), options.require, reports=out)
-    _wrote(out)
-    return session.exit_code() or (outcome.OK if is_recorded else outcome.NOT_JUDGED)
+    typer.echo(wrote(out))
+    code = session.exit_code() or (outcome.OK if is_recorded else outcome.NOT_JUDGED)
+    if earlier is None or code in (outcome.INTERRUPTED, outcome.BAD_INPUT):
+        return code
+    selected = {result.id for result in session.results.results} if keyword or options.shard else None
+    found = against(earlier, session.results, options, selected)
+    typer.echo(f"\nAgainst the baseline:\n{as_text(found)}", nl=False)
+    return outcome.FAILED if found.regressed else code
 
 
 def record_checks(paths: Sequence[Path], options: Options, keyword: str | None, workers: str, out: Path) -> int:
@@ -81,9 +97,5 @@ def verify_recording(
     session = Session(matching(checks, keyword), options, keyword, workers, sources=cases)
     prepare_folder(out)
     session.run(out, f"--harness-tapes-from={folder}")
-    _wrote(out)
+    typer.echo(wrote(out))
     return session.exit_code()
-
-
-def _wrote(out: Path) -> None:
-    typer.echo(f"wrote {display_path(out / REPORT)} and {RESULTS}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..options import Options
 from ..plan import Check, plan
+from ..results import Result
 from ..spec import load
 from ..spec.case import source_file
 from ..spec.errors import CaseError, Problem, show
@@ -22,6 +23,15 @@ def selected_checks(paths: Sequence[Path], options: Options, keyword: str | None
 def matching(checks: Sequence[Check], keyword: str | None) -> list[Check]:
     matches = _matcher(keyword or "")
     return [check for check in checks if matches(_keywords(check))]
+
+
+def matching_results(results: Sequence[Result], keyword: str | None) -> list[Result]:
+    """By their ids, since stored results have no tags."""
+    matches = _matcher(keyword or "")
+    chosen = [result for result in results if matches([result.id.lower()])]
+    if results and not chosen:
+        raise CaseError([Problem(f"no check of this run matches {show(keyword)}", ("-k",))])
+    return chosen
 
 
 def _keywords(check: Check) -> list[str]:

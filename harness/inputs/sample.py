@@ -19,6 +19,7 @@ class Where:
     free: tuple[str, ...] = ()  # which of the coordinates' sizes the harness chose
     typical: bool = False  # values near 1, such as a hand-written test would use
     ordinary: bool = False  # typical, and no free size is very short
+    focus: str | None = None  # the free size that is being varied, while the others stay short
 
     def with_coordinates(self, **more: object) -> "Where":
         return replace(self, coordinates={**self.coordinates, **more})

@@ -149,7 +149,7 @@ class Scenarios:
         layout = (self._layouts or ["contiguous"])[0]
         coordinates = {"sizes": dict(point.names), "scenario": name, "values": suite, "layout": layout}
         typical = suite in TYPICAL_SUITES and name in ("main", "no_decay")
-        where = Where({**coordinates, "amplified": amplified}, point.free, typical, typical)
+        where = Where({**coordinates, "amplified": amplified}, point.free, typical, typical, point.focus)
         parameters = tuple(Parameter(values, 0, layout, layout) for values in tensors("param", 0))
         return Scenario(where, point.names, parameters, lambda step: tensors("grad", step), steps, amplified)
 

@@ -116,7 +116,7 @@ class Schedule:
         coordinates = {"sizes": dict(point.names), "values": label, **({"part": part} if SUITES[suite].special else {})}
         typical = suite in TYPICAL_SUITES
         ordinary = typical and all(point.names[name] >= grid.SHORT for name in point.free)
-        where = Where(coordinates, point.free, typical, ordinary)
+        where = Where(coordinates, point.free, typical, ordinary, point.focus)
         sample = self._assemble(where, point.names, case.inputs, values, self._dtype, identity)
         return replace(sample, upstream=SUITES[suite].upstream, special=SUITES[suite].special)
 

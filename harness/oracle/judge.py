@@ -10,10 +10,9 @@ from ..spec.parts import Tolerance
 from . import measures, verdict
 from .expectation import Expectation
 from .formats import Array, Format, Mask, dtype_name, flat_array
+from .profile import Profile, profile
 from .roundoff import LOW_WITHOUT_UNDERFLOW
 from .symptoms import Symptoms, symptoms
-
-GRADES = ("exact", "fp32", "tf32", "low", "outside")
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,8 @@ class Verdict:
     distances: measures.Distances
     misses: list[Miss] = field(default_factory=list)
     bias: measures.Bias | None = None
+    profile: Profile | None = None
+    shares: measures.Shares | None = None
 
 
 def judge(
@@ -56,7 +57,7 @@ def judge(
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
-    Unless `graded`, the `low` bound is never tried.
+    Unless `graded`, the `low` bound is never tried, and there is no profile.
     """
     with np.errstate(all="ignore"):
         return _Trial(got, name, expected, other, stochastic and got.element_size() <= 2).judge(
@@ -120,8 +121,13 @@ class _Trial:
         bound = self.expected.bound(self.name, list(ratios)[-1])
         distances = measures.distances(self.y, self.target, self.fmt, judged, bound)
         result = Verdict(dtype_name(self.dtype), grade, worst, level, allowed, verified, distances)
+        if graded and self.fmt is not None:
+            width = bound if self.other is None else 2 * bound + self.fmt.ulp(self.r) / 2
+            result.profile = profile(self.y, self.target, self.fmt, judged, width, with_pair=self.other is None)
         if worst > 1:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
+        elif graded and tolerance.derived and self.other is None and self.fmt is not None:
+            result.shares = measures.shares(self.y, self.r, ratio, verified & (allowed > 0))
         if with_bias and self.other is None and self.fmt is not None and self.fmt.bits <= 16:
             bound = self.expected.bound(self.name, "fp32")
             # Only under `low` can outputs share the rounding of a step before the last.

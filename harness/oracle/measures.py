@@ -1,6 +1,7 @@
-"""Figures that describe an output's errors. They inform; only `bias` can fail a check."""
+"""Figures that describe an output's errors. `distances` only inform; `bias` and `shares` can fail a check."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from .formats import Array, Format, Mask
 from .verdict import rms
 
 BIAS_LIMIT, _GRADIENT_LIMIT = 0.25, 0.35
+# Of the bound, on average over many elements. Correct kernels stay under a fifth of this.
+MEAN_SHARE_LIMIT = 0.15
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3
@@ -52,6 +55,23 @@ def distances(
 
 
 @dataclass(frozen=True)
+class Shares:
+    """One sample's mean error, as a share of the bound."""
+
+    elements: int
+    unsigned: float
+    signed: float  # away from zero
+
+
+def shares(y: Array, r: Array, ratio: Array, usable: Mask) -> Shares | None:
+    if not (count := int(usable.sum())):
+        return None
+    if count < usable.size:
+        y, r, ratio = y[usable], r[usable], ratio[usable]
+    return Shares(count, float(ratio.sum()) / count, float(np.copysign(ratio, (y - r) * r).sum()) / count)
+
+
+@dataclass(frozen=True)
 class Bias:
     """One sample's mean error in ulps, and how many independent roundings stand behind it."""
 
@@ -92,6 +112,9 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
     if not samples:
         return []
     chance = _BIAS_SPREAD * math.sqrt(sum(1 / sample.roundings for sample in samples)) / len(samples)
+    if len(samples) > 2 and not stochastic:
+        # Under `low`, a result may lie further from its reference than one rounding puts it.
+        chance = max(chance, statistics.stdev(sample.outward for sample in samples) / math.sqrt(len(samples)))
     limit = (
         max(_STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS * chance) if stochastic else max(BIAS_LIMIT, _BIAS_SIGMAS * chance)
     )

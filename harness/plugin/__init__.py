@@ -8,6 +8,7 @@ import pytest
 from .. import recording
 from ..options import Options, parse_options
 from ..plan import deferred, plan
+from ..reports.files import read_results
 from ..reports.terminal import printable
 from ..results import Run
 from ..spec import load
@@ -32,9 +33,11 @@ def configure(config: pytest.Config) -> None:
             manifest = recording.read_manifest(Path(source))
             checks = recording.checks_of(manifest, Path(source), cases, options.max_memory)
             scope = recording.scope(manifest, cases)
+        earlier = None if hasattr(config, "workerinput") else config.getoption("harness_baseline")
+        baseline = None if earlier is None else read_results(config.invocation_params.dir / earlier)
     except CaseError as error:
         raise pytest.UsageError(printable(f"precision-harness:\n{error}")) from None
     checks = checks if staging is None else recording.recording_to(checks, Path(staging))
     config.pluginmanager.register(Collection(config, checks, options), "harness-collection")
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(config, checks, scope, options), Reporter.NAME)
+        config.pluginmanager.register(Reporter(config, checks, scope, options, baseline), Reporter.NAME)

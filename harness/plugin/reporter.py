@@ -8,10 +8,12 @@ from typing import Any
 import pytest
 
 from .. import failures, outcome, shards
+from ..baseline import against
 from ..options import Options
 from ..plan import Check
 from ..reports import tables, terminal
-from ..reports.files import REPORT, prepare_folder, write_reports
+from ..reports.changes import Changes, as_text
+from ..reports.files import PAGE, prepare_folder, write_reports
 from ..results import Environment, Result, Run
 from ..spec.case import display_path
 from ..spec.digest import digest
@@ -22,9 +24,13 @@ from .collection import DIGESTS, LACKING, PAYLOAD, reports_folder
 class Reporter:
     NAME = "harness-reporter"
 
-    def __init__(self, config: pytest.Config, checks: Sequence[Check], scope: Run, options: Options) -> None:
+    def __init__(
+        self, config: pytest.Config, checks: Sequence[Check], scope: Run, options: Options, baseline: Run | None
+    ) -> None:
         """`scope` says what these checks leave out."""
         self._config, self._options, self._scope = config, options, scope
+        self._baseline = baseline
+        self._changes: Changes | None = None
         self._checks = {check.id: check for check in checks}
         self.out = reports_folder(config)
         self.selected: set[str] = set()
@@ -129,8 +135,13 @@ class Reporter:
             )
             write_reports(self.run, self.out)
             failures.keep_only(self.out, results)
+            if self._baseline is not None and self.run.complete:
+                is_narrowed = self.selected != self._checks.keys()
+                self._changes = against(self._baseline, self.run, self._options, self.selected if is_narrowed else None)
         if session.exitstatus == pytest.ExitCode.OK:
-            if self.selected and not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
+            if self._changes is not None and self._changes.regressed:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            elif self.selected and not any(map(outcome.is_judged, results)) and not self._other_tests_ran:
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
             elif outcome.unmet(results, self._options.require):
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -142,5 +153,7 @@ class Reporter:
             return
         terminalreporter.section("precision-harness")
         lines = [*terminal.remarks(self.run), *outcome.shortfalls(self.run.results, self._options.require)]
-        for line in (*lines, f"checks: {tables.counts(self.run.results)}; see {display_path(self.out / REPORT)}"):
+        for line in (*lines, f"checks: {tables.counts(self.run.results)}; see {display_path(self.out / PAGE)}"):
             terminalreporter.line(line)
+        if self._changes is not None:
+            terminalreporter.write(f"\nAgainst the baseline:\n{as_text(self._changes)}")

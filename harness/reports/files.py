@@ -12,10 +12,10 @@ from pydantic import BaseModel, ValidationError
 from ..results import FORMAT, Run
 from ..spec.case import display_path
 from ..spec.errors import CaseError, Problem, show
-from .markdown import render
+from . import markdown
 
 DEFAULT_OUT = "reports/latest"
-RESULTS, REPORT = "results.json", "report.md"
+RESULTS, REPORT, PAGE = "results.json", "report.md", "report.html"
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -27,15 +27,29 @@ def prepare_folder(out: Path) -> None:
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise CaseError([Problem(f"cannot write to {out}: {cause}", ("--out",))]) from None
-    if folders := [name for name in (RESULTS, REPORT) if (out / name).is_dir()]:
+    if folders := [name for name in (RESULTS, REPORT, PAGE) if (out / name).is_dir()]:
         raise CaseError([Problem(f"cannot write {out / folders[0]}: it is a folder", ("--out",))])
 
 
 def write_reports(run: Run, out: Path) -> None:
+    # Jinja is slow to import, and workers never need it.
+    from . import page
+
     out.mkdir(parents=True, exist_ok=True)
-    text = run.to_json(indent=1) + "\n"
-    replace_file(out / RESULTS, text)
-    replace_file(out / REPORT, render(Run.model_validate_json(text)))
+    replace_file(out / RESULTS, text := results_text(run))
+    stored = Run.model_validate_json(text)
+    replace_file(out / REPORT, markdown.render(stored))
+    replace_file(out / PAGE, page.render(stored))
+
+
+def results_text(run: Run) -> str:
+    """One line for each result, so that the file is small, and grep and diff work on it."""
+    head = run.model_copy(update={"results": []}).to_json().removesuffix("]}")
+    return head + ",".join(f"\n{result.to_json()}" for result in run.results) + "\n]}\n"
+
+
+def wrote(out: Path) -> str:
+    return f"wrote {display_path(out / PAGE)}, {REPORT} and {RESULTS}"
 
 
 def replace_file(path: Path, text: str) -> None:
@@ -51,6 +65,8 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def read_results(path: Path) -> Run:
+    """From the file, or from the folder that holds it."""
+    path = path / RESULTS if path.is_dir() else path
     data = read_json(path, FORMAT)
     if "results" not in data:
         raise CaseError([Problem(f"this is not a {RESULTS}: it has no results", file=display_path(path))])

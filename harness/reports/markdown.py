@@ -1,13 +1,16 @@
 """`report.md`."""
 
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from tabulate import tabulate
+from ..results import Result, Run
+from . import tables, tolerances
 
-from ..results import Environment, Result, Run
-from . import tables
-
+# GitHub drops a job summary of over 1 MiB.
+_MOST_BYTES = 1_000_000
+_FOLDED_ABOVE = 30
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 # An underscore between letters, and brackets that no link target follows, mean nothing in Markdown.
 _MARKUP = re.compile(r"[\\`*|~$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|(?<=\])[(\[:]|:(?=//)|(?<=www)\.|^[#+=-]")
@@ -25,79 +28,98 @@ def _block(value: str) -> str:
     return f"{fence}text\n{_CONTROL_CHARACTERS.sub(' ', value)}\n{fence}"
 
 
-def _table(columns: Sequence[str], rows: Iterable[tables.Row]) -> str:
-    cells = [[text(cell) for cell in row] for row in rows]
-    return tabulate(cells, columns, tablefmt="github", disable_numparse=True) if cells else ""
+def table(columns: Sequence[str], rows: Iterable[tables.Row]) -> list[str]:
+    """Its header, and each row. Cells are not padded, since that would double the size."""
+    lines = [f"| {' | '.join(map(text, row))} |" for row in rows]
+    return [f"| {' | '.join(map(text, columns))} |\n|{'---|' * len(columns)}", *lines] if lines else []
 
 
-def _section(title: str, *parts: str, intro: str = "") -> list[str]:
-    present = [part for part in parts if part]
-    return [f"## {title}", *([intro] if intro else []), *present] if present else []
+def _remarks(grouped: Mapping[str, Sequence[str]]) -> list[str]:
+    return [f"- {text(', '.join(ids))} - {text(remark)}" for remark, ids in grouped.items()]
 
 
-def _grouped(pairs: Iterable[tuple[str, Result]]) -> str:
-    """A list of remarks, each with the checks that it applies to."""
-    checks: dict[str, list[str]] = {}
-    for remark, result in pairs:
-        checks.setdefault(remark, []).append(result.id)
-    return "\n".join(f"- {text(', '.join(dict.fromkeys(ids)))} - {text(remark)}" for remark, ids in checks.items())
-
-
-def _environment(environment: Environment) -> str:
-    fields = environment.model_dump()
-    rows = [[name, str(value)] for name, value in fields.items() if not isinstance(value, dict)]
-    rows += [[f"device {name}", label] for name, label in environment.devices.items()]
-    rows += [[f"torch.backends.{name}", str(value)] for name, value in environment.flags.items()]
-    return _table(["setting", "value"], rows)
-
-
-def _flags(results: Iterable[Result]) -> list[tuple[str, Result]]:
+def _flags(results: Iterable[Result]) -> dict[str, list[str]]:
     settings = ((", ".join(f"{name} = {value}" for name, value in r.flags.items()), r) for r in results)
-    return [(f"as their promise allows, ran with {flags}", result) for flags, result in settings if flags]
+    return tables.grouped((f"as their promise allows, ran with {flags}", r) for flags, r in settings if flags)
 
 
-def render(run: Run) -> str:
+def _grid(grid: tables.Grid) -> list[str]:
+    rows = (
+        [label, *(tables.cell(cells[dtype]) if dtype in cells else "" for dtype in grid.dtypes)]
+        for label, cells in grid.rows.items()
+    )
+    return table(["op", *grid.dtypes], rows)
+
+
+@dataclass(frozen=True)
+class _Section:
+    title: str
+    entries: list[str]
+    intro: str = ""
+    folded: bool = False
+
+    def within(self, room: int) -> str:
+        """With as many entries as fit in `room` bytes."""
+        sizes = itertools.accumulate(len(entry.encode()) + 1 for entry in self.entries)
+        kept = self.entries[: sum(size <= room for size in sizes)]
+        cut = len(self.entries) - len(kept)
+        body = ["\n".join(kept), f"*{cut} more are left out for size; report.html has every check.*" * bool(cut)]
+        if self.folded and len(kept) > _FOLDED_ABOVE:
+            body = ["<details><summary>Show</summary>", *body, "</details>"]
+        return "\n\n".join(filter(None, [f"## {text(self.title)}", self.intro, *body]))
+
+
+def _sections(run: Run) -> list[_Section]:
     results = tables.failures_first(run.results)
-    broken = [result for result in results if result.status in ("failed", "error")]
-    unjudged = [(f"{r.status}: {r.reason}", r) for r in results if r.status in ("inconclusive", "skipped")]
-    known = [(" ".join(filter(None, (f.known, f.link))), r) for r in results for f in r.failures if f.known]
-    parts = [
-        "# Precision report",
-        f"**{tables.counts(run.results)}.**"
-        + (f" **This report is {text(extent)}.**" if (extent := tables.extent(run)) else "")
-        + (f" The outputs are {text(tables.origin(run))}." if run.recorded else ""),
-        *_section("Failures", *(_block(str(result)) for result in broken)),
-        *_section(
-            "Not checked",
-            "\n".join(f"- {text(line)}" for line in tables.left_out(run)),
-            _grouped(unjudged),
+    settings = ["setting", "value"]
+    return [
+        _Section("Failures", [f"{_block(str(r))}\n" for r in results if r.status in ("failed", "error")]),
+        _Section("Not checked", [f"- {text(x)}" for x in tables.left_out(run)] + _remarks(tables.unjudged(results))),
+        _Section("Known failures", _remarks(tables.accepted(results)), folded=True),
+        *(
+            _Section(f"On {grid.device}", _grid(grid), f"{tables.CELL_LEGEND.capitalize()}.")
+            for grid in tables.grids(run.results)
         ),
-        *_section("Known failures", _grouped(known)),
-        *_section(
+        _Section(
             "Checks",
-            _table(tables.CHECK_COLUMNS, map(tables.check_row, results)),
-            intro="Each figure is the worst over all outputs and samples. The ratio is the error over its bound, and "
+            table(tables.CHECK_COLUMNS, map(tables.check_row, results)),
+            "Each figure is the worst over all outputs and samples. The ratio is the error over its bound, and "
             "fails above 1. The grade is the best promise that every output met. Errors are against the float64 "
             "reference, or against the CPU in a device comparison. The control is the subject run in fp32 on the "
             "same inputs.",
+            folded=True,
         ),
-        *_section("Where a device differs from the CPU", _table(tables.SIDE_COLUMNS, tables.side_rows(results))),
-        *_section(
+        _Section(
+            "Where a device differs from the CPU", table(tables.SIDE_COLUMNS, tables.side_rows(results)), folded=True
+        ),
+        _Section(
             "Optimizers' drift",
-            _table(tables.DRIFT_COLUMNS, tables.drift_rows(run.results)),
-            intro="A whole run with the case's own hyper-parameters, against the float64 trajectory; the state's error "
+            table(tables.DRIFT_COLUMNS, tables.drift_rows(run.results)),
+            "A whole run with the case's own hyper-parameters, against the float64 trajectory; the state's error "
             "is that after a spike and as many zero gradients. This is apart from the verdict: where every step "
             "passes and the run still strays by over 10%, the code is right and the dtype cannot do it.",
+            folded=True,
         ),
-        *_section("Notes", _grouped((note, result) for result in results for note in result.notes)),
-        *_section("Environment", _environment(run.environment), _grouped(_flags(results))),
-        *_section("Environment of the recording", _environment(run.recorded) if run.recorded else ""),
-        *_section(
-            "Tolerances",
-            _table(tables.TOLERANCE_COLUMNS, tables.tolerance_rows(run.results)),
-            intro="The `rtol` and `atol` with which `assert_close` against float64 would have accepted this run's "
-            "`normal` and `positive` samples, beside its defaults. They are measured, not bounds: other values and "
-            "sizes need others, and a row that did not pass includes its fault.",
+        _Section("Notes", _remarks(tables.grouped((note, r) for r in results for note in r.notes)), folded=True),
+        _Section("Shortcuts", _remarks(_flags(results)), folded=True),
+        _Section("Environment", table(settings, tables.environment_rows(run.environment))),
+        _Section(
+            "Environment of the recording",
+            table(settings, tables.environment_rows(run.recorded) if run.recorded else []),
         ),
+        _Section("Tolerances", table(tolerances.COLUMNS, tolerances.rows(run.results)), tolerances.LEGEND, folded=True),
     ]
-    return "\n\n".join(parts) + "\n"
+
+
+def render(run: Run) -> str:
+    """Small sections stay whole, and the large ones share what room is left."""
+    headline = f"**{tables.counts(run.results)}.**"
+    headline += f" **This report is {text(extent)}.**" if (extent := tables.extent(run)) else ""
+    headline += f" The outputs are {text(tables.origin(run))}." if run.recorded else ""
+    sections = [section for section in _sections(run) if section.entries]
+    room, rendered = _MOST_BYTES, {}
+    by_size = sorted(range(len(sections)), key=lambda at: sum(map(len, sections[at].entries)))
+    for done, at in enumerate(by_size):
+        rendered[at] = sections[at].within(room // (len(sections) - done))
+        room -= len(rendered[at].encode())
+    return "\n\n".join(["# Precision report", headline, *(rendered[at] for at in sorted(rendered))]) + "\n"

@@ -1,36 +1,17 @@
-"""The rows that the terminal and Markdown views show, as plain text."""
+"""The rows that the views show, as plain text."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from decimal import ROUND_CEILING, Context, Decimal
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from ..results import STATUSES, OutputSummary, Result, Run
+from ..results import GRADES, STATUSES, Environment, OutputSummary, Result, Run
+from ..spec.vocabulary import DTYPES
 
 Row = list[str]
-GRADES = ("exact", "fp32", "tf32", "low", "outside")
-# `torch.testing.assert_close`'s rtol and atol.
-ASSERT_CLOSE = {
-    "e4m3fn": (0.0, 0.0),
-    "e5m2": (0.0, 0.0),
-    "fp16": (1e-3, 1e-5),
-    "bf16": (1.6e-2, 1e-5),
-    "fp32": (1.3e-6, 1e-5),
-    "fp64": (1e-7, 1e-7),
-}
 
 
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}"
-
-
-def rounded_up(value: float) -> float:
-    """To two digits, and never down: a tolerance that is printed must still be enough."""
-    return (
-        float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(Decimal(repr(value))))
-        if math.isfinite(value)
-        else value
-    )
 
 
 def counts(results: Iterable[Result]) -> str:
@@ -116,6 +97,18 @@ def check_row(result: Result) -> Row:
     ]
 
 
+OUTPUT_COLUMNS = ["check", "output", "grade", "ratio", "correctly rounded", "scaled error", "max ulps", "max abs"]
+
+
+def output_rows(results: Iterable[Result]) -> list[Row]:
+    return [
+        [result.id, o.name, o.grade, number(o.ratio), share, *map(number, (o.error, o.max_ulp, o.max_abs))]
+        for result in results
+        for o in result.outputs
+        for share in [f"{o.ulps[0] / sum(o.ulps):.2%}" if sum(o.ulps) else ""]
+    ]
+
+
 SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
 
 
@@ -159,21 +152,56 @@ def drift_rows(results: Iterable[Result]) -> list[Row]:
     return rows
 
 
-TOLERANCE_COLUMNS = [
-    *("op", "dtype", "device", "outputs", "rtol needed", "atol needed"),
-    *("assert_close rtol", "assert_close atol", "status"),
-]
+@dataclass(frozen=True)
+class Grid:
+    """One device's checks: a row for each subject, and a column for each dtype."""
+
+    device: str
+    dtypes: list[str]
+    rows: dict[str, dict[str, Result]]
 
 
-def tolerance_rows(results: Sequence[Result]) -> list[Row]:
-    rows = []
+def grids(results: Iterable[Result]) -> list[Grid]:
+    devices: dict[str, dict[str, dict[str, Result]]] = {}
     for result in results:
-        measured = [o for o in result.outputs if result.comparison == "precision" and o.dtype in ASSERT_CLOSE]
-        for label, wants_gradient in (("forward", False), ("gradients", True)):
-            outputs = [o for o in measured if o.rtol is not None and o.name.startswith("grad.") == wants_gradient]
-            if outputs:
-                needed = [max(o.rtol or 0.0 for o in outputs), max(o.atol or 0.0 for o in outputs)]
-                figures = [number(rounded_up(value)) for value in needed] + [*map(number, ASSERT_CLOSE[result.dtype])]
-                what = "step" if outputs[0].name == "param" else label
-                rows.append([subject_label(result), result.dtype, result.device, what, *figures, result.status])
-    return rows
+        if not lacks_device(result):
+            devices.setdefault(device_label(result), {}).setdefault(subject_label(result), {})[result.dtype] = result
+    found = []
+    for device, rows in devices.items():
+        present = dict.fromkeys(dtype for cells in rows.values() for dtype in cells)
+        found.append(Grid(device, [dtype for dtype in {**DTYPES, **present} if dtype in present], rows))
+    return found
+
+
+def cell(result: Result) -> str:
+    worst = worst_output(result)
+    if result.status != "passed" or worst is None:
+        return result.status.upper() if result.status in ("failed", "error") else result.status
+    grade = worst_grade(result)
+    return "passed exact" if grade == "exact" else f"passed {grade} {worst.ratio:.2f}"
+
+
+CELL_LEGEND = "after 'passed': the grade, and the worst error as a share of its bound"
+
+
+def grouped(pairs: Iterable[tuple[str, Result]]) -> dict[str, list[str]]:
+    """Each remark, with the ids of the checks that it applies to."""
+    checks: dict[str, dict[str, None]] = {}
+    for remark, result in pairs:
+        checks.setdefault(remark, {})[result.id] = None
+    return {remark: list(ids) for remark, ids in checks.items()}
+
+
+def unjudged(results: Iterable[Result]) -> dict[str, list[str]]:
+    chosen = (r for r in failures_first(results) if r.status in ("inconclusive", "skipped"))
+    return grouped((f"{result.status}: {result.reason}", result) for result in chosen)
+
+
+def accepted(results: Iterable[Result]) -> dict[str, list[str]]:
+    return grouped((" ".join(filter(None, (f.known, f.link))), r) for r in results for f in r.failures if f.known)
+
+
+def environment_rows(environment: Environment) -> list[Row]:
+    rows = [[name, str(value)] for name, value in environment.model_dump().items() if not isinstance(value, dict)]
+    rows += [[f"device {name}", label] for name, label in environment.devices.items()]
+    return rows + [[f"torch.backends.{name}", str(value)] for name, value in environment.flags.items()]

@@ -1,10 +1,11 @@
 """The summary that `harness run` prints."""
 
 import re
+from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from ..results import Result, Run
+from ..results import Run
 from . import tables
 
 # Of these notes the report has the details, and the terminal only the gist.
@@ -17,22 +18,17 @@ def printable(text: str) -> str:
     return _ESCAPES.sub(" ", text)
 
 
-def _cell(result: Result) -> str:
-    worst = tables.worst_output(result)
-    if result.status != "passed" or worst is None:
-        return result.status.upper() if result.status in ("failed", "error") else result.status
-    grade = tables.worst_grade(result)
-    return "passed exact" if grade == "exact" else f"passed {grade} {worst.ratio:.2f}"
+def table(columns: Sequence[str], rows: Sequence[tables.Row]) -> str:
+    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    return tabulate(cells, columns, disable_numparse=True) if rows else ""
 
 
-def _grid(results: list[Result]) -> str:
-    dtypes = [dtype for dtype in tables.ASSERT_CLOSE if any(result.dtype == dtype for result in results)]
-    rows: dict[tuple[str, str], dict[str, str]] = {}
-    for result in results:
-        rows.setdefault((tables.subject_label(result), tables.device_label(result)), {})[result.dtype] = _cell(result)
-    body = [[*labels, *(cells.get(dtype, "") for dtype in dtypes)] for labels, cells in rows.items()]
-    table = tabulate(body, ["case", "device", *dtypes], disable_numparse=True)
-    return f"{table}\n(after 'passed': the grade, and the worst error as a share of its bound)" if body else ""
+def _grid(grid: tables.Grid) -> str:
+    rows = [
+        [label, *(tables.cell(cells[dtype]) if dtype in cells else "" for dtype in grid.dtypes)]
+        for label, cells in grid.rows.items()
+    ]
+    return table([grid.device, *grid.dtypes], rows)
 
 
 def remarks(run: Run) -> list[str]:
@@ -51,8 +47,12 @@ def remarks(run: Run) -> list[str]:
     return [printable(line) for line in (*lines, *tables.left_out(run), tables.origin(run)) if line]
 
 
-def render(run: Run) -> str:
+def render(run: Run, *, figures: bool = False) -> str:
+    """With `figures`, each output's errors too."""
     shown = [result for result in run.results if not tables.lacks_device(result)]
-    messages = [printable(str(result)) for result in shown if result.status in ("failed", "error")]
+    grids = "\n\n".join(map(_grid, tables.grids(shown)))
+    outputs = table(tables.OUTPUT_COLUMNS, tables.output_rows(shown)) if figures else ""
+    messages = [str(result) for result in shown if result.status in ("failed", "error")]
     total = tables.counts(run.results) + (f" ({extent})" if (extent := tables.extent(run)) else "")
-    return printable("\n\n".join(filter(None, [_grid(shown), *messages, "\n".join(remarks(run)), total])))
+    parts = [grids and f"{grids}\n({tables.CELL_LEGEND})", outputs, *messages, "\n".join(remarks(run)), total]
+    return printable("\n\n".join(filter(None, parts)))

@@ -176,6 +176,8 @@ class _Reader:
     def _mapping(self, path: KeyPath, flow: bool) -> dict[str | int, Node]:
         items: dict[str | int, Node] = {}
         merged: dict[str | int, Node] = {}
+        # Inputs are passed in order, so merged keys stand where their `<<` does.
+        order: list[str | int] = []
         while not isinstance(event := self._next(), events.MappingEndEvent):
             line = _line(event)
             if not isinstance(event, events.ScalarEvent):
@@ -186,12 +188,14 @@ class _Reader:
             node = self._node(value, (*path, key), flow)
             if key == "<<" and _is_plain(event):
                 merged = {**self._merge(node, path, line), **merged}
+                order += merged
             elif key in items:
                 message = f"duplicate key {show(key)}; it is also on line {items[key].line}"
                 self.problems.append(Problem(message, (*path, key), line=line))
             else:
                 items[key] = Node(node.value, line, node.items, node.size, node.height)
-        return {**merged, **items}
+                order.append(key)
+        return {key: items[key] if key in items else merged[key] for key in order}
 
     def _split_tight_pair(self, key: Any, value: Any, path: KeyPath) -> tuple[str, str]:
         """`{eps:1e-6}` reaches us as one key with no value."""

@@ -1,22 +1,81 @@
-"""Every value of a 16-bit dtype, through an op that works on one input, element by element."""
+"""What a hunt tries one by one, before it searches: every value of a 16-bit dtype, and every short length."""
 
+import itertools
 import math
+import time
+from dataclasses import replace
 
 import torch
+from numpy.random import RandomState
 from torch import Tensor
 
 from ...inputs import draw
 from ...inputs.search import ORDINARY
 from ...oracle.formats import torch_dtype
 from ...spec import grid
+from ...spec.case import folder
 from ...spec.expressions import substitute
 from .trial import Trial, Trials, fails
 
 _MOST_CHUNKS = 1024
+# Every remainder of the widest vectors, after one whole vector.
+_LENGTHS = range(1, 131)
+_SPECIAL = {"extreme", "nonfinite"}
+
+
+def try_every_length(trials: Trials, deadline: float) -> Trial | None:
+    """Each free size in turn, from 1 up. A fault in one remainder gives a search nothing to steer by."""
+    case = trials.check.case
+    shorts = [short for row in grid.rows(case) if (short := grid.short_point(case, row))]
+    for length, short in itertools.product(_LENGTHS, shorts):
+        for name in short.free:
+            if time.monotonic() > deadline:
+                return None
+            if _fails_at(trials, point := short.resized({name: length})):
+                return _simplest(trials, point)
+    return None
+
+
+def _plain(trials: Trials, point: grid.Point) -> Trial:
+    """With each input's usual values and layout."""
+    case, dtype = trials.check.case, torch_dtype(trials.check.dtype)
+    values, layouts = {}, {}
+    for position, (name, spec) in enumerate(case.inputs.items()):
+        suite, allowed = (spec.values or case.values or ["normal"])[0], spec.layouts or case.layouts or ["contiguous"]
+        values[name] = draw.drawn(spec, point.names, folder(case), dtype, RandomState(position), suite)
+        layouts[name] = "contiguous" if "contiguous" in allowed or allowed[0] == "expanded" else allowed[0]
+    return Trial(point.names, values, layouts, "extreme" if {*(case.values or ["normal"])} <= _SPECIAL else "normal")
+
+
+def _fails_at(trials: Trials, point: grid.Point) -> bool:
+    case = trials.check.case
+    fits = all(grid.limits(case, name).fit(point.names[name]) == point.names[name] for name in point.free)
+    return fits and not grid.violations(case, point) and fails(trials.run(_plain(trials, point)))
+
+
+def _simplest(trials: Trials, point: grid.Point) -> Trial:
+    """With each size as short, and each input as plain, as still fails."""
+    for name in point.free:
+        shorter = (point.resized({name: size}) for size in range(1, min(point.names[name], grid.SHORT)))
+        point = next((candidate for candidate in shorter if _fails_at(trials, candidate)), point)
+    trial = _plain(trials, point)
+    for name, value in trial.values.items():
+        spec = trials.check.case.inputs[name]
+        if isinstance(value, Tensor) and draw.takes_suite(spec) and spec.range is None:
+            plainer = (replace(trial, values={**trial.values, name: new}) for new in _plainer(value))
+            trial = next((candidate for candidate in plainer if fails(trials.run(candidate))), trial)
+    return trial
+
+
+def _plainer(values: Tensor) -> list[Tensor]:
+    return [
+        torch.ones_like(values),
+        *((values.double() * steps).round().div(steps).to(values.dtype) for steps in (1, 8)),
+    ]
 
 
 def try_every_value(trials: Trials) -> tuple[int, Trial | None]:
-    """How many values were tried, and a small trial that fails."""
+    """For an op that works on one input, element by element: how many values were tried, and a trial that fails."""
     case, dtype = trials.check.case, torch_dtype(trials.check.dtype)
     ((name, spec), *others) = case.inputs.items()
     if others or dtype.itemsize != 2 or spec.count is not None or spec.dtype or not draw.takes_suite(spec):

@@ -1,15 +1,10 @@
-"""Hypothesis's part: it draws trials, is steered towards the worst ratio, and shrinks a failure."""
+"""An op's hunt: what it draws, and the case that pins its find."""
 
-import contextlib
-import itertools
 import math
-import tempfile
-import time
 from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 from numpy.random import RandomState
 from safetensors.torch import save
 from torch import Tensor, stack
@@ -18,87 +13,19 @@ from ...inputs import draw, search
 from ...inputs.layouts import LAYOUTS
 from ...oracle.formats import torch_dtype
 from ...plan import Check
-from ...results import Find, Result
 from ...spec import grid, vocabulary
 from ...spec.case import folder
 from ...spec.expressions import substitute
 from ...spec.fields import listed
 from ...spec.parts import Input
-from ..context import Context
-from ..stages import Stop
-from .exhaustive import try_every_value
-from .trial import Trial, Trials, fails
+from .trial import Trial, Trials
 
-# Rounds of many short trials take turns with rounds of a few long ones.
 _SHORT_INPUT, _LONG_INPUT, _MOST_WORK = 2**10, 2**18, 2**20
-_SHORT_TRIALS, _LONG_TRIALS = 100, 25
 _MOST_LITERALS = 64
-_SETTINGS = hypothesis.settings(
-    database=None,
-    deadline=None,
-    derandomize=False,
-    phases=[hypothesis.Phase.generate, hypothesis.Phase.target, hypothesis.Phase.shrink],
-    report_multiple_bugs=False,
-    suppress_health_check=list(hypothesis.HealthCheck),
-    verbosity=hypothesis.Verbosity.quiet,
-)
-
-
-class _Fails(Exception):
-    pass
-
-
-def hunt(context: Context, seconds: float) -> tuple[Result, Find]:
-    trials = Trials(context)
-    deadline = time.monotonic() + seconds
-    values, smallest = try_every_value(trials)
-    if smallest is None:
-        with tempfile.TemporaryDirectory() as home:
-            # Or it leaves a folder in the user's project.
-            set_hypothesis_home_dir(home)
-            smallest = _search(trials, deadline, seconds)
-    find = Find(trials=trials.count, values=values, worst=trials.worst)
-    result = None if smallest is None else trials.run(smallest)
-    if smallest is None or result is None or not fails(result):
-        reason = "a failure did not repeat" if smallest else "" if trials.count else "no input could be judged"
-        return Result(**context.check.labels, status="inconclusive" if reason else "passed", reason=reason), find
-    return result, find.model_copy(update=_pin(context.check, smallest))
-
-
-def _search(trials: Trials, deadline: float, seconds: float) -> Trial | None:
-    found: list[Trial] = []
-    limit = deadline
-
-    def attempt(trial: Trial) -> None:
-        nonlocal limit
-        # A first trial always runs.
-        if time.monotonic() > limit and trials.count:
-            raise Stop
-        result = trials.run(trial)
-        hypothesis.assume(result is not None and result.status != "skipped")
-        assert result is not None
-        if fails(result):
-            # Shrinking gets time of its own.
-            limit = limit if found else time.monotonic() + max(10.0, seconds / 2)
-            found.append(trial)
-            raise _Fails
-        if result.status != "known":
-            hypothesis.target(max((output.ratio for output in result.outputs), default=0.0))
-
-    for round in itertools.count():
-        is_long = round % 2 == 1
-        settings = hypothesis.settings(_SETTINGS, max_examples=_LONG_TRIALS if is_long else _SHORT_TRIALS)
-        test = hypothesis.given(_trials(trials, is_long))(attempt)
-        test = hypothesis.seed(trials.check.seed * 10**6 + round)(settings(test))
-        with contextlib.suppress(_Fails, Stop, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
-            test()
-        if found or time.monotonic() > deadline:
-            break
-    return min(reversed(found), key=lambda trial: trial.elements, default=None)
 
 
 @st.composite
-def _trials(pick: st.DrawFn, trials: Trials, is_long: bool) -> Trial:
+def drawn_trials(pick: st.DrawFn, trials: Trials, is_long: bool) -> Trial:
     check, case = trials.check, trials.check.case
     row = pick(st.sampled_from(list(grid.rows(case))))
     free = grid.free_names(case, row)
@@ -142,7 +69,7 @@ def _input(pick: st.DrawFn, check: Check, spec: Input, names: dict[str, Any], su
     return pick(one) if spec.count is None else [pick(one) for _ in range(grid.size_of(spec.count, names))]
 
 
-def _pin(check: Check, trial: Trial) -> dict[str, Any]:
+def pin(check: Check, trial: Trial) -> dict[str, Any]:
     """What a case needs in order to have just this sample."""
     inputs: dict[str, dict[str, Any]] = {}
     stored: dict[str, Tensor] = {}

@@ -1,7 +1,9 @@
 """Runs an optimizer through its scenarios, a resume, its examples and a measure of drift."""
 
 from ...backends.devices import is_fatal
+from ...backends.kernels import is_missing_kernel, refuses_strides
 from ...inputs.scenarios import Scenario, Scenarios
+from ...oracle.formats import dtype_name
 from ...spec import grid, vocabulary
 from ...spec.errors import CaseError, Problem, unknown
 from .. import compare
@@ -60,10 +62,19 @@ class OptimizerCheck:
                 return
             if scenario.name == "main" or error.who != "subject" or is_fatal(error.cause):
                 raise
+            if self._is_refusal(scenario, error):
+                return self._tally.left_out(f"the optimizer refuses the scenario {scenario.name}: {error.summary}")
             # The other scenarios may still have something to tell.
             self._tally.fail("exception", None, detail=f"the subject raised {error.summary}", ratio=0.0)
             self._tally.hint(error.trace)
             self._tally.hint(f"to accept it, add to known: {{kind: exception, where: scenario == '{scenario.name}'}}")
+
+    def _is_refusal(self, scenario: Scenario, error: StageError) -> bool:
+        """Some of torch's kernels can say what they do not take only once they are called."""
+        if scenario.name == "layouts":
+            return refuses_strides(error.cause)
+        partners = (dtype_name(parameter.values.dtype) for parameter in scenario.parameters)
+        return any(is_missing_kernel(error.cause, dtype, self._check.device) for dtype in partners)
 
     def _steps(self, scenario: Scenario) -> None:
         bench = self._bench

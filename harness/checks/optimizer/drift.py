@@ -11,11 +11,13 @@ from ...backends.stepping import Snapshot
 from ...inputs.scenarios import Scenario
 from ...oracle.formats import Array, flat_array
 from ...results import Drift
+from ..plots import short
 from .bench import Bench
 from .rule import master_of
 
 # A state that has decayed to this share of its peak has no effect any more, so its relative error means nothing.
 _SPENT = 1e-6
+_POINTS = 24
 
 
 def _side_by_side(bench: Bench, scenario: Scenario) -> Iterator[tuple[list[Snapshot], list[Snapshot]]]:
@@ -47,7 +49,8 @@ def _relative_error(got: Array, want: Array) -> float:
 def measure_drift(bench: Bench, steady: Scenario, spike: Scenario) -> Drift:
     start = weights = exact = np.concatenate([flat_array(parameter.values) for parameter in steady.parameters])
     lost = due = 0
-    first_nonfinite = None
+    first_nonfinite, curve = None, []
+    plotted = {round(steady.steps ** (at / _POINTS)) for at in range(_POINTS + 1)}
     for step, (got, want) in enumerate(_side_by_side(bench, steady), 1):
         previous, previous_exact = weights, exact
         weights, exact = _weights(bench, got), _weights(bench, want)
@@ -55,6 +58,9 @@ def measure_drift(bench: Bench, steady: Scenario, spike: Scenario) -> Drift:
         lost += int(((exact != previous_exact) & (weights == previous)).sum())
         if first_nonfinite is None and not all(t.isfinite().all() for now in got for t in now.values()):
             first_nonfinite = step
+        if step in plotted:
+            with np.errstate(invalid="ignore"):
+                curve.append((step, short(_relative_error(weights - start, exact - start))))
     with np.errstate(invalid="ignore"):
         return Drift(
             steps=steady.steps,
@@ -62,6 +68,7 @@ def measure_drift(bench: Bench, steady: Scenario, spike: Scenario) -> Drift:
             lost_updates=lost / due if due else 0.0,
             first_nonfinite_step=first_nonfinite,
             state_error=_state_errors(bench, spike),
+            curve=curve,
         )
 
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from ...inputs.scenarios import Scenario, Scenarios
 from ...inputs.schedule import Schedule
 from ...inputs.upstream import takes_upstream, upstream_for
 from ...oracle.formats import torch_dtype
+from ...oracle.verdict import verified
 from ...plan import Check, is_within
 from ...results import Failure, Result, plain
 from ...spec import grid, vocabulary
@@ -92,7 +95,6 @@ def _of_op(script: Script) -> Captured:
         return None, {}, None
     is_forward_only = (sample.special and not is_within(failure.output or "", "grad")) or not check.traits.gradients
     sample = replace(sample, gradients=()) if is_forward_only else sample
-    outputs: dict[str, Tensor] = {}
     if "the reference" not in script.result.reason.partition(" raised")[0] or not script.result.sample:
         outputs = OpExpectation(check, reference, sample, script.returned, {}).outputs
         like = {
@@ -101,17 +103,27 @@ def _of_op(script: Script) -> Captured:
             if name in takes_upstream(check, outputs)
         }
         sample = replace(sample, given_upstream=upstream_for(check, sample, like))
-        if failure.kind == "bias":
-            outputs = OpExpectation(check, reference, sample, script.returned, sample.given_upstream).outputs
     data, tensors = stored.from_sample(sample)
-    if failure.kind == "bias":
-        tensors["want"] = outputs[str(failure.output)]
+    if is_mean := failure.kind == "bias" or failure.pooled:
+        expected = OpExpectation(check, reference, sample, script.returned, sample.given_upstream)
+        tensors |= _for_a_mean(expected, failure)
     text = (
         None
         if check.traits.framework or check.backend not in vocabulary.BACKENDS
         else op_script(script, sample, tensors)
     )
-    return None if failure.kind == "bias" or "example" in failure.sample else data, tensors, text
+    return None if is_mean or "example" in failure.sample else data, tensors, text
+
+
+def _for_a_mean(expected: OpExpectation, failure: Failure) -> dict[str, Tensor]:
+    """The right values and, where the mean is a share of it, the bound: NaN for the elements that do not count."""
+    name = str(failure.output)
+    want = expected.outputs[name]
+    if not failure.pooled or want.is_complex():
+        return {"want": want}
+    bound = expected.bound(name, "fp32" if failure.pooled == "lean" else "low")
+    counted = np.where(verified(expected.values[name], bound) & (bound > 0), bound, np.nan)
+    return {"want": want, "bound": torch.from_numpy(counted).view(want.shape)}
 
 
 def _showing_bias(samples: Iterable[Sample]) -> Sample | None:

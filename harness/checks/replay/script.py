@@ -13,7 +13,9 @@ from ... import failures
 from ...backends.placed import Placed
 from ...inputs.layouts import Layout
 from ...oracle.formats import torch_dtype
+from ...oracle.measures import MEAN_SHARE_LIMIT
 from ...plan import Check
+from ...resolve import ALIASES
 from ...results import Failure, Result
 from ...spec.case import folder
 from ...spec.symbols import split_target
@@ -21,7 +23,6 @@ from ...spec.vocabulary import device_type
 
 # Up to this many values are written into the script, which then stands alone.
 _MOST_LITERALS = 256
-_ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn"}
 _LOADER = f'''\
 raw = (Path(__file__).parent / "{failures.TENSORS}").read_bytes()
 start = 8 + int.from_bytes(raw[:8], "little")
@@ -59,7 +60,7 @@ class Script:
             module = Path(file).stem
         else:
             module, _, attribute = target.partition(":" if ":" in target else ".")
-            module = _ALIASES.get(module, module)
+            module = ALIASES.get(module, module)
             if module.partition(".")[0] == "torch":
                 return f"{module}.{attribute}"
             self._paths |= dict.fromkeys(os.path.relpath(path, self._target) for path in (home, "."))
@@ -112,6 +113,12 @@ class Script:
             add("ulp = torch.finfo(got.dtype).eps * 2 ** want.abs().log2().floor()")
             add("bias = ((got.double() - want) * want.sign() / ulp).clamp(-2, 2).nanmean().item()")
             add('assert abs(bias) <= 0.25, f"the mean error is {bias:+.2f} ulp"')
+        elif failure.pooled:
+            add(f'got, want = {got}.detach(), t["want"]')
+            add("error, ulp = got.double() - want, torch.finfo(got.dtype).eps * 2 ** want.abs().log2().floor()")
+            sign = " * (error * want).sign()" * (failure.pooled == "lean")
+            add(f'share = ((error.abs() - ulp / 2).clamp(min=0){sign} / t["bound"]).nanmean().item()')
+            add(f'assert abs(share) <= {MEAN_SHARE_LIMIT}, f"the mean error is {{share:.2f}} of the bound"')
         elif failure.index is not None and failure.want is not None and not failure.detail:
             add(
                 f"got, want, allowed = {got}[{tuple(failure.index)}].item(), {failure.want!r}, {failure.allowed or 0!r}"

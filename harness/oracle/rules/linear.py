@@ -7,27 +7,31 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Errors
+from ..roundoff import magnitude
 from .movement import misplaced, moved
+from .ordering import change
 from .registry import rule
 
 Terms = Sequence[float | Tensor]
+# So short a sum is a few additions and no accumulator, and under `low` each of them may round.
+_FEW = 4
 
 
 @rule("sum nansum mean trace")
 def reduction(call: Call) -> Errors:
-    return _bound(call, [call.args[0].numel() / max(call.out.numel(), 1)], mean=call.op.name == "mean")
+    return summed(call, [call.args[0].numel() / max(call.out.numel(), 1)], mean=call.op.name == "mean")
 
 
 @rule("mm bmm mv dot vdot addmm addmv baddbmm addbmm")
 def matmul(call: Call) -> Errors:
     left = call.data[-2]
     terms = left.shape[-1] * (left.shape[0] if call.op.name == "addbmm" else 1)
-    return _bound(call, [terms + len(call.data) - 2], products=True)
+    return summed(call, [terms + len(call.data) - 2], products=True)
 
 
 @rule("convolution")
 def convolution(call: Call) -> Errors:
-    return _bound(call, [call.named["weight"].numel() / max(call.out.shape[1], 1) + 1], products=True)
+    return summed(call, [call.named["weight"].numel() / max(call.out.shape[1], 1) + 1], products=True)
 
 
 @rule("convolution_backward")
@@ -37,20 +41,24 @@ def convolution_backward(call: Call) -> Errors:
     per_input, per_weight = weight.numel() / max(source.shape[1], 1), upstream.numel() / max(upstream.shape[1], 1)
     wants_input = call.named["output_mask"][0]
     terms = [per_input if wants_input and position == 0 else per_weight for position in range(len(call.outputs))]
-    return _bound(call, terms, products=True)
+    return summed(call, terms, products=True)
 
 
 @rule("avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward")
 def average_pool(call: Call) -> Errors:
     kernel = call.named["kernel_size"]
     rank = 3 if "3d" in call.op.name else 2
-    return _bound(call, [math.prod(kernel) if len(kernel) == rank else kernel[0] ** rank], mean=True)
+    kernel, stride = ((sizes * rank)[:rank] for sizes in (kernel, call.named["stride"] or kernel))
+    if not call.op.name.endswith("backward"):
+        return summed(call, [math.prod(kernel)], mean=True)
+    windows = math.prod(math.ceil(size / step) for size, step in zip(kernel, stride, strict=True))
+    return summed(call, [windows], mean=True, count=math.prod(kernel))
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def adaptive_average_pool(call: Call) -> Errors:
     sizes = (max(call.args[0].numel(), 1), max(call.out.numel(), 1))
-    return _bound(call, [max(sizes) / min(sizes)], mean=True)
+    return summed(call, [max(sizes) / min(sizes)], mean=True)
 
 
 @rule(
@@ -64,24 +72,18 @@ def adaptive_average_pool(call: Call) -> Errors:
 def accumulation(call: Call) -> Errors:
     """The number of terms differs from element to element, so the op itself counts them."""
     terms = call.rerun(lambda t: torch.ones(t.shape, dtype=torch.float64), **_factors(call, lambda factor: 1))
-    return misplaced(call, _bound(call, terms))
+    return misplaced(call, summed(call, terms))
 
 
-@rule(
-    """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_linear1d_backward
-    upsample_bilinear2d_backward upsample_trilinear3d_backward"""
-)
-def interpolation(call: Call) -> Errors:
-    """The weights come from coordinates in fp32, whose error grows with the size and may reach any neighbour."""
-    source, out = call.args[0], call.out
-    if source.numel() == 0 or out.numel() == 0:
-        return []
-    spatial = list(range(2, source.dim()))
-    neighbours = 2 ** len(spatial) * max(1.0, source.numel() / out.numel() if call.op.name.endswith("backward") else 1)
-    drift = call.roundoff.u / 8 * sum(max(source.shape[dim], out.shape[dim]) for dim in spatial)
-    (error,) = _bound(call, [neighbours])
-    assert error is not None
-    return [error + drift * neighbours * source.abs().amax(spatial, keepdim=True)]
+@rule("logcumsumexp")
+def running_logsumexp(call: Call) -> Errors:
+    """Each step adds an absolute error, and later steps never magnify it."""
+    source, out, roundoff = call.args[0], call.out, call.roundoff
+    terms = source.shape[call.named["dim"]] if source.dim() else 1
+    error = (magnitude(out) + 1) * (roundoff.u * (2 + terms**0.5 / 2 + terms / 32) + roundoff.us)
+    if not call.exact([source]):
+        error += change(call.rerun(lambda t: t + call.shadow.dense(t))[0], out)
+    return [error]
 
 
 @rule("index_put _unsafe_index_put _index_put_impl put")
@@ -93,8 +95,11 @@ def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
     return {name: change(call.named[name]) for name in ("alpha", "beta") if name in call.named}
 
 
-def _bound(call: Call, terms: Terms, *, mean: bool = False, products: bool = False) -> Errors:
-    """The error of any usual order of summation, for outputs that are sums of `terms` terms."""
+def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, products: bool = False) -> Errors:
+    """The error of any usual order of summation, for outputs that are sums of `terms` terms.
+
+    A mean divides by their number, or else by `count`.
+    """
     roundoff, dense = call.roundoff, call.shadow.dense
     if not call.out.is_floating_point():
         is_exact = call.exact(call.data)
@@ -118,8 +123,8 @@ def _bound(call: Call, terms: Terms, *, mean: bool = False, products: bool = Fal
         if high is not total:
             error += (high - total).clamp_(min=0)
         if needs_squares:
-            spread = (square / n if mean else square).abs().sqrt()
-            error += roundoff.us * spread
+            spread = (square / (count or n) if mean else square).abs().sqrt()
+            error += roundoff.us * (spread + total * ((n > 2) * (n <= _FEW) * (n - 2) / 2))
             if tf32:
                 # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
                 error += torch.minimum(total, size + 2 * spread) * 2.0**-9

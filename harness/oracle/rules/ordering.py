@@ -70,7 +70,9 @@ def selection(call: Call) -> Errors:
     """An index is in doubt where another element of its slice ties with the chosen one, within their errors."""
     source, indices = call.args[0], call.outputs[-1]
     values: Errors = monotone(call)[:1] or [None] if len(call.outputs) == 2 else []
-    if source.numel() <= 1 or indices.numel() == 0 or (call.named.get("stable") and call.exact([source])):
+    # A backward formula takes the maximum of a mask to find its first true element.
+    takes_first = call.named.get("stable") or (call.backward and not source.is_floating_point())
+    if source.numel() <= 1 or indices.numel() == 0 or (takes_first and call.exact([source])):
         return values
     dim = call.named.get("dim")
 

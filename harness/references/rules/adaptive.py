@@ -90,6 +90,37 @@ def nadam(
     return param - lr * next_mu / (1 - product * next_mu) * (new["exp_avg"] / root), {**new, "mu_product": product}
 
 
+def radam(
+    param: Tensor,
+    grad: Tensor,
+    state: State,
+    *,
+    step: int,
+    lr: Number = 1e-3,
+    betas: tuple[Number, Number] = (0.9, 0.999),
+    eps: Number = 1e-8,
+    weight_decay: Number = 0.0,
+    decoupled_weight_decay: bool = False,
+    maximize: bool = False,
+) -> tuple[Tensor, State]:
+    """Rectified Adam (Liu et al. 2020). As in torch, it adapts once the average is over 5 steps long, not 4."""
+    grad = -grad if maximize else grad
+    if weight_decay and decoupled_weight_decay:
+        param = param * (1 - lr * weight_decay)
+    elif weight_decay:
+        grad = grad + weight_decay * param
+    new = moments(grad, state, betas)
+    direction = new["exp_avg"] / (1 - betas[0] ** step)
+    # The length cancels badly in fp32, so it is worked out as Python does it, and no kernel is excused for less.
+    beta2 = float(betas[1])
+    longest = 2 / (1 - beta2) - 1
+    length = longest - 2 * step * beta2**step / (1 - beta2**step)
+    if length > 5:
+        rectifier = ((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)) ** 0.5
+        direction = direction * (rectifier * (1 - beta2**step) ** 0.5 / (new["exp_avg_sq"].sqrt() + eps))
+    return param - lr * direction, new
+
+
 def rmsprop(
     param: Tensor,
     grad: Tensor,
@@ -139,4 +170,4 @@ def adagrad(
         grad = grad + weight_decay * param
     total = state.get("sum", initial_accumulator_value) + grad * grad
     root = (total + eps).sqrt() if eps_inside_sqrt else total.sqrt() + eps
-    return param - lr / (1 + (step - 1) * lr_decay) * (grad / root), {"sum": total}
+    return param - lr / (1 + (step - 1) * lr_decay) * grad / root, {"sum": total}

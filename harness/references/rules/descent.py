@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from . import Number, State
@@ -32,6 +33,32 @@ def sgd(
         buffer = grad
     direction = grad + momentum * buffer if nesterov else buffer
     return param - lr * direction, {"momentum_buffer": buffer}
+
+
+def asgd(
+    param: Tensor,
+    grad: Tensor,
+    state: State,
+    *,
+    step: int,
+    lr: Number = 1e-2,
+    lambd: Number = 1e-4,
+    alpha: Number = 0.75,
+    t0: Number = 1e6,
+    weight_decay: Number = 0.0,
+    maximize: bool = False,
+) -> tuple[Tensor, State]:
+    """Averaged SGD (Polyak and Juditsky 1992), with Bottou's schedule. A step sets the next one's rate and weight."""
+    grad = -grad if maximize else grad
+    if weight_decay:
+        grad = grad + weight_decay * param
+    eta, mu, average = state.get("eta", lr), state.get("mu", 1.0), state.get("ax", 0.0)
+    param = param * (1 - lambd * eta) - eta * grad
+    return param, {
+        "ax": (1 - mu) * average + mu * param,
+        "eta": torch.as_tensor(lr / (1 + lambd * lr * step) ** alpha),
+        "mu": 1 / torch.as_tensor(step - t0).clamp(min=1),
+    }
 
 
 def lion(

@@ -1,0 +1,54 @@
+conv1d: {op: F.conv1d, inputs: {x: [2, 3, L], w: [4, 3, 3], b: [4]}, args: {padding: 1, stride: 2}}
+
+conv2d:
+  op: F.conv2d
+  reference: harness.references.products:conv2d
+  inputs: {x: [2, C, H, 3], w: [4, C, 3, 3], b: [4]}
+  args: {padding: 1}
+  sweep: {C: {max: 130}, H: {max: 130}}
+
+conv2d_depthwise:
+  op: F.conv2d
+  inputs: {x: [2, 4, H, 3], w: [4, 1, 3, 3]}
+  args: {padding: 1, groups: 4}
+  known:
+    - &accumulator
+      dtype: [fp16, bf16]
+      output: grad.x
+      kind: [accuracy, nonfinite]
+      device: cpu
+      reason: overlapping windows are added in 16 bits (see docs/findings.md)
+
+conv3d:
+  op: F.conv3d
+  inputs: {x: [1, 2, D, 3, 3], w: [3, 2, 3, 3, 3]}
+  args: {padding: 1}
+  sweep: &short {D: {max: 130}}
+  known: [*accumulator]
+
+conv_transpose2d:
+  op: F.conv_transpose2d
+  inputs: {x: [2, 3, D, 3], w: [3, 4, 3, 3]}
+  args: {stride: 2}
+  sweep: *short
+  known: [{<<: *accumulator, output: out}]
+
+max_pool1d: {op: F.max_pool1d, inputs: &signal {x: [2, 3, L]}, args: &window {kernel_size: 3, stride: 2, padding: 1}}
+max_pool2d: {op: F.max_pool2d, inputs: &image {x: [1, 3, H, 4]}, args: *window}
+avg_pool1d: {op: F.avg_pool1d, inputs: *signal, args: *window}
+avg_pool2d: {op: F.avg_pool2d, inputs: *image, args: *window}
+adaptive_avg_pool2d: {op: F.adaptive_avg_pool2d, inputs: *image, args: &cells {output_size: [2, 3]}}
+
+adaptive_avg_pool3d:
+  op: F.adaptive_avg_pool3d
+  inputs: {x: [1, 2, D, 2, 2]}
+  args: {output_size: [2, 1, 1]}
+  known:
+    - dtype: [fp16, bf16]
+      output: out
+      kind: [accuracy, nonfinite]
+      device: cpu
+      reason: a window is summed in 16 bits (see docs/findings.md)
+
+adaptive_max_pool2d: {op: F.adaptive_max_pool2d, inputs: *image, args: *cells}
+unfold: {op: F.unfold, inputs: *image, args: *window}

@@ -1,0 +1,141 @@
+"""What differs between two runs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .. import outcome
+from ..message import headline
+from ..results import GRADES, Environment, OutputSummary, Result, Run
+from . import markdown, tables
+from .terminal import printable
+
+NEW, LOST, GREW, FIXED, ADDED = "New failures", "Lost coverage", "Errors that grew", "Fixed", "New checks"
+_REGRESSIONS = (NEW, LOST, GREW)
+_WRONG = ("failed", "error", "known")
+# How much an error may grow, on the same inputs and on others. The worst of a few samples is a noisy figure.
+_SAME_INPUTS, _OTHER_INPUTS = 2.0, 8.0
+# Growth by less than this share of the bound, or by less than two ulps, is a reordered sum and no news.
+_LEAST_RATIO = 0.03
+_EPS = {"e4m3fn": 2.0**-3, "e5m2": 2.0**-2, "fp16": 2.0**-10, "bf16": 2.0**-7, "fp32": 2.0**-23, "fp64": 2.0**-52}
+_MORE_UNVERIFIED = 0.2
+
+
+@dataclass(frozen=True)
+class Changes:
+    found: dict[str, list[tuple[str, str]]]  # under each heading: a check's id, and what happened to it
+    settings: list[str]  # how the environments differ
+    compared: int
+
+    @property
+    def regressed(self) -> bool:
+        return any(heading in self.found for heading in _REGRESSIONS)
+
+    @property
+    def verdict(self) -> str:
+        counts = ", ".join(f"{heading.lower()}: {len(lines)}" for heading, lines in self.found.items())
+        return f"{counts or 'no changes'} ({self.compared} checks compared)"
+
+
+def changes(old: Run, new: Run) -> Changes:
+    before, after = ({result.id: result for result in run.results} for run in (old, new))
+    same_inputs = all(getattr(old.environment, key) == getattr(new.environment, key) for key in ("seed", "depth"))
+    found: dict[str, dict[str, list[str]]] = {heading: {} for heading in (NEW, LOST, GREW, FIXED, ADDED)}
+    for name in before | after:
+        for heading, text in _of_check(before.get(name), after.get(name), same_inputs):
+            found[heading].setdefault(name, []).append(text)
+    listed = {
+        heading: [(name, "; ".join(texts)) for name, texts in ids.items()] for heading, ids in found.items() if ids
+    }
+    settings = _settings(old.environment, new.environment)
+    settings += [
+        f"the {label} run is {text}" for label, run in (("old", old), ("new", new)) if (text := tables.extent(run))
+    ]
+    return Changes(listed, settings, len(before.keys() & after.keys()))
+
+
+def _settings(old: Environment, new: Environment) -> list[str]:
+    before, after = (dict(tables.environment_rows(environment)) for environment in (old, new))  # type: ignore[arg-type]
+    differing = (name for name in before | after if before.get(name) != after.get(name))
+    return [f"{name}: {before.get(name) or 'none'} -> {after.get(name) or 'none'}" for name in differing]
+
+
+def _of_check(old: Result | None, new: Result | None, same_inputs: bool) -> Iterator[tuple[str, str]]:
+    was = old.status if old else "absent"
+    ran = was in _WRONG or was == "passed"
+    if new is None or new.status in ("skipped", "inconclusive"):
+        if ran or (was == "inconclusive" and (new is None or new.status == "skipped")):
+            yield LOST, f"{was} -> " + (f"{new.status}: {new.reason}" if new else "absent")
+    elif old is None or not ran:
+        yield (NEW, f"{was} -> {new.status}: {new.reason}") if _is_red(new) else (ADDED, f"{was} -> {new.status}")
+    elif new.status == "passed" and was in _WRONG:
+        yield FIXED, f"{was} -> passed; it was: {old.reason}"
+    elif new.status in _WRONG and (was == "passed" or (was != new.status and _is_red(new) and was != "error")):
+        yield NEW, f"{was} -> {new.status}: {new.reason}"
+    else:
+        yield from _of_faults(old, new, same_inputs)
+    if old and new and outcome.is_judged(old) and outcome.is_judged(new):
+        yield from _of_outputs(old, new, same_inputs)
+
+
+def _is_red(result: Result) -> bool:
+    return result.status in ("failed", "error")
+
+
+def _of_faults(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[str, str]]:
+    """One old failure must not hide a second. On other inputs, though, a known fault may show in other ways."""
+    before = {(failure.output, failure.kind) for failure in old.failures}
+    for failure in new.failures if old.status != "error" else ():
+        if (failure.output, failure.kind) not in before and (same_inputs or not failure.known):
+            yield NEW, f"it now also fails so: {headline(failure, new.samples)}"
+
+
+def _of_outputs(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[str, str]]:
+    if new.samples < old.samples * (1 if same_inputs else 0.9) and old.status == new.status:
+        yield LOST, f"{old.samples} -> {new.samples} samples"
+    outputs = {output.name: output for output in new.outputs}
+    for before in old.outputs:
+        if (after := outputs.get(before.name)) is None:
+            yield LOST, f"{before.name} is no longer checked"
+        elif growth := _growth(before, after, same_inputs):
+            if new.status == "passed" or old.status == new.status:
+                yield GREW, f"{before.name}: {growth}"
+        elif after.unverified > before.unverified + _MORE_UNVERIFIED and after.grade == before.grade:
+            yield LOST, f"{before.name}: {before.unverified:.0%} -> {after.unverified:.0%} unverified"
+
+
+def _growth(old: OutputSummary, new: OutputSummary, same_inputs: bool) -> str:
+    is_steady = same_inputs and old.nondeterminism is None and new.nondeterminism is None
+    factor = _SAME_INPUTS if is_steady else _OTHER_INPUTS
+    figures = []
+    # An exact output's ratio is 0 against the fp32 bound.
+    before, after = (max(GRADES.index(output.grade), 1) for output in (old, new))
+    if after > before and is_steady:
+        figures.append(f"grade {old.grade} -> {new.grade}")
+    least = _LEAST_RATIO * factor / _SAME_INPUTS
+    is_comparable = after == before and (is_steady or new.grade != "outside")
+    if is_comparable and math.isfinite(old.ratio) and new.ratio > max(factor * old.ratio, old.ratio + least):
+        figures.append(f"{old.ratio:.2g} -> {new.ratio:.2g} of its bound")
+    # The ratio says nothing where the tolerance or the promise was widened too.
+    if old.error is not None and new.error is not None and (is_steady or new.grade != "outside"):
+        floor = factor * _EPS.get(new.dtype, 0.0)
+        if new.error > factor * old.error and new.error > old.error + floor:
+            figures.append(f"scaled error {old.error:.2g} -> {new.error:.2g}")
+    return ", ".join(figures)
+
+
+def as_text(found: Changes) -> str:
+    sections = [
+        [f"{heading}:", *(f"  {name}: {text}" for name, text in lines)] for heading, lines in found.found.items()
+    ]
+    sections = [["Settings:", *(f"  {line}" for line in found.settings)]] * bool(found.settings) + sections
+    lines = ("\n".join(printable(line).replace("\n", " ") for line in section) for section in sections)
+    return "\n\n".join([*lines, found.verdict]) + "\n"
+
+
+def as_markdown(found: Changes) -> str:
+    parts = ["# Precision changes", f"**{markdown.text(found.verdict)}**"]
+    parts += ["\n".join(f"- {markdown.text(line)}" for line in found.settings)] * bool(found.settings)
+    for heading, lines in found.found.items():
+        parts += [f"## {heading}", "\n".join(markdown.table(["check", "change"], map(list, lines)))]
+    return "\n\n".join(parts) + "\n"

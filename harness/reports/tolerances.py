@@ -1,0 +1,98 @@
+"""The tolerance table: what `assert_close` needs, what the bound allows, and what it defaults to."""
+
+import math
+from collections.abc import Iterable, Iterator
+from decimal import ROUND_CEILING, Context, Decimal
+
+from ..results import OutputSummary, Pair, Result, Run
+from .tables import Row, number, subject_label
+
+# `torch.testing.assert_close`'s rtol and atol.
+ASSERT_CLOSE = {
+    "e4m3fn": (0.0, 0.0),
+    "e5m2": (0.0, 0.0),
+    "fp16": (1e-3, 1e-5),
+    "bf16": (1.6e-2, 1e-5),
+    "fp32": (1.3e-6, 1e-5),
+    "fp64": (1e-7, 1e-7),
+}
+COLUMNS = [
+    *("op", "dtype", "device", "output", "rtol needed", "atol needed", "rtol allowed", "atol allowed"),
+    *("assert_close rtol", "assert_close atol", "inputs", "status"),
+]
+LEGEND = (
+    "For assert_close against float64 on the same rounded inputs. The needed pair just covers this run's errors, and "
+    "includes the fault of a check that did not pass. The allowed pair covers any correct kernel of that grade, so use "
+    "that one. Both hold only for such inputs."
+)
+
+
+def rounded_up(value: float) -> float:
+    """To two digits, and never down: a tolerance that is printed must still be enough."""
+    if not math.isfinite(value):
+        return value
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(Decimal(repr(value))))
+
+
+def _measured(results: Iterable[Result]) -> Iterator[tuple[Result, OutputSummary]]:
+    for result in results:
+        for output in result.outputs if result.comparison == "precision" else ():
+            if output.rtol is not None and output.dtype in ASSERT_CLOSE:
+                yield result, output
+
+
+def _printed(pair: Pair | None) -> list[str]:
+    return ["", ""] if pair is None else [number(rounded_up(pair.rtol)), number(rounded_up(pair.atol))]
+
+
+def _needed(output: OutputSummary) -> Pair:
+    return Pair(rtol=output.rtol or 0.0, atol=output.atol or 0.0)
+
+
+def rows(results: Iterable[Result]) -> list[Row]:
+    return [
+        [
+            *(subject_label(result), result.dtype, result.device, output.name),
+            *_printed(_needed(output)),
+            *_printed(output.allowed),
+            *map(number, ASSERT_CLOSE[output.dtype]),
+            *(result.typical, result.status),
+        ]
+        for result, output in _measured(results)
+    ]
+
+
+def _obstacle(result: Result, output: OutputSummary) -> str:
+    """Why this output has no pair to recommend, if it has none."""
+    allowed, needed = output.allowed, _needed(output)
+    if allowed is None:
+        return "these results do not hold what the bound allows; run the check again"
+    if result.status == "error" or not all(map(math.isfinite, (allowed.rtol, allowed.atol, needed.rtol, needed.atol))):
+        return "it did not run, or is not finite, on such inputs"
+    if output.typical_fails:
+        return "it is outside its bound on such inputs"
+    return "" if output.conclusive else "its bound is too wide to tell a wrong answer from a right one"
+
+
+def python(run: Run) -> str:
+    """A dict to paste. Users' text appears only as a `repr`, or in a comment as one line of printable characters."""
+
+    def comment(text: str) -> str:
+        return "# " + "".join(character if character.isprintable() else " " for character in text)
+
+    lines = [
+        comment(f"From precision-harness, with torch {run.environment.torch}: what its bound allows a correct kernel."),
+        "# Use: torch.testing.assert_close(got.double(), float64_reference, **TOLERANCES[op, dtype, device, output])",
+        "TOLERANCES = {",
+    ]
+    latest = None
+    for result, output in _measured(run.results):
+        if result is not latest:
+            lines.append(f"    {comment(f'{result.id} holds for {result.typical}')}")
+        latest, key = result, (subject_label(result), result.dtype, result.device, output.name)
+        if obstacle := _obstacle(result, output):
+            lines.append(f"    {comment(f'{key!r} is left out: {obstacle}')}")
+        else:
+            (rtol, atol), needed = map(float, _printed(output.allowed)), ", ".join(_printed(_needed(output)))
+            lines.append(f"    {key!r}: {{'rtol': {rtol!r}, 'atol': {atol!r}}},  # needed {needed}")
+    return "\n".join([*lines, "}"]) + "\n"
