@@ -4,6 +4,27 @@ attention: &attention
   op: F.scaled_dot_product_attention
   reference: harness.references.attention:attention
   inputs: {q: [1, 2, 5, 8], k: [1, 2, S, 8], v: [1, 2, S, 8]}
+  # On CUDA in fp32, a shifted input kills the context, which known cannot accept. The next case has the other dtypes.
+  layouts: [contiguous, transposed, strided, expanded, channels_last]
+  known:
+    - device: cuda
+      dtype: [fp16, bf16]
+      output: grad
+      layout: expanded
+      kind: [accuracy, nonfinite]
+      reason: cuDNN's backward reads an upstream gradient with the strides of an earlier call's (see docs/findings.md)
+
+attention_misaligned:
+  <<: *attention
+  dtypes: [fp16, bf16]
+  layouts: [contiguous, shifted]
+  values: [normal, positive]
+  sweep: {S: {max: 130}}
+  known:
+    - device: cuda
+      layout: shifted
+      kind: [accuracy, nonfinite]
+      reason: cuDNN's attention misreads an input that is not aligned to 16 bytes (see docs/findings.md)
 
 attention_causal:
   <<: *attention

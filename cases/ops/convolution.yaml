@@ -1,4 +1,17 @@
-conv1d: {op: F.conv1d, inputs: {x: [2, 3, L], w: [4, 3, 3], b: [4]}, args: {padding: 1, stride: 2}}
+# On CUDA the bias is added to a result that is already rounded, so the cases with one promise only low.
+
+conv1d:
+  op: F.conv1d
+  inputs: {x: [2, 3, L], w: [4, 3, 3], b: [4]}
+  args: {padding: 1, stride: 2}
+  intermediates: low
+  known:
+    - device: cpu
+      dtype: [fp16, bf16]
+      output: grad.w
+      where: L == 1
+      kind: [accuracy, nonfinite]
+      reason: with AVX-512, the gradient of a tap that meets only padding is left unwritten (see docs/findings.md)
 
 conv2d:
   op: F.conv2d
@@ -6,6 +19,7 @@ conv2d:
   inputs: {x: [2, C, H, 3], w: [4, C, 3, 3], b: [4]}
   args: {padding: 1}
   sweep: {C: {max: 130}, H: {max: 130}}
+  intermediates: low
 
 conv2d_depthwise:
   op: F.conv2d
@@ -35,9 +49,26 @@ conv_transpose2d:
 
 max_pool1d: {op: F.max_pool1d, inputs: &signal {x: [2, 3, L]}, args: &window {kernel_size: 3, stride: 2, padding: 1}}
 max_pool2d: {op: F.max_pool2d, inputs: &image {x: [1, 3, H, 4]}, args: *window}
-avg_pool1d: {op: F.avg_pool1d, inputs: *signal, args: *window}
-avg_pool2d: {op: F.avg_pool2d, inputs: *image, args: *window}
-adaptive_avg_pool2d: {op: F.adaptive_avg_pool2d, inputs: *image, args: &cells {output_size: [2, 3]}}
+
+avg_pool1d:
+  op: F.avg_pool1d
+  inputs: *signal
+  args: *window
+  known:
+    - &padding
+      device: cuda
+      output: grad
+      layout: transposed
+      kind: accuracy
+      reason: in channels_last, the backward misplaces padded windows (see docs/findings.md)
+
+avg_pool2d:
+  op: F.avg_pool2d
+  inputs: *image
+  args: *window
+  known: [{<<: *padding, layout: channels_last}]
+
+adaptive_avg_pool2d: {op: F.adaptive_avg_pool2d, inputs: *image, args: &cells {output_size: [2, 3]}, intermediates: low}
 
 adaptive_avg_pool3d:
   op: F.adaptive_avg_pool3d

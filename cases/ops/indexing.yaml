@@ -31,8 +31,18 @@ embedding_bag_by_frequency:
       reason: the backward divides by the count of another index (see docs/findings.md)
 
 index: {op: torch.Tensor.__getitem__, inputs: {x: [5, 3], index: *rows}, known: [*accumulator]}
-index_select: {op: torch.index_select, inputs: {x: [5, 3], index: *rows}, call: [x, 0, index]}
-index_add: {op: torch.index_add, inputs: &added {x: [5, 3], index: *rows, source: [N, 3]}, call: [x, 0, index, source]}
+
+index_select:
+  op: torch.index_select
+  inputs: {x: [5, 3], index: *rows}
+  call: [x, 0, index]
+  known: [&atomics {<<: *accumulator, device: cuda}]
+
+index_add:
+  op: torch.index_add
+  inputs: &added {x: [5, 3], index: *rows, source: [N, 3]}
+  call: [x, 0, index, source]
+  known: [{<<: *atomics, output: out}]
 
 index_put:
   op: torch.index_put
@@ -41,8 +51,17 @@ index_put:
   args: {accumulate: true}
   known: [{<<: *accumulator, output: out}]
 
-gather: {op: torch.gather, inputs: {x: [3, 5], index: &columns {shape: [3, N], integers: [0, 5]}}, call: [x, 1, index]}
-scatter_add: {op: torch.scatter_add, inputs: {x: [3, 5], index: *columns, source: [3, N]}, call: [x, 1, index, source]}
+gather:
+  op: torch.gather
+  inputs: {x: [3, 5], index: &columns {shape: [3, N], integers: [0, 5]}}
+  call: [x, 1, index]
+  known: [*atomics]
+
+scatter_add:
+  op: torch.scatter_add
+  inputs: {x: [3, 5], index: *columns, source: [3, N]}
+  call: [x, 1, index, source]
+  known: [{<<: *atomics, output: out}]
 
 scatter:
   description: Where an index repeats, torch leaves open which value stays. So none does.

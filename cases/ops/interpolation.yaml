@@ -19,12 +19,20 @@ interpolate_bicubic:
   args: {scale_factor: 1.5, mode: bicubic}
   sweep: *short
   intermediates: low
+  known:
+    - device: cuda
+      dtype: [fp16, bf16]
+      output: grad
+      kind: accuracy
+      max_ratio: 8
+      reason: overlapping windows are added in 16 bits (see docs/findings.md)
 
 interpolate_antialiased:
   op: F.interpolate
   inputs: *image
   args: {size: [3, 2], mode: bilinear, antialias: true}
   sweep: *short
+  intermediates: low
 
 grid_sample:
   op: F.grid_sample

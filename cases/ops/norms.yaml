@@ -8,7 +8,7 @@ layer_norm:
       output: [grad.w, grad.b]
       kind: accuracy
       device: cpu
-      where: B > 7
+      where: B > 4
       reason: the backward sums the rows in 16 bits (see docs/findings.md)
 
 rms_norm:
@@ -23,6 +23,7 @@ group_norm:
   reference: harness.references.norms:group_norm
   inputs: &image {x: [2, 4, H, 3], w: [4], b: [4]}
   call: [x, 2, w, b]
+  intermediates: low
   known:
     - device: cpu
       layout: channels_last
@@ -43,6 +44,13 @@ batch_norm:
   call: [x, null, null, w, b]
   args: {training: true}
   intermediates: low
+  known:
+    - &partial_sums
+      device: cuda
+      dtype: [fp16, bf16]
+      output: [grad.w, grad.b]
+      kind: [accuracy, nonfinite]
+      reason: the backward rounds its partial sums to 16 bits (see docs/findings.md)
 
 batch_norm_eval:
   op: F.batch_norm
@@ -54,6 +62,7 @@ batch_norm_eval:
     w: [4]
     b: [4]
   intermediates: low
+  known: [*partial_sums]
 
 normalize:
   op: F.normalize

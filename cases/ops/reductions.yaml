@@ -23,10 +23,10 @@ prod:
   sweep: &short {D: {max: 130}}
   intermediates: low
   known:
-    - dtype: fp16
-      device: cpu
+    - &range
+      dtype: fp16
       kind: [accuracy, nonfinite]
-      reason: partial products are held in fp16, where they underflow and overflow (see docs/findings.md)
+      reason: partial products, and the result that the backward divides, leave fp16's range (see docs/findings.md)
 
 amax: {op: torch.amax, inputs: *rows, args: *last}
 amin: {op: torch.amin, inputs: *rows, args: *last}
@@ -35,6 +35,24 @@ argmax: {op: torch.argmax, inputs: *rows, args: *last, outputs: {out: {indexes: 
 median: {op: torch.median, inputs: *rows, args: *last, outputs: *picked}
 topk: {op: torch.topk, inputs: *rows, args: {k: 2}, sweep: {D: {min: 2}}, outputs: *picked}
 sort: {op: torch.sort, inputs: *rows, outputs: *picked}
-cumsum: {op: torch.cumsum, inputs: *rows, args: *last}
-cumprod: {op: torch.cumprod, inputs: *rows, args: *last, sweep: *short}
-logcumsumexp: {op: torch.logcumsumexp, inputs: *rows, args: *last}
+
+cumsum:
+  op: torch.cumsum
+  inputs: *rows
+  args: *last
+  known:
+    - &scan
+      device: cuda
+      dtype: [fp16, bf16]
+      kind: [accuracy, nonfinite]
+      reason: the scan keeps its running value in 16 bits (see docs/findings.md)
+
+cumprod:
+  op: torch.cumprod
+  inputs: *rows
+  args: *last
+  sweep: *short
+  intermediates: low
+  known: [{<<: *range, output: grad}]
+
+logcumsumexp: {op: torch.logcumsumexp, inputs: *rows, args: *last, known: [{<<: *scan, output: out}]}

@@ -72,7 +72,7 @@ class Summary:
             name=self.name,
             dtype=self.dtype,
             ratio=self.ratios[widest] if widest else 0.0,
-            grade=self.grade,  # type: ignore[arg-type]
+            grade=self.grade,
             max_ulp=worst.get("max_ulp", 0.0),
             max_abs=worst.get("max_abs", 0.0),
             max_rel=worst.get("max_rel", 0.0),

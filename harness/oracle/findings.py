@@ -23,6 +23,7 @@ class Findings:
     fewest_in_backward: float = math.inf
     is_elementwise: bool = True
     has_complex: bool = False
+    has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     selected_dim: int | None = None  # along which dimension it last picked indices
 

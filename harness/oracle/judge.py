@@ -128,6 +128,7 @@ class _Trial:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
         elif graded and tolerance.derived and self.other is None and self.fmt is not None:
             result.shares = measures.shares(self.y, self.r, ratio, verified & (allowed > 0))
+        with_bias = with_bias and not self.expected.findings.has_fixed_weights
         if with_bias and self.other is None and self.fmt is not None and self.fmt.bits <= 16:
             bound = self.expected.bound(self.name, "fp32")
             # Only under `low` can outputs share the rounding of a step before the last.

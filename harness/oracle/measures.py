@@ -10,8 +10,8 @@ from .formats import Array, Format, Mask
 from .verdict import rms
 
 BIAS_LIMIT, _GRADIENT_LIMIT = 0.25, 0.35
-# Of the bound, on average over many elements. Correct kernels stay under a fifth of this.
-MEAN_SHARE_LIMIT = 0.15
+# Of the bound, on average over many elements. docs/error-model.md has what correct kernels reach.
+MEAN_SHARE_LIMIT = 0.12
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3

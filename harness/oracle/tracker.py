@@ -134,6 +134,7 @@ class Tracker(private.OpMode):
         if any(tensor.layout != torch.strided for tensor in operands):
             raise TypeError("it uses sparse tensors, whose errors cannot be followed")
         rule = RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)
+        self.findings.has_fixed_weights |= "upsample" in op.name and "nearest" not in op.name
         is_complex = any(tensor.is_complex() for tensor in operands)
         formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)
         if formula is not None and (self._decomposing or op.written or op.name in _RUNNING_STATISTICS):

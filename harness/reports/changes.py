@@ -55,7 +55,7 @@ def changes(old: Run, new: Run) -> Changes:
 
 
 def _settings(old: Environment, new: Environment) -> list[str]:
-    before, after = (dict(tables.environment_rows(environment)) for environment in (old, new))  # type: ignore[arg-type]
+    before, after = (dict(tables.environment_rows(environment)) for environment in (old, new))
     differing = (name for name in before | after if before.get(name) != after.get(name))
     return [f"{name}: {before.get(name) or 'none'} -> {after.get(name) or 'none'}" for name in differing]
 

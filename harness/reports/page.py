@@ -56,7 +56,7 @@ def _cell(result: Result) -> dict[str, Any]:
     """`rank` sorts the worst first: by status, then by ratio."""
     worst, grade = tables.worst_output(result), tables.worst_grade(result)
     ratio = worst.ratio if worst and not math.isnan(worst.ratio) else 0.0
-    shade, label = result.status, result.status
+    shade = label = str(result.status)
     if result.status == "passed" and worst:
         shade = "roomy" if ratio < 0.1 else "fair" if ratio < 0.5 else "tight"
         label = "exact" if grade == "exact" else f"{ratio:.2f} {grade}"

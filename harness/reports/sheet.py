@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterable, Sequence
 
 from ..results import OutputSummary, Result, Run
@@ -34,4 +35,5 @@ def _row(result: Result, output: OutputSummary | None) -> list[object]:
 
 def render(run: Run) -> str:
     """A row for each output, and one for a check that has none."""
-    return table(_COLUMNS, (_row(result, output) for result in run.results for output in result.outputs or [None]))
+    rows = ([_row(result, output) for output in result.outputs] or [_row(result, None)] for result in run.results)
+    return table(_COLUMNS, itertools.chain.from_iterable(rows))

@@ -19,13 +19,13 @@ def hunt(context: Context, seconds: float) -> tuple[Result, Find]:
         stepper = Runs(context)
         run = smallest_failure(functools.partial(runs, check), stepper.run, *limits)
         find = Find(trials=stepper.count, worst=stepper.worst, keys=run.keys(check) if run else {})
-        return _outcome(context, find, run and stepper.run(run))
+        return _outcome(context, find, stepper.run(run) if run else None)
     trials = Trials(context)
     values, trial = try_every_value(trials)
     trial = trial or try_every_length(trials, start + seconds / 3)
     trial = trial or smallest_failure(functools.partial(drawn_trials, trials), trials.run, *limits)
     find = Find(trials=trials.count, values=values, worst=trials.worst, **(pin(check, trial) if trial else {}))
-    return _outcome(context, find, trial and trials.run(trial))
+    return _outcome(context, find, trials.run(trial) if trial else None)
 
 
 def _outcome(context: Context, find: Find, repeated: Result | None) -> tuple[Result, Find]:

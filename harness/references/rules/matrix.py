@@ -6,6 +6,8 @@ from torch import Tensor
 from ...oracle.marker import low
 from . import Number, State
 
+_FACTORS = {"row_var": -1, "col_var": -2}
+
 
 def _rms(x: Tensor) -> Tensor:
     return (x * x).mean().sqrt()
@@ -36,16 +38,13 @@ def adafactor(
 
     if param.dim() > 1:
         rows, columns = (averaged(name, squares.mean(dim, keepdim=True)) for name, dim in _FACTORS.items())
-        new, v = {"row_var": rows, "col_var": columns}, rows * columns / rows.mean(-2, keepdim=True).clamp(min=floor)  # type: ignore[arg-type]
+        new, v = {"row_var": rows, "col_var": columns}, rows * columns / rows.mean(-2, keepdim=True).clamp(min=floor)
     else:
         v = averaged("variance", squares)
         new = {"variance": v}
-    update = grad * v.clamp(min=floor * floor).rsqrt()  # type: ignore[arg-type]
-    size = _rms(param).clamp(min=eps[1]) * torch.as_tensor(lr).clamp(max=step**-0.5)  # type: ignore[arg-type]
+    update = grad * v.clamp(min=floor * floor).rsqrt()
+    size = _rms(param).clamp(min=eps[1]) * torch.as_tensor(lr).clamp(max=step**-0.5)
     return param * (1 - lr * weight_decay) - size / (_rms(update) / d).clamp(min=1) * update, new
-
-
-_FACTORS = {"row_var": -1, "col_var": -2}
 
 
 def muon(
@@ -70,7 +69,7 @@ def muon(
     x = rounded((1 - momentum) * grad + momentum * buffer if nesterov else buffer)
     rows, columns = x.shape
     x = x.mT if rows > columns else x
-    x = rounded(x / rounded((x * x).sum().sqrt()).clamp(min=eps))  # type: ignore[arg-type]
+    x = rounded(x / rounded((x * x).sum().sqrt()).clamp(min=eps))
     a, b, c = ns_coefficients
     for _ in range(ns_steps):
         gram = rounded(x @ x.mT)

@@ -62,6 +62,6 @@ def rprop(
     grad = -grad if maximize else grad
     agreement = grad.sign() * state.get("prev", torch.zeros_like(param)).sign()
     factor = torch.where(agreement > 0, etas[1], torch.where(agreement < 0, etas[0], 1.0))
-    size = (state.get("step_size", lr) * factor).clamp(min=step_sizes[0]).clamp(max=step_sizes[1])  # type: ignore[arg-type]
+    size = (state.get("step_size", lr) * factor).clamp(min=step_sizes[0]).clamp(max=step_sizes[1])
     grad = torch.where(agreement < 0, 0.0, grad)
     return param - size * grad.sign(), {"prev": grad, "step_size": size}
