@@ -8,9 +8,15 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run test lint third-party frameworks gpu-check bench-detection
+.PHONY: run run-all test lint third-party frameworks gpu-check bench-detection
+
+# A first look: the whole registry takes several times as long.
+FIRST := stack unstack weight_norm adam lars ops/activations ops/norms
 
 run: $(READY)
+	$(BIN)/harness run $(FIRST:%=cases/%.yaml) $(ARGS)
+
+run-all: $(READY)
 	$(BIN)/harness run $(ARGS)
 
 test: $(READY)
@@ -35,7 +41,7 @@ USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, type
 GPU_PYTHON ?= $(shell $(PYTHON) -c "$(USABLE)" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 GPU_DEVICE ?= cuda
 # The references run on the CPU, so the cores set the time. Each worker also takes some of the GPU's memory.
-GPU_EFFORT ?= $(shell $(PYTHON) -c "import os; n = len(os.sched_getaffinity(0)); print('-n', min(n, 8), '--depth quick' * (n < 4))")
+GPU_EFFORT ?= $(shell $(PYTHON) -c "import os; n = len(os.sched_getaffinity(0)); print('-n', min(n, 16), '--depth quick' * (n < 12))")
 
 gpu-check:
 	@python=$(GPU_PYTHON); set -ex; \

@@ -11,11 +11,20 @@ import time
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
 
 import harness
+from harness.cli import app
+from harness.results import Result
 
 ROOT = Path(__file__).parent.parent
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+HOSTILE = "a|b <script>alert(1)</script> [x](http://e.test) ![i](x) `c` *d* _e_ \\ &amp;\n# f\n```\n\x1b[31m"
+
+
+def result(id="c[fp32-cpu]", **fields):
+    return Result(**{"id": id, "case": "c", "dtype": "fp32", "device": "cpu", "status": "passed", **fields})
 
 
 def randn(*shape, dtype=torch.float32, seed=0):
@@ -78,6 +87,11 @@ def command(folder, *words, **variables):
     )
     done.output = done.stdout + done.stderr
     return done
+
+
+def invoke(*args):
+    """The command in this process. One that starts pytest needs `cli`."""
+    return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
 
 
 def cli(folder, *args, **variables):

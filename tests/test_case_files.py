@@ -230,3 +230,11 @@ def test_a_case_from_python_is_validated_and_immutable():
 def test_a_known_condition_may_use_a_size_of_only_some_rows(read):
     (case,) = read("c: {op: torch.abs, inputs: {x: $x}, sweep: [{x: [N]}, {x: [K]}], known: {reason: r, where: K > 7}}")
     assert case.known[0].where == ("K > 7",)
+
+
+def test_merged_inputs_stand_where_their_key_does(tmp_path):
+    text = (
+        "a: {op: torch.sub, inputs: &two {x: [3], y: [3]}}\nb: {op: torch.addcmul, inputs: {w: [3], <<: *two, x: [1]}}"
+    )
+    _, merged = load([write(tmp_path, {"c.yaml": text})], 2**30)
+    assert [(name, list(spec.shape)) for name, spec in merged.inputs.items()] == [("w", [3]), ("x", [1]), ("y", [3])]

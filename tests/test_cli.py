@@ -2,10 +2,11 @@
 
 import shlex
 import sys
+import typing
 
 import pytest
-from support import cli, command, interrupted, statuses, stored, write
-from typer.testing import CliRunner
+import typer
+from support import cli, command, interrupted, invoke, statuses, stored, write
 
 import harness
 from harness.cli import app
@@ -30,11 +31,6 @@ QUICK = ("--depth", "quick", "--dtype", "fp32", "-n", "0")
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, PROJECT))
     return tmp_path
-
-
-def invoke(*args):
-    """In this process, for the commands that start no pytest."""
-    return CliRunner().invoke(app, args, catch_exceptions=False)
 
 
 def test_figures_are_identical_on_one_process_and_on_two(project):
@@ -142,3 +138,12 @@ def test_an_interrupt_leaves_a_partial_report_and_no_child(tmp_path, workers):
     assert workers == "2" or statuses(tmp_path) == {"a[fp32-cpu]": "passed"}
     state = command(tmp_path, "ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text()).stdout
     assert state.strip()[:1] in ("", "Z")
+
+
+def test_no_option_depends_on_how_typer_reads_its_metavar():
+    """typer 0.27 would name such an option --DEVICE."""
+    for registered in app.registered_commands:
+        for name, hint in typing.get_type_hints(registered.callback, include_extras=True).items():
+            option = hint.__metadata__[0]
+            if isinstance(option, typer.models.OptionInfo) and (option.metavar or "").lower() == name:
+                assert option.default == f"--{name}"

@@ -1,4 +1,4 @@
-"""Each fault in docs/findings.md is found by a case that names no trigger, wherever this torch still has it."""
+"""docs/findings.md: each fault shows in plain torch, and is found unaided wherever this torch still has it."""
 
 import re
 
@@ -7,10 +7,10 @@ import torch
 from support import ROOT, faults, run_one
 
 import harness
+from harness.options import Options
+from harness.spec.load import load, shipped_registry
 
-SECTIONS = dict(
-    re.findall(r"^## (.+)\n((?:(?!^#+ [A-Z]).*\n)*)", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
-)
+SECTIONS = dict(part.split("\n", 1) for part in (ROOT / "docs/findings.md").read_text().split("\n### ")[1:])
 
 
 def optimizer(name, dtype, **args):
@@ -63,16 +63,34 @@ FINDINGS = [
 ]
 
 
-def test_every_finding_is_listed():
-    assert [title for title in SECTIONS if not any(title.startswith(start) for start, *_ in FINDINGS)] == []
+def shows(text, capsys):
+    """What the snippets of a section say."""
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, {})
+    return set(capsys.readouterr().out.split())
+
+
+def test_every_known_entry_that_points_here_is_listed_by_its_case():
+    cases = load([shipped_registry()], Options.max_memory)
+    pointing = {case.name for case in cases for entry in case.known if "docs/findings.md" in entry.reason}
+    assert pointing - set(re.findall(r"`(\w+)`", "".join(SECTIONS.values()))) == set()
+
+
+@pytest.mark.parametrize("text", SECTIONS.values(), ids=SECTIONS)
+def test_each_finding_runs_in_plain_torch(text, capsys):
+    if '"cuda"' in text and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if "import optimi" in text:
+        pytest.importorskip("optimi")
+    if (said := shows(text, capsys)) == {"False"}:
+        pytest.skip("this torch does not have the fault on this machine")
+    assert "True" in said
 
 
 @pytest.mark.parametrize(("start", "run", "expected"), FINDINGS, ids=[start for start, *_ in FINDINGS])
 def test_the_harness_finds_what_plain_torch_shows(start, run, expected, capsys):
     result = run()
     (text,) = (text for title, text in SECTIONS.items() if title.startswith(start))
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, {})
-    if "False" in capsys.readouterr().out:
+    if "False" in shows(text, capsys):
         pytest.skip("this torch does not have the fault on this CPU")
     assert faults(result) >= expected

@@ -6,12 +6,10 @@ import shutil
 import pytest
 import torch
 from hypothesis import find, given
-from support import faults, write
-from typer.testing import CliRunner
+from support import faults, invoke, write
 
 import harness
 from harness import strategies
-from harness.cli import app
 
 KERNELS = """
     import torch
@@ -59,10 +57,6 @@ CASES = """
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"cases/k.py": KERNELS, "cases/c.yaml": CASES}))
     return tmp_path
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, args, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import cli, made_once, pytest_in, statuses, stored, write
-from typer.testing import CliRunner
-
-from harness.cli import app
+from support import cli, invoke, made_once, pytest_in, statuses, stored, write
 
 CASES = """
     good: {op: torch.abs, inputs: {x: [N]}}
@@ -16,10 +13,6 @@ CASES = """
     outdated: {op: torch.abs, inputs: {x: [N]}, dtypes: fp32, known: [{reason: mended since}]}
 """
 SETTINGS = "[pytest]\nharness_cases = cases\naddopts = --harness-depth=quick"
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")

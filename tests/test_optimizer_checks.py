@@ -284,3 +284,21 @@ def test_a_trust_ratio_that_needs_weight_decay_is_found():
 
     wraps = {"optimizer": torch.optim.SGD, "args": {"lr": 0.1, "weight_decay": 1e-4}}
     assert scenarios(check(OnlyWithDecay, "lars", wraps=wraps)) == {"no_decay"}
+
+
+@pytest.mark.parametrize(
+    ("message", "status"), [("params, grads must have same dtype, device, and layout", "passed"), ("oops", "error")]
+)
+def test_a_kernels_refusal_of_strides_is_a_note_and_another_exception_is_not(message, status):
+    class Picky(torch.optim.SGD):
+        def step(self):
+            pairs = [(p, p.grad) for group in self.param_groups for p in group["params"] if p.grad is not None]
+            if any(p.stride() != grad.stride() for p, grad in pairs):
+                raise RuntimeError(message)
+            super().step()
+
+    result = harness.check_optimizer(Picky, reference="sgd", steps=2)
+    assert (result.status, any("refuses the scenario layouts" in note for note in result.notes)) == (
+        status,
+        status == "passed",
+    )

@@ -6,11 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from safetensors import safe_open
-from support import ROOT, cli, interrupted, made_once, statuses, stored, write
-from typer.testing import CliRunner
+from support import ROOT, cli, interrupted, invoke, made_once, statuses, stored, write
 
 from harness import recording
-from harness.cli import app
 from harness.options import Options
 from harness.runner import Runner
 from harness.spec.load import load
@@ -106,7 +104,7 @@ def test_what_the_recording_lacks_is_named(here):
         == 0
     )
     assert "(shard 2/2)" in cli(here, "verify", "part", "-n", "0").stdout
-    assert "shard 1/2 is missing" in CliRunner().invoke(app, ["report"]).output
+    assert "shard 1/2 is missing" in invoke("report").output
 
 
 def test_a_subject_that_cannot_be_imported_here_is_still_judged(here):
@@ -119,7 +117,7 @@ def test_outputs_are_safetensors_and_nothing_else_is_left(original):
     manifest = json.loads((original / "rec/recording.json").read_text())
     tapes = [check["tape"] for check in manifest["checks"] if check["tape"]]
     assert sorted(path.name for path in (original / "rec").iterdir()) == sorted(
-        [*tapes, "recording.json", "report.md", "results.json"]
+        [*tapes, "recording.json", "report.html", "report.md", "results.json"]
     )
     assert (manifest["format"], len(tapes)) == (1, 6)
     assert safe_open(original / "rec" / tapes[0], "pt").keys()
@@ -154,7 +152,7 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_damaged_or_stale_recording_is_refused_by_name(here, message):
     DAMAGE[message](here)
-    done = CliRunner().invoke(app, ["verify", "rec"], catch_exceptions=False)
+    done = invoke("verify", "rec")
     assert (done.exit_code, message in done.output) == (2, True), done.output
     assert not (here / "reports").exists()
 

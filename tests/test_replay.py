@@ -7,11 +7,9 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, cli, command, run_one, write
-from typer.testing import CliRunner
+from support import ROOT, cli, command, invoke, run_one, write
 
 import harness
-from harness.cli import app
 
 KERNELS = """
     import ctypes, os
@@ -118,7 +116,7 @@ def project(tmp_path_factory):
 
 
 def replay(*args):
-    return CliRunner().invoke(app, ["replay", *map(str, args), "--no-isolate"], catch_exceptions=False)
+    return invoke("replay", *map(str, args), "--no-isolate")
 
 
 def run_script(path):

@@ -1,22 +1,21 @@
-"""`results.json` and `report.md`."""
+"""`results.json`, and its views as text, Markdown and CSV."""
 
+import csv
+import io
+import json
 import math
 import os
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from markdown_it import MarkdownIt
-from support import output, randn, run_one, stored
+from support import HOSTILE, ROOT, invoke, output, result, run_one, stored
 
 import harness
-from harness.reports import files, markdown, tables, terminal
-from harness.results import Failure, Result, Run
-
-HOSTILE = "a|b <script>alert(1)</script> [x](http://e.test) ![i](x) `c` *d* _e_ \\ &amp;\n# f\n```\n\x1b[31m"
-
-
-def result(id="c[fp32-cpu]", **fields):
-    return Result(**{"id": id, "case": "c", "dtype": "fp32", "device": "cpu", "status": "passed", **fields})
+from harness.reports import files, markdown, sheet, terminal
+from harness.results import Failure, Run
 
 
 def test_the_file_is_strict_json_with_the_fields_of_the_contract(tmp_path):
@@ -72,18 +71,6 @@ def test_users_text_stays_text():
     assert "\x1b" not in terminal.render(Run(results=results))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_the_printed_tolerance_is_enough_and_not_much_more(dtype):
-    a, b = randn(16, 130, dtype=dtype), randn(130, 16, dtype=dtype, seed=1)
-    checked = harness.check(torch.mm, a, b, backward=False)
-    ((*_, rtol, atol, default_rtol, default_atol, _),) = tables.tolerance_rows([checked])
-    got, want = (a @ b).double(), a.double() @ b.double()
-    torch.testing.assert_close(got, want, rtol=float(rtol), atol=float(atol))
-    assert not torch.allclose(got, want, rtol=float(rtol) / 2, atol=float(atol) / 2)
-    assert output(checked, "out").max_abs == pytest.approx((got - want).abs().max().item())
-    assert (float(default_rtol), float(default_atol)) == torch.testing._comparison.default_tolerances(dtype)
-
-
 def test_a_failed_write_leaves_the_old_report_whole(tmp_path, monkeypatch):
     files.write_reports(Run(results=[result()]), tmp_path)
     before = {path.name: path.read_text() for path in tmp_path.iterdir()}
@@ -97,7 +84,72 @@ def test_a_failed_write_leaves_the_old_report_whole(tmp_path, monkeypatch):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == before
 
 
-def test_an_output_that_cancels_needs_atol_and_not_a_huge_rtol():
-    cancelled = output(harness.check(lambda v: v * (3 / v.abs()), randn(130)), "grad.v")
-    assert cancelled.rtol == 0
-    assert 0 < cancelled.atol < 1e-3
+def test_markdown_fits_a_github_job_summary_and_says_what_it_left_out():
+    checked = run_one("bf16", op=F.linear, inputs={"x": [3, "K"], "w": [4, "K"], "b": [4]})
+    many = [checked.model_copy(update={"id": f"c{n}[bf16-cpu]", "case": f"c{n}"}) for n in range(5000)]
+    report = markdown.render(Run(results=[*many, result("bad[fp32-cpu]", status="failed", reason="wrong")]))
+    assert 2**19 < len(report.encode()) < 2**20
+    assert all(part in report for part in ("FAILED bad[fp32-cpu]: wrong", "more are left out", "| c4999 |"))
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "\r=1", "\n=1"])
+def test_csv_holds_no_formula(text):
+    (row,) = csv.DictReader(io.StringIO(sheet.render(Run(results=[result(case=text, reason=f'{text},"\nx')]))))
+    assert row["case"][0] == row["reason"][0] == "'"
+    assert row["reason"].endswith(',"\nx')
+
+
+def test_the_plots_summaries_count_every_element_and_show_where_it_fails():
+    def stalls(x):
+        return x.sum() * (0.9 if len(x) > 100 else 1)
+
+    checked = run_one("bf16", op=stalls, reference=torch.sum, inputs={"x": ["N"]}, layouts="contiguous")
+    out = output(checked, "out")
+    assert (sum(out.ulps), out.ulps[0]) == (4, 2)
+    assert [(length, error > allowed) for length, error, allowed in out.by_length["N"]] == [(7, False), (130, True)]
+    assert list(out.by_values) == ["normal", "positive"]
+    assert out.error == pytest.approx(0.1, abs=0.01)
+
+
+FORMAT_1 = ROOT / "tests/stored/results_1.json"
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "csv", "html", "python"])
+def test_a_format_1_file_opens_in_every_view(form):
+    done = invoke("report", FORMAT_1, "--format", form)
+    assert (done.exit_code, "weight_norm" in done.stdout) == (0, True)
+
+
+def test_a_format_1_file_opens_whole():
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    assert holds(json.loads(files.results_text(files.read_results(FORMAT_1))), json.loads(FORMAT_1.read_text()))
+
+
+def test_one_view_goes_to_a_file_and_a_keyword_gives_figures(tmp_path):
+    files.write_reports(Run(results=[run_one("bf16", op=torch.exp, inputs={"x": ["N"]}), result()]), tmp_path)
+    assert invoke("report", tmp_path, "--out", tmp_path / "new/x.csv").exit_code == 0
+    rows = list(csv.DictReader((tmp_path / "new/x.csv").open()))
+    assert [(row["case"], row["output"]) for row in rows] == [("case", "out"), ("case", "grad.x"), ("c", "")]
+    assert re.search(r"case\[bf16-cpu\] +out +exact +0 +100% +0.5 ulp", invoke("report", tmp_path, "-k", "bf16").stdout)
+    for args, message in [(("-k", "nothing"), "no check of this run"), (("--format", "htm"), "did you mean 'html'")]:
+        done = invoke("report", tmp_path, *args)
+        assert (done.exit_code, message in done.output) == (2, True)
+
+
+@pytest.mark.parametrize("command", [["report"], ["diff", FORMAT_1], ["run", "--baseline"]], ids=lambda words: words[0])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[: len(text) // 2], "truncated"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (lambda text: text.replace('"grade": "low"', '"grade": "lower"'), "grade"),
+    ],
+)
+def test_a_file_that_cannot_be_read_gets_a_clear_error(tmp_path, command, damage, message):
+    (tmp_path / "bad.json").write_text(damage(FORMAT_1.read_text()))
+    done = invoke(*command, tmp_path / "bad.json")
+    assert (done.exit_code, "bad.json" in done.output, message in done.output) == (2, True, True)

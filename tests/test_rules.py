@@ -17,7 +17,10 @@ def trajectory(rule, param, grads, counts_steps=True, **hyper):
 
 
 def test_the_rules_that_a_case_can_name():
-    assert set(built_in_rules()) == {"sgd", "adam", "adamw", "lars", "lamb", "lion", "rmsprop", "adagrad", "nadam"}
+    assert set(built_in_rules()) == {
+        *("sgd", "asgd", "rprop", "lars", "lamb", "lion", "muon"),
+        *("adam", "adamw", "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta", "adafactor"),
+    }
 
 
 ADAMS = {

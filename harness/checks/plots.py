@@ -1,13 +1,25 @@
 """The summaries from which reports draw one output's plots and tolerances, gathered over a check's samples."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..inputs.sample import Where
 from ..oracle.judge import Verdict
 from ..results import Pair
 
-Point = tuple[float, float]  # an error, and what was allowed there
+
+class _Point(NamedTuple):
+    """Of two, the greater is plotted: one that fails, else one of the wider bound, else the one nearer its bound."""
+
+    fails: bool
+    is_low: bool
+    share: float
+    error: float
+    allowed: float
+
+    @property
+    def figures(self) -> tuple[float, float]:
+        return short(self.error), short(self.allowed)
 
 
 def short(value: float) -> float:
@@ -15,15 +27,11 @@ def short(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _share(point: Point) -> float:
-    return point[0] / point[1] if point[1] else 0.0
-
-
 class Plots:
     def __init__(self) -> None:
         self._ulps: list[int] = []
-        self._by_length: dict[str, dict[int, Point]] = {}
-        self._by_values: dict[str, Point] = {}
+        self._by_length: dict[str, dict[int, _Point]] = {}
+        self._by_values: dict[str, _Point] = {}
         # By whether the samples are ordinary. The others count only where none is, since a length of 1 or 2 makes a
         # norm's gradient cancel, and would set the tolerance for all lengths.
         self._typical: dict[bool, list[float]] = {}
@@ -32,24 +40,26 @@ class Plots:
         if (found := verdict.profile) is None:
             return
         self._ulps = [sum(counts) for counts in zip(found.ulps, self._ulps or [0] * len(found.ulps), strict=True)]
+        error, allowed = found.nearest
+        point = _Point(error > allowed, verdict.level == "low", error / allowed if allowed else 0.0, error, allowed)
         if (suite := where.coordinates.get("values")) is not None:
-            self._by_values[suite] = max(found.nearest, self._by_values.get(suite, found.nearest), key=_share)
+            self._by_values[suite] = max(point, self._by_values.get(suite, point))
         if not where.typical:
             return
         for name in where.free:
             points, length = self._by_length.setdefault(name, {}), where.coordinates["sizes"][name]
             if where.focus in (name, None):
-                points[length] = max(found.nearest, points.get(length, found.nearest), key=_share)
+                points[length] = max(point, points.get(length, point))
         figures = [verdict.distances.rtol, verdict.distances.atol, found.rtol, found.atol, found.error, verdict.ratio]
         self._typical[where.ordinary] = list(map(max, figures, self._typical.get(where.ordinary, figures)))
 
     def fields(self) -> dict[str, Any]:
         """Of an `OutputSummary`. An output that is exact by nature has nothing to plot."""
         found: dict[str, Any] = {"ulps": self._ulps}
-        if any(any(point) for point in self._by_values.values()):
-            found["by_values"] = {suite: tuple(map(short, point)) for suite, point in self._by_values.items()}
+        if any(point.allowed for point in self._by_values.values()):
+            found["by_values"] = {suite: point.figures for suite, point in self._by_values.items()}
             found["by_length"] = {
-                name: [(length, *map(short, points[length])) for length in sorted(points)]
+                name: [(length, *points[length].figures) for length in sorted(points)]
                 for name, points in self._by_length.items()
             }
         if figures := self._typical.get(True) or self._typical.get(False):

@@ -8,7 +8,8 @@ from ..inputs.sample import Where
 from ..oracle.judge import Verdict
 from ..oracle.measures import MEAN_SHARE_LIMIT, Shares
 
-_LEAST_SAMPLES, _LEAST_LEANING, _LEAST_POOLED, _LONG = 3, 16, 24, 64
+_LEAST_SAMPLES = {"lean": 1, "scatter": 3}
+_LEAST_LEANING, _LEAST_POOLED, _LONG = 16, 24, 64
 _DETAILS = {
     "lean": "{name} is on average {mean:.2f} of its bound too {way} in magnitude, on {values} values (the limit is "
     "{limit}): a constant, or an approximation, has too few digits for fp32",
@@ -36,10 +37,10 @@ class Pools:
 
     def add(self, verdict: Verdict, where: Where) -> None:
         shares, suite = verdict.shares, where.coordinates.get("values")
-        # Equal values err alike, so their mean is no smaller than their worst.
-        if shares is None or suite == "constant" or where.coordinates.get("layout") == "expanded":
+        # Equal values err alike, so their mean is no smaller than their worst. A user's own may be equal.
+        if shares is None or suite in ("constant", "given", None) or where.coordinates.get("layout") == "expanded":
             return
-        if verdict.level == "fp32" and shares.elements >= _LEAST_LEANING:
+        if verdict.level == "fp32" and shares.signed is not None and shares.elements >= _LEAST_LEANING:
             self._pools.setdefault(("lean", suite), []).append((shares.signed, where, shares))
         length = where.coordinates["sizes"][where.focus] if where.focus else 0
         # A long sum has few results, and each may stay inside by luck.
@@ -51,7 +52,9 @@ class Pools:
         """The pool whose mean is furthest over the limit."""
         found = []
         for (own, _), pool in self._pools.items():
-            is_enough = len(pool) >= _LEAST_SAMPLES and sum(shares.elements for *_, shares in pool) >= _LEAST_POOLED
+            is_enough = (
+                len(pool) >= _LEAST_SAMPLES[way] and sum(shares.elements for *_, shares in pool) >= _LEAST_POOLED
+            )
             if own == way and is_enough and abs(mean := statistics.fmean(m for m, *_ in pool)) > MEAN_SHARE_LIMIT:
                 found.append(Excess(way, mean, dict(max(pool, key=lambda entry: entry[0] * mean)[1].coordinates)))
         return max(found, key=lambda excess: abs(excess.mean), default=None)

@@ -73,6 +73,11 @@ class Expectation:
         """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
         return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._inputs.values())
 
+    @property
+    def input_elements(self) -> int:
+        """Of the largest input."""
+        return max((tensor.numel() for tensor in self._inputs.values()), default=0)
+
     def bound(self, name: str, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         if level not in self._bounds:

@@ -127,7 +127,9 @@ class _Trial:
         if worst > 1:
             result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
         elif graded and tolerance.derived and self.other is None and self.fmt is not None:
-            result.shares = measures.shares(self.y, self.r, ratio, verified & (allowed > 0))
+            result.shares = measures.shares(
+                self.y, self.r, ratio, verified & (allowed > 0), self.expected.input_elements
+            )
         with_bias = with_bias and not self.expected.findings.has_fixed_weights
         if with_bias and self.other is None and self.fmt is not None and self.fmt.bits <= 16:
             bound = self.expected.bound(self.name, "fp32")

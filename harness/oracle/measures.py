@@ -12,6 +12,8 @@ from .verdict import rms
 BIAS_LIMIT, _GRADIENT_LIMIT = 0.25, 0.35
 # Of the bound, on average over many elements. docs/error-model.md has what correct kernels reach.
 MEAN_SHARE_LIMIT = 0.12
+# In an fp32 sum of more terms than this, nearly equal ones all round the same way.
+_MAY_DRIFT = 2**13
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3
@@ -60,15 +62,16 @@ class Shares:
 
     elements: int
     unsigned: float
-    signed: float  # away from zero
+    signed: float | None  # away from zero
 
 
-def shares(y: Array, r: Array, ratio: Array, usable: Mask) -> Shares | None:
+def shares(y: Array, r: Array, ratio: Array, usable: Mask, input_elements: int) -> Shares | None:
     if not (count := int(usable.sum())):
         return None
     if count < usable.size:
         y, r, ratio = y[usable], r[usable], ratio[usable]
-    return Shares(count, float(ratio.sum()) / count, float(np.copysign(ratio, (y - r) * r).sum()) / count)
+    signed = float(np.copysign(ratio, (y - r) * r).sum()) / count if input_elements <= _MAY_DRIFT else None
+    return Shares(count, float(ratio.sum()) / count, signed)
 
 
 @dataclass(frozen=True)

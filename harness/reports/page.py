@@ -9,6 +9,7 @@ import gzip
 import hashlib
 import json
 import math
+import shlex
 from collections import Counter
 from importlib import resources
 from typing import Any
@@ -41,14 +42,17 @@ def _details(result: Result) -> dict[str, Any]:
     is_plain = result.status == "passed" and not result.notes
     return {
         **_shortened(result.model_dump(include=_DETAILS)),
-        "message": "" if is_plain else printable(str(result.model_copy(update={"replay": ""}))),
+        "message": "" if is_plain else printable(str(result.model_copy(update={"replay": "", "saved": ""}))),
+        "saved": result.saved and shlex.join(["harness", "replay", result.saved]),
+        "figures": [tables.output_row(output) for output in result.outputs],
         "typical": result.typical,
         "tolerances": [row[3:-2] for row in tolerances.rows([result])],
     }
 
 
 def _packed(run: Run) -> str:
-    data = {"edges": ULP_EDGES, "results": [_details(r) for r in run.results if not tables.lacks_device(r)]}
+    results = [_details(result) for result in run.results if not tables.lacks_device(result)]
+    data = {"edges": ULP_EDGES, "columns": tables.OUTPUT_COLUMNS, "results": results}
     return base64.b64encode(gzip.compress(json.dumps(plain(data), separators=(",", ":")).encode(), mtime=0)).decode()
 
 

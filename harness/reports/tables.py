@@ -1,11 +1,13 @@
 """The rows that the views show, as plain text."""
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..results import GRADES, STATUSES, Environment, OutputSummary, Result, Run
-from ..spec.vocabulary import DTYPES
+from ..results import GRADES, STATUSES, ULP_EDGES, Environment, OutputSummary, Result, Run
+from ..spec.vocabulary import DEFAULT_DTYPES
 
 Row = list[str]
 
@@ -97,16 +99,18 @@ def check_row(result: Result) -> Row:
     ]
 
 
-OUTPUT_COLUMNS = ["check", "output", "grade", "ratio", "correctly rounded", "scaled error", "max ulps", "max abs"]
+OUTPUT_COLUMNS = ["output", "grade", "error / bound", "correctly rounded", "99% within", "scaled error", "unverified"]
 
 
-def output_rows(results: Iterable[Result]) -> list[Row]:
-    return [
-        [result.id, o.name, o.grade, number(o.ratio), share, *map(number, (o.error, o.max_ulp, o.max_abs))]
-        for result in results
-        for o in result.outputs
-        for share in [f"{o.ulps[0] / sum(o.ulps):.2%}" if sum(o.ulps) else ""]
-    ]
+def output_row(output: OutputSummary) -> Row:
+    """The largest error in ulps is left out: it is that of a value that cancels, and says nothing of the rest."""
+    rounded = within = ""
+    if total := sum(output.ulps):
+        rounded = f"{math.floor(10**4 * output.ulps[0] / total) / 100:g}%"
+        edges = zip(ULP_EDGES, itertools.accumulate(output.ulps), strict=False)
+        within = next((f"{edge:g} ulp" for edge, count in edges if count >= 0.99 * total), f"over {ULP_EDGES[-1]} ulp")
+    figures = number(output.ratio), rounded, within, number(output.error), f"{output.unverified:.1%}"
+    return [output.name, output.grade, *figures]
 
 
 SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
@@ -169,7 +173,9 @@ def grids(results: Iterable[Result]) -> list[Grid]:
     found = []
     for device, rows in devices.items():
         present = dict.fromkeys(dtype for cells in rows.values() for dtype in cells)
-        found.append(Grid(device, [dtype for dtype in {**DTYPES, **present} if dtype in present], rows))
+        found.append(
+            Grid(device, [dtype for dtype in dict.fromkeys([*DEFAULT_DTYPES, *present]) if dtype in present], rows)
+        )
     return found
 
 

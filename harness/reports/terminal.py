@@ -51,7 +51,8 @@ def render(run: Run, *, figures: bool = False) -> str:
     """With `figures`, each output's errors too."""
     shown = [result for result in run.results if not tables.lacks_device(result)]
     grids = "\n\n".join(map(_grid, tables.grids(shown)))
-    outputs = table(tables.OUTPUT_COLUMNS, tables.output_rows(shown)) if figures else ""
+    rows = [[result.id, *tables.output_row(output)] for result in shown if figures for output in result.outputs]
+    outputs = table(["check", *tables.OUTPUT_COLUMNS], rows)
     messages = [str(result) for result in shown if result.status in ("failed", "error")]
     total = tables.counts(run.results) + (f" ({extent})" if (extent := tables.extent(run)) else "")
     parts = [grids and f"{grids}\n({tables.CELL_LEGEND})", outputs, *messages, "\n".join(remarks(run)), total]

@@ -18,20 +18,22 @@ function arrange() {
   let shown = 0;
   for (const {node, heads, rows} of grids) {
     const isChosen = !device || node.dataset.device === device;
-    for (const head of heads) head.hidden = Boolean(dtype) && head.dataset.dtype !== dtype;
+    const used = new Set();
     for (const entry of rows) {
       const matching = entry.cells.filter(cell => {
-        cell.node.hidden = Boolean(dtype) && cell.dtype !== dtype;
-        if (!cell.link || cell.node.hidden) return false;
+        if (!cell.link || (dtype && cell.dtype !== dtype)) return false;
         const text = `${entry.name} ${decodeURIComponent(cell.link.hash).toLowerCase()}`;
         const matches = (!status || cell.link.dataset.status === status) && words.every(word => text.includes(word));
         cell.link.classList.toggle("dim", !matches);
+        if (matches) used.add(cell.dtype);
         return matches;
       });
       entry.row.hidden = !matching.length;
       entry.rank = Math.max(0, ...matching.filter(cell => !orderedBy || cell.dtype === orderedBy).map(cell => +cell.link.dataset.rank));
       shown += isChosen ? matching.length : 0;
     }
+    for (const head of heads) head.hidden = !used.has(head.dataset.dtype);
+    for (const cell of rows.flatMap(entry => entry.cells)) cell.node.hidden = !used.has(cell.dtype);
     const compare = {worst: (a, b) => b.rank - a.rank, name: (a, b) => a.name.localeCompare(b.name)}[order];
     const sorted = [...rows].sort((a, b) => compare?.(a, b) || a.position - b.position).map(entry => entry.row);
     const body = node.querySelector("tbody");
@@ -90,7 +92,7 @@ function plots(result, output, edges) {
   ];
 }
 
-function outputsView(result, edges) {
+function outputsView(result, edges, columns) {
   const outputs = result.outputs ?? [], area = html("div", {class: "plots"});
   if (!outputs.length) return [];
   const tabs = outputs.map(output => html("button", {type: "button"}, output.name));
@@ -102,11 +104,7 @@ function outputsView(result, edges) {
   tabs.forEach((tab, at) => tab.addEventListener("click", () => choose(at)));
   const ratios = outputs.map(output => real(output.ratio) || 0);
   choose(ratios.indexOf(Math.max(...ratios)));
-  const rows = outputs.map(o => [o.name, o.grade, o.ratio, o.error, o.max_ulp, o.bias_ulp, `${(100 * o.unverified).toFixed(1)}%`]);
-  return [
-    figures(["output", "grade", "error / bound", "scaled error", "max ulps", "bias, ulps", "unverified"], rows),
-    html("div", {class: "tabs"}, tabs), area,
-  ];
+  return [figures(columns, result.figures), html("div", {class: "tabs"}, tabs), area];
 }
 
 function driftPlot(drift) {
@@ -122,7 +120,7 @@ function tolerancesView({tolerances, typical}) {
 }
 
 async function openNamed() {
-  const dialog = byId("check"), {results, edges} = await unpacked;
+  const dialog = byId("check"), {results, edges, columns} = await unpacked;
   const id = new URLSearchParams(`id=${location.hash.slice(1).replaceAll("+", "%2B")}`).get("id");
   const result = results.find(candidate => candidate.id === id);
   if (!result) return dialog.close();
@@ -133,9 +131,10 @@ async function openNamed() {
     html("header", {}, html("h2", {id: "check-title"}, result.id), close),
     html("p", {class: "counts"}, html("span", {class: result.status}, result.status), ` ${result.samples} samples`),
     result.message && html("pre", {}, result.message),
-    outputsView(result, edges),
+    outputsView(result, edges, columns),
     tolerancesView(result),
     result.replay && [html("h3", {}, "Run it again"), html("pre", {id: "replay"}, result.replay)],
+    result.saved && [html("p", {class: "quiet"}, "Or only the failing inputs, from this report's folder:"), html("pre", {}, result.saved)],
   ]);
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
