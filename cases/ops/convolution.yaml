@@ -6,9 +6,18 @@ conv1d:
   args: {padding: 1, stride: 2}
   intermediates: low
   known:
+    # Whether torch takes oneDNN or its own kernel depends on the processor, and each has a fault.
+    - &windows
+      device: cpu
+      dtype: [fp16, bf16]
+      output: grad.x
+      kind: [accuracy, nonfinite]
+      intermittent: true
+      reason: without oneDNN, overlapping windows are added in 16 bits (see docs/findings.md)
     - device: cpu
       dtype: [fp16, bf16]
       output: grad.w
+      intermittent: true
       where: L == 1
       kind: [accuracy, nonfinite]
       reason: with AVX-512, the gradient of a tap that meets only padding is left unwritten (see docs/findings.md)
@@ -20,32 +29,27 @@ conv2d:
   args: {padding: 1}
   sweep: {C: {max: 130}, H: {max: 130}}
   intermediates: low
+  known: [*windows]
 
 conv2d_depthwise:
   op: F.conv2d
   inputs: {x: [2, 4, H, 3], w: [4, 1, 3, 3]}
   args: {padding: 1, groups: 4}
-  known:
-    - &accumulator
-      dtype: [fp16, bf16]
-      output: grad.x
-      kind: [accuracy, nonfinite]
-      device: cpu
-      reason: overlapping windows are added in 16 bits (see docs/findings.md)
+  known: [*windows]
 
 conv3d:
   op: F.conv3d
   inputs: {x: [1, 2, D, 3, 3], w: [3, 2, 3, 3, 3]}
   args: {padding: 1}
   sweep: &short {D: {max: 130}}
-  known: [*accumulator]
+  known: [*windows]
 
 conv_transpose2d:
   op: F.conv_transpose2d
   inputs: {x: [2, 3, D, 3], w: [3, 4, 3, 3]}
   args: {stride: 2}
   sweep: *short
-  known: [{<<: *accumulator, output: out}]
+  known: [{<<: *windows, output: out}]
 
 max_pool1d: {op: F.max_pool1d, inputs: &signal {x: [2, 3, L]}, args: &window {kernel_size: 3, stride: 2, padding: 1}}
 max_pool2d: {op: F.max_pool2d, inputs: &image {x: [1, 3, H, 4]}, args: *window}

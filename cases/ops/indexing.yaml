@@ -28,6 +28,7 @@ embedding_bag_by_frequency:
   known:
     - output: grad
       kind: accuracy
+      torch: <2.14
       reason: the backward divides by the count of another index (see docs/findings.md)
 
 index: {op: torch.Tensor.__getitem__, inputs: {x: [5, 3], index: *rows}, known: [*accumulator]}

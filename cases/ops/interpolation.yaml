@@ -25,6 +25,7 @@ interpolate_bicubic:
       output: grad
       kind: accuracy
       max_ratio: 8
+      intermittent: true
       reason: overlapping windows are added in 16 bits (see docs/findings.md)
 
 interpolate_antialiased:

@@ -30,7 +30,7 @@ class KnownFailures:
 
     def ran(self, sample: Mapping[str, Any], output: str) -> None:
         for index, entry in self.entries.items():
-            if entry.kind == ("resume",) and sample.get("scenario") != "resume":
+            if entry.intermittent or (entry.kind == ("resume",) and sample.get("scenario") != "resume"):
                 continue
             if index not in self._matched and _covers_sample(entry, sample, output, self._dtype):
                 self._matched[index] = False

@@ -212,10 +212,11 @@ class Example(Model):
 
 
 class Known(Model):
-    """An accepted failure. Every key but `reason` and `link` narrows it."""
+    """An accepted failure. Every key but `reason`, `link` and `intermittent` narrows it."""
 
     reason: Annotated[fields.Text, Field(min_length=1)]
     link: fields.Text | None = None
+    intermittent: bool = False
     dtype: Some[fields.FloatDtype] | None = None
     device: Some[fields.Device] | None = None
     variant: Some[fields.Text] | None = None

@@ -37,7 +37,7 @@ def linear_interpolation(call: Call) -> Errors:
     return [error + _coordinate_error(call) * gain * _peak(call, source)]
 
 
-@rule("upsample_bicubic2d_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward")
+@rule("upsample_bicubic2d upsample_bicubic2d_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward")
 def cubic_interpolation(call: Call) -> Errors:
     """Some weights are negative, so the terms' sizes cannot be had from the op. The channel's largest stands in."""
     source, out, roundoff = call.args[0], call.out, call.roundoff
