@@ -229,6 +229,7 @@ def test_an_entry_is_stale_when_all_samples_in_its_scope_pass():
 
     assert statuses(False, variant="right") == [("passed", True), ("known", False)]
     assert statuses(True, variant="right") == [("failed", True), ("known", False)]
+    assert statuses(True, variant="right", intermittent=True) == [("passed", False), ("known", False)]
     assert statuses(True) == statuses(True, where="N > 1000") == [("passed", False), ("known", False)]
 
 
