@@ -51,6 +51,7 @@ sinh:
     - *overflow
     - dtype: [bf16, fp32]
       device: cpu
+      cpu_capability: [avx2, avx512]
       kind: nonfinite
       values: [large, wide]
       reason: the vector kernel overflows from 88.7 on, where exp does, and sinh is finite up to 89.4 (see docs/findings.md)
@@ -61,6 +62,7 @@ erf:
   known:
     - dtype: [fp16, bf16]
       device: cpu
+      cpu_capability: [avx2, avx512]
       output: out
       kind: accuracy
       reason: the 16-bit kernel has an absolute error of 1e-7, which swamps a small result (see docs/findings.md)

@@ -17,7 +17,7 @@ embedding_bag:
   args: {mode: mean}
   # A bag's gradient is one value thousands of times. Such runs drift in fp32, and then cancel each other.
   summation: textbook
-  known: [{<<: *accumulator, output: [out, grad]}]
+  known: [{<<: *accumulator, output: [out, grad], kind: [accuracy, nonfinite, bias]}]
 
 embedding_bag_by_frequency:
   op: F.embedding_bag

@@ -45,7 +45,14 @@ nll_loss:
       device: cpu
       reason: the rows are summed in 16 bits (see docs/findings.md)
 
-mse_loss: {op: F.mse_loss, reference: harness.references.losses:mse_loss, inputs: &pair {x: [N], target: [N]}, intermediates: low}
+mse_loss:
+  op: F.mse_loss
+  reference: harness.references.losses:mse_loss
+  inputs: &pair {x: [N], target: [N]}
+  intermediates: low
+  known:
+    - {<<: *overflow, values: large, intermittent: true, reason: the squares are held in fp16 (see docs/findings.md)}
+
 l1_loss: {op: F.l1_loss, inputs: *pair, intermediates: low}
 smooth_l1_loss: {op: F.smooth_l1_loss, inputs: *pair, intermediates: low}
 huber_loss: {op: F.huber_loss, inputs: *pair, intermediates: low}

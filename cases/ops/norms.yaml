@@ -74,6 +74,12 @@ normalize:
       values: zeros
       kind: nonfinite
       reason: its eps is zero in fp16, so a row of zeros gives NaN (see docs/findings.md)
+    - dtype: fp16
+      output: grad
+      values: [tiny, wide]
+      kind: nonfinite
+      intermittent: true
+      reason: a step of the backward formula overflows fp16, though the gradient does not (see docs/findings.md)
 
 cosine_similarity:
   op: F.cosine_similarity

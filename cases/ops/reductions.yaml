@@ -53,6 +53,6 @@ cumprod:
   args: *last
   sweep: *short
   intermediates: low
-  known: [{<<: *range, output: grad, torch: <2.14}]
+  known: [{<<: *range, output: grad, torch: <2.13}]
 
 logcumsumexp: {op: torch.logcumsumexp, inputs: *rows, args: *last, known: [{<<: *scan, output: out}]}

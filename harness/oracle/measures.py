@@ -81,6 +81,7 @@ class Bias:
     outward: float  # away from zero
     to_nearest: float  # towards the nearer neighbour
     roundings: float
+    size: float  # without the signs
 
 
 def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float) -> Bias | None:
@@ -96,7 +97,7 @@ def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float)
     r = r[usable]
     errors = np.clip((y[usable] - r) / ulps[usable], -2, 2)
     outward, to_nearest = (float((np.sign(way) * errors).mean()) for way in (r, fmt.round(r) - r))
-    return Bias(outward, to_nearest, min(count, fewest_roundings))
+    return Bias(outward, to_nearest, min(count, fewest_roundings), float(np.abs(errors).mean()))
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,9 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
     outward = math.fsum(sample.outward for sample in samples) / len(samples)
     way = "it rounds towards zero, as a truncating cast does" if outward < 0 else "it rounds away from zero"
     if gradient:
-        return [MeanBias(outward, max(_GRADIENT_LIMIT, _BIAS_SIGMAS * chance) if outward < 0 else math.inf, way)]
+        # Truncation makes all of the error. One that is only a part of a larger error has another cause.
+        limit = max(_GRADIENT_LIMIT, _BIAS_SIGMAS * chance, statistics.fmean(sample.size for sample in samples) / 2)
+        return [MeanBias(outward, limit if outward < 0 else math.inf, way)]
     found = [MeanBias(outward, limit, way)]
     if stochastic:
         to_nearest = math.fsum(sample.to_nearest for sample in samples) / len(samples)

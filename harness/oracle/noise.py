@@ -17,8 +17,8 @@ from .formats import Array, flat_array
 # Each seed runs with its noise and with the opposite, so that a value near a kink falls on both sides.
 _SEEDS = 8
 _SPREADS = 4.0
-# A function that adds noise to an op's output in place, given its bound.
-Noise = Callable[[Tensor, Tensor], None]
+# A function that adds noise to an op's output in place, given its bound and whether the op works row by row.
+Noise = Callable[[Tensor, Tensor, bool], None]
 
 
 def sampled_bounds(run: Callable[[Noise], Mapping[str, Tensor]], values: Mapping[str, Array]) -> dict[str, Array]:
@@ -48,10 +48,17 @@ def sampled_bounds(run: Callable[[Noise], Mapping[str, Tensor]], values: Mapping
 def _noise(seed: int, sign: int) -> Noise:
     generator = torch.Generator().manual_seed(seed)
 
-    def add(out: Tensor, bound: Tensor) -> None:
+    def uniform(*shape: int) -> Tensor:
+        return (2 * torch.rand(shape, generator=generator, dtype=torch.float64) - 1) * sign
+
+    def add(out: Tensor, bound: Tensor, by_rows: bool) -> None:
         parts = torch.view_as_real(out) if out.is_complex() else out
         reach = bound.unsqueeze(-1) if out.is_complex() else bound
-        shake = (2 * torch.rand(parts.shape, generator=generator, dtype=torch.float64) - 1) * sign
+        shake = uniform(*parts.shape)
+        if by_rows and parts.dim():
+            # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
+            shift, factor = uniform(2, *parts.shape[:-1], 1)
+            shake += (shift + factor * parts.detach().sign()) / 2
         # Through NumPy, so that autograd sees no write.
         array = parts.detach().numpy()
         array += (shake * reach.masked_fill(reach.isinf(), math.nan)).numpy()

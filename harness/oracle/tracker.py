@@ -25,6 +25,7 @@ _EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
+_BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 
 
@@ -171,7 +172,7 @@ class Tracker(private.OpMode):
             if not is_sampled or self._noise is None or not (out.is_floating_point() or out.is_complex()):
                 self.shadow.put(out, error)
             elif error is not None:
-                self._noise(out, error.nan_to_num(nan=math.inf, posinf=math.inf))
+                self._noise(out, error.nan_to_num(nan=math.inf, posinf=math.inf), bool(_BY_ROWS.search(op.name)))
             if is_hyper:
                 self.shadow.mark_hyper(out)
         if call.backward and rule not in EXACT and call.out.is_floating_point() and call.out.numel():
