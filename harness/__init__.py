@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from . import optim, strategies
     from .api import run
     from .checks.given import assert_accurate, check, check_optimizer
+    from .checks.scan import scan
     from .optim.identity import check_parameters
     from .oracle.marker import low
     from .results import Result
@@ -25,6 +26,7 @@ __all__ = [
     "low",
     "optim",
     "run",
+    "scan",
     "strategies",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "check_parameters": ".optim.identity",
     "low": ".oracle.marker",
     "run": ".api",
+    "scan": ".checks.scan",
 }
 
 

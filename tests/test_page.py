@@ -9,6 +9,7 @@ from support import HOSTILE, ROOT, made_once, result
 
 import harness
 from harness.reports import files, page
+from harness.reports.scan import write_scan
 from harness.results import Failure, Run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -158,3 +159,19 @@ def test_5000_checks_make_under_10_mb(folder):
         summary["by_values"] = dict.fromkeys("abcdefgh", (1.0, 1.0))
     results = [{**shaken(model), "id": f"case_{n}[bf16-cpu]", "case": f"case_{n}"} for n in range(5000)]
     assert len(page.render(Run.model_validate({"results": results})).encode()) < 10**7
+
+
+def test_a_scans_page(opened, tmp_path):
+    name = "<img src=x onerror=alert(1)>"
+    model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.GELU())
+    model.add_module(name, torch.nn.Softmax(-1))
+    scan = harness.scan(model, torch.linspace(-1, 1, 90).view(10, 9), dtype="fp32")
+    write_scan(scan, tmp_path)
+    tab = opened(tmp_path / "scan.html", 360)
+    assert tab.locator("[data-plot=depth]").last.locator("circle").count() == 3
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    tab.click("#layers button:text-is('impact')")
+    ranked = [layer.name for layer in sorted(scan.layers, key=lambda layer: -layer.impact)]
+    assert tab.locator("#layers td:first-child").all_text_contents() == ranked
+    tab.fill("#search", "softmax")
+    assert tab.locator("#layers td:first-child:visible").all_text_contents() == [name]

@@ -276,6 +276,30 @@ def mutate(
         raise typer.Exit(mutate_cases(paths or [], _options(locals()), keyword, workers))
 
 
+@app.command()
+def scan(
+    build: Annotated[str, Argument(help="A function that returns the model and its inputs, such as model.py:build.")],
+    dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="fp16, bf16 or fp32.")] = "bf16",
+    device: Annotated[str, Option("--device", metavar="DEVICE", help="Where the model runs.")] = "cpu",
+    metric: Annotated[str, Option(metavar="NAME", help="relative, kl, or file.py:function.")] = "relative",
+    loss: Annotated[str | None, Option(metavar="NAME", help="file.py:function. Measures gradients too.")] = None,
+    target: Annotated[float | None, Option(metavar="ERROR", help="Find modules to keep in fp32 for this.")] = None,
+    emit_cases: Annotated[Path | None, Option(metavar="DIR", help="Write the model's distinct ops as cases.")] = None,
+    emit_tensors: Annotated[bool, Option("--emit-tensors", help="Give those cases the real tensors.")] = False,
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for scan.html and scan.json.")] = Path("reports/scan"),
+) -> None:
+    """Show which layer of a model loses the precision, and whether that matters.
+
+    Exit codes: 2 for bad usage; 1 if a layer is outside its bound or not finite, or the model raised; 3 if no layer
+    could be judged; else 0.
+    """
+    with _exit_codes():
+        from .scan import scan as scan_model
+
+        keys = {"dtype": dtype, "device": device, "emit_cases": emit_cases, "emit_tensors": emit_tensors}
+        raise typer.Exit(scan_model(build, metric, loss, out, target=target, **keys))
+
+
 @app.command("list")
 def list_checks(
     paths: Paths = None,

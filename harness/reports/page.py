@@ -46,7 +46,7 @@ def _details(result: Result) -> dict[str, Any]:
         "saved": result.saved and shlex.join(["harness", "replay", result.saved]),
         "figures": [tables.output_row(output) for output in result.outputs],
         "typical": result.typical,
-        "tolerances": [row[3:-2] for row in tolerances.rows([result])],
+        "tolerances": [[*row[3:-2], row[-1]] for row in tolerances.rows([result])],
     }
 
 
@@ -70,23 +70,32 @@ def _cell(result: Result) -> dict[str, Any]:
     return {"shade": shade, "label": f"{_SIGNS[result.status]} {label}", "rank": round(rank, 4)}
 
 
-def render(run: Run) -> str:
+def filled(name: str, **values: Any) -> str:
+    """The template of that name, with its script."""
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["printable"] = lambda value: printable(str(value))
-    script, counts = _asset("plots.js") + _asset("page.js"), Counter(result.status for result in run.results)
-    return environment.from_string(_asset("page.html")).render(
+    script = _asset("plots.js") + _asset(f"{name}.js")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    shared = {"tables": tables, "style": _asset("page.css"), "script": script, "script_hash": script_hash}
+    return environment.get_template(f"{name}.html").render(**shared, **values)
+
+
+def render(run: Run) -> str:
+    counts = Counter(result.status for result in run.results)
+    return filled(
+        "page",
         run=run,
-        tables=tables,
         cell=_cell,
         signs=_SIGNS,
         counts={status: counts[status] for status in STATUSES if counts[status]},
         broken=[result for result in tables.failures_first(run.results) if result.status in ("failed", "error")],
         whole_messages=_WHOLE_MESSAGES,
         grids=tables.grids(run.results),
-        style=_asset("page.css"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=_packed(run),
     )

@@ -1,7 +1,6 @@
 
 // The grids: search, filters and order.
 
-const byId = id => document.getElementById(id);
 const grids = [...document.querySelectorAll(".grid")].map(node => {
   const heads = [...node.querySelectorAll("th[data-dtype]")];
   const rows = [...node.querySelectorAll("tbody tr")].map((row, position) => {
@@ -114,8 +113,9 @@ function driftPlot(drift) {
 }
 
 function tolerancesView({tolerances, typical}) {
-  const columns = ["output", "rtol needed", "atol needed", "rtol allowed", "atol allowed", "default rtol", "default atol"];
-  const note = `For assert_close against float64${typical ? `, on ${typical}` : ""}. Use the allowed pair.`;
+  const columns = ["output", "rtol needed", "atol needed", "rtol allowed", "atol allowed", "default rtol", "default atol",
+    "rtol to use", "atol to use", ""];
+  const note = `For assert_close against float64${typical ? `, on ${typical}` : ""}.`;
   return tolerances.length > 0 && [html("h3", {}, "Tolerances"), html("p", {class: "quiet"}, note), figures(columns, tolerances)];
 }
 

@@ -3,6 +3,8 @@
 
 const WIDTH = 300, HEIGHT = 170, LEFT = 40, RIGHT = 286, TOP = 12, BOTTOM = 148;
 
+const byId = id => document.getElementById(id);
+
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat(Infinity).filter(child => child || child === 0));
@@ -42,6 +44,8 @@ function logScale(values, from, to) {
 const rules = scale => scale.ticks.map(({text, at}) =>
   [svg("line", {class: "rule", x1: LEFT, x2: RIGHT, y1: at, y2: at}), label(LEFT - 4, at + 3, text, "end")]);
 
+const offScale = (error, x, y) => real(error) === Infinity && label(x, y, "∞");
+
 // An error over its bound differs in shape, as well as in colour.
 function dot(x, y, isOver, tip) {
   const title = svg("title", {}, tip);
@@ -78,7 +82,7 @@ function curve(kind, title, note, points) {
     const hasRoom = x(at) - labelled > 17;
     if (hasRoom) labelled = x(at);
     const tip = `${at}: ${figure(error)}` + (allowed === undefined ? "" : `, allowed ${figure(allowed)}`);
-    return [dot(x(at), y.at(error), real(error) > real(allowed), tip), hasRoom && label(x(at), BOTTOM + 14, String(at))];
+    return [dot(x(at), y.at(error), real(error) > real(allowed), tip), offScale(error, x(at), TOP + 14), hasRoom && label(x(at), BOTTOM + 14, String(at))];
   });
   return frame(kind, title, note, rules(y), points[0].length > 2 && line("bound", 2), line("trace", 1), marks);
 }
@@ -95,6 +99,7 @@ function rowPlot(kind, title, note, rows, margin) {
       label(margin - 7, y + 3, name, "end"),
       svg("line", {class: "trace", x1: margin, x2: x.at(error), y1: y, y2: y}),
       dot(x.at(error), y, real(error) > real(allowed), tip),
+      hasBound && offScale(error, RIGHT - 12, y - 2),
       hasBound ? svg("line", {class: "bound", x1: x.at(allowed), x2: x.at(allowed), y1: y - 6, y2: y + 6}) : label(margin + 4, y - 7, figure(error), "start"),
     ];
   });

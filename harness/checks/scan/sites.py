@@ -1,0 +1,131 @@
+"""Follows a forward through its layers: the leaf modules, and the functions that are called between them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from . import trees
+from .subject import Subject
+
+# These do no arithmetic. Their number differs from dtype to dtype, and a layer for each would bury the others.
+MOVES = re.compile(
+    r"""get|set|getitem|setitem|to|type|type_as|float|half|bfloat16|double|cpu|cuda|clone|copy|detach|contiguous|data
+    |(view|reshape|expand|broadcast)(_\w+)?|(un)?(flatten|squeeze)|t|transpose|permute|movedim|swap\w+|narrow|select
+    |split\w*|chunk|unbind|cat|concat\w*|\w?stack|repeat\w*|tile|roll|flip|pad|gather|index_select|where|masked_fill
+    |tri[lu]|fill|zero|\w+_like|new\w*|(as_)?tensor|size|dim|numel|len|stride|is_?\w+|item|tolist|numpy|bool|long|int
+    |eq|ne|[lg][te]|any|all|arg\w+|requires_grad|register_hook|repr|format|iter|hash|element_size""",
+    re.VERBOSE,
+)
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    """`add`, for `x + y`, `y + x`, `x += y` and `x.add_(y)` alike."""
+    name = getattr(function, "__name__", "function")
+    return re.sub(r"^__[ir](?=add|sub|mul|div|truediv|pow|matmul)", "", name).strip("_")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a layer."""
+
+    name: str
+    call: int
+    target: Any  # the module or the function
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.target, Module)
+
+
+class Visitor:
+    """While one of these methods runs, nothing is followed."""
+
+    def enter(self, site: Site, arguments: Arguments) -> Arguments:
+        return arguments
+
+    def leave(self, site: Site, output: Any) -> Any:
+        return output
+
+    def function(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        """Told of every function that does arithmetic, also inside a leaf."""
+
+
+def leaves(model: Module) -> dict[Module, str]:
+    return {m: name or type(m).__name__ for name, m in model.named_modules() if next(m.children(), None) is None}
+
+
+class _Walk(TorchFunctionMode):
+    def __init__(self, model: Module, visitor: Visitor) -> None:
+        super().__init__()
+        self._visitor, self._leaves = visitor, leaves(model)
+        self._names = {module: name for name, module in model.named_modules()}
+        self._taken = set(self._names.values())
+        self._calls: Counter[str] = Counter()
+        # The modules that are running: each with the functions that it has called, and its site if it is a layer.
+        self._stack: list[tuple[Module, Counter[str], Site | None]] = []
+        self._is_paused = False
+
+    def attach(self) -> None:
+        """Outside the user's own hooks, which are a part of their module."""
+        for module in self._names:
+            module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+            module.register_forward_hook(self._after)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def _site(self, name: str, target: Any) -> Site:
+        self._calls[name] += 1
+        return Site(name, self._calls[name], target)
+
+    def _in_a_leaf(self) -> bool:
+        return any(site is not None for *_, site in self._stack)
+
+    def _before(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        if self._is_paused:
+            return None
+        site = self._site(self._leaves[module], module) if module in self._leaves and not self._in_a_leaf() else None
+        self._stack.append((module, Counter(), site))
+        with self._paused():
+            return site and self._visitor.enter(site, (args, kwargs))
+
+    def _after(self, module: Module, args: tuple[Any, ...], output: Any) -> Any:
+        if self._is_paused or (site := self._stack.pop()[2]) is None:
+            return None
+        with self._paused():
+            return self._visitor.leave(site, output)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments: Arguments = (args, kwargs or {})
+        name = function_name(func)
+        if self._is_paused or not self._stack or MOVES.fullmatch(name) or not trees.floats(arguments):
+            return func(*args, **arguments[1])
+        self._visitor.function(func, arguments)
+        if self._in_a_leaf():
+            return func(*args, **arguments[1])
+        parent, counts, _ = self._stack[-1]
+        path = ".".join(filter(None, (self._names[parent], name)))
+        counts[name] += 1
+        site = self._site(f"{path}#{counts[name]}" if counts[name] > 1 or path in self._taken else path, func)
+        with self._paused():
+            args, kwargs = self._visitor.enter(site, arguments)
+            return self._visitor.leave(site, func(*args, **kwargs))
+
+
+def walk(subject: Subject, visitor: Visitor, *, grad: bool = False) -> Any:
+    """One forward, and its output."""
+    mode = _Walk(subject.model, visitor)
+    with mode:
+        return subject.run(mode.attach, grad=grad)
