@@ -78,6 +78,7 @@ class OutputSummary(Record):
     atol: float | None = None
     allowed: Pair | None = None  # what the bound admits, on the samples that `rtol` and `atol` are from
     error: float | None = None  # the largest scaled error of those samples
+    least_peak: float | None = None  # the least, over those samples, of the output's largest magnitude
     typical_fails: bool = False  # whether one of those samples is outside the bound
     ulps: list[int] = Field(default_factory=list)  # a histogram over `ULP_EDGES`
     by_length: dict[str, list[tuple[int, float, float]]] = Field(default_factory=dict)  # length, error, allowed

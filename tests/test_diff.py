@@ -39,6 +39,16 @@ def test_an_old_failure_does_not_hide_a_second():
     assert "grad.x is 3x its bound" in changes.as_text(found([old], [new]))
 
 
+def test_a_failure_that_spreads_to_more_samples():
+    old, new = (result(status="known", failures=[Failure(kind="accuracy", ratio=3, samples=n)]) for n in (2, 6))
+    assert (found([old], [new]).regressed, found([new], [old]).regressed) == (True, False)
+
+
+def test_a_scalar_that_cancels_at_another_seed_is_no_regression():
+    old, new = (result(samples=9, outputs=[{"name": "out", "ulps": [9], "error": error}]) for error in (0.006, 1))
+    assert (found([old], [new], seed=1).regressed, found([old], [new]).regressed) == (False, True)
+
+
 def sloppy(ulps):
     def op(x):
         return x.tanh() * (1 + ulps * 2.0**-23 * torch.arange(len(x)).cos().sign())

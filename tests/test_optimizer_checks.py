@@ -286,6 +286,15 @@ def test_a_trust_ratio_that_needs_weight_decay_is_found():
     assert scenarios(check(OnlyWithDecay, "lars", wraps=wraps)) == {"no_decay"}
 
 
+def test_an_optimizer_that_ignores_its_closure_is_told_so():
+    class Deaf(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step()
+
+    result = harness.check_optimizer(Deaf, reference="sgd", steps=2)
+    assert (("grad", "mutation") in faults(result), "step must call it" in str(result)) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("message", "status"), [("params, grads must have same dtype, device, and layout", "passed"), ("oops", "error")]
 )

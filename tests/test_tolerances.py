@@ -14,6 +14,7 @@ OPS = {
     "gelu": (F.gelu, {"x": ["D"]}),
     "linear": (F.linear, {"x": [7, "D"], "w": [5, "D"], "b": [5]}),
     "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), {"x": [7, "D"], "w": ["D"]}),
+    "layer_norm": (lambda x, w: F.layer_norm(x, w.shape, w), {"x": [3, "D"], "w": ["D"]}),
     "sum": (lambda x: x.sum(-1), {"x": [7, "D"]}),
 }
 
@@ -49,7 +50,10 @@ def test_the_pasted_pair_passes_on_fresh_seeds_and_refuses_a_wrong_answer(name, 
         wide = {key: tensor.double() for key, tensor in inputs.items()}
         got, want = (outputs_of(op, tensors, lambda _, upstream=upstream: upstream) for tensors in (inputs, wide))
         for key in got:
-            pair = pairs["case", dtype, "cpu", key]
+            if (pair := pairs.get(("case", dtype, "cpu", key))) is None:
+                assert (dtype, key[:4]) == ("bf16", "grad")
+                continue
+            assert not torch.allclose(torch.zeros_like(want[key]), want[key], **pair)
             torch.testing.assert_close(got[key].double(), want[key], **pair)
             torch.testing.assert_close(got[key], want[key].to(got[key].dtype), **pair)
         assert not torch.allclose(want["out"] * 1.03, want["out"], **pairs["case", dtype, "cpu", "out"])

@@ -29,7 +29,15 @@ conv2d:
   args: {padding: 1}
   sweep: {C: {max: 130}, H: {max: 130}}
   intermediates: low
-  known: [*windows]
+  known:
+    - *windows
+    - device: cuda
+      dtype: fp16
+      output: out
+      values: [large, offset]
+      kind: nonfinite
+      intermittent: true
+      reason: one of cuDNN's kernels gives zero for a result that overflows (see docs/findings.md)
 
 conv2d_depthwise:
   op: F.conv2d

@@ -147,7 +147,8 @@ class OptimizerRun:
         # The optimizer may also have put another tensor in the gradient's place.
         current = self.params[index].grad
         is_replaced = current is not placed.tensor and not placed.holds(current)
-        if (inside or is_replaced) and not may_change_grad:
+        # An optimizer that never calls its closure has no gradient to change. Its step is wrong instead.
+        if (inside or is_replaced) and not may_change_grad and not (self._scenario.closure and current is None):
             yield "mutation", "grad", ".grad was changed, and the case does not say mutates: [grad]"
         if outside:
             yield "overwrite", "grad", "memory outside the gradient's view was overwritten"

@@ -61,6 +61,11 @@ def _without_last(values: Tensor) -> Tensor:
     return values
 
 
+def _outputs_without_last(tensors: Mapping[str, Tensor]) -> Tensors:
+    others = {name: _without_last(t.clone()) for name, t in tensors.items() if t.numel() and not t.is_floating_point()}
+    return _each_float(_without_last)(tensors) | others
+
+
 def _scaled(tensors: Mapping[str, Tensor]) -> Tensors:
     """fp32 kernels may be some ulps off, so there it takes more."""
 
@@ -117,7 +122,7 @@ _ON_INPUTS: dict[str, Callable[[Sample], Tensors]] = {
 }
 _ON_OUTPUTS = {
     "zeros": _zeros,
-    "last element dropped": _each_float(_without_last),
+    "last element dropped": _outputs_without_last,
     "scaled by a few ulps": _scaled,
     "computed one dtype lower": _narrower,
 }

@@ -87,6 +87,9 @@ def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
     # Whole vectors pass, while shorter and longer sizes fail.
     passing = {size for size in every if size is not None and usual < size < max(bad)} - set(bad)
     is_remainder = passing and not any(size % 8 for size in passing) and all(size % 8 for size in bad)
+    # An error that grows with the length may touch the usual size now and then. A wrong remainder fails there as often.
+    shares = [bad.count(size) / every.count(size) for size in (usual, max(bad))]
+    is_remainder = is_remainder and shares[0] >= shares[1] / 4
     return f"where {name} is not a multiple of {math.gcd(*passing)}" if is_remainder else ""
 
 

@@ -1,5 +1,6 @@
 """The summaries from which reports draw one output's plots and tolerances, gathered over a check's samples."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,6 +52,7 @@ class Plots:
             if where.focus in (name, None):
                 points[length] = max(point, points.get(length, point))
         figures = [verdict.distances.rtol, verdict.distances.atol, found.rtol, found.atol, found.error, verdict.ratio]
+        figures.append(-found.peak or -math.inf)
         self._typical[where.ordinary] = list(map(max, figures, self._typical.get(where.ordinary, figures)))
 
     def fields(self) -> dict[str, Any]:
@@ -63,9 +65,9 @@ class Plots:
                 for name, points in self._by_length.items()
             }
         if figures := self._typical.get(True) or self._typical.get(False):
-            rtol, atol, allowed_rtol, allowed_atol, error, ratio = figures
+            rtol, atol, allowed_rtol, allowed_atol, error, ratio, peak = figures
             found |= {"rtol": rtol, "atol": atol, "allowed": Pair(rtol=allowed_rtol, atol=allowed_atol)}
-            found |= {"error": error, "typical_fails": ratio > 1}
+            found |= {"error": error, "typical_fails": ratio > 1, "least_peak": -peak if peak > -math.inf else None}
         return found
 
 

@@ -116,6 +116,9 @@ class Tally:
             self.on_failure()
         return entry is not None
 
+    def fails_only_in(self, scenario: str) -> bool:
+        return {place.get("scenario") for group in self._groups.values() for place in group.places} == {scenario}
+
     def lacks_kernel(self, error: StageError) -> bool:
         device = self.check.device if error.who == "subject" else "cpu"
         return error.who.startswith("subject") and is_missing_kernel(error.cause, self.check.dtype, device)

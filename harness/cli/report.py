@@ -17,7 +17,7 @@ from .selection import matching_results
 
 _SUFFIXES = {".txt": "text", ".md": "markdown", ".csv": "csv", ".html": "html", ".py": "python"}
 _VIEWS: dict[str, Callable[[Run], str]] = {
-    "text": lambda run: terminal.render(run) + "\n",
+    "text": lambda run: terminal.render(run, failures_first=True) + "\n",
     "markdown": markdown.render,
     "csv": sheet.render,
     "html": page.render,
@@ -44,7 +44,12 @@ def report(
     """`out` is the file for the one view if it has a view's suffix, and else a folder for all the reports."""
     file = absolute(out) if out is not None and out.suffix.lower() in _SUFFIXES and not out.is_dir() else None
     views = _TOLERANCE_VIEWS if only_tolerances else _VIEWS
-    form = chosen_format(form or (_SUFFIXES[file.suffix.lower()] if file else "text"), views)
+    form = chosen_format(form or (_SUFFIXES[file.suffix.lower()] if file else "text"), _VIEWS)
+    if form not in views:
+        raise CaseError([Problem("the table has no HTML form; each check there shows its own", ("--tolerances",))])
+    if out is not None and file is None and (keyword or only_tolerances or out.suffix == ".json"):
+        message = f"a folder gets all the reports of the whole run; for one view, name a file: {', '.join(_SUFFIXES)}"
+        raise CaseError([Problem(message, ("--out",))])
     parts = _read(given)
     run = shards.merged({display_path(path): part for path, part in parts.items()})
     shown = matching_results(run.results, keyword)
@@ -56,7 +61,7 @@ def report(
     if form == "text":
         view = view.model_copy(update={"results": [failures.located(result, folder) for result in shown]})
     is_close_look = form == "text" and keyword and not only_tolerances
-    text = terminal.render(view, figures=True) + "\n" if is_close_look else views[form](view)
+    text = terminal.render(view, figures=True, failures_first=True) + "\n" if is_close_look else views[form](view)
     if file is not None:
         _write_view(text, file)
     else:
@@ -87,7 +92,8 @@ def _write_view(text: str, file: Path) -> None:
         file.parent.mkdir(parents=True, exist_ok=True)
         replace_file(file, text)
     except OSError as error:
-        raise CaseError([Problem(f"cannot write {display_path(file)}: {error.strerror}", ("--out",))]) from None
+        cause = "its folder is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise CaseError([Problem(f"cannot write {display_path(file)}: {cause}", ("--out",))]) from None
     typer.echo(f"wrote {display_path(file)}")
 
 

@@ -20,6 +20,7 @@ class Profile:
     nearest: tuple[float, float] = (0.0, 0.0)  # the error that takes the most of what is allowed, and that allowance
     rtol: float = 0.0  # with `atol`, a pair that admits whatever the bound does
     atol: float = 0.0
+    peak: float = 0.0  # the largest magnitude of the reference
 
 
 def profile(y: Array, r: Array, fmt: Format, judged: Mask, bound: Array, *, with_pair: bool) -> Profile:
@@ -39,7 +40,7 @@ def profile(y: Array, r: Array, fmt: Format, judged: Mask, bound: Array, *, with
     at = int(np.argmax(error / allowed))
     nearest = float(error[at] / scale[at]), float(allowed[at] / scale[at])
     pair = _pair(size, bound, fmt, typical) if with_pair else (0.0, 0.0)
-    return Profile(counts, float((error / scale).max()), nearest, *pair)
+    return Profile(counts, float((error / scale).max()), nearest, *pair, float(size.max()))
 
 
 def _pair(size: Array, bound: Array, fmt: Format, typical: float) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """What differs between two runs."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,7 +19,9 @@ _SAME_INPUTS, _OTHER_INPUTS = 2.0, 8.0
 # Growth by less than this share of the bound, or by less than two ulps, is a reordered sum and no news.
 _LEAST_RATIO = 0.03
 _EPS = {"e4m3fn": 2.0**-3, "e5m2": 2.0**-2, "fp16": 2.0**-10, "bf16": 2.0**-7, "fp32": 2.0**-23, "fp64": 2.0**-52}
-_MORE_UNVERIFIED = 0.2
+_MORE_UNVERIFIED, _MORE_SAMPLES = 0.2, 1.25
+# A few elements may all cancel in one sample, and their scaled error is then huge by chance.
+_STEADY_ELEMENTS = 32
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,16 @@ def _is_red(result: Result) -> bool:
 
 def _of_faults(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[str, str]]:
     """One old failure must not hide a second. On other inputs, though, a known fault may show in other ways."""
-    before = {(failure.output, failure.kind) for failure in old.failures}
-    for failure in new.failures if old.status != "error" else ():
-        if (failure.output, failure.kind) not in before and (same_inputs or not failure.known):
+    before, after = Counter[tuple[str | None, str]](), Counter[tuple[str | None, str]]()
+    for counts, result in ((before, old), (after, new)):
+        for failure in result.failures:
+            counts[failure.output, failure.kind] += failure.samples
+    is_steady = same_inputs and new.samples == old.samples and all(o.nondeterminism is None for o in new.outputs)
+    for key, failure in {(f.output, f.kind): f for f in reversed(new.failures) if old.status != "error"}.items():
+        if key not in before and (same_inputs or not failure.known):
             yield NEW, f"it now also fails so: {headline(failure, new.samples)}"
+        elif is_steady and after[key] > max(_MORE_SAMPLES * before[key], before[key] + 1):
+            yield NEW, f"{failure.output or 'it'} fails in {after[key]} samples, and did in {before[key]}"
 
 
 def _of_outputs(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[str, str]]:
@@ -97,14 +106,14 @@ def _of_outputs(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[s
     for before in old.outputs:
         if (after := outputs.get(before.name)) is None:
             yield LOST, f"{before.name} is no longer checked"
-        elif growth := _growth(before, after, same_inputs):
+        elif growth := _growth(before, after, same_inputs, new.samples):
             if new.status == "passed" or old.status == new.status:
                 yield GREW, f"{before.name}: {growth}"
         elif after.unverified > before.unverified + _MORE_UNVERIFIED and after.grade == before.grade:
             yield LOST, f"{before.name}: {before.unverified:.0%} -> {after.unverified:.0%} unverified"
 
 
-def _growth(old: OutputSummary, new: OutputSummary, same_inputs: bool) -> str:
+def _growth(old: OutputSummary, new: OutputSummary, same_inputs: bool, samples: int) -> str:
     is_steady = same_inputs and old.nondeterminism is None and new.nondeterminism is None
     factor = _SAME_INPUTS if is_steady else _OTHER_INPUTS
     figures = []
@@ -117,7 +126,8 @@ def _growth(old: OutputSummary, new: OutputSummary, same_inputs: bool) -> str:
     if is_comparable and math.isfinite(old.ratio) and new.ratio > max(factor * old.ratio, old.ratio + least):
         figures.append(f"{old.ratio:.2g} -> {new.ratio:.2g} of its bound")
     # The ratio says nothing where the tolerance or the promise was widened too.
-    if old.error is not None and new.error is not None and (is_steady or new.grade != "outside"):
+    is_telling = is_steady or (new.grade != "outside" and sum(new.ulps) >= _STEADY_ELEMENTS * samples)
+    if old.error is not None and new.error is not None and is_telling:
         floor = factor * _EPS.get(new.dtype, 0.0)
         if new.error > factor * old.error and new.error > old.error + floor:
             figures.append(f"scaled error {old.error:.2g} -> {new.error:.2g}")

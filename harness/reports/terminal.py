@@ -47,13 +47,14 @@ def remarks(run: Run) -> list[str]:
     return [printable(line) for line in (*lines, *tables.left_out(run), tables.origin(run)) if line]
 
 
-def render(run: Run, *, figures: bool = False) -> str:
-    """With `figures`, each output's errors too."""
+def render(run: Run, *, figures: bool = False, failures_first: bool = False) -> str:
+    """With `figures`, each output's errors too. After a run the failures come last, where the terminal stops."""
     shown = [result for result in run.results if not tables.lacks_device(result)]
     grids = "\n\n".join(map(_grid, tables.grids(shown)))
     rows = [[result.id, *tables.output_row(output)] for result in shown if figures for output in result.outputs]
     outputs = table(["check", *tables.OUTPUT_COLUMNS], rows)
     messages = [str(result) for result in shown if result.status in ("failed", "error")]
     total = tables.counts(run.results) + (f" ({extent})" if (extent := tables.extent(run)) else "")
-    parts = [grids and f"{grids}\n({tables.CELL_LEGEND})", outputs, *messages, "\n".join(remarks(run)), total]
+    overview, trouble = [grids and f"{grids}\n({tables.CELL_LEGEND})", outputs], [*messages, "\n".join(remarks(run))]
+    parts = [*trouble, *overview, total] if failures_first else [*overview, *trouble, total]
     return printable("\n\n".join(filter(None, parts)))

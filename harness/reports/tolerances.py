@@ -18,13 +18,14 @@ ASSERT_CLOSE = {
 }
 COLUMNS = [
     *("op", "dtype", "device", "output", "rtol needed", "atol needed", "rtol allowed", "atol allowed"),
-    *("assert_close rtol", "assert_close atol", "inputs", "status"),
+    *("assert_close rtol", "assert_close atol", "rtol to use", "atol to use", "inputs", "remark"),
 ]
 LEGEND = (
-    "For assert_close against float64 on the same rounded inputs. The needed pair just covers this run's errors, and "
-    "includes the fault of a check that did not pass. The allowed pair covers any correct kernel of that grade, so use "
-    "that one. Both hold only for such inputs."
+    "For assert_close against float64 on the same rounded inputs, and only for such inputs. The needed pair just "
+    "covers this run's errors. The allowed pair covers any correct kernel of that grade. It is the one to use, unless zeros "
+    "would pass it."
 )
+_MARGIN = 4
 
 
 def rounded_up(value: float) -> float:
@@ -49,6 +50,31 @@ def _needed(output: OutputSummary) -> Pair:
     return Pair(rtol=output.rtol or 0.0, atol=output.atol or 0.0)
 
 
+def _admits_zeros(pair: Pair, output: OutputSummary) -> bool:
+    return output.least_peak is not None and pair.atol >= output.least_peak * (1 - pair.rtol)
+
+
+def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
+    """The pair to recommend, if there is one, and a remark on it."""
+    allowed, needed = output.allowed, _needed(output)
+    if allowed is None:
+        return None, "these results do not hold what the bound allows; run the check again"
+    if result.status == "error" or not all(map(math.isfinite, (allowed.rtol, allowed.atol, needed.rtol, needed.atol))):
+        return None, "it did not run, or is not finite, on such inputs"
+    if output.typical_fails:
+        return None, "it is outside its bound on such inputs"
+    if not output.conclusive or not any(output.ulps):
+        return None, "nothing could tell a wrong answer from a right one"
+    if not _admits_zeros(allowed, output):
+        return allowed, ""
+    # An error that hid under rtol this time may need atol the next.
+    atol = _MARGIN * max(needed.atol, needed.rtol * (output.least_peak or 0.0))
+    measured = Pair(rtol=min(allowed.rtol, _MARGIN * max(needed.rtol, ASSERT_CLOSE[output.dtype][0] / 2)), atol=atol)
+    if atol and not _admits_zeros(measured, output):
+        return measured, f"zeros would pass the allowed pair, so this is {_MARGIN} times the needed one"
+    return None, "zeros would pass one pair for all these lengths; pin the case's sizes"
+
+
 def rows(results: Iterable[Result]) -> list[Row]:
     return [
         [
@@ -56,22 +82,12 @@ def rows(results: Iterable[Result]) -> list[Row]:
             *_printed(_needed(output)),
             *_printed(output.allowed),
             *map(number, ASSERT_CLOSE[output.dtype]),
-            *(result.typical, result.status),
+            *_printed(pair),
+            *(result.typical, remark),
         ]
         for result, output in _measured(results)
+        for pair, remark in [to_use(result, output)]
     ]
-
-
-def _obstacle(result: Result, output: OutputSummary) -> str:
-    """Why this output has no pair to recommend, if it has none."""
-    allowed, needed = output.allowed, _needed(output)
-    if allowed is None:
-        return "these results do not hold what the bound allows; run the check again"
-    if result.status == "error" or not all(map(math.isfinite, (allowed.rtol, allowed.atol, needed.rtol, needed.atol))):
-        return "it did not run, or is not finite, on such inputs"
-    if output.typical_fails:
-        return "it is outside its bound on such inputs"
-    return "" if output.conclusive else "its bound is too wide to tell a wrong answer from a right one"
 
 
 def python(run: Run) -> str:
@@ -81,7 +97,7 @@ def python(run: Run) -> str:
         return "# " + "".join(character if character.isprintable() else " " for character in text)
 
     lines = [
-        comment(f"From precision-harness, with torch {run.environment.torch}: what its bound allows a correct kernel."),
+        comment(f"From precision-harness, with torch {run.environment.torch}."),
         "# Use: torch.testing.assert_close(got.double(), float64_reference, **TOLERANCES[op, dtype, device, output])",
         "TOLERANCES = {",
     ]
@@ -90,9 +106,11 @@ def python(run: Run) -> str:
         if result is not latest:
             lines.append(f"    {comment(f'{result.id} holds for {result.typical}')}")
         latest, key = result, (subject_label(result), result.dtype, result.device, output.name)
-        if obstacle := _obstacle(result, output):
-            lines.append(f"    {comment(f'{key!r} is left out: {obstacle}')}")
+        pair, remark = to_use(result, output)
+        if pair is None:
+            lines.append(f"    {comment(f'{key!r} is left out: {remark}')}")
         else:
-            (rtol, atol), needed = map(float, _printed(output.allowed)), ", ".join(_printed(_needed(output)))
+            rtol, atol = map(float, _printed(pair))
+            needed = "; ".join(filter(None, [", ".join(_printed(_needed(output))), remark]))
             lines.append(f"    {key!r}: {{'rtol': {rtol!r}, 'atol': {atol!r}}},  # needed {needed}")
     return "\n".join([*lines, "}"]) + "\n"

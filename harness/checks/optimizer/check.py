@@ -90,6 +90,8 @@ class OptimizerCheck:
         if scenario.closure and not steps.run.takes_closure():
             return self._tally.left_out("a closure was not checked, since step takes none")
         steps.all()
+        if scenario.closure and self._tally.fails_only_in("closure"):
+            self._tally.hint("the gradients come from the closure there, so step must call it first")
         self._control = steps.control if control else self._control
         if isinstance(steps.reference, RuleReference):
             self._state_names |= steps.reference.state_names
