@@ -22,8 +22,8 @@ COLUMNS = [
 ]
 LEGEND = (
     "For assert_close against float64 on the same rounded inputs, and only for such inputs. The needed pair just "
-    "covers this run's errors. The allowed pair covers any correct kernel of that grade. It is the one to use, unless zeros "
-    "would pass it."
+    "covers this run's errors. The allowed pair covers any correct kernel of that grade. It is the one to use, "
+    "unless zeros would pass it."
 )
 _MARGIN = 4
 
