@@ -34,8 +34,11 @@ def table(columns: Sequence[str], rows: Iterable[tables.Row]) -> list[str]:
     return [f"| {' | '.join(map(text, columns))} |\n|{'---|' * len(columns)}", *lines] if lines else []
 
 
-def _remarks(grouped: Mapping[str, Sequence[str]]) -> list[str]:
-    return [f"- {text(', '.join(ids))} - {text(remark)}" for remark, ids in grouped.items()]
+def _remarks(grouped: Mapping[str, Sequence[str]], most: int = 10**9) -> list[str]:
+    def named(ids: Sequence[str]) -> str:
+        return ", ".join(ids[:most]) + (f" and {len(ids) - most} more" if ids[most:] else "")
+
+    return [f"- {text(named(ids))} - {text(remark)}" for remark, ids in grouped.items()]
 
 
 def _flags(results: Iterable[Result]) -> dict[str, list[str]]:
@@ -100,8 +103,10 @@ def _sections(run: Run) -> list[_Section]:
             "passes and the run still strays by over 10%, the code is right and the dtype cannot do it.",
             folded=True,
         ),
-        _Section("Notes", _remarks(tables.grouped((note, r) for r in results for note in r.notes)), folded=True),
-        _Section("Shortcuts", _remarks(_flags(results)), folded=True),
+        _Section(
+            "Notes", _remarks(tables.grouped((note, r) for r in results for note in r.notes), most=12), folded=True
+        ),
+        _Section("Shortcuts", _remarks(_flags(results), most=12), folded=True),
         _Section("Environment", table(settings, tables.environment_rows(run.environment))),
         _Section(
             "Environment of the recording",
