@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import failures, outcome
 from .options import parse_options
-from .plan import deferred, plan
+from .plan import deferred, plan, running_order
 from .reports.files import prepare_folder, write_reports
 from .results import Result, Run
 from .runner import Runner
@@ -61,16 +61,17 @@ def run(
     if out is not None:
         prepare_folder(Path(out))
     checks = [check for case in (*found, *own) for check in plan(case, options)]
-    results: list[Result] = []
+    done: dict[int, Result] = {}
     with Runner(options) as runner:
         try:
-            for check in checks:
-                results.append(runner.run(check))
+            for position in running_order(checks):
+                check = checks[position]
+                done[position] = runner.run(check)
                 if out is not None:
-                    results[-1], files = runner.capture(check, results[-1], load.absolute(out))
+                    done[position], files = runner.capture(check, done[position], load.absolute(out))
                     failures.write(Path(out), check.id, files)
         finally:
-            results = outcome.mark_stale(results, options.strict)
+            results = outcome.mark_stale([done[position] for position in sorted(done)], options.strict)
             if out is not None:
                 complete, waiting = len(results) == len(checks), deferred([*found, *own], options)
                 record = Run(complete=complete, environment=runner.environment, deferred=waiting, results=results)

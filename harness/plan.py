@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,11 @@ class Check:
         """The fields by which a result names its check."""
         names = ("id", "variant", "backend", "dtype", "device", "comparison")
         return {"case": self.case.name, **{name: getattr(self, name) for name in names}}
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Checks of one family have the same samples, and mostly the same reference."""
+        return self.case.name, self.dtype
 
     @property
     def tf32(self) -> bool:
@@ -177,6 +182,13 @@ def plan(case: Case, options: Options) -> list[Check]:
                 for comparison in (("precision",) if device == "cpu" else vocabulary.COMPARISONS)
             ]
     return checks
+
+
+def running_order(checks: Sequence[Check]) -> list[int]:
+    """Their positions, with each family together, so that one run of the reference can serve all of it."""
+    first: dict[tuple[str, str], int] = {}
+    ranks = [first.setdefault(check.family, position) for position, check in enumerate(checks)]
+    return sorted(range(len(checks)), key=ranks.__getitem__)
 
 
 def _backends(check: Check, options: Options) -> list[str]:

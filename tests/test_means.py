@@ -19,9 +19,9 @@ def in_blocks(accumulator):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_constant_with_five_digits_leans(seed):
+def test_a_constant_that_is_two_millionths_off_leans(seed):
     keys = {"reference": lambda x: (1 + x.exp()).log(), "inputs": {"x": ["N"]}, "backward": False, "seed": seed}
-    right, short = (run_one(op=lambda x, c=c: (1 + x.exp()).log2() * c, **keys) for c in (math.log(2), 0.69315))
+    right, short = (run_one(op=lambda x, c=c: (1 + x.exp()).log2() * c, **keys) for c in (math.log(2), 0.6931485))
     assert right.status == "passed"
     assert ([failure.pooled for failure in short.failures], short.outputs[0].ratio < 1) == (["lean"], True)
     assert "too large in magnitude" in short.reason
@@ -38,7 +38,7 @@ def test_partial_sums_may_round_once_and_not_again_and_again(seed):
 def test_the_script_of_such_a_failure_fails_until_it_is_mended(tmp_path):
     source = "def op(x): return (1 + x.exp()).log2() * {}\ndef right(x): return (1 + x.exp()).log()"
     case = "c: {op: k.py:op, reference: k.py:right, inputs: {x: [N]}, backward: false, dtypes: fp32}"
-    write(tmp_path, {"k.py": source.format(0.69315), "c.yaml": case})
+    write(tmp_path, {"k.py": source.format(0.6931485), "c.yaml": case})
     harness.run(tmp_path, device="cpu", isolate=False, out=tmp_path / "out")
     script = tmp_path / "out/failures/c-fp32-cpu/repro.py"
     assert "of the bound" in command(tmp_path, sys.executable, script).stderr

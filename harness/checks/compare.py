@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..oracle import measures
 from ..oracle.expectation import Expectation
-from ..oracle.formats import Format, Mask, dtype_name, flat_array, torch_dtype
-from ..oracle.judge import Verdict, judge
+from ..oracle.formats import Mask, dtype_name, flat_array, torch_dtype
+from ..oracle.judge import judge
+from ..oracle.profile import furthest
+from ..oracle.records import Verdict
 from ..plan import is_within
 from ..spec.parts import Tolerance
 from . import hints
@@ -101,12 +102,12 @@ def record(tally: Tally, seen: Observed, expected: Expectation, verdict: Verdict
             summary.raise_to(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
         elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
             own = judge(seen.control, seen.key, expected, _DERIVED, "tf32", graded=False)
-            apart = measures.distances(flat_array(seen.got), flat_array(seen.control), Format.of(seen.got.dtype))
+            distance, ulps = furthest(seen.got, seen.control)
             summary.raise_to(
                 control_ratio=own.ratio,
                 control_max_abs=own.distances.max_abs,
-                control_distance=apart.max_abs,
-                control_distance_ulp=apart.max_ulp,
+                control_distance=distance,
+                control_distance_ulp=ulps,
             )
             control = "fails" if own.misses else "passes"
     if verdict.misses:

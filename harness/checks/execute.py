@@ -20,6 +20,7 @@ from .mutants import run_mutant
 from .op import OpCheck
 from .optimizer import OptimizerCheck
 from .replay.rerun import rerun
+from .shelf import Shelf
 from .stages import Progress, StageError, Stages
 from .tally import Tally
 
@@ -39,15 +40,16 @@ def execute(
     worker: int | None = None,
     progress: Progress | None = None,
     control: bool = True,
+    shelf: Shelf | None = None,
 ) -> tuple[Result, Environment]:
     with resolve.importing_from(folder(check.case)), settings.settings(check.runs_on, threads=threads, worker=worker):
-        result = _guarded(check, _body, progress, control and check.mutant is None)
+        result = _guarded(check, lambda context: _body(context, shelf), progress, control and check.mutant is None)
         if progress is not None and result.status != "skipped" and devices.problem(check.runs_on) is not None:
             progress("spent", "subject")
         return result, settings.environment(check.runs_on)
 
 
-def _body(context: Context) -> Result | None:
+def _body(context: Context, shelf: Shelf | None) -> Result | None:
     check = context.check
     if check.hunts is not None and check.hunts >= 0:
         # Hypothesis takes a while to import.
@@ -56,12 +58,14 @@ def _body(context: Context) -> Result | None:
         result, find = hunt(context, check.hunts)
         return result.model_copy(update={"find": find})
     if check.mutant is not None:
-        has_changed = run_mutant(context, check.mutant)
+        has_changed = run_mutant(context, check.mutant, shelf)
         return None if has_changed else context.tally.result().model_copy(update={"kind": "unchanged"})
     if check.replays is not None:
         rerun(context, check.replays)
+    elif check.hunts is None and check.kind == "optimizer":
+        OptimizerCheck(context).run()
     elif check.hunts is None:
-        (OptimizerCheck if check.kind == "optimizer" else OpCheck)(context).run()
+        OpCheck(context).run(shelf)
     return None
 
 

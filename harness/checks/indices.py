@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..oracle import measures, verdict
+from ..oracle import verdict
 from ..oracle.formats import dtype_name, flat_array
-from ..oracle.judge import Miss, Verdict
+from ..oracle.profile import Distances
+from ..oracle.records import Miss, Verdict
 
 
 def judge_indices(got: Tensor, want: Tensor, source: Tensor, dim: int | None) -> Verdict:
@@ -21,7 +22,7 @@ def judge_indices(got: Tensor, want: Tensor, source: Tensor, dim: int | None) ->
     picked, right = (flat_array(source.gather(dim, index.clamp(0, last))) for index in (got, want))
     invalid = (got < 0) | (got > last) | (_repeats(got, dim) & ~_repeats(want, dim).any(dim, keepdim=True))
     wrong = ~verdict.same(picked, right) | invalid.numpy().reshape(-1)
-    result = Verdict(dtype, "exact", 0.0, "fp32", np.zeros(wrong.shape), np.ones_like(wrong), measures.Distances())
+    result = Verdict(dtype, "exact", 0.0, "fp32", np.zeros(wrong.shape), np.ones_like(wrong), Distances())
     if wrong.any():
         at = int(np.argmax(wrong))
         index = [int(position) for position in np.unravel_index(at, shape)]

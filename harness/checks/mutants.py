@@ -20,6 +20,7 @@ from .optimizer import OptimizerCheck
 from .optimizer.bench import Bench
 from .optimizer.hyper import Hyper
 from .repeats import identical
+from .shelf import Shelf
 from .stages import Stop
 
 Tensors = dict[str, Tensor]
@@ -27,7 +28,7 @@ Tensors = dict[str, Tensor]
 _NARROWER = {2.0**-52: 2.0**-23, 2.0**-23: 2.0**-10, 2.0**-10: 2.0**-7, 2.0**-7: 2.0**-3, 2.0**-3: 0.5, 0.25: 0.5}
 
 
-def run_mutant(context: Context, name: str) -> bool:
+def run_mutant(context: Context, name: str, shelf: Shelf | None) -> bool:
     """Runs the check until it fails. Says whether the fault changed any value."""
 
     def stop() -> None:
@@ -36,7 +37,10 @@ def run_mutant(context: Context, name: str) -> bool:
     context.tally.on_failure = stop
     mutant = (_MutantBench if context.check.kind == "optimizer" else _MutantSubject)(context, name)
     try:
-        (OptimizerCheck(context, mutant) if isinstance(mutant, Bench) else OpCheck(context, mutant)).run()
+        if isinstance(mutant, Bench):
+            OptimizerCheck(context, mutant).run()
+        else:
+            OpCheck(context, mutant).run(shelf)
     except Stop:
         return True
     return mutant.has_changed

@@ -13,15 +13,17 @@ from ..inputs.sample import Sample
 from ..inputs.schedule import Schedule
 from ..inputs.upstream import takes_upstream, upstream_for
 from ..oracle.formats import torch_dtype
-from ..oracle.judge import Verdict
+from ..oracle.records import Verdict
 from ..plan import is_within
 from ..spec import grid, vocabulary
 from . import compare, examples, hints, repeats
 from .context import Context
 from .ends import check_ends
 from .indices import judge_indices
+from .memo import Memo
 from .op_reference import OpExpectation, OpReference, work_at
 from .op_subject import OpSubject
+from .shelf import Shelf
 from .stages import StageError
 
 # How autograd and torch refuse a write to an input that the case has not listed in `mutates`.
@@ -39,6 +41,8 @@ class OpCheck:
         with self._stages.running("reference"):
             self._reference = OpReference(check)
         self._latest: tuple[Any, OpExpectation] | None = None
+        self._shelf: Shelf | None = None
+        self._memo = Memo()
         self._repeated: list[Mapping[str, Any]] = []
         self._has_autodiff = all(vocabulary.traits(name).gradients for name in (check.backend, check.reference_backend))
         if check.case.backward and not self._has_autodiff:
@@ -46,11 +50,13 @@ class OpCheck:
         if check.case.reference is None and check.subject == check.reference and not check.overrides.args:
             self._tally.is_own_reference()
 
-    def run(self) -> None:
+    def run(self, shelf: Shelf | None = None) -> None:
         """The case's own samples, then its examples."""
         check, case = self._check, self._check.case
         schedule = Schedule(check, self._module_at, self._work_at)
+        self._shelf = shelf and shelf.open_for(check)
         self.run_samples(schedule.samples())
+        self._shelf = None
         for index in range(len(case.examples)):
             self._example(schedule, index)
         self._tally.require_declared_outputs()
@@ -101,9 +107,12 @@ class OpCheck:
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         self._latest = None
-        expected = OpExpectation(
-            self._check, self._reference, sample, outputs, upstream_for(self._check, sample, outputs)
-        )
+        self._memo.turn_to(None, same_forward=sample.repeats_forward)
+        if (expected := None if self._shelf is None else self._shelf.find(key, sample)) is None:
+            upstream = upstream_for(self._check, sample, outputs)
+            expected = OpExpectation(self._check, self._reference, sample, outputs, upstream)
+            if self._shelf is not None:
+                self._shelf.keep(key, sample, expected)
         self._latest = key, expected
         return expected, True
 
@@ -171,13 +180,17 @@ class OpCheck:
                     compare.record(self._tally, seen, expected, self._assess(sample, seen, expected, is_new=False))
 
     def _judge(self, sample: Sample, seen: list[compare.Observed], expected: OpExpectation, is_new: bool) -> None:
+        self._memo.turn_to(expected, same_forward=sample.repeats_forward)
+        passed = {output.name: verdict for output in seen if (verdict := self._memo.recall(output))}
         with self._stages.running("reference"):
-            verdicts = [self._assess(sample, output, expected, is_new) for output in seen]
+            verdicts = [passed.get(output.name) or self._assess(sample, output, expected, is_new) for output in seen]
         wants_control = self._control and (is_new or any(verdict.misses for verdict in verdicts))
         control = self._run_control(sample, expected) if wants_control else {}
         with self._stages.running("reference"):
             for output, verdict in zip(seen, verdicts, strict=True):
-                compare.record(self._tally, replace(output, control=control.get(output.name)), expected, verdict)
+                own = None if is_new and output.name in passed else control.get(output.name)
+                compare.record(self._tally, replace(output, control=own), expected, verdict)
+                self._memo.note(output, verdict)
         self._tally.note(*expected.findings.notes)
 
     def _require_gradients(

@@ -24,7 +24,7 @@ class OpReference:
     def __init__(self, check: Check) -> None:
         self._caller = Caller(check, is_reference=True)
         self._backend = load_backend(check.reference_backend, "fp64", "cpu")
-        self.module = self._caller.module
+        self.module, self.is_module = self._caller.module, self._caller.is_module
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._caller(sample, tensors, self._backend)
@@ -43,10 +43,6 @@ class OpExpectation(Expectation):
     ) -> None:
         self.upstream: dict[str, Tensor] = {}  # for the outputs that the reference can differentiate
         self._reference, self._sample, self._returned, self._offered = reference, sample, returned, upstream
-        self._widened = {name: widened(gradient) for name, gradient in upstream.items()}
-        with float64_by_default():
-            # Built ahead, or its random initial values would count as a part of the reference.
-            reference.module(sample.names)
         super().__init__(
             self._evaluate,
             sample.tensors,
@@ -56,6 +52,12 @@ class OpExpectation(Expectation):
             typical=sample.where.typical,
             textbook=check.case.summation == "textbook",
         )
+
+    def _prepare(self) -> None:
+        """The module is built ahead, or its random initial values would count as a part of the reference."""
+        if self._reference.is_module:
+            with float64_by_default():
+                self._reference.module(self._sample.names)
 
     def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         sample = self._sample
@@ -84,7 +86,9 @@ class OpExpectation(Expectation):
         outputs = {name: out.detach().clone() for name, out in outputs.items()}
         for name, out in live.items():
             forget_overflow(out, self._offered[name].dtype)
-        return outputs | gradients(list(live.values()), leaves, [self._widened[name].clone() for name in live])
+        with private.unobserved():
+            upstream = [widened(self._offered[name]) for name in live]
+        return outputs | gradients(list(live.values()), leaves, upstream)
 
 
 def work_at(check: Check, reference: OpReference, module_at: ModuleAt, point: grid.Point) -> tuple[int, bool]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..inputs.sample import Where
-from ..oracle.judge import Verdict
+from ..oracle.records import Verdict
 from ..results import Pair
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..inputs.sample import Where
-from ..oracle.judge import Verdict
 from ..oracle.measures import MEAN_SHARE_LIMIT, Shares
+from ..oracle.records import Verdict
 
 _LEAST_SAMPLES = {"lean": 1, "scatter": 3}
 _LEAST_LEANING, _LEAST_POOLED, _LONG = 16, 24, 64

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from ..backends.placed import bits
 from ..oracle.formats import flat_array
 from ..oracle.verdict import same
 from .tally import Tally
@@ -25,9 +25,15 @@ def differing(tally: Tally, first: Mapping[str, Tensor], second: Mapping[str, Te
     return names
 
 
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    is_alike = first.shape == second.shape and first.dtype == second.dtype
+    return is_alike and np.array_equal(bits(first).numpy(), bits(second).numpy())
+
+
 def identical(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if not first.is_floating_point() and not first.is_complex():
-        return torch.equal(first, second)
-    return bool(same(flat_array(first), flat_array(second)).all())
+    """All NaNs are alike here, and so are both zeros."""
+    if same_bits(first, second):
+        return True
+    is_float = first.is_floating_point() or first.is_complex()
+    is_alike = is_float and first.shape == second.shape and first.dtype == second.dtype
+    return is_alike and bool(same(flat_array(first), flat_array(second)).all())

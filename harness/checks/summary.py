@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..inputs.sample import Where
 from ..oracle import measures
 from ..oracle.formats import Mask
-from ..oracle.judge import Verdict
+from ..oracle.records import Verdict
 from ..results import GRADES, Control, OutputSummary, Sides
 from .plots import Plots
 from .pooled import Pools
@@ -43,8 +45,8 @@ class Summary:
             self.biases.append(verdict.bias)
         if size := verdict.verified.size:
             self.elements += size
-            self.unverified += size - int(verdict.verified.sum())
-            share = (verdict.verified if telling is None else verdict.verified & telling).mean()
+            self.unverified += size - int(np.count_nonzero(verdict.verified))
+            share = np.count_nonzero(verdict.verified if telling is None else verdict.verified & telling) / size
             self.telling[where.ordinary] = self.telling.get(where.ordinary, False) or bool(share >= CONCLUSIVE_SHARE)
 
     def raise_to(self, **figures: float) -> None:

@@ -94,7 +94,9 @@ class Tally:
         if self.is_partner:
             return Summary(output)
         name = _folded(output)
-        return self._summaries.setdefault(name, Summary(name))
+        if name not in self._summaries:
+            self._summaries[name] = Summary(name)
+        return self._summaries[name]
 
     def fail(self, kind: str, output: str | None, symptoms: Symptoms | None = None, **details: Any) -> bool:
         """Records a failure of the current sample, and says whether a `known` entry accepts it."""

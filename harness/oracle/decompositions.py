@@ -51,9 +51,17 @@ def _shrink_backward(grad: Tensor, x: Tensor, width: float) -> Tensor:
     return torch.where(x.abs() <= width, 0.0, grad)
 
 
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    others = [other for other in range(v.dim()) if other != dim % v.dim()]
+    along = (grad * v).sum(others, keepdim=True) if others else grad * v
+    scale, norms = g.reshape(along.shape), norms.reshape(along.shape)
+    return scale / norms * (grad - v * (along / (norms * norms))), (along / norms).reshape(g.shape)
+
+
 _OWN: dict[str, Function] = {
     "hardshrink_backward": _shrink_backward,
     "softshrink_backward": _shrink_backward,
+    "_weight_norm_interface_backward": _weight_norm_backward,
     "var_mean": var_mean,
     "std_mean": _std_mean,
     "var": lambda *args, **kwargs: var_mean(*args, **kwargs)[0],

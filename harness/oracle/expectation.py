@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .blocks import Extent, Pieces, spans
 from .formats import Array, flat_array, widened
 from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
@@ -66,14 +67,20 @@ class Expectation:
         self.outputs, bounds, tracker = self._trace("fp32")
         self.findings = tracker.findings
         self.values = {name: flat_array(out) for name, out in self.outputs.items()}
+        self._extents: dict[str, Extent] = {}
         self._bounds = {"fp32": self._tightened("fp32", bounds)}
 
-    @property
+    @cached_property
     def spreads_nan(self) -> bool:
         """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
         return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._inputs.values())
 
-    @property
+    def extent(self, name: str) -> Extent:
+        if name not in self._extents:
+            self._extents[name] = Extent.of(self.values[name])
+        return self._extents[name]
+
+    @cached_property
     def input_elements(self) -> int:
         """Of the largest input."""
         return max((tensor.numel() for tensor in self._inputs.values()), default=0)
@@ -112,9 +119,13 @@ class Expectation:
         limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
         return bool((bound > limit * np.maximum(np.abs(values), rms(values))).mean() > 0.5)
 
+    def _prepare(self) -> None:
+        """Before each run of the program, for work that is not to be followed."""
+
     def _run(
         self, roundoff: Roundoff, inputs: dict[str, Tensor], noise: Noise | None = None
     ) -> tuple[dict[str, Tensor], Tracker]:
+        self._prepare()
         tracker = Tracker(roundoff, self._scalar_slack, noise)
         for name in self._hyper:
             tracker.shadow.mark_hyper(inputs[name])
@@ -140,17 +151,17 @@ class Expectation:
         bounds = {}
         for name, error in errors.items():
             bound = flat_array(error).copy()
-            if underflow:
-                bound[bound > 0] += underflow
             # Hardware may flush any subnormal result to zero.
-            bound[(bound > 0) & (bound < roundoff.tiny / 16)] = roundoff.tiny / 16
+            for part in (bound[span] for span in spans(bound.size)):
+                np.copyto(part, np.maximum(part + underflow, roundoff.tiny / 16), where=part > 0)
             bounds[name] = np.repeat(bound, 2) if outputs[name].is_complex() else bound
         return outputs, bounds, tracker
 
     @cached_property
     def _largest_input(self) -> float:
-        floats = [flat_array(tensor) for tensor in self._inputs.values() if tensor.is_floating_point()]
-        return max((float(np.abs(values[np.isfinite(values)]).max(initial=0.0)) for values in floats), default=0.0)
+        floats = (Pieces(tensor) for tensor in self._inputs.values() if tensor.is_floating_point())
+        sizes = (np.abs(pieces[span]) for pieces in floats for span in spans(len(pieces)))
+        return max((float(size.max(initial=0.0, where=np.isfinite(size))) for size in sizes), default=0.0)
 
     def _sampled(self, roundoff: Roundoff, outputs: dict[str, Tensor], tracker: Tracker) -> list[Tensor]:
         inputs = {name: widened(tensor) for name, tensor in self._inputs.items()}

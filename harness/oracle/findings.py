@@ -21,6 +21,7 @@ class Findings:
     only_moves: bool = True  # it does no arithmetic, so even the sign of a zero is determined
     fewest_roundings: float = math.inf  # the size of its smallest rounded step, which many outputs may share
     fewest_in_backward: float = math.inf
+    tiles: int = 1  # while an op is followed in tiles, a step stands for so many
     is_elementwise: bool = True
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample

@@ -1,5 +1,6 @@
 """Float formats as plain data, and exact rounding to them. All arrays are NumPy float64."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -24,11 +25,12 @@ class Format:
     has_infinity: bool = True
 
     @classmethod
+    @functools.cache
     def of(cls, dtype: torch.dtype) -> "Format":
         info = torch.finfo(dtype)
         return cls(info.eps, info.tiny, info.max, info.bits, dtype != torch.float8_e4m3fn)
 
-    @property
+    @functools.cached_property
     def last_binade(self) -> float:
         return math.ldexp(0.5, math.frexp(self.max)[1])
 
@@ -37,10 +39,11 @@ class Format:
         """Where infinity stands as an ordinary neighbour of `max`."""
         return self.max + self.last_binade * self.eps if self.bits < 64 else self.max
 
-    def ulp(self, values: Array) -> Array:
+    def ulp(self, values: Array, times: float = 1.0) -> Array:
         """The gap between neighbours in each value's binade. Infinity and NaN get the largest gap."""
-        binades = np.asarray(np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        gaps: Array = np.minimum(np.maximum(binades, self.tiny), self.last_binade) * self.eps
+        gaps: Array = np.asarray(np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        gaps.clip(self.tiny, self.last_binade, out=gaps)
+        gaps *= self.eps * times
         return gaps
 
     def round(self, values: Array) -> Array:

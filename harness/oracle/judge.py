@@ -1,46 +1,17 @@
 """One output of one sample against its expectation: the grade that it earns, and where it misses its promise."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+import functools
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
 from ..spec.parts import Tolerance
-from . import measures, verdict
+from . import measures
 from .expectation import Expectation
-from .formats import Array, Format, Mask, dtype_name, flat_array
-from .profile import Profile, profile
-from .roundoff import LOW_WITHOUT_UNDERFLOW
-from .symptoms import Symptoms, symptoms
-
-
-@dataclass(frozen=True)
-class Miss:
-    """The worst element that fails in one way."""
-
-    kind: str
-    index: list[int]
-    got: float
-    want: float
-    allowed: float | None
-    ratio: float
-    symptoms: Symptoms = field(default_factory=Symptoms)
-
-
-@dataclass
-class Verdict:
-    dtype: str
-    grade: str
-    ratio: float
-    level: str  # the bound that `ratio` refers to
-    allowed: Array
-    verified: Mask
-    distances: measures.Distances
-    misses: list[Miss] = field(default_factory=list)
-    bias: measures.Bias | None = None
-    profile: Profile | None = None
-    shares: measures.Shares | None = None
+from .records import Verdict
+from .sweep import Sweep
+from .trial import Trial
 
 
 def judge(
@@ -57,162 +28,31 @@ def judge(
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
-    Unless `graded`, the `low` bound is never tried, and there is no profile.
+    Unless `graded`, the `low` bound is never tried, and only the ratio, the misses and `max_abs` are certain.
     """
-    with np.errstate(all="ignore"):
-        return _Trial(got, name, expected, other, stochastic and got.element_size() <= 2).judge(
-            tolerance, promise, bias, graded
-        )
+    is_narrow = got.is_floating_point() and got.element_size() <= 2
+    stochastic = stochastic and got.element_size() <= 2
+    levels = ["fp32", *["tf32"] * expected.tf32, *["low"] * (graded and expected.dtype.itemsize <= 2)]
+    promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
+    with_bias = bias and is_narrow and other is None and not expected.findings.has_fixed_weights
 
-
-class _Trial:
-    def __init__(self, got: Tensor, name: str, expected: Expectation, other: Tensor | None, stochastic: bool) -> None:
-        self.name, self.expected, self.stochastic = name, expected, stochastic
-        self.dtype = got.dtype
-        self.shape = (*got.shape, 2) if got.is_complex() else tuple(got.shape)
-        self.fmt = Format.of(got.dtype) if got.is_floating_point() or got.is_complex() else None
-        self.y, self.r = flat_array(got), expected.values[name]
-        self.other = None if other is None else flat_array(other)
-        self.as_given = self.y
-        if self.fmt is not None:
-            self.y = self.fmt.with_one_overflow(self.y, self.r)
-            self.other = None if self.other is None else self.fmt.with_one_overflow(self.other, self.r)
-        self.target = self.r if self.other is None else self.other
-        self.undefined = np.isnan(self.r)
-        self.must_be_nan = self.undefined & (bool(self.undefined.any()) and expected.spreads_nan)
-        self.unjudged = self.undefined & ~self.must_be_nan
-        if self.fmt is None:
-            # float64 cannot tell large integers apart.
-            self.equal: Mask = (got == (expected.outputs[name] if other is None else other)).numpy().reshape(-1)
-        else:
-            self.equal = self.y == self.target
-            if not self.equal.all():
-                rounded = self.fmt.round(self.r) if self.other is None else self.other
-                self.equal = verdict.same(self.y, rounded) | self.unjudged
-
-    def judge(self, tolerance: Tolerance, promise: str, with_bias: bool, graded: bool) -> Verdict:
-        is_narrow = graded and self.expected.dtype.itemsize <= 2
-        levels = ["fp32", *["tf32"] * self.expected.tf32, *["low"] * is_narrow]
-        promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
-        ratios: dict[str, Array] = {}
-        grade = "exact"
-        if self.equal.all():
-            ratios["fp32"] = np.zeros_like(self.y)
-        else:
-            for grade in levels:
-                ratios[grade] = self._derived_ratios(grade)
-                if ratios[grade].max() <= 1:
-                    break
-            else:
-                grade = "outside"
-
-        if tolerance.derived:
-            level = promised if promised in ratios else list(ratios)[-1]
-            ratio, allowed = ratios[level], self.expected.bound(self.name, level)
-            judged = (np.isfinite(allowed) & ~self.undefined) | (ratio > 1)
-            verified = allowed == 0 if self.fmt is None else verdict.verified(self.r, allowed) | self.must_be_nan
-        else:
-            level, allowed, judged = "explicit", self._allowance(tolerance), ~self.undefined
-            ratio = self._explicit_ratios(allowed, signed_zeros=tolerance.exact)
-            # A tolerance that an output of zeros would meet tests nothing.
-            verified = ((allowed < np.abs(self.r)) | (allowed == 0)) & judged | self.must_be_nan
-
-        worst = float(ratio.max(initial=0.0))
-        bound = self.expected.bound(self.name, list(ratios)[-1])
-        distances = measures.distances(self.y, self.target, self.fmt, judged, bound)
-        result = Verdict(dtype_name(self.dtype), grade, worst, level, allowed, verified, distances)
-        if graded and self.fmt is not None:
-            width = bound if self.other is None else 2 * bound + self.fmt.ulp(self.r) / 2
-            result.profile = profile(self.y, self.target, self.fmt, judged, width, with_pair=self.other is None)
-        if worst > 1:
-            result.misses = self._misses(ratio, allowed, rounds=tolerance.derived)
-        elif graded and tolerance.derived and self.other is None and self.fmt is not None:
-            result.shares = measures.shares(
-                self.y, self.r, ratio, verified & (allowed > 0), self.expected.input_elements
-            )
-        with_bias = with_bias and not self.expected.findings.has_fixed_weights
-        if with_bias and self.other is None and self.fmt is not None and self.fmt.bits <= 16:
-            bound = self.expected.bound(self.name, "fp32")
+    def attempt(way: Callable[..., Verdict | None]) -> Verdict | None:
+        leaning = measures.Leaning(stochastic=stochastic) if with_bias else None
+        if (found := way(leaning, graded)) is not None and leaning is not None:
             # Only under `low` can outputs share the rounding of a step before the last.
-            is_independent = self.stochastic and promise != "low"
-            roundings = np.inf if is_independent else self.expected.findings.roundings_behind(self.name)
-            result.bias = measures.bias(self.y, self.r, bound, self.fmt, roundings)
-        return result
+            is_independent = stochastic and promise != "low"
+            found.bias = leaning.bias(np.inf if is_independent else expected.findings.roundings_behind(name))
+        return found
 
-    @cached_property
-    def _excess(self) -> Array:
-        return self._excess_of(self.y)
-
-    def _excess_of(self, y: Array) -> Array:
-        return (
-            np.abs(y - self.r) if self.fmt is None else verdict.excess(y, self.r, self.fmt, stochastic=self.stochastic)
-        )
-
-    def _own_ratios(self, y: Array, excess: Array, level: str) -> Array:
-        bound = self.expected.bound(self.name, level)
-        ratio = verdict.over(excess, bound)
-        if level == "low" and not (finite := np.isfinite(y)).all():
-            # Underflow may cost accuracy, but it does not excuse a division by zero on ordinary data.
-            unexplained = ~finite & np.isinf(bound) & np.isfinite(self.r)
-            if unexplained.any() and not self.expected.special:
-                strict = verdict.over(excess, self.expected.bound(self.name, LOW_WITHOUT_UNDERFLOW))
-                ratio[unexplained] = strict[unexplained]
-            near_overflow = np.abs(self.r) > Format.of(self.expected.dtype).max / 2
-            ratio[near_overflow & (y == np.copysign(np.inf, self.r))] = 0.0
-        ratio[(self.must_be_nan & ~np.isnan(y)) | ((ratio > 1) & np.isinf(y))] = np.inf
-        return ratio
-
-    def _derived_ratios(self, level: str) -> Array:
-        bound = self.expected.bound(self.name, level)
-        if self.fmt is None:
-            apart = np.where(self.equal, 0.0, np.maximum(np.abs(self.y - self.target), 1.0))
-            return verdict.over(apart, bound if self.other is None else 2 * bound)
-        own = self._own_ratios(self.y, self._excess, level)
-        if self.other is None:
-            return own
-        worse = np.maximum(own, self._own_ratios(self.other, self._excess_of(self.other), level))
-        pair = verdict.over(verdict.excess_between(self.y, self.other, self.fmt), 2 * bound)
-        # Two values may be as far apart as the lowest and the highest that would pass.
-        width = self.fmt.round(self.r + bound) - self.fmt.round(self.r - bound)
-        allowed = self.equal | (worse <= 1) | (np.abs(self.y - self.other) <= width)
-        return np.where(
-            allowed, np.where(np.isinf(pair) | self.equal, 0.0, np.minimum(pair, 1.0)), np.maximum(pair, worse)
-        )
-
-    def _allowance(self, tolerance: Tolerance) -> Array:
-        if tolerance.exact or self.fmt is None:
-            return np.zeros_like(self.r)
-        size = np.where(np.isfinite(self.r), np.abs(self.r), 0.0)
-        if tolerance.ulp is not None:
-            allowed = tolerance.ulp * self.fmt.ulp(size)
-        else:
-            allowed = (tolerance.atol or 0.0) + (tolerance.rtol or 0.0) * size
-        return allowed if self.other is None else 2 * allowed
-
-    def _explicit_ratios(self, allowed: Array, signed_zeros: bool) -> Array:
-        if signed_zeros or self.fmt is None:
-            equal = self.equal
-            if self.fmt is not None and self.expected.findings.only_moves and not self.name.startswith("grad."):
-                equal = equal & ((np.signbit(self.y) == np.signbit(self.target)) | self.undefined)
-            return np.where(equal, 0.0, np.inf)
-        distance = np.nan_to_num(np.abs(self.y - self.target), nan=np.inf, posinf=np.inf)
-        distance[self.unjudged | (self.equal & ~np.isfinite(self.y))] = 0.0
-        return verdict.over(distance, allowed)
-
-    def _misses(self, ratio: Array, allowed: Array, rounds: bool) -> list[Miss]:
-        y, target = self.y, self.target
-        finite = np.isfinite(y) & np.isfinite(target if self.fmt is None else self.fmt.round(target))
-        misses = []
-        for kind, failing in (("nonfinite", (ratio > 1) & ~finite), ("accuracy", (ratio > 1) & finite)):
-            if not failing.any():
-                continue
-            at = int(np.argmax(np.where(failing, ratio, 0.0)))
-            sides = 2 if rounds and self.other is not None else 1
-            rounding = float(self.fmt.ulp(target[at])) / 2 if rounds and self.fmt and allowed[at] else 0.0
-            width = sides * (float(allowed[at]) + rounding) if np.isfinite(allowed[at]) else None
-            found = symptoms(y, target, failing, allowed + (self.fmt.ulp(target) / 2 if self.fmt else 0), self.shape)
-            index = [int(position) for position in np.unravel_index(at, self.shape)]
-            misses.append(
-                Miss(kind, index, float(self.as_given[at]), float(target[at]), width, float(ratio[at]), found)
-            )
-        return misses
+    with np.errstate(all="ignore"):
+        if tolerance.derived and other is None and Sweep.applies(got, name, expected):
+            sweep = Sweep(got, name, expected, stochastic)
+            for level in levels[: levels.index(promised) + 1]:
+                if (found := attempt(functools.partial(sweep.passes, level))) is not None:
+                    return found
+                if sweep.gave_up:
+                    break
+        trial = Trial(got, name, expected, other, stochastic)
+        found = attempt(functools.partial(trial.judge, tolerance, levels, promised))
+    assert found is not None
+    return found

@@ -1,4 +1,4 @@
-"""Figures that describe an output's errors. `distances` only inform; `bias` and `shares` can fail a check."""
+"""Means of an output's errors, which can fail a check though every element is inside its bound."""
 
 import math
 import statistics
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .blocks import Block
 from .formats import Array, Format, Mask
-from .verdict import rms
 
 BIAS_LIMIT, _GRADIENT_LIMIT = 0.25, 0.35
 # Of the bound, on average over many elements. docs/error-model.md has what correct kernels reach.
@@ -17,61 +17,33 @@ _MAY_DRIFT = 2**13
 # The spread, in ulps, of a correct 16-bit result around its reference, and how many of those chance may explain.
 _BIAS_SPREAD = 0.5
 _BIAS_SIGMAS = 3
+# So many elements are searched for equal values.
+_COMPARED = 4096
 _STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS = 0.03, 4.5
 
 
-@dataclass(frozen=True)
-class Distances:
-    max_abs: float = 0.0
-    max_rel: float = 0.0
-    max_ulp: float = 0.0
-    rtol: float = 0.0
-    atol: float = 0.0
-
-
-def distances(
-    y: Array, r: Array, fmt: Format | None, judged: Mask | bool = True, bound: Array | None = None
-) -> Distances:
-    """The largest errors over the judged elements within range, and a pair `rtol`, `atol` that covers them.
-
-    `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones,
-    and those that are all but lost in their `bound`, as a sum that cancels is.
-    """
-    if np.array_equal(y, r):
-        return Distances()
-    usable = judged & np.isfinite(y) & np.isfinite(r)
-    if not usable.all():
-        if fmt and (judged & ~np.isfinite(y) & (np.abs(r) <= fmt.max / 2)).any():
-            return Distances(*[math.inf] * 5)
-        y, r, bound = y[usable], r[usable], None if bound is None else bound[usable]
-    if not y.size:
-        return Distances()
-    error, size = np.abs(y - r), np.abs(r)
-    # Relative error has no meaning below the format's normal range.
-    relative = np.where(size >= (fmt.tiny if fmt else 1), error / size, 0.0)
-    is_large = size >= min(rms(r), size.max())
-    rtol = float(np.where(is_large if bound is None else is_large & (size > 10 * bound), relative, 0.0).max())
-    ulps = error / fmt.ulp(r) if fmt else error
-    atol = float((error - rtol * (1 + 1e-9) * size).max())
-    return Distances(float(error.max()), float(relative.max()), float(ulps.max()), rtol, max(atol, 0.0))
-
-
-@dataclass(frozen=True)
 class Shares:
     """One sample's mean error, as a share of the bound."""
 
-    elements: int
-    unsigned: float
-    signed: float | None  # away from zero
+    def __init__(self, input_elements: int) -> None:
+        self.elements, self._unsigned = 0, 0.0
+        self._signed = 0.0 if input_elements <= _MAY_DRIFT else None
 
+    def add(self, y: Array, r: Array, ratio: Array, usable: Mask) -> None:
+        """Elements that are correctly rounded may be left out here, and only counted in `elements`."""
+        ratio = np.where(usable, ratio, 0.0)
+        self._unsigned += float(ratio.sum())
+        if self._signed is not None:
+            self._signed += float(np.copysign(ratio, (y - r) * r).sum())
 
-def shares(y: Array, r: Array, ratio: Array, usable: Mask, input_elements: int) -> Shares | None:
-    if not (count := int(usable.sum())):
-        return None
-    if count < usable.size:
-        y, r, ratio = y[usable], r[usable], ratio[usable]
-    signed = float(np.copysign(ratio, (y - r) * r).sum()) / count if input_elements <= _MAY_DRIFT else None
-    return Shares(count, float(ratio.sum()) / count, signed)
+    @property
+    def unsigned(self) -> float:
+        return self._unsigned / self.elements
+
+    @property
+    def signed(self) -> float | None:
+        """Away from zero."""
+        return None if self._signed is None else self._signed / self.elements
 
 
 @dataclass(frozen=True)
@@ -79,25 +51,43 @@ class Bias:
     """One sample's mean error in ulps, and how many independent roundings stand behind it."""
 
     outward: float  # away from zero
-    to_nearest: float  # towards the nearer neighbour
+    to_nearest: float  # towards the nearer neighbour; only under stochastic rounding
     roundings: float
     size: float  # without the signs
 
 
-def bias(y: Array, r: Array, bound: Array, fmt: Format, fewest_roundings: float) -> Bias | None:
-    """None where fewer than four elements are determined to a sixteenth of an ulp."""
-    ulps = fmt.ulp(r)
-    usable = (np.abs(r) >= fmt.tiny) & (bound < ulps / 16) & np.isfinite(y) & (np.abs(r) <= fmt.max)
-    # A value that the format holds exactly is not rounded at all.
-    usable &= fmt.round(r) != r
-    if usable.sum() < 4:
-        return None
-    # Equal values round alike, so they count once.
-    count = np.unique(r[usable][:4096]).size
-    r = r[usable]
-    errors = np.clip((y[usable] - r) / ulps[usable], -2, 2)
-    outward, to_nearest = (float((np.sign(way) * errors).mean()) for way in (r, fmt.round(r) - r))
-    return Bias(outward, to_nearest, min(count, fewest_roundings), float(np.abs(errors).mean()))
+class Leaning:
+    """Gathers a `Bias` from the elements that need rounding, and are determined to a sixteenth of an ulp."""
+
+    def __init__(self, *, stochastic: bool) -> None:
+        self._stochastic = stochastic
+        self._count, self._outward, self._to_nearest, self._size = 0, 0.0, 0.0, 0.0
+        self._first: list[Array] = []
+
+    def add(self, block: Block, bound: Array, fmt: Format) -> None:
+        """The block's values are finite, and its references within the format's range."""
+        steps = block.r / block.ulp
+        nearest = np.rint(steps)
+        usable = (block.size >= fmt.tiny) & (bound < block.ulp * (1 / 16)) & (nearest != steps)
+        if self._count < _COMPARED:
+            self._first.append(block.r[usable][: _COMPARED - self._count])
+        self._count += int(np.count_nonzero(usable))
+        sizes = (np.minimum(block.ulps, 2.0) if block.most_ulps > 2 else block.ulps) * usable
+        signed = block.y - block.r
+        self._size += float(sizes.sum())
+        self._outward += float(np.copysign(sizes, signed * block.r).sum())
+        if self._stochastic:
+            self._to_nearest += float(np.copysign(sizes, signed * (nearest - steps)).sum())
+
+    def bias(self, fewest_roundings: float) -> Bias | None:
+        """None for fewer than four elements."""
+        if (count := self._count) < 4:
+            return None
+        # Equal values round alike, so they count once.
+        ordered = np.sort(np.concatenate(self._first))
+        distinct = 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
+        roundings = min(distinct, fewest_roundings)
+        return Bias(self._outward / count, self._to_nearest / count, roundings, self._size / count)
 
 
 @dataclass(frozen=True)

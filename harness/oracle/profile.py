@@ -1,50 +1,101 @@
 """Compact figures of one output in one sample, from which reports draw their plots and their tolerances."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from ..results import ULP_EDGES
+from .blocks import Block, Pieces, spans
 from .formats import Array, Format, Mask
-from .verdict import rms
-
-_EDGES = np.array(ULP_EDGES)
 
 
-@dataclass(frozen=True)
+@dataclass
+class Distances:
+    """The largest errors, and a pair `rtol`, `atol` that covers them.
+
+    `rtol` covers the elements of at least the output's rms size; `atol` covers what that leaves of the smaller ones,
+    and those that are all but lost in their bound, as a sum that cancels is.
+    """
+
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    max_ulp: float = 0.0
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    def add(self, block: Block, bound: Array | None) -> None:
+        """Without a bound, only `max_abs` and `max_ulp`."""
+        self.max_abs, self.max_ulp = max(self.max_abs, block.largest), max(self.max_ulp, block.most_ulps)
+        if bound is not None and block.largest:
+            self.max_rel = max(self.max_rel, float((block.error * block.inverse).max()))
+            self.rtol = max(self.rtol, float((block.error * block.weights(bound)).max()))
+            self.atol = max(self.atol, float((block.error - self.rtol * (1 + 1e-9) * block.size).max()))
+
+
+def distances(y: Array, r: Array, fmt: Format | None, judged: Mask, bound: Array) -> Distances:
+    """Of the judged elements that are finite."""
+    found, finite = Distances(), np.isfinite(y)
+    if fmt and (judged & ~finite & (np.abs(r) <= fmt.max / 2)).any():
+        return Distances(*[math.inf] * 5)
+    if not np.array_equal(y, r) and (usable := Block.among(judged & finite & np.isfinite(r), y, r, bound, fmt)):
+        found.add(*usable)
+    return found
+
+
+def furthest(got: Tensor, other: Tensor) -> tuple[float, float]:
+    """The largest distance between two outputs, and the largest in ulps of the first's dtype."""
+    fmt, ours, theirs = Format.of(got.dtype), Pieces(got), Pieces(other)
+    distance = ulps = 0.0
+    for span in spans(len(ours)):
+        y, r = ours[span], theirs[span]
+        error = np.abs(y - r)
+        if not math.isfinite(error.max()):
+            if (~np.isfinite(y) & (np.abs(r) <= fmt.max / 2)).any():
+                return math.inf, math.inf
+            error[~np.isfinite(error)] = 0.0
+        distance, ulps = max(distance, float(error.max())), max(ulps, float((error / fmt.ulp(r)).max()))
+    return distance, ulps
+
+
+@dataclass
 class Profile:
     """Errors are *scaled*: relative to the element's size, or to the output's rms if that is more."""
 
-    ulps: list[int]  # how many elements lie within each edge, and beyond the last
+    # How many elements lie within each edge, and beyond the last.
+    ulps: list[int] = field(default_factory=lambda: [0] * (len(ULP_EDGES) + 1))
     error: float = 0.0  # the largest
     nearest: tuple[float, float] = (0.0, 0.0)  # the error that takes the most of what is allowed, and that allowance
     rtol: float = 0.0  # with `atol`, a pair that admits whatever the bound does
     atol: float = 0.0
     peak: float = 0.0  # the largest magnitude of the reference
 
+    def add(self, block: Block, bound: Array, fmt: Format, *, with_pair: bool) -> None:
+        within = block.r.size
+        for at, edge in enumerate((*ULP_EDGES, math.inf)):
+            beyond = int(np.count_nonzero(block.ulps > edge)) if block.most_ulps > edge else 0
+            self.ulps[at] += within - beyond
+            if not (within := beyond):
+                break
+        if not block.largest and not bound.any():
+            return
+        scale, allowed = np.maximum(block.size, max(block.extent.rms, fmt.tiny)), bound + block.ulp * 0.5
+        self.error, self.peak = max(self.error, float((block.error / scale).max())), block.extent.peak
+        at = int((block.error / allowed).argmax())
+        error, room = float(block.error[at] / scale[at]), float(allowed[at] / scale[at])
+        if not self.nearest[1] or error * self.nearest[1] > self.nearest[0] * room:
+            self.nearest = error, room
+        if with_pair:
+            # With a whole ulp to spare, since a test may round its reference to the dtype too.
+            self.rtol = max(self.rtol, float((bound * block.weights(bound)).max()) + fmt.eps)
+            rest = max(float((bound - (self.rtol - fmt.eps) * block.size).max()), 0.0)
+            self.atol = max(self.atol, rest + fmt.tiny * fmt.eps)
+
 
 def profile(y: Array, r: Array, fmt: Format, judged: Mask, bound: Array, *, with_pair: bool) -> Profile:
     """Of the judged elements whose reference is within the format's range."""
-    usable = judged & (np.abs(r) <= fmt.max) & np.isfinite(bound)
-    if not usable.all():
-        y, r, bound = y[usable], r[usable], bound[usable]
-    counts = [r.size, *[0] * len(ULP_EDGES)]
-    if not bound.any() and np.array_equal(y, r):
-        return Profile(counts)
-    error, size, ulp, typical = np.abs(y - r), np.abs(r), fmt.ulp(r), rms(r)
-    error[np.isnan(error)] = np.inf
-    if (inexact := error > ulp / 2).any():
-        counts = np.bincount(np.searchsorted(_EDGES, error[inexact] / ulp[inexact]), minlength=len(counts)).tolist()
-        counts[0] = r.size - sum(counts[1:])
-    scale, allowed = np.maximum(size, max(typical, fmt.tiny)), bound + ulp / 2
-    at = int(np.argmax(error / allowed))
-    nearest = float(error[at] / scale[at]), float(allowed[at] / scale[at])
-    pair = _pair(size, bound, fmt, typical) if with_pair else (0.0, 0.0)
-    return Profile(counts, float((error / scale).max()), nearest, *pair, float(size.max()))
-
-
-def _pair(size: Array, bound: Array, fmt: Format, typical: float) -> tuple[float, float]:
-    """With a whole ulp to spare, since a test may round its reference to the dtype too."""
-    is_large = (size >= min(typical, size.max())) & (size > 10 * bound)
-    rtol = float((bound[is_large] / size[is_large]).max(initial=0.0))
-    return rtol + fmt.eps, max(float((bound - rtol * size).max()), 0.0) + fmt.tiny * fmt.eps
+    found = Profile()
+    if usable := Block.among(judged & (np.abs(r) <= fmt.max) & np.isfinite(bound), y, r, bound, fmt):
+        found.add(*usable, fmt, with_pair=with_pair)
+    return found

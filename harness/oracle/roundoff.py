@@ -46,8 +46,11 @@ class Roundoff:
 
     def local_of(self, size: Array, k: float) -> Array:
         """The error that a step of `k` roundoffs adds to a result of that size."""
-        error: Array = size * (k * self.u + self.us) + np.minimum(size * 16, self.tiny)
-        return error + np.minimum(size * 2, self.sub) if self.sub else error
+        error: Array = size * (k * self.u + self.us)
+        error += self.tiny if size.min(initial=np.inf) >= self.tiny else np.minimum(size * 16, self.tiny)
+        if self.sub:
+            error += np.minimum(size * 2, self.sub)
+        return error
 
     def local(self, out: Tensor, k: float) -> Tensor:
         return torch.from_numpy(np.asarray(self.local_of(magnitude(out).numpy(force=True), k)))

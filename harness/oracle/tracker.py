@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import decompositions, private
+from . import decompositions, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .findings import Findings
 from .noise import Noise, complex_step
@@ -26,6 +26,7 @@ _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
+_COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 
 
@@ -163,6 +164,10 @@ class Tracker(private.OpMode):
             unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
             errors = unbounded if self._noise is None else [] if rule in _PURE_MOVES[:3] else complex_step(call)
             is_sampled = self._noise is not None
+        elif (formula or rule in _COSTLY) and (whole := tiling.whole_dims(call, has_steps=not rule)) is not None:
+            errors = tiling.tiled(
+                call, whole, lambda tile: self._errors(tile, rule, formula, tile.outputs), self.findings
+            )
         else:
             errors = self._errors(call, rule, formula, result)
         if not call.backward and rule is not None:
@@ -176,7 +181,9 @@ class Tracker(private.OpMode):
             if is_hyper:
                 self.shadow.mark_hyper(out)
         if call.backward and rule not in EXACT and call.out.is_floating_point() and call.out.numel():
-            self.findings.fewest_in_backward = min(self.findings.fewest_in_backward, call.out.numel())
+            self.findings.fewest_in_backward = min(
+                self.findings.fewest_in_backward, call.out.numel() * self.findings.tiles
+            )
         if not call.backward and not self._decomposing:
             self.findings.is_elementwise &= (
                 op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
@@ -208,7 +215,7 @@ class Tracker(private.OpMode):
         if call.out.is_floating_point():
             findings.only_moves = findings.only_moves and rule in _PURE_MOVES
             if rule not in EXACT and call.out.numel():
-                findings.fewest_roundings = min(findings.fewest_roundings, call.out.numel())
+                findings.fewest_roundings = min(findings.fewest_roundings, call.out.numel() * findings.tiles)
 
     def _decompose(self, op: Op, formula: Function, args: Args, kwargs: Kwargs) -> Any:
         self._decomposing.append(op)

@@ -17,14 +17,24 @@ _ALMOST_TWO = 2 - 2.0**-30
 
 def _half_gap(y: Array, towards: Array, fmt: Format) -> Array:
     """Half the distance from `y` to its neighbour on one side. Below a power of two, that is half as much."""
-    return fmt.ulp(np.nextafter(y, towards)) / 2
+    # As `np.nextafter` would, several times faster: where the signs differ, the bits of the size drop by one.
+    inward = ((towards - y).view(np.int64) ^ y.view(np.int64)) >> 63
+    inward += np.maximum(np.abs(y), fmt.tiny).view(np.int64)
+    return fmt.ulp(inward.view(np.float64), 0.5)
+
+
+def finite_excess(y: Array, r: Array, fmt: Format, *, stochastic: bool = False) -> Array:
+    """`excess`, where all values are known to be finite."""
+    gap = _half_gap(y, r, fmt)
+    distance: Array = np.maximum(np.abs(r - y) - (gap * _ALMOST_TWO if stochastic else gap), 0.0)
+    return distance
 
 
 def excess(y: Array, r: Array, fmt: Format, *, stochastic: bool = False) -> Array:
     """The distance from `r` to the nearest real number that rounds to `y`, or may under stochastic rounding."""
     if (infinite := np.isinf(y)).any():
         y, r = np.clip(y, -fmt.top, fmt.top), np.where(infinite, np.clip(r, -fmt.top, fmt.top), r)
-    distance: Array = np.maximum(np.abs(r - y) - _half_gap(y, r, fmt) * (_ALMOST_TWO if stochastic else 1), 0.0)
+    distance = finite_excess(y, r, fmt, stochastic=stochastic)
     distance[np.isnan(y)] = np.inf
     distance[np.isnan(r)] = 0.0
     return distance
@@ -57,12 +67,16 @@ def rms(values: Array) -> float:
     """Of the finite values."""
     if not values.size:
         return 0.0
-    if not math.isfinite(total := float(np.square(values).sum())):
+    if not math.isfinite(total := float(np.einsum("i,i", flat := values.reshape(-1), flat))):
         return rms(np.clip(values[np.isfinite(values)], -1e140, 1e140))
     return math.sqrt(total / values.size)
 
 
-def verified(r: Array, bound: Array) -> Mask:
-    """The elements whose bound is small beside their own size, or beside that of the whole output."""
-    tight: Mask = np.isfinite(bound) & (bound <= UNVERIFIED_ABOVE * np.maximum(np.abs(r), rms(r)))
+def is_tight(bound: Array, size: Array, typical: float) -> Mask:
+    """Where a bound is small beside the element's own size, or beside the typical one."""
+    tight: Mask = bound <= UNVERIFIED_ABOVE * np.maximum(size, typical)
     return tight
+
+
+def verified(r: Array, bound: Array) -> Mask:
+    return np.isfinite(bound) & is_tight(bound, np.abs(r), rms(r))

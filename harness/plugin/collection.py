@@ -12,7 +12,7 @@ import pytest
 
 from .. import failures, shards
 from ..options import Options
-from ..plan import Check
+from ..plan import Check, running_order
 from ..reports.files import DEFAULT_OUT
 from ..reports.terminal import printable
 from ..results import Result
@@ -123,6 +123,10 @@ class Collection:
             others = {item for item in items if isinstance(item, CheckItem) and item.check.id not in own}
             self._config.hook.pytest_deselected(items=list(others))
             items[:] = [item for item in items if item not in others]
+        slots = {at: item for at, item in enumerate(items) if isinstance(item, CheckItem)}
+        ours = list(slots.values())
+        for at, position in zip(slots, running_order([item.check for item in ours]), strict=True):
+            items[at] = ours[position]
 
     def _unreached(self, collected: set[Path]) -> list[Path]:
         config = self._config

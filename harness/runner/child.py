@@ -40,12 +40,14 @@ def main(parent: int, instruction_set: str | None) -> None:
     from ..backends.settings import environment
     from ..checks.execute import execute
     from ..checks.replay.capture import try_capture
+    from ..checks.shelf import Shelf
 
     # Ahead of the first report of a stage, so that it does not count against the timeout.
     private.preload()
     # Or every full collection would walk the hundreds of thousands of objects that torch has just made.
     gc.freeze()
     reply("ready", environment("cpu"))
+    shelf = Shelf()
     while True:
         try:
             task, check, keywords = pickle.load(requests)
@@ -54,4 +56,4 @@ def main(parent: int, instruction_set: str | None) -> None:
         if task == "capture":
             reply("done", try_capture(check, **keywords))
         else:
-            reply("done", *execute(check, progress=reply, **keywords))
+            reply("done", *execute(check, progress=reply, shelf=shelf, **keywords))

@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .. import failures
 from ..message import describe_sample
@@ -17,6 +17,9 @@ from ..spec import vocabulary
 from ..spec.case import display_path, source_file
 from ..spec.fields import leaves
 from .process import PACKAGE, Child, Died
+
+if TYPE_CHECKING:
+    from ..checks.shelf import Shelf
 
 # Starting torch, a device or a backend from a cold disk is slow, and no fault of the subject.
 _START_TIMEOUT = 600.0
@@ -32,6 +35,7 @@ class Runner:
     def __init__(self, options: Options, worker: int | None = None) -> None:
         self._options, self._worker = options, worker
         self._children: dict[str | None, Child] = {}
+        self._shelf: Shelf | None = None  # for the checks that run in this process
         self.environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
         self.latest = self.environment  # that of the last check alone
 
@@ -42,6 +46,7 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        self._shelf = None
         while self._children:
             self._children.popitem()[1].close()
 
@@ -52,8 +57,10 @@ class Runner:
             result = self._in_child(check, control=True)
         else:
             from ..checks.execute import execute
+            from ..checks.shelf import Shelf
 
-            result = self._accept(*execute(check, threads=self._options.threads, worker=self._worker))
+            shelf = self._shelf = self._shelf or Shelf()
+            result = self._accept(*execute(check, threads=self._options.threads, worker=self._worker, shelf=shelf))
         update: dict[str, Any] = {"replay": "" if result.status == "skipped" else _replay_command(check)}
         if self._options.strict and result.status == "inconclusive":
             update |= {"status": "failed", "kind": "inconclusive", "reason": f"inconclusive: {result.reason}"}

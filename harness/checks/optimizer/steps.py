@@ -12,7 +12,7 @@ from torch import Tensor
 from ...backends.stepping import OptimizerRun, Snapshot
 from ...inputs.scenarios import Scenario
 from ...oracle.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
-from ...oracle.judge import Verdict
+from ...oracle.records import Verdict
 from .. import compare
 from ..stages import StageError
 from .bench import Bench

@@ -1,5 +1,6 @@
 """`harness.scan`: which layer of a model loses the precision, and whether that matters."""
 
+import itertools
 import os
 import tempfile
 import warnings
@@ -55,8 +56,12 @@ def scan(
         emitter = Emitter(model, Path(emit_cases), subject.low, tensors=emit_tensors, backward=loss is not None)
 
     def ticks(stage: str, total: int | None = None) -> Callable[[], None]:
-        done = iter(range(10**12))
-        tick = (lambda: progress(stage, next(done), total)) if progress else (lambda: None)
+        done = itertools.count()
+
+        def tick() -> None:
+            if progress is not None:
+                progress(stage, next(done), total)
+
         tick()
         return tick
 

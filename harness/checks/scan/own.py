@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from ...oracle import measures
 from ...oracle.expectation import Expectation
-from ...oracle.judge import Verdict, judge
+from ...oracle.judge import judge
+from ...oracle.records import Verdict
 from ...results import GRADES
 from ...spec.parts import Tolerance
 from ..summary import CONCLUSIVE_SHARE

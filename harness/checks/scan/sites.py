@@ -99,7 +99,7 @@ class _Walk(TorchFunctionMode):
         site = self._site(self._leaves[module], module) if module in self._leaves and not self._in_a_leaf() else None
         self._stack.append((module, Counter(), site))
         with self._paused():
-            return site and self._visitor.enter(site, (args, kwargs))
+            return None if site is None else self._visitor.enter(site, (args, kwargs))
 
     def _after(self, module: Module, args: tuple[Any, ...], output: Any) -> Any:
         if self._is_paused or (site := self._stack.pop()[2]) is None:

@@ -36,21 +36,29 @@ class Operand:
     def __init__(self, call: Call, value: Any) -> None:
         self.is_tensor = isinstance(value, Tensor)
         self.values = _array(value) if self.is_tensor else np.asarray(value, dtype=np.float64)
-        self.size: Array = np.minimum(np.abs(self.values), LARGEST)
+        self.size, self.largest = _capped(self.values)
         self.error: Array = self.size * (call.roundoff.u + (call.scalar_slack if isinstance(value, float) else 0.0))
         if self.is_tensor and (inherited := call.shadow.get(value)) is not None:
             self.error = np.maximum(self.error, inherited.numpy())
 
 
+def _capped(values: Array) -> tuple[Array, float]:
+    """The sizes, and the largest of them, which is NaN if any is."""
+    size = np.abs(values)
+    largest = float(size.max(initial=0.0)) if size.ndim else float(size)
+    return size if largest <= LARGEST else np.minimum(size, LARGEST), largest
+
+
 def _local(call: Call, k: float) -> Array:
-    return call.roundoff.local_of(np.minimum(np.abs(_array(call.out)), LARGEST), k)
+    """A new array of the result's shape, to which a rule may add in place."""
+    return call.roundoff.local_of(_capped(_array(call.out))[0], k)
 
 
 def _finish(call: Call, error: Array, operands: list[Operand], *, keeps_masks: bool = False) -> Errors:
     """Unbounded where an operand is so large that a kernel may hold infinity in its place."""
     limit = call.roundoff.limit
     for operand in operands:
-        if operand.is_tensor and not operand.size.max(initial=0.0) <= limit:
+        if operand.is_tensor and not operand.largest <= limit:
             is_mask = keeps_masks and call.roundoff.masks
             error = np.where((operand.values if is_mask else operand.size) > limit, np.inf, error)
     return [torch.from_numpy(np.asarray(error))]
@@ -65,7 +73,10 @@ def addition(call: Call) -> Errors:
         first, second = second, first
     alpha, roundoff = abs(call.named.get("alpha", 1)), call.roundoff
     scaled = second.error if alpha == 1 else alpha * (second.error + second.size * (roundoff.u + roundoff.us))
-    return _finish(call, _local(call, 1) + first.error + scaled, [first, second], keeps_masks=True)
+    error = _local(call, 1)
+    error += first.error
+    error += scaled
+    return _finish(call, error, [first, second], keeps_masks=True)
 
 
 @rule("mul")
@@ -73,7 +84,9 @@ def product(call: Call) -> Errors:
     if not call.out.is_floating_point():
         return discrete(call)
     first, second = Operand(call, call.args[0]), Operand(call, call.args[1])
-    error = _local(call, 1) + first.error * (second.size + second.error) + second.error * first.size
+    error = _local(call, 1)
+    error += first.error * (second.size + second.error)
+    error += second.error * first.size
     return _finish(call, error, [first, second], keeps_masks=not second.is_tensor)
 
 
@@ -82,7 +95,7 @@ def quotient(call: Call) -> Errors:
     if call.kwargs.get("rounding_mode") is not None:
         return library_function(call)
     first, second = Operand(call, call.args[0]), Operand(call, call.args[1])
-    size, room = np.minimum(np.abs(_array(call.out)), LARGEST), second.size - second.error
+    size, room = _capped(_array(call.out))[0], second.size - second.error
     error = call.roundoff.local_of(size, 1) + (first.error + size * second.error) / np.maximum(room, 0.0)
     return _finish(call, error, [first, second], keeps_masks=not second.is_tensor)
 
@@ -114,11 +127,13 @@ def library_function(call: Call) -> Errors:
         for moved in (operand.values + operand.error, operand.values - operand.error):
             argument = torch.from_numpy(np.asarray(moved)) if operand.is_tensor else float(moved)
             result = _array(call.rerun(**{parameter: argument})[0])
-            changes.append(np.where(result == out, 0.0, np.abs(result - out)))
-        error = error + np.fmax(*changes)
+            change = np.abs(result - out)
+            changes.append(np.where(result == out, 0.0, change) if np.isnan(change.max(initial=0.0)) else change)
+        error += np.fmax(*changes)
         if name in ("sin", "cos"):
             error = np.where(operand.error > 1, 2.0, error)
-        error = np.where(_lost(call, parameter, operand), np.inf, error)
+        if (lost := _lost(call, parameter, operand)).any():
+            error = np.where(lost, np.inf, error)
     return _finish(call, error, operands, keeps_masks=name in ("exp", "exp2"))
 
 

@@ -1,0 +1,77 @@
+"""The usual verdict, quickly and in little memory: finite floats that are all inside a derived bound.
+
+Anything else is left to `Trial`, which gives the same verdict wherever both apply.
+"""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from . import verdict
+from .blocks import Block, Pieces
+from .expectation import Expectation
+from .formats import Array, Format, Mask, dtype_name
+from .measures import Leaning, Shares
+from .profile import Distances, Profile
+from .records import Verdict
+
+
+class Sweep:
+    def __init__(self, got: Tensor, name: str, expected: Expectation, stochastic: bool) -> None:
+        self._name, self._expected, self._stochastic = name, expected, stochastic
+        self._dtype, self._fmt, self._pieces = got.dtype, Format.of(got.dtype), Pieces(got)
+        self._r, self._extent = expected.values[name], expected.extent(name)
+        self._first = self._block(self._extent.spans[0])
+        self.gave_up = False  # since a value or a bound is not finite
+
+    @staticmethod
+    def applies(got: Tensor, name: str, expected: Expectation) -> bool:
+        is_plain = got.is_floating_point() and got.element_size() > 1 and got.numel() > 0
+        return is_plain and expected.extent(name).peak <= Format.of(got.dtype).max
+
+    def _block(self, span: slice) -> Block:
+        return Block(self._pieces[span], self._r[span], self._fmt, self._extent)
+
+    def passes(self, level: str, leaning: Leaning | None, graded: bool) -> Verdict | None:
+        """None as soon as an element is outside that bound."""
+        expected, fmt = self._expected, self._fmt
+        bounds = expected.bound(self._name, level)
+        found = Verdict(dtype_name(self._dtype), "exact", 0.0, level, bounds, np.empty(bounds.size, bool), Distances())
+        profile, shares = Profile(), Shares(expected.input_elements)
+        for position, span in enumerate(self._extent.spans):
+            block, bound = self._block(span) if position else self._first, bounds[span]
+            if not math.isfinite(block.largest + bound.max()):
+                self.gave_up = True
+                return None
+            at, y, r, ratio = self._ratios(block, bound)
+            found.ratio = max(found.ratio, float(ratio.max(initial=0.0)))
+            if found.ratio > 1:
+                return None
+            if y.size and found.grade == "exact" and (block.most_ulps > 0.5 or (fmt.round(r) != y).any()):
+                found.grade = level
+            found.distances.add(block, bound if graded else None)
+            if not graded:
+                continue
+            verified = found.verified[span] = verdict.is_tight(bound, block.size, self._extent.rms)
+            usable: Mask = verified & (bound > 0)
+            shares.elements += int(np.count_nonzero(usable))
+            if y.size:
+                shares.add(y, r, ratio, usable[at])
+            profile.add(block, bound, fmt, with_pair=True)
+            if leaning is not None:
+                leaning.add(block, expected.bound(self._name, "fp32")[span], fmt)
+        if graded:
+            found.profile, found.shares = profile, shares if shares.elements else None
+        return found
+
+    def _ratios(self, block: Block, bound: Array) -> tuple[Mask | slice, Array, Array, Array]:
+        """Which elements need the exact test, with their values, references and ratios. The others are the nearest."""
+        if block.most_ulps < 0.5:
+            return slice(0), block.y[:0], block.r[:0], bound[:0]
+        doubtful = block.ulps >= 0.5
+        # Picking elements out costs more than it saves, unless they are few among many.
+        at = doubtful if doubtful.size > 1024 and np.count_nonzero(doubtful) < doubtful.size / 16 else slice(None)
+        y, r = block.y[at], block.r[at]
+        # This makes 0 of the NaN from no excess over no bound.
+        return at, y, r, np.fmax(verdict.finite_excess(y, r, self._fmt, stochastic=self._stochastic) / bound[at], 0.0)
