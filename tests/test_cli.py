@@ -144,6 +144,6 @@ def test_no_option_depends_on_how_typer_reads_its_metavar():
     """typer 0.27 would name such an option --DEVICE."""
     for registered in app.registered_commands:
         for name, hint in typing.get_type_hints(registered.callback, include_extras=True).items():
-            option = hint.__metadata__[0]
+            option = getattr(hint, "__metadata__", [None])[0]
             if isinstance(option, typer.models.OptionInfo) and (option.metavar or "").lower() == name:
                 assert option.default == f"--{name}"

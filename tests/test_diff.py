@@ -103,7 +103,7 @@ def test_a_run_against_its_baseline(tmp_path):
     done = cli(tmp_path, "run", *quick, "--dtype", "fp32", "--baseline", "old")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "no changes (2 checks compared)")
 
-    write(tmp_path, {"cases/k.py": "def op(x): return x.tanh() * (1 + 2**-21)"})
+    write(tmp_path, {"cases/k.py": "def op(x): return x.tanh() * (1 + 2**-21 * (x * 1e4).sin().sign().detach())"})
     done = cli(tmp_path, "run", *quick, "-k", "a[fp32", "--baseline", "reports/latest/results.json")
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "errors that grew: 1 (1 checks compared)")
     twins = ["--harness-cases=cases", "--harness-depth=quick", "--harness-device=cpu", "--harness-no-isolate"]

@@ -121,6 +121,7 @@ def replay(*args):
 
 def run_script(path):
     before = list(sys.path)
+    sys.modules.pop("kernels", None)
     try:
         runpy.run_path(str(path))
     finally:
@@ -157,7 +158,8 @@ def test_a_crash_is_saved_and_its_script_needs_no_harness(tmp_path):
     moved = shutil.move(tmp_path, tmp_path.with_name(f"{tmp_path.name}-moved"))
     script = f"{moved}/reports/latest/failures/c-fp32-cpu/repro.py"
     hidden = "import sys, runpy; sys.modules.update(harness=None, safetensors=None); runpy.run_path(sys.argv[1])"
-    assert command(tmp_path.parent, sys.executable, "-c", hidden, script).returncode == -6
+    installed = write(tmp_path.with_name(f"{tmp_path.name}-site"), {"kernels.py": "'Another package of that name.'"})
+    assert command(tmp_path.parent, sys.executable, "-c", hidden, script, PYTHONPATH=str(installed)).returncode == -6
     done = cli(moved, "replay", "reports/latest/failures/c-fp32-cpu")
     assert (done.returncode, "the subject crashed (SIGABRT) (on N=130" in done.stdout) == (1, True)
 

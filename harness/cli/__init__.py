@@ -1,6 +1,7 @@
 """The `harness` command. Each subcommand imports what it needs, so that `--help` and `list` stay quick."""
 
 import dataclasses
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+
+from .arguments import (
+    Backend,
+    Baseline,
+    Depth,
+    Device,
+    Dtype,
+    Keyword,
+    MaxMemory,
+    NoIsolate,
+    Out,
+    Paths,
+    Require,
+    Seed,
+    Shard,
+    Strict,
+    Threads,
+    Timeout,
+    Workers,
+)
 
 if TYPE_CHECKING:
     from ..options import Options
@@ -21,33 +42,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Paths = Annotated[
-    list[Path] | None,
-    Argument(help="Case files or folders. Default: pytest's harness_cases, else ./cases, else the shipped registry."),
-]
-Keyword = Annotated[str | None, Option("-k", metavar="EXPRESSION", help="Select checks by id or tag, as in pytest.")]
-# Some releases of typer name an option after a metavar that spells it, as in --DTYPE, unless it is given a name.
-Dtype = Annotated[
-    list[str] | None, Option("--dtype", metavar="DTYPE", help="Check only this dtype. Repeat it, or use commas.")
-]
-Device = Annotated[list[str] | None, Option("--device", metavar="DEVICE", help="Replaces each case's devices.")]
-Depth = Annotated[str, Option("--depth", metavar="DEPTH", help="How many inputs: quick, standard or full.")]
-Backend = Annotated[
-    list[str] | None,
-    Option("--backend", metavar="BACKEND", help="Run the subjects this way: compile, autocast, cpu:avx2, jax, ..."),
-]
-Shard = Annotated[str | None, Option(metavar="I/N", help="Only the I-th of N parts of the checks, counted from 1.")]
-Workers = Annotated[str, Option("-n", metavar="N", help="Worker processes: a number, or auto.")]
-Seed = Annotated[int, Option(help="Seed of the inputs.")]
-Require = Annotated[list[str] | None, Option(metavar="DEVICE", help="Exit 3 unless a check is judged on it.")]
-Strict = Annotated[bool, Option("--strict", help="Fail on inconclusive checks and stale known entries.")]
-Timeout = Annotated[float, Option(metavar="SECONDS", help="Limit for one sample.")]
-Threads = Annotated[int, Option(help="torch threads in each worker.")]
-NoIsolate = Annotated[bool, Option("--no-isolate", help="Run checks in the worker itself.")]
-Out = Annotated[Path, Option(metavar="DIR", help="Folder for results.json and the reports.")]
-Baseline = Annotated[Path | None, Option(metavar="FILE", help="Earlier results. Exit 1 on a regression from them.")]
-MaxMemory = Annotated[str, Option(metavar="SIZE", help="Refuse a pinned sample that needs more.")]
 
 
 @contextmanager
@@ -341,6 +335,14 @@ def new(
         from .starter import write_starter
 
         typer.echo(write_starter(subject, out, name))
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of case files, for an editor."""
+    from ..spec.schema import SCHEMA
+
+    typer.echo(json.dumps(SCHEMA, indent=1))
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ FP8_DTYPES = {"e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 DTYPES = {**FP8_DTYPES, "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 DEFAULT_DTYPES = ("fp16", "bf16", "fp32")
 DISCRETE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
-_DTYPE_SPELLINGS = {
+FLOAT_SPELLINGS = {
     **{name: name for name in DTYPES},
     **{long: name for name, long in DTYPES.items()},
     "half": "fp16",
@@ -24,6 +24,7 @@ _DTYPE_SPELLINGS = {
     **dict.fromkeys(("e4m3", "fp8_e4m3", "fp8_e4m3fn"), "e4m3fn"),
     "fp8_e5m2": "e5m2",
 }
+ANY_SPELLINGS = {**FLOAT_SPELLINGS, **{name: name for name in DISCRETE_DTYPES}, "long": "int64", "int": "int32"}
 
 DEFAULT_DEVICES = ("cpu", "cuda")
 _DEVICE_TYPES = ("cpu", "cuda", "lazy", "mps", "xpu", "xla", "hpu", "mtia", "maia", "ipu", "vulkan")
@@ -123,15 +124,14 @@ def float_dtype(word: object) -> str:
     """The short name of a float dtype, from any usual spelling or from the torch dtype itself."""
     if _bare(word) in ("fp8", "float8"):
         raise ValueError(f"say which format {show(word)} is: e4m3fn or e5m2")
-    return _DTYPE_SPELLINGS[one_of("dtype", _bare(word), _DTYPE_SPELLINGS)]
+    return FLOAT_SPELLINGS[one_of("dtype", _bare(word), FLOAT_SPELLINGS)]
 
 
 def any_dtype(word: object) -> str:
     """Like `float_dtype`, with integers and `bool` too."""
     if _bare(word) in ("fp8", "float8"):
         return float_dtype(word)
-    spellings = {**_DTYPE_SPELLINGS, **{name: name for name in DISCRETE_DTYPES}, "long": "int64", "int": "int32"}
-    return spellings[one_of("dtype", _bare(word), spellings)]
+    return ANY_SPELLINGS[one_of("dtype", _bare(word), ANY_SPELLINGS)]
 
 
 def device(word: object) -> str:

@@ -42,6 +42,8 @@ class Script:
         self.check, self.result, self.failure, self._target = check, result, failure, target
         self.returned = [output.name for output in result.outputs]
         self._paths: dict[str, None] = {}
+        # The folders of named files, which must come before an installed package such as `kernels`.
+        self._first: dict[str, None] = {}
         self.imports: dict[str, None] = {}
         self.lines: list[str] = []
 
@@ -54,9 +56,8 @@ class Script:
         file, attribute = split_target(target)
         home = folder(self.check.case)
         if file is not None:
-            self._paths |= dict.fromkeys(
-                os.path.relpath(path, self._target) for path in ((home / file).parent, home, ".")
-            )
+            self._first[os.path.relpath((home / file).parent, self._target)] = None
+            self._paths |= dict.fromkeys(os.path.relpath(path, self._target) for path in (home, "."))
             module = Path(file).stem
         else:
             module, _, attribute = target.partition(":" if ":" in target else ".")
@@ -152,9 +153,9 @@ class Script:
         if check.traits.instruction_set:
             imports += ["import os"]
             setup += [f'os.environ["ATEN_CPU_CAPABILITY"] = "{check.traits.instruction_set}"']
-        if self._paths:
-            paths = [Path(path).as_posix() for path in self._paths]
-            setup += [f"sys.path += [str(Path(__file__).parent / path) for path in {paths}]"]
+        for change, folders in (("[:0] =", self._first), (" +=", [p for p in self._paths if p not in self._first])):
+            if paths := [Path(path).as_posix() for path in folders]:
+                setup += [f"sys.path{change} [str(Path(__file__).parent / path) for path in {paths}]"]
         if device_type(check.device) == "lazy":
             setup += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
         if device_type(check.device) == "cuda":

@@ -1,0 +1,123 @@
+"""The time and memory of a check, over those of the baseline. Each measure runs in a process of its own."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from pathlib import Path
+
+import baseline
+import torch
+
+import harness
+from harness.oracle.expectation import Expectation
+from harness.oracle.judge import judge
+from harness.spec.parts import Tolerance
+
+OPS = list(baseline.shapes(1, 1))
+SIZES = [(16, 130), (64, 4099), (1024, 1024)]
+# 16M elements, in so few rows that a float64 matmul does not take minutes.
+LARGE = (256, 65536)
+
+
+def alone(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, (1,)) as pool:
+        return pool.apply(function, args)
+
+
+def seconds(run, budget=1.0):
+    """The quickest of at least three runs."""
+    times = []
+    while len(times) < 3 or sum(times) < budget:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def more_memory(run):
+    """By how many bytes the peak of resident memory exceeds what was there before. Only on Linux."""
+
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    run()
+    return resident("VmHWM") - before
+
+
+def checked(op, inputs):
+    # torch's own layer norm fails, for its bias gradient.
+    assert harness.check(op, *inputs).status in ("passed", "failed")
+
+
+def _one(op, size):
+    inputs = baseline.tensors(op, *size)
+    return seconds(lambda: checked(op, inputs)) / seconds(lambda: baseline.guessed(op, inputs))
+
+
+def _variants(op, size):
+    shapes = {f"x{at}": list(shape) for at, shape in enumerate(baseline.shapes(*size)[op])}
+    keys = {"values": "normal", "layouts": "contiguous", "dtypes": "bf16", "devices": "cpu"}
+    case = harness.Case(name="four", op=op, inputs=shapes, variants={name: {} for name in "abcd"}, **keys)
+    inputs = baseline.tensors(op, *size)
+    return seconds(lambda: harness.run(case)) / 4 / seconds(lambda: baseline.guessed(op, inputs))
+
+
+def _by_size(measure):
+    return {size: [measure(op, size) for op in OPS] for size in SIZES}
+
+
+def _rows(label, measure, target):
+    for size, ratios in alone(_by_size, measure).items():
+        each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
+        yield "{}, {}x{}".format(label, *size), statistics.geometric_mean(ratios), target, each
+
+
+def check():
+    yield from _rows("`harness.check`", _one, 3)
+
+
+def variants():
+    yield from _rows("Each of 4 variants", _variants, 1.5)
+
+
+def _verdict():
+    (x,) = baseline.tensors(baseline.gelu, *LARGE)
+    got = baseline.gelu(x)
+    expected = Expectation(lambda inputs: {"out": baseline.gelu(inputs["x"])}, {"x": x}, x.dtype)
+
+    def ours():
+        expected._extents.clear()
+        assert not judge(got, "out", expected, Tolerance(), "fp32", bias=True).misses
+
+    def theirs():
+        torch.testing.assert_close(got.double(), expected.outputs["out"], rtol=0.1, atol=1e3)
+
+    return more_memory(ours), more_memory(theirs), seconds(ours), seconds(theirs)
+
+
+def verdict():
+    ours, theirs, our_time, their_time = alone(_verdict)
+    yield "Verdict on 16M elements, time", our_time / their_time, 1, f"{our_time:.2f} s beside {their_time:.2f} s"
+    yield "The same, MB more", ours / 1e6, 64, f"`assert_close` takes {theirs / 1e6:.0f}"
+
+
+def _cost(run, op, size):
+    run(op, baseline.tensors(op, 16, 130))
+    inputs, start = baseline.tensors(op, *size), time.perf_counter()
+    return more_memory(lambda: run(op, inputs)), time.perf_counter() - start
+
+
+def memory():
+    ratios = [alone(_cost, checked, op, LARGE)[0] / alone(_cost, baseline.guessed, op, LARGE)[0] for op in OPS]
+    each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
+    yield "Peak memory at 16M elements, the worst op", max(ratios), 2, each
+
+
+def elements():
+    costs = [[alone(_cost, checked, op, (256, width)) for width in (4099, 40990)] for op in OPS]
+    for at, name in enumerate(("Memory", "Time")):
+        ratio = statistics.geometric_mean(large[at] / small[at] for small, large in costs)
+        yield f"{name} at 10 times the elements", ratio, 12, "from 256x4099"

@@ -1,0 +1,32 @@
+"""Times the harness beside a baseline, in one run. Lower is better for every figure.
+
+Run: python benchmarks/speed/run.py [PART...]
+"""
+
+import argparse
+import sys
+
+import checks
+import commands
+from tabulate import tabulate
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(checks.check, checks.variants, checks.verdict, checks.memory, checks.elements),
+        *(commands.cases, commands.start, commands.unrelated, commands.workers),
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := [name for name in names if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}")
+    rows = []
+    for name in names:
+        print(name, file=sys.stderr)
+        for label, figure, target, detail in PARTS[name]():
+            rows.append([label, f"{figure:.3g}", f"{target:.3g}", "yes" if figure <= target else "no", detail])
+    print(tabulate(rows, ["Measure", "Measured", "Target", "Met", ""], "github", disable_numparse=True))
