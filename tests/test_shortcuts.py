@@ -75,6 +75,7 @@ OPS = {
     "softmax": lambda x, w: (x * w).softmax(-1) + x.log_softmax(1),
     "softmax over the first": lambda x, w: (x * w).softmax(0),
     "layer norm": lambda x, w: F.layer_norm(x + 1, w.shape, w, w),
+    "weight norm": lambda x, w: torch._weight_norm(x * w, x[:, :1, :1] + 2, 0),
     "layer norm without weights": lambda x, w: F.layer_norm(x * w, x.shape[1:]),
 }
 

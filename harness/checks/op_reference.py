@@ -1,6 +1,7 @@
 """An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,19 @@ class OpReference:
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._caller(sample, tensors, self._backend)
+
+
+class _Attached(torch.autograd.Function):
+    """The values themselves, with their gradient going to a leaf that has no memory. So they may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, leaf: Tensor) -> Tensor:
+        ctx.mark_dirty(values)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        return None, grads[0]
 
 
 class OpExpectation(Expectation):
@@ -61,9 +75,11 @@ class OpExpectation(Expectation):
 
     def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         sample = self._sample
-        leaves = {name: inputs[name].requires_grad_() for name in sample.gradients}
-        # Copies, so that a reference may write to its inputs.
-        passed = {**inputs, **{name: leaf.clone() for name, leaf in leaves.items()}}
+        with private.unobserved():
+            leaves = {name: torch.zeros(()).expand(inputs[name].shape).requires_grad_() for name in sample.gradients}
+        passed = dict(inputs)
+        for name, leaf in leaves.items():
+            passed[name] = _Attached.apply(inputs[name], leaf)  # type: ignore[no-untyped-call]
         writes = {name: private.write_count(passed[name]) for name in sample.mutable}
         results = self._reference(sample, passed)
         outputs = dict(results)

@@ -58,6 +58,15 @@ def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim
     return scale / norms * (grad - v * (along / (norms * norms))), (along / norms).reshape(g.shape)
 
 
+def layer_norm_columns(
+    grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, *parameters_and_mask: Any
+) -> list[Tensor]:
+    """Those gradients of a layer norm's weight and bias that are asked for, by the steps of torch's formula."""
+    rows, wanted = list(range(x.dim() - len(shape))), parameters_and_mask[-1]
+    found = [(grad * ((x - mean) * rstd)).sum(rows)] if wanted[1] else []
+    return found + ([grad.sum(rows)] if wanted[2] else [])
+
+
 _OWN: dict[str, Function] = {
     "hardshrink_backward": _shrink_backward,
     "softshrink_backward": _shrink_backward,

@@ -1,5 +1,6 @@
 """The reference's values for one sample, and their bounds, each computed when it is first needed."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -148,9 +149,10 @@ class Expectation:
                 errors[name] = (errors[name] + error).nan_to_num(nan=np.inf, posinf=np.inf)
         # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
         underflow = 2 * roundoff.sub * max(1.0, self._largest_input) if roundoff.sub else 0.0
-        bounds = {}
+        bounds, owners = {}, Counter(error.untyped_storage().data_ptr() for error in errors.values())
         for name, error in errors.items():
-            bound = flat_array(error).copy()
+            is_shared = owners[error.untyped_storage().data_ptr()] > 1 or not error.is_contiguous()
+            bound = flat_array(error).copy() if is_shared else flat_array(error)
             # Hardware may flush any subnormal result to zero.
             for part in (bound[span] for span in spans(bound.size)):
                 np.copyto(part, np.maximum(part + underflow, roundoff.tiny / 16), where=part > 0)

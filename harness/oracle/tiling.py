@@ -10,32 +10,45 @@ from torch import Tensor
 
 from .blocks import tiles
 from .call import Call, Errors, map_tensors
+from .decompositions import layer_norm_columns
 from .findings import Findings
+from .private import Function
 
+ErrorsOf = Callable[[Call, Function | None], Errors]
 _TILE = 2**16
 _SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
-def whole_dims(call: Call, *, has_steps: bool) -> int | None:
-    """How many of the last dimensions a tile must hold whole. None if the op is not worth cutting, or cannot be cut."""
-    out, name = call.out, call.op.name
-    if out.numel() < 2 * _TILE:
+def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, findings: Findings) -> Errors | None:
+    """None if the op is not worth cutting, or cannot be cut. `formula` is its decomposition, unless it has a rule."""
+    out = call.out
+    whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * _TILE else None
+    if whole is None or math.prod(out.shape[: out.dim() - whole]) < 2:
         return None
+    if call.op.name != "native_layer_norm_backward":
+        return _tiled(call, whole, lambda tile: errors_of(tile, formula), findings)
+    # Only the input's gradient goes row by row.
+    rows = replace(call, args=(*call.args[:-1], [True, False, False]), outputs=call.outputs[:1])
+    found = _tiled(rows, whole, lambda tile: errors_of(tile, formula), findings)
+    return found + (errors_of(replace(call, outputs=call.outputs[1:]), layer_norm_columns) if call.outputs[1:] else [])
+
+
+def _whole_dims(call: Call, has_steps: bool) -> int | None:
+    """How many of the last dimensions a tile must hold whole."""
+    out, name, named = call.out, call.op.name, call.named
     if name in _SOFTMAXES:
-        whole = out.dim() - call.named["dim"] % out.dim()
-    elif name == "native_layer_norm":
-        whole = len(call.named["normalized_shape"])
-    elif call.op.is_pointwise and len(call.outputs) == 1:
-        # Every tile would repeat a step on an operand that broadcasts, and count its roundings as new ones.
-        if has_steps and any(tensor.shape != out.shape for tensor in call.data):
-            return None
-        whole = 0
-    else:
-        return None
-    return whole if whole < out.dim() and math.prod(out.shape[: out.dim() - whole]) > 1 else None
+        return int(out.dim() - named["dim"] % out.dim())
+    if name == "native_layer_norm" or (name == "native_layer_norm_backward" and named["output_mask"][0]):
+        return len(named["normalized_shape"])
+    if name in ("_weight_norm_interface", "_weight_norm_interface_backward"):
+        by_rows = named["dim"] == 0 and all(tensor.dim() == out.dim() for tensor in (*call.data, *call.outputs))
+        return out.dim() - 1 if by_rows else None
+    # Every tile would repeat a step on an operand that broadcasts, and count its roundings as new ones.
+    repeats = has_steps and any(tensor.shape != out.shape for tensor in call.data)
+    return 0 if call.op.is_pointwise and len(call.outputs) == 1 and not repeats else None
 
 
-def tiled(call: Call, whole: int, errors_of: Callable[[Call], Errors], findings: Findings) -> Errors:
+def _tiled(call: Call, whole: int, errors_of: Callable[[Call], Errors], findings: Findings) -> Errors:
     rank = call.out.dim()
     found: Errors = [None] * len(call.outputs)
     indices = list(tiles(call.out.shape, whole, _TILE))

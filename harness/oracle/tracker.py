@@ -164,12 +164,8 @@ class Tracker(private.OpMode):
             unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
             errors = unbounded if self._noise is None else [] if rule in _PURE_MOVES[:3] else complex_step(call)
             is_sampled = self._noise is not None
-        elif (formula or rule in _COSTLY) and (whole := tiling.whole_dims(call, has_steps=not rule)) is not None:
-            errors = tiling.tiled(
-                call, whole, lambda tile: self._errors(tile, rule, formula, tile.outputs), self.findings
-            )
         else:
-            errors = self._errors(call, rule, formula, result)
+            errors = self._tiled_errors(call, rule, formula) or self._errors(call, rule, formula, result)
         if not call.backward and rule is not None:
             self.findings.depth += _DEPTHS.get(rule, 0)
         for position, out in enumerate(outputs):
@@ -191,6 +187,12 @@ class Tracker(private.OpMode):
         if not call.backward and not is_hyper and formula is None:
             self._observe(call, rule)
         return result
+
+    def _tiled_errors(self, call: Call, rule: Rule | None, formula: Function | None) -> Errors | None:
+        def errors_of(tile: Call, steps: Function | None) -> Errors:
+            return self._errors(tile, rule, steps, tile.outputs)
+
+        return tiling.errors_in_tiles(call, formula, errors_of, self.findings) if formula or rule in _COSTLY else None
 
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":

@@ -1,6 +1,7 @@
 """How far the model's output moves when one layer alone runs low."""
 
 import math
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from ...oracle import private
 from . import trees
 from .passes import Seen, relative
+from .prefix import Prefix
 from .sites import Arguments, Site, Visitor, walk
 from .subject import Subject, holding
 
@@ -57,13 +59,15 @@ def distance(metric: Metric, output: Any, reference: Any) -> float:
 class _OneLow(Visitor):
     """The layer gets the dtypes that it got in the low run."""
 
-    def __init__(self, subject: Subject, name: str, seen: Seen, stack: ExitStack) -> None:
+    def __init__(self, subject: Subject, name: str, seen: Seen, stack: ExitStack, prefix: Prefix) -> None:
+        self._prefix = prefix
         self._subject, self._name, self._seen, self._stack = subject, name, seen, stack
         self._casts: list[tuple[Tensor, Tensor, int]] = []
 
     def enter(self, site: Site, arguments: Arguments) -> Arguments:
         if site.name != self._name:
             return arguments
+        self._prefix.leave()
         subject, given = self._subject, trees.tensors(arguments)
         dtypes = self._seen.dtypes.get(site.call, [])
         dtypes = dtypes if len(dtypes) == len(given) else [subject.low] * len(given)
@@ -92,13 +96,15 @@ def impacts(
 ) -> dict[str, float | str]:
     """For each layer a figure, or why there is none. Around a 16-bit layer the rest runs in fp32, which is enough."""
     found: dict[str, float | str] = {}
-    with subject.held_in(subject.wide):
-        reference = in_float64(walk(subject, Visitor()))
+    with subject.held_in(subject.wide), tempfile.TemporaryFile() as spill:
+        with (prefix := Prefix(spill)):
+            reference = in_float64(walk(subject, Visitor()))
         unmoved = distance(metric, reference, reference)
         for name, layer in seen.items():
             try:
-                with ExitStack() as stack:
-                    output = walk(subject, _OneLow(subject, name, layer, stack)) if layer.computes else None
+                prefix.rewind()
+                with ExitStack() as stack, prefix:
+                    output = walk(subject, _OneLow(subject, name, layer, stack, prefix)) if layer.computes else None
             except Exception as error:
                 found[name] = f"it cannot run low alone: {type(error).__name__}: {error}".splitlines()[0]
             else:

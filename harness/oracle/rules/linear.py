@@ -106,28 +106,35 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
         if is_exact or products:
             return [None if is_exact else torch.full(call.out.shape, math.inf, dtype=torch.float64)]
         return list(call.rerun(dense, dtype=None))
+
+    def with_error(tensor: Tensor) -> Tensor:
+        size, error = tensor.double().abs(), call.shadow.get(tensor)
+        return size if error is None else size.add_(error)
+
     positive = _factors(call, abs)
     totals = call.rerun(lambda t: t.double().abs(), **positive)
-    raised = totals if call.exact(call.data) else call.rerun(lambda t: t.double().abs() + dense(t), **positive)
+    raised = totals if call.exact(call.data) else call.rerun(with_error, **positive)
     tf32 = products and roundoff.tf32
     needs_squares = roundoff.us > 0 or tf32
     squares = call.rerun(lambda t: t.double().square(), **_factors(call, lambda f: f * f)) if needs_squares else totals
 
     errors: Errors = []
     for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
-        root, size = n**0.5, out.abs()
-        error = total * (roundoff.u * (1 + root / 8)) + size * (roundoff.u * (root / 2 + n / 32))
+        root = n**0.5
+        error = total * (roundoff.u * (1 + root / 8))
+        error += out.abs().mul_(roundoff.u * (root / 2 + n / 32))
         if roundoff.textbook:
             error = torch.maximum(error, total * (roundoff.u * (1 + n / 16)))
-        error += roundoff.local(out, 0) + (16 * total).clamp_(max=roundoff.tiny * root)
+        error += roundoff.local(out, 0)
+        error += (16 * total).clamp_(max=roundoff.tiny * root)
         if high is not total:
-            error += (high - total).clamp_(min=0)
+            error += high.sub_(total).clamp_(min=0)
         if needs_squares:
             spread = (square / (count or n) if mean else square).abs().sqrt()
             error += roundoff.us * (spread + total * ((n > 2) * (n <= _FEW) * (n - 2) / 2))
             if tf32:
                 # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
-                error += torch.minimum(total, size + 2 * spread) * 2.0**-9
+                error += torch.minimum(total, out.abs() + 2 * spread) * 2.0**-9
         # A mean's kernel holds the whole sum before it divides.
         errors.append(error.masked_fill_((total * n if mean else total) > roundoff.limit, math.inf))
     return errors
