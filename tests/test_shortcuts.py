@@ -12,7 +12,8 @@ from torch.nn import functional as F
 
 import harness
 from harness.checks import memo, shelf
-from harness.oracle import blocks, sweep, tiling
+from harness.inputs.streams import stream
+from harness.oracle import blocks, formats, sweep, tiling
 from harness.oracle.expectation import Expectation
 from harness.oracle.judge import judge
 from harness.spec.parts import Tolerance
@@ -37,7 +38,7 @@ SUBJECTS = {
 
 @given(
     dtype=st.sampled_from(list(DTYPES.values())),
-    length=st.sampled_from([1, 5, 2000, 2 * blocks.LENGTH + 3]),
+    length=st.sampled_from([1, 5, 2000, 2 * formats.SPAN + 3]),
     scale=st.sampled_from([1e-6, 1.0]),
     promise=st.sampled_from(["fp32", "low"]),
     stochastic=st.booleans(),
@@ -155,3 +156,8 @@ def test_a_forward_that_differs_in_its_second_run_is_judged_again():
 def test_the_weight_norm_kernels_backward_has_a_derived_bound():
     result = harness.check(lambda v, g: torch._weight_norm(v, g, 0), randn(9, 40), randn(9, 1, seed=1))
     assert (result.status, [note for note in result.notes if "sampled" in note]) == ("passed", [])
+
+
+def test_a_stream_is_that_of_random_state():
+    seed = [1, 2, 2**32 - 1, 4]
+    assert stream(seed).standard_normal(700).tolist() == np.random.RandomState(seed).standard_normal(700).tolist()

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.random import RandomState
 from torch import Tensor
 
 from ..oracle.formats import Format, rounded_tensor, torch_dtype
@@ -18,6 +17,7 @@ from . import draw
 from .layouts import LAYOUTS, Shape
 from .sample import Where
 from .schedule import TYPICAL_SUITES
+from .streams import stream
 from .suites import SUITES, Request
 
 # Each has a vector body and a tail. The scenario `ranks` has those that are shorter than any vector.
@@ -138,7 +138,7 @@ class Scenarios:
         point = self._point
 
         def tensors(role: str, step: int) -> list[Tensor]:
-            rng = RandomState(self._check.sample_seed(dict(point.names), name, suite, part, role, step))
+            rng = stream(self._check.sample_seed(dict(point.names), name, suite, part, role, step))
             drawn = []
             for shape, dtype in zip(shapes, dtypes or itertools.repeat(self._dtype), strict=False):
                 request = Request(rng, shape, Format.of(dtype), part, role == "param")

@@ -16,6 +16,7 @@ from ..spec.parts import Input
 from ..spec.validate import example_input
 from . import budget, draw, layouts
 from .sample import UPSTREAM, Sample, Where
+from .streams import stream
 from .suites import SUITES
 
 TYPICAL_SUITES = ("normal", "positive")
@@ -108,7 +109,7 @@ class Schedule:
         for name, spec in case.inputs.items():
             allowed = spec.values or case.values or self._depth.suites
             own = suite if suite in allowed else allowed[0]
-            rng = RandomState(self._check.sample_seed(*identity, name))
+            rng = stream(self._check.sample_seed(*identity, name))
             values[name] = draw.drawn(
                 spec, point.names, folder(case), self._dtype, rng, own, part % SUITES[own].parts, name == first
             )
@@ -132,7 +133,7 @@ class Schedule:
         def state(name: str, tensor: Tensor, is_parameter: bool) -> Tensor:
             if not is_parameter or not tensor.is_floating_point():
                 return draw.converted(tensor, None, dtype)
-            return draw.parameter(tuple(tensor.shape), dtype, RandomState(self._check.sample_seed(*identity, name)))
+            return draw.parameter(tuple(tensor.shape), dtype, stream(self._check.sample_seed(*identity, name)))
 
         sample = assemble(self._check, where, names, specs, values, self._module_at(names), state)
         return replace(sample, identity=identity)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from numpy.random import RandomState
 from torch import Tensor
 
 from ..oracle.formats import torch_dtype
 from ..plan import Check
 from . import draw, layouts
 from .sample import Sample
+from .streams import stream
 
 
 def takes_upstream(check: Check, outputs: Mapping[str, Tensor]) -> list[str]:
@@ -32,7 +32,7 @@ def upstream_for(check: Check, sample: Sample, outputs: Mapping[str, Tensor]) ->
             for name in floats
         }
         return {name: values.expand(outputs[name].shape).contiguous() for name, values in literals.items()}
-    rng = RandomState(check.sample_seed(*sample.identity, "upstream"))
+    rng = stream(check.sample_seed(*sample.identity, "upstream"))
     upstream = {}
     # By name, so that two variants which return a mapping in another order get the same.
     for name in sorted(floats):

@@ -9,14 +9,8 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from .formats import Array, Format, Mask, flat_array
+from .formats import SPAN, Array, Format, Mask, flat_array, spans
 from .verdict import rms
-
-LENGTH = 2**14
-
-
-def spans(length: int) -> list[slice]:
-    return [slice(start, start + LENGTH) for start in range(0, length, LENGTH)]
 
 
 def tiles(shape: Sequence[int], whole: int, elements: int) -> Iterator[tuple[slice, ...]]:
@@ -32,7 +26,7 @@ class Pieces:
     """A tensor's elements in row-major order, widened only a span at a time."""
 
     def __init__(self, tensor: Tensor) -> None:
-        is_small = tensor.numel() <= LENGTH or tensor.is_complex()
+        is_small = tensor.numel() <= SPAN or tensor.is_complex()
         self._flat = flat_array(tensor) if is_small else tensor.reshape(-1)
 
     def __len__(self) -> int:

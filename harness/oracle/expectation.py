@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .blocks import Extent, Pieces, spans
-from .formats import Array, flat_array, widened
+from .blocks import Extent, Pieces
+from .formats import Array, flat_array, spans, widened
 from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
@@ -93,7 +92,7 @@ class Expectation:
         return self._bounds[level][name]
 
     def _roundoff(self, level: str) -> Roundoff:
-        return replace(Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32), textbook=self._textbook)
+        return Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
 
     def _tightened(self, level: str, bounds: dict[str, Array]) -> dict[str, Array]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""

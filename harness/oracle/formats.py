@@ -12,6 +12,8 @@ from ..spec.vocabulary import DTYPES
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+# So many float64 values, and a few temporaries like them, stay in the CPU's cache.
+SPAN = 2**14
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 _SHORT_NAMES = {long: short for short, long in DTYPES.items()}
 
@@ -74,7 +76,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _SHORT_NAMES.get(name, name)
 
 
+def spans(length: int) -> list[slice]:
+    return [slice(start, start + SPAN) for start in range(0, length, SPAN)]
+
+
 def rounded_tensor(values: Array, dtype: torch.dtype) -> torch.Tensor:
+    if np.size(values) > SPAN:
+        flat, result = values.reshape(-1), torch.empty(values.size, dtype=dtype, device="cpu")
+        for span in spans(flat.size):
+            result[span] = rounded_tensor(flat[span], dtype)
+        return result.view(values.shape)
     if dtype.is_floating_point:
         fmt, values = Format.of(dtype), np.asarray(values, dtype=np.float64)
         if fmt.bits == 8:
@@ -85,9 +96,16 @@ def rounded_tensor(values: Array, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(np.array(values)).to(dtype)
 
 
+def roomy(like: torch.Tensor) -> torch.Tensor | None:
+    """Unwritten float64 memory of its shape, if it is large. NumPy asks for huge pages, which are quicker to touch."""
+    return torch.from_numpy(np.empty(like.shape)) if like.numel() >= 2**20 else None
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous CPU copy, in float64 if it holds floats."""
     dtype = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
+    if dtype == torch.float64 and (memory := roomy(tensor)) is not None:
+        return memory.copy_(tensor.detach().cpu())
     return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 

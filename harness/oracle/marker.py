@@ -31,7 +31,8 @@ def forget_overflow(out: Tensor, dtype: torch.dtype) -> None:
     if (active := ACTIVE.get()) is not None and dtype.itemsize <= 2:
         tracker = active[0]
         with private.unobserved():
-            if (overflows := out.detach().abs() > torch.finfo(dtype).max).any():
+            values, most = out.detach(), torch.finfo(dtype).max
+            if (overflows := (values > most) | (values < -most)).any():
                 tracker.shadow.put(out, tracker.shadow.dense(out).masked_fill(overflows, torch.inf))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from ..results import ULP_EDGES
-from .blocks import Block, Pieces, spans
-from .formats import Array, Format, Mask
+from .blocks import Block, Pieces
+from .formats import Array, Format, Mask, spans
 
 
 @dataclass

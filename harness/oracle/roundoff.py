@@ -1,5 +1,6 @@
 """How much each arithmetic step may round, under each promise."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,10 +30,13 @@ class Roundoff:
     textbook: bool = False  # whether sums may err as in the worst case
 
     @classmethod
-    def at(cls, level: str, dtype: torch.dtype, *, special: bool = False, tf32: bool = False) -> "Roundoff":
+    @functools.cache
+    def at(
+        cls, level: str, dtype: torch.dtype, *, special: bool = False, tf32: bool = False, textbook: bool = False
+    ) -> "Roundoff":
         """`special` is for the `extreme` and `nonfinite` suites, whose huge values are data and not masks."""
         tested = Format.of(dtype)
-        base = cls(tested, masks=not special, tf32=tf32 and level != "fp32")
+        base = cls(tested, masks=not special, tf32=tf32 and level != "fp32", textbook=textbook)
         if tested.bits == 64:
             # Twice the usual, since the reference then rounds as much as the subject does.
             return replace(base, u=32 * 2.0**-53, tiny=16 * tested.tiny, limit=2.0**1000, tf32=False)
@@ -42,7 +46,7 @@ class Roundoff:
         return replace(base, us=tested.eps, sub=sub, limit=tested.max / 256 if special else base.limit)
 
     def without_storage(self) -> "Roundoff":
-        return replace(self, us=0.0, sub=0.0)
+        return replace(self, us=0.0, sub=0.0) if self.us else self
 
     def local_of(self, size: Array, k: float) -> Array:
         """The error that a step of `k` roundoffs adds to a result of that size."""

@@ -1,6 +1,7 @@
 """The user's model, run in another precision, and left as it was."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,11 @@ def put(values: Mapping[Slot, Tensor]) -> None:
         setattr(module, name, Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
+def _copied(container: Any) -> Any:
+    """Each module has a dozen, and `copy.copy` is slow for an `OrderedDict`."""
+    return container.copy() if type(container) is OrderedDict else copy.copy(container)
+
+
 @contextmanager
 def holding(root: Module, values: Mapping[Slot, Tensor]) -> Iterator[None]:
     """The modules hold these tensors. Afterwards, every attribute is what it was, whatever a forward has set.
@@ -44,7 +50,7 @@ def holding(root: Module, values: Mapping[Slot, Tensor]) -> Iterator[None]:
     try:
         for module, attributes in saved:
             containers = {name: value for name, value in attributes.items() if isinstance(value, dict | list | set)}
-            vars(module).update({name: copy.copy(value) for name, value in containers.items()})
+            vars(module).update({name: _copied(value) for name, value in containers.items()})
         put(values)
         yield
     finally:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call, Errors
+from ..formats import roomy
 from ..roundoff import magnitude
 from .movement import misplaced, moved
 from .ordering import change
@@ -95,6 +96,10 @@ def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
     return {name: change(call.named[name]) for name in ("alpha", "beta") if name in call.named}
 
 
+def _absolute(tensor: Tensor) -> Tensor:
+    return torch.abs(tensor.double(), out=roomy(tensor) if tensor.is_contiguous() else None)
+
+
 def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, products: bool = False) -> Errors:
     """The error of any usual order of summation, for outputs that are sums of `terms` terms.
 
@@ -108,11 +113,11 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
         return list(call.rerun(dense, dtype=None))
 
     def with_error(tensor: Tensor) -> Tensor:
-        size, error = tensor.double().abs(), call.shadow.get(tensor)
+        size, error = _absolute(tensor), call.shadow.get(tensor)
         return size if error is None else size.add_(error)
 
     positive = _factors(call, abs)
-    totals = call.rerun(lambda t: t.double().abs(), **positive)
+    totals = call.rerun(_absolute, **positive)
     raised = totals if call.exact(call.data) else call.rerun(with_error, **positive)
     tf32 = products and roundoff.tf32
     needs_squares = roundoff.us > 0 or tf32
