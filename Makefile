@@ -8,19 +8,25 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run run-all test lint third-party frameworks gpu-check bench-detection bench-scan
+.PHONY: run run-all test lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
+
+FAMILIES := $(patsubst %,cases/%.yaml,stack unstack weight_norm adam lars)
+DEPTH ?= quick
 
 # A first look: the whole registry takes several times as long.
-FIRST := stack unstack weight_norm adam lars ops/activations ops/norms
-
 run: $(READY)
-	$(BIN)/harness run $(FIRST:%=cases/%.yaml) $(ARGS)
+	$(BIN)/harness run $(FAMILIES) cases/ops/activations.yaml cases/ops/norms.yaml $(ARGS)
 
 run-all: $(READY)
 	$(BIN)/harness run $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -n auto $(ARGS)
+ifeq ($(DEPTH),quick)
+	$(BIN)/pytest -n auto tests $(FAMILIES) --harness-out reports/families $(ARGS)
+	$(BIN)/pytest -n auto cases --harness-depth quick $(ARGS)
+else
+	$(BIN)/pytest -n auto --harness-depth $(DEPTH) $(ARGS)
+endif
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,6 +41,9 @@ bench-detection: $(READY)
 
 bench-scan: $(READY)
 	$(BIN)/python benchmarks/scan.py $(ARGS)
+
+bench-speed: $(READY)
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 frameworks: $(READY)
 	$(BIN)/pip install --quiet --no-compile $(FRAMEWORKS)

@@ -22,3 +22,9 @@ def resnet50(size=224):
     layers = (torch.randn(1, 3, cells, cells, generator=generator) for cells in (4, 16, 64))
     image = sum(torch.nn.functional.interpolate(layer, size, mode="bilinear") for layer in layers)
     return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), image / image.std()
+
+
+def loss(output):
+    """Cross entropy against the model's own likeliest answers, which needs no labels."""
+    logits = output.logits.flatten(0, -2)
+    return torch.nn.functional.cross_entropy(logits, logits.argmax(-1))

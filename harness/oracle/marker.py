@@ -31,7 +31,7 @@ def forget_overflow(out: Tensor, dtype: torch.dtype) -> None:
     if (active := ACTIVE.get()) is not None and dtype.itemsize <= 2:
         tracker = active[0]
         with private.unobserved():
-            values, most = out.detach(), torch.finfo(dtype).max
+            values, most = out.detach().abs() if out.is_complex() else out.detach(), torch.finfo(dtype).max
             if (overflows := (values > most) | (values < -most)).any():
                 tracker.shadow.put(out, tracker.shadow.dense(out).masked_fill(overflows, torch.inf))
 
