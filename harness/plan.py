@@ -50,7 +50,8 @@ class Check:
     recorded: Recorded | None = None
     replays: Path | None = None  # a saved failure, whose inputs take the place of the case's
     mutant: str | None = None  # a fault to plant in the subject
-    hunts: float | None = None  # for so many seconds; if negative, it only looks whether it could
+    hunts: float | None = None  # for so many seconds
+    probes: bool = False  # it only looks whether it could run
 
     @property
     def id(self) -> str:

@@ -51,7 +51,9 @@ def execute(
 
 def _body(context: Context, shelf: Shelf | None) -> Result | None:
     check = context.check
-    if check.hunts is not None and check.hunts >= 0:
+    if check.probes:
+        return None
+    if check.hunts is not None:
         # Hypothesis takes a while to import.
         from .hunt import hunt
 
@@ -62,9 +64,9 @@ def _body(context: Context, shelf: Shelf | None) -> Result | None:
         return None if has_changed else context.tally.result().model_copy(update={"kind": "unchanged"})
     if check.replays is not None:
         rerun(context, check.replays)
-    elif check.hunts is None and check.kind == "optimizer":
+    elif check.kind == "optimizer":
         OptimizerCheck(context).run()
-    elif check.hunts is None:
+    else:
         OpCheck(context).run(shelf)
     return None
 

@@ -35,7 +35,7 @@ def hunt(target: str, paths: Sequence[Path], options: Options, keyword: str | No
     checks = matching(_checks(target, paths, options), keyword)
     with Runner(options) as runner:
         # A missing device must not take a share of the time.
-        probes = [runner.run(replace(check, hunts=-1)) for check in checks]
+        probes = [runner.run(replace(check, probes=True)) for check in checks]
         ready = [check for check, probe in zip(checks, probes, strict=True) if probe.status != "skipped"]
         results = [probe for probe in probes if probe.status == "skipped"]
         for probe in (probe for probe in results if probe.kind != "device"):

@@ -16,8 +16,9 @@ from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
 from .roundoff import Roundoff
-from .tracker import ExitWatch, Tracker
+from .tracker import Tracker
 from .verdict import UNVERIFIED_ABOVE, rms
+from .watch import ExitWatch
 
 # Two matmuls, or six sums.
 _DEEP = 6

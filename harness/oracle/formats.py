@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -64,6 +65,10 @@ class Format:
             # Near the end of the range, an allowed error may overflow too.
             overflows |= np.isnan(y) & (np.abs(r) > self.max / 2)
         return np.where(overflows, np.copysign(np.inf, r), y)
+
+
+def is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
+    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype != torch.float64
 
 
 def torch_dtype(name: str) -> torch.dtype:

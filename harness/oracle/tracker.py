@@ -2,15 +2,15 @@
 
 import math
 import re
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from . import decompositions, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .findings import Findings
+from .formats import is_narrow
 from .noise import Noise, complex_step
 from .opaque import sampled_bound
 from .private import Function, Op
@@ -20,7 +20,6 @@ from .shadow import Shadow
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
 # These update their running statistics without saying so in their schema.
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
@@ -28,30 +27,6 @@ _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
-
-
-def _is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
-    return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype != torch.float64
-
-
-class ExitWatch(TorchFunctionMode):
-    """Notices values that leave torch without passing the dispatcher, and casts to fp8."""
-
-    def __init__(self, findings: Findings) -> None:
-        super().__init__()
-        self._findings = findings
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXITS and args[0].is_floating_point():
-            self._findings.left_torch = True
-        result = func(*args, **(kwargs or {}))
-        if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
-            # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.
-            for dtype in (
-                value for value in (*args, *(kwargs or {}).values()) if _is_narrow(value) and value.itemsize == 1
-            ):
-                result.register_hook(lambda grad, dtype=dtype: grad.to(dtype))
-        return result
 
 
 class Tracker(private.OpMode):
@@ -76,7 +51,7 @@ class Tracker(private.OpMode):
         if op.name.startswith("_foreach_"):
             with self:
                 return decompositions.each_tensor(op, args, kwargs)
-        if op.name == "_to_copy" and _is_narrow(dtype := kwargs.get("dtype")) and dtype.itemsize == 1:
+        if op.name == "_to_copy" and is_narrow(dtype := kwargs.get("dtype")) and dtype.itemsize == 1:
             return self._quantised(args[0], dtype)
         if op.is_random:
             return self._random(op, args, kwargs)
@@ -89,12 +64,12 @@ class Tracker(private.OpMode):
     def _widen(self, value: Any, kept: set[int]) -> Any:
         if value is torch.complex64:
             return torch.complex128
-        if isinstance(value, torch.dtype) and _is_narrow(value):
+        if isinstance(value, torch.dtype) and is_narrow(value):
             if not self._decomposing:
                 self.findings.narrowed(value)
             return torch.float64
         # A narrow tensor can only be a constant that the reference brought along, and widening it is exact.
-        return map_tensors(lambda t: t.double() if _is_narrow(t.dtype) and id(t) not in kept else t, value)
+        return map_tensors(lambda t: t.double() if is_narrow(t.dtype) and id(t) not in kept else t, value)
 
     def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
@@ -108,7 +83,7 @@ class Tracker(private.OpMode):
             raise TypeError("it reads the bits of a float, which has no meaning in float64")
         result = op.run(*args, **kwargs)
         if op.name == "lift_fresh" and result.is_floating_point():
-            if _is_narrow(result.dtype) and self.findings.left_torch:
+            if is_narrow(result.dtype) and self.findings.left_torch:
                 self.findings.narrow_inside("its code outside torch")
             result = result.double()
             if self._scalar_slack:
@@ -122,7 +97,7 @@ class Tracker(private.OpMode):
             if not op.name.endswith("_") and target.shape != result.shape:
                 target.resize_(result.shape)
             error = self.shadow.get(result)
-            if _is_narrow(target.dtype):
+            if is_narrow(target.dtype):
                 self.findings.narrow_inside("a tensor that it writes to")
                 error = self.shadow.dense(result) + magnitude(result) * torch.finfo(target.dtype).eps
             target.copy_(result)
