@@ -22,6 +22,8 @@ from ..spec.symbols import split_target
 
 
 def scan(build: str, metric: str, loss: str | None, out: Path, **keys: Any) -> int:
+    if build.endswith(".py"):
+        raise CaseError([Problem(f"name the function too, as in {build}:build", ("BUILD",))])
     file = split_target(build)[0]
     prepare_folder(out := absolute(out))
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

@@ -1,8 +1,9 @@
 """Everything that the oracle needs from torch's private interfaces, so that an upgrade is mended in one place."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +117,28 @@ def signatures(name: str) -> Iterator[list[str]]:
 def unobserved() -> AbstractContextManager[Any]:
     """Ops that run inside this context are hidden from every `OpMode`."""
     return _disable_current_modes()
+
+
+@contextmanager
+def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any]) -> Iterator[None]:
+    """In this thread, each `apply` of a custom autograd function goes to `handle`, with its arguments.
+
+    It is caught above the public class, so that an alias which was bound earlier is caught too.
+    """
+    base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        def original(*args: Any, **kwargs: Any) -> Any:
+            return super(base, kind).apply(*args, **kwargs)
+
+        original.__name__ = kind.__name__
+        return handle(original, (args, kwargs)) if threading.get_ident() == thread else original(*args, **kwargs)
+
+    base.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del base.apply  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:

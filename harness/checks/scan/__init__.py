@@ -15,17 +15,19 @@ from ...options import parse_options
 from ...oracle.formats import torch_dtype
 from ...scans import Layer, Scan
 from ...spec.errors import CaseError, Problem, show, unknown
-from . import trees
+from . import caveats, trees
+from .defaults import SameEps
 from .emit import Emitter
 from .gradients import Loss, gradients
 from .impact import METRICS, Metric, distance, impacts, in_float64
 from .keep import keep
-from .passes import HighPass, LowPass, Seen
-from .sites import leaves, walk
-from .subject import Subject, Widening
+from .passes import LowPass, run_high
+from .sites import walk
+from .subject import Subject
 
 # Told of the stage, how many of its steps are done, and of how many if that is known.
 Progress = Callable[[str, int, int | None], None]
+_OUTPUT = "a cast of the output"
 
 
 def scan(
@@ -49,6 +51,8 @@ def scan(
     `kwargs` holds keyword inputs whose names this function has taken. The model and the inputs are left as they were.
     """
     low, place = _validated(model, dtype, device, metric, target)
+    if emit_tensors and emit_cases is None:
+        raise CaseError([Problem("this needs --emit-cases, for a folder to write to", ("--emit-tensors",))])
     subject = Subject(model, inputs, {**keyword_inputs, **(kwargs or {})}, torch_dtype(low), place)
     measure = METRICS[metric] if isinstance(metric, str) else metric
     emitter = None
@@ -65,18 +69,15 @@ def scan(
         tick()
         return tick
 
-    with settings.settings(place), flags.shortcuts(), warnings.catch_warnings(action="ignore"):
+    with settings.settings(place), flags.shortcuts(), warnings.catch_warnings(action="ignore"), SameEps(subject.low):
         with tempfile.TemporaryFile() as spill:
             first = LowPass(spill, ticks("own errors"), emitter.add if emitter else None)
             with subject.held_in(subject.low):
                 output, seen = walk(subject, first), first.seen
             if not trees.floats(output):
                 raise CaseError([Problem(f"the model returned no float tensor, but {type(output).__name__}")])
-            second = HighPass(
-                seen, spill, subject.low, ticks("inherited errors", sum(len(s.places) for s in seen.values()))
-            )
-            with subject.held_in(torch.float64, "cpu"), Widening():
-                reference = walk(subject, second)
+            tick = ticks("inherited errors", sum(len(layer.places) for layer in seen.values()))
+            reference, second, remarks = run_high(subject, seen, spill, tick)
         reference = in_float64(reference)
         error = distance(measure, output, reference)
         moved = impacts(subject, seen, measure, ticks("impacts", len(seen)))
@@ -100,8 +101,8 @@ def scan(
             op=layer.op,
             kind="module" if layer.is_module else "function",
             calls=len(layer.places),
-            own_error=None if _is_unjudged(layer) else layer.own.ratio,
-            grade=None if _is_unjudged(layer) else layer.own.grade,
+            own_error=None if caveats.is_unjudged(layer) else layer.own.ratio,
+            grade=None if caveats.is_unjudged(layer) else layer.own.grade,
             inherited_error=layer.inherited,
             impact=figures.get(name),
             range=layer.range(subject.low),
@@ -116,20 +117,15 @@ def scan(
         metric=metric if isinstance(metric, str) else getattr(metric, "__name__", "metric"),
         error=error,
         layers=layers,
-        first_nonfinite=second.first_nonfinite,
+        first_nonfinite=second.first_nonfinite or (_OUTPUT if caveats.overflows(output, reference) else None),
         has_loss=found is not None,
         first_nonfinite_gradient=found.first_nonfinite if found else None,
         loss_scales=found.scales if found else None,
         keep=kept,
-        unjudged=_unjudged(model, seen, moved),
-        notes=_notes(model, emitter),
+        unjudged=caveats.unjudged(model, seen, moved) | caveats.stray_casts(first.casts, subject.low),
+        notes=caveats.notes(model, emitter) + remarks + caveats.output_notes(output, reference),
         environment=environment,
     )
-
-
-def _is_unjudged(layer: Seen) -> bool:
-    """One call that is outside its bound counts, even if another could not be judged."""
-    return bool(layer.own.obstacle) and layer.own.grade != "outside"
 
 
 def _validated(model: object, dtype: object, device: object, metric: object, target: float | None) -> tuple[str, str]:
@@ -152,22 +148,3 @@ def _validated(model: object, dtype: object, device: object, metric: object, tar
     if problems:
         raise CaseError(problems)
     return options.dtype[0], options.device[0]
-
-
-def _unjudged(model: torch.nn.Module, seen: Mapping[str, Seen], moved: Mapping[str, float | str]) -> dict[str, str]:
-    idle = (
-        name for module, name in leaves(model).items() if name not in seen and "Dropout" not in type(module).__name__
-    )
-    found = dict.fromkeys(idle, "it was not called as a module")
-    for name, layer in seen.items():
-        apart = "the float64 run does not make the same call" if layer.inherited is None and layer.computes else ""
-        if causes := [cause for cause in (layer.own.obstacle, apart, moved[name]) if cause and isinstance(cause, str)]:
-            found[name] = "; ".join(causes)
-    return found
-
-
-def _notes(model: torch.nn.Module, emitter: Emitter | None) -> list[str]:
-    notes = ["the model ran in evaluation mode"] * any(module.training for module in model.modules())
-    if emitter is not None and emitter.left_out:
-        notes.append(f"no case was written for {', '.join(emitter.left_out)}: YAML cannot hold the call")
-    return notes

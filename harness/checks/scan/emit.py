@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,10 @@ class Emitter:
     def __init__(self, model: Module, folder: Path, dtype: torch.dtype, *, tensors: bool, backward: bool) -> None:
         if (folder / FILE).exists():
             raise CaseError([Problem(f"{display_path(folder / FILE)} exists; remove it first", ("--emit-cases",))])
-        prepare_folder(folder)
+        try:
+            prepare_folder(folder)
+        except CaseError as error:
+            raise CaseError(replace(problem, path=("--emit-cases",)) for problem in error.problems) from None
         self._model, self._folder, self._dtype, self._tensors, self._backward = model, folder, dtype, tensors, backward
         self._cases: dict[str, dict[str, Any]] = {}
         self._seen: set[str] = set()
@@ -67,6 +71,10 @@ class Emitter:
         keys = {"op": _IN_PLACE.sub("", op), "inputs": specs, "call": call, **({"args": plain} if plain else {})}
         # At real shapes, every suite and layout would take hours.
         effort = {"values": ["normal"], "layouts": "contiguous", "backward": self._backward}
+        asked = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
+        keys |= {"outputs": {"out": {"dtype": dtype_name(asked[0])}}} if asked else {}
+        # As much as the scan itself allows.
+        keys |= {"intermediates": "low"} if self._dtype.itemsize == 2 else {}
         self._cases[case] = keys | {"dtypes": dtype_name(self._dtype)} | effort
 
     def _input(self, case: str, key: str, tensor: Tensor) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...scans import Range
+from ...spec.errors import CaseError, Problem
 from . import trees
 from .ranges import Spread
 from .sites import Arguments, Site, Visitor, walk
@@ -55,9 +56,14 @@ def _backward(
 ) -> None:
     watch = _Watch(see)
     with subject.held_in(dtype), torch.enable_grad():
+        # These are copies.
+        floats = [parameter for parameter in subject.model.parameters() if parameter.is_floating_point()]
+        for frozen in () if any(parameter.requires_grad for parameter in floats) else floats:
+            frozen.requires_grad_()
         value = loss(trees.mapped(lambda tensor: trees.cast(tensor, subject.wide), walk(subject, watch, grad=True)))
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-            raise ValueError("loss must return one number, as a tensor that depends on the model's output")
+            message = "it must return one number, as a tensor that depends on the model's output"
+            raise CaseError([Problem(message, ("--loss",))])
         for parameter in watch.parameters:
             parameter.register_post_accumulate_grad_hook(watch.take)
         (value * scale).backward()

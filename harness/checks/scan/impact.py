@@ -50,8 +50,14 @@ def in_float64(output: Any) -> Any:
     return trees.mapped(lambda tensor: trees.cast(tensor.detach().cpu(), torch.float64), output)
 
 
+def has_shapes_of(output: Any, reference: Any) -> bool:
+    return [tensor.shape for tensor in trees.floats(output)] == [tensor.shape for tensor in trees.floats(reference)]
+
+
 def distance(metric: Metric, output: Any, reference: Any) -> float:
     """`reference` is already `in_float64`. The built-in metrics widen the output piece by piece."""
+    if metric in METRICS.values() and not has_shapes_of(output, reference):
+        return math.inf
     value = float(metric(output if metric in METRICS.values() else in_float64(output), reference))
     return math.inf if math.isnan(value) else value
 

@@ -1,21 +1,25 @@
 """A layer's own error: its output against float64 on the very inputs that it received."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn import functional as F
 
 from ...oracle import measures
-from ...oracle.expectation import Expectation
+from ...oracle.expectation import Expectation, Program
+from ...oracle.formats import widened
 from ...oracle.judge import judge
 from ...oracle.records import Verdict
 from ...results import GRADES
 from ...spec.parts import Tolerance
 from ..summary import CONCLUSIVE_SHARE
 from . import trees
+from .defaults import limits_of
 from .sites import Arguments, Site
 from .subject import Slot, holding
 
@@ -42,19 +46,56 @@ class _Part:
     arguments: Arguments
     state: Mapping[Slot, Tensor]
     outputs: Sequence[Tensor]
+    attributes: dict[str, Any] | None = None
 
 
-def own_error(site: Site, arguments: Arguments, state: Mapping[Slot, Tensor], outputs: Sequence[Tensor]) -> Own:
-    """`arguments` and `state` are as they were before the call."""
+def own_error(
+    site: Site,
+    arguments: Arguments,
+    state: Mapping[Slot, Tensor],
+    attributes: dict[str, Any] | None,
+    outputs: Sequence[Tensor],
+) -> Own:
+    """`arguments`, `state` and a module's `attributes` are as they were before the call."""
     if not any(output.numel() for output in outputs):
         return Own(obstacle="it gives no floats")
     own = Own()
     try:
-        for part in _parts(_Part(site.target, arguments, state, outputs)):
-            own = own.worse(_judged(part))
+        for part in _parts(_Part(site.target, arguments, state, outputs, attributes)):
+            own = own.worse(_fairly_judged(part))
     except Exception as error:
         return Own(obstacle=f"it does not run in float64 on the CPU: {type(error).__name__}: {error}".splitlines()[0])
     return own
+
+
+def _fairly_judged(part: _Part) -> Own:
+    with limits_of(torch.float64) as asked:
+        own = _judged(part)
+    # It takes a constant from its dtype, which may be the low one, or fp32 after a cast.
+    for dtype in (part.outputs[0].dtype, torch.float32) if asked else ():
+        if own.grade == "outside":
+            with limits_of(dtype):
+                own = _judged(part)
+    # A bound follows its reference's steps, and so would excuse a 16-bit accumulator that is written out in Python.
+    if (own.obstacle or own.grade == "low") and (stock := _with_stock_forward(part)) is not None:
+        against_stock = _judged(stock)
+        return against_stock if own.obstacle or against_stock.grade == "outside" else own
+    return own
+
+
+def _with_stock_forward(part: _Part) -> _Part | None:
+    """For one of torch's modules whose forward was replaced by another way to compute the same."""
+    layer = part.target
+    stock: Any = next((kind for kind in type(layer).__mro__ if kind.__module__.startswith("torch.nn.modules.")), Module)
+    if stock is Module or part.attributes is None or getattr(layer.forward, "__func__", None) is stock.forward:
+        return None
+    twin = replace(part, attributes=part.attributes | {"forward": stock.forward.__get__(layer)})
+    try:
+        ours, theirs = (_program(one)({k: widened(t) for k, t in _inputs(one).items()}) for one in (part, twin))
+        torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-12)
+    except Exception:
+        return None
+    return twin
 
 
 def _parts(whole: _Part) -> Iterator[_Part]:
@@ -73,20 +114,27 @@ def _parts(whole: _Part) -> Iterator[_Part]:
             yield _Part(F.linear, (operands, {}), {}, [whole.outputs[0][..., rows]])
 
 
-def _judged(part: _Part) -> Own:
-    given = trees.tensors(part.arguments)
-    inputs = {str(at): tensor for at, tensor in enumerate([*given, *part.state.values()])}
-    floats = [tensor.dtype for tensor in trees.floats([given, part.outputs]) if tensor.element_size() > 1]
-    dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
+def _inputs(part: _Part) -> dict[str, Tensor]:
+    return {str(at): tensor for at, tensor in enumerate([*trees.tensors(part.arguments), *part.state.values()])}
+
+
+def _program(part: _Part) -> Program:
+    count = len(trees.tensors(part.arguments))
 
     def program(wide: dict[str, Tensor]) -> dict[str, Tensor]:
         values = list(wide.values())
-        args, kwargs = trees.refilled(part.arguments, values[: len(given)])
-        if not isinstance(part.target, torch.nn.Module):
-            return {str(at): out for at, out in enumerate(trees.floats(part.target(*args, **kwargs)))}
-        with holding(part.target, dict(zip(part.state, values[len(given) :], strict=True))):
+        args, kwargs = trees.refilled(part.arguments, values[:count])
+        state = dict(zip(part.state, values[count:], strict=True))
+        with holding(part.target, state, part.attributes) if isinstance(part.target, Module) else nullcontext():
             return {str(at): out for at, out in enumerate(trees.floats(part.target(*args, **kwargs)))}
 
+    return program
+
+
+def _judged(part: _Part) -> Own:
+    inputs, program = _inputs(part), _program(part)
+    floats = [tensor.dtype for tensor in trees.floats([part.arguments, part.outputs]) if tensor.element_size() > 1]
+    dtype = max(floats, key=lambda dtype: torch.finfo(dtype).eps)
     # A sampled bound costs 16 runs, and rests on values that are unlike each other. So it is the last resort.
     for is_sampled in (False, True):
         expected = Expectation(program, inputs, dtype, typical=is_sampled)
@@ -102,7 +150,9 @@ def _judged(part: _Part) -> Own:
             for verdict in verdicts:
                 own = own.worse(_of_verdict(verdict))
             return own
-    cause = next(iter(expected.findings.notes), "its inputs are not finite, or its bound is too wide")
+    is_finite = all(bool(tensor.isfinite().all()) for tensor in trees.floats(inputs))
+    usual = "it rounds so often that its bound is too wide" if is_finite else "its inputs or weights are not finite"
+    cause = next((note for note in expected.findings.notes if "random" in note), usual)
     return Own(obstacle=f"a wrong output would pass: {cause}")
 
 

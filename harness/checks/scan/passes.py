@@ -15,8 +15,8 @@ from ...scans import Range
 from . import trees
 from .own import Own, own_error
 from .ranges import Spread
-from .sites import Arguments, Site, Visitor, function_name
-from .subject import Slot, slots
+from .sites import Arguments, Site, Visitor, function_name, walk
+from .subject import Slot, Subject, Widening, attributes, slots
 
 
 @dataclass
@@ -42,20 +42,24 @@ class LowPass(Visitor):
 
     def __init__(self, spill: IO[bytes], tick: Callable[[], None], on_function: Callable[..., None] | None) -> None:
         self.seen: dict[str, Seen] = {}
+        self.casts: dict[str, torch.dtype] = {}  # between modules, to a narrower dtype
         self._spill, self._tick, self._on_function = spill, tick, on_function
         self._given: list[tuple[Tensor, int]] = []
-        self._before: tuple[Arguments, dict[Slot, Tensor]] = (((), {}), {})
+        self._before: tuple[Arguments, dict[Slot, Tensor], dict[str, Any] | None] = (((), {}), {}, None)
 
     def function(self, function: Callable[..., Any], arguments: Arguments) -> None:
         if self._on_function is not None:
             self._on_function(function, arguments)
+
+    def narrowed(self, name: str, dtype: torch.dtype) -> None:
+        self.casts[name] = dtype
 
     def enter(self, site: Site, arguments: Arguments) -> Arguments:
         def kept(tensor: Tensor) -> Tensor:
             return tensor if isinstance(tensor, Parameter) else tensor.clone()
 
         state = {slot: kept(tensor) for slot, tensor in slots(site.target).items()} if site.is_module else {}
-        self._before = trees.mapped(kept, arguments), state
+        self._before = trees.mapped(kept, arguments), state, attributes(site.target) if site.is_module else None
         self._given = [(tensor, private.write_count(tensor)) for tensor in trees.floats(arguments)]
         return arguments
 
@@ -72,7 +76,7 @@ class LowPass(Visitor):
             seen.own = seen.own.worse(own_error(site, *self._before, outputs))
         data = save({str(at): out.cpu().clone(memory_format=torch.contiguous_format) for at, out in enumerate(outputs)})
         seen.places[site.call] = self._spill.tell(), self._spill.write(data)
-        self._given, self._before = [], (((), {}), {})
+        self._given, self._before = [], (((), {}), {}, None)
         self._tick()
         return output
 
@@ -101,11 +105,35 @@ class HighPass(Visitor):
         for low, high in zip(lows, highs, strict=True):
             # A mask is the lowest value of its dtype, and so differs between the runs.
             if not (is_data := high.isfinite() & (high > -1e30)).all():
+                seen.nonfinite += int((~is_data & (low.isnan() | low.isposinf())).sum())
                 low, high = low[is_data], high[is_data]
             seen.nonfinite += low.numel() - int(low.isfinite().sum())
             seen.spread.add(high, self._dtype)
             apart, size = apart + float((low - high).square_().sum()), size + float(high.square().sum())
         seen.inherited = max(seen.inherited or 0.0, relative(apart, size))
+
+
+def run_high(
+    subject: Subject, seen: dict[str, Seen], spill: IO[bytes], tick: Callable[[], None]
+) -> tuple[Any, HighPass, list[str]]:
+    """The output in float64, the pass that compared the layers, and notes on it."""
+    notes = []
+    with subject.held_in(torch.float64, "cpu"):
+        try:
+            with Widening():
+                output = walk(subject, high := HighPass(seen, spill, subject.low, tick))
+        except Exception:
+            for layer in seen.values():
+                layer.inherited, layer.spread, layer.nonfinite = None, Spread(), 0
+            notes.append("the model needs its own casts, so a part of the float64 run is narrower")
+            try:
+                output = walk(subject, high := HighPass(seen, spill, subject.low, tick))
+            except Exception as error:
+                error.add_note("This happened in the scan's float64 run on the CPU, which the model must allow.")
+                raise
+    if not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state()):
+        notes.append("the model draws random numbers, which differ between dtypes and count as errors here")
+    return output, high, notes
 
 
 def relative(apart: float, size: float) -> float:

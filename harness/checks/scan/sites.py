@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from ...oracle import private
 from . import trees
 from .subject import Subject
 
@@ -22,6 +25,7 @@ MOVES = re.compile(
     |eq|ne|[lg][te]|any|all|arg\w+|requires_grad|register_hook|repr|format|iter|hash|element_size""",
     re.VERBOSE,
 )
+_CASTS = ("to", "type", "type_as", "half", "bfloat16")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -55,6 +59,9 @@ class Visitor:
 
     def function(self, function: Callable[..., Any], arguments: Arguments) -> None:
         """Told of every function that does arithmetic, also inside a leaf."""
+
+    def narrowed(self, name: str, dtype: torch.dtype) -> None:
+        """Told of a cast to a narrower float between modules."""
 
 
 def leaves(model: Module) -> dict[Module, str]:
@@ -109,14 +116,31 @@ class _Walk(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments: Arguments = (args, kwargs or {})
-        name = function_name(func)
-        if self._is_paused or not self._stack or MOVES.fullmatch(name) or not trees.floats(arguments):
+        if self._is_paused or not self._stack:
+            return func(*args, **arguments[1])
+        if MOVES.fullmatch(name := function_name(func)):
+            result = func(*args, **arguments[1])
+            if name in _CASTS and isinstance(result, Tensor) and _narrows(args[0], result) and not self._in_a_leaf():
+                self._visitor.narrowed(self._path(name), result.dtype)
+            return result
+        if not trees.floats(arguments):
             return func(*args, **arguments[1])
         self._visitor.function(func, arguments)
+        return self._followed(func, arguments)
+
+    def applied(self, apply: Callable[..., Any], arguments: Arguments) -> Any:
+        """A custom autograd function is one layer, since its kernel need not pass through torch."""
+        is_layer = self._stack and not self._is_paused and trees.floats(arguments)
+        return self._followed(apply, arguments) if is_layer else apply(*arguments[0], **arguments[1])
+
+    def _path(self, name: str) -> str:
+        return ".".join(filter(None, (self._names[self._stack[-1][0]], name)))
+
+    def _followed(self, func: Callable[..., Any], arguments: Arguments) -> Any:
         if self._in_a_leaf():
-            return func(*args, **arguments[1])
-        parent, counts, _ = self._stack[-1]
-        path = ".".join(filter(None, (self._names[parent], name)))
+            return func(*arguments[0], **arguments[1])
+        name, counts = function_name(func), self._stack[-1][1]
+        path = self._path(name)
         counts[name] += 1
         site = self._site(f"{path}#{counts[name]}" if counts[name] > 1 or path in self._taken else path, func)
         with self._paused():
@@ -124,8 +148,13 @@ class _Walk(TorchFunctionMode):
             return self._visitor.leave(site, func(*args, **kwargs))
 
 
+def _narrows(source: Tensor, result: Tensor) -> bool:
+    are_floats = source.is_floating_point() and result.is_floating_point()
+    return are_floats and torch.finfo(result.dtype).eps > torch.finfo(source.dtype).eps
+
+
 def walk(subject: Subject, visitor: Visitor, *, grad: bool = False) -> Any:
     """One forward, and its output."""
     mode = _Walk(subject.model, visitor)
-    with mode:
+    with mode, private.custom_functions_through(mode.applied):
         return subject.run(mode.attach, grad=grad)

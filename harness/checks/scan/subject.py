@@ -1,7 +1,7 @@
 """The user's model, run in another precision, and left as it was."""
 
 import copy
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +17,7 @@ from . import trees
 
 # A module, and the name of one of its parameters, buffers or plain tensors.
 Slot = tuple[Module, str]
+_TORCHS_OWN = frozenset(vars(Module()))
 
 
 def slots(root: Module) -> dict[Slot, Tensor]:
@@ -35,28 +36,48 @@ def put(values: Mapping[Slot, Tensor]) -> None:
         setattr(module, name, Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
-def _copied(container: Any) -> Any:
-    """Each module has a dozen, and `copy.copy` is slow for an `OrderedDict`."""
-    return container.copy() if type(container) is OrderedDict else copy.copy(container)
+def _copied(value: Any, depth: int = 3) -> Any:
+    """Containers, and the tensors in them other than parameters."""
+    if isinstance(value, Tensor):
+        return value if isinstance(value, Parameter) else value.clone()
+    if not isinstance(value, dict | list | set | deque):
+        return value
+    twin = copy.copy(value)
+    if depth and isinstance(twin, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = _copied(item, depth - 1)
+    return twin
+
+
+def attributes(module: Module) -> dict[str, Any]:
+    """A copy of its own, which a forward may change."""
+    found = dict(vars(module))
+    for name, value in found.items():
+        if isinstance(value, dict | list | set | deque):
+            found[name] = value.copy() if name in _TORCHS_OWN else _copied(value)
+    return found
 
 
 @contextmanager
-def holding(root: Module, values: Mapping[Slot, Tensor]) -> Iterator[None]:
+def holding(root: Module, values: Mapping[Slot, Tensor], earlier: dict[str, Any] | None = None) -> Iterator[None]:
     """The modules hold these tensors. Afterwards, every attribute is what it was, whatever a forward has set.
 
     A copy of the model would not do: a forward that was patched with a closure would go on running the original.
+    `earlier` are `attributes` of the root to go back to.
     """
     saved = [(module, dict(vars(module))) for module in root.modules()]
     try:
-        for module, attributes in saved:
-            containers = {name: value for name, value in attributes.items() if isinstance(value, dict | list | set)}
-            vars(module).update({name: _copied(value) for name, value in containers.items()})
+        if earlier is not None:
+            vars(root).clear()
+            vars(root).update(earlier)
+        for module, _ in saved:
+            vars(module).update(attributes(module))
         put(values)
         yield
     finally:
-        for module, attributes in saved:
+        for module, own in saved:
             vars(module).clear()
-            vars(module).update(attributes)
+            vars(module).update(own)
 
 
 class Widening(private.OpMode):
@@ -115,7 +136,7 @@ class Subject:
             return new.requires_grad_().clone() if grad and new.is_floating_point() else new
 
         with torch.set_grad_enabled(grad), holding(self.model, self.state(self.model, dtype, device, parameters=False)):
-            args, kwargs = trees.mapped(placed, self._inputs)
+            args, kwargs = trees.mapped(placed, self._inputs, into_objects=True)
             seed_global_generators(0, device)
             prepare()
             return self.model(*args, **kwargs)

@@ -3,18 +3,32 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
-def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of the containers, with each tensor changed. Any other object stays as it is."""
+class _Copying(TorchFunctionMode):
+    def __init__(self, change: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._change(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def mapped(change: Callable[[Tensor], Any], value: Any, *, into_objects: bool = False) -> Any:
+    """A copy of the containers, with each tensor changed.
+
+    Any other object stays as it is, unless `into_objects` asks for a copy of those too, as a decoder's cache needs.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        items = {key: mapped(change, item) for key, item in value.items()}
+        items = {key: mapped(change, item, into_objects=into_objects) for key, item in value.items()}
         if not isinstance(value, MutableMapping):
             return items
         twin = copy.copy(value)
@@ -22,13 +36,18 @@ def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
             twin[key] = item
         return twin
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        parts = [mapped(change, item) for item in value]
+        parts = [mapped(change, item, into_objects=into_objects) for item in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, mapped(change, getattr(value, field.name)))
+            item = mapped(change, getattr(value, field.name), into_objects=into_objects)
+            object.__setattr__(record, field.name, item)
         return record
+    if into_objects and hasattr(value, "__dict__") and not callable(value):
+        # One that cannot be copied, such as an open file, holds no tensors either.
+        with _Copying(change), suppress(TypeError):
+            return copy.deepcopy(value)
     return value
 
 
