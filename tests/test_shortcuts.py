@@ -161,3 +161,17 @@ def test_the_weight_norm_kernels_backward_has_a_derived_bound():
 def test_a_stream_is_that_of_random_state():
     seed = [1, 2, 2**32 - 1, 4]
     assert stream(seed).standard_normal(700).tolist() == np.random.RandomState(seed).standard_normal(700).tolist()
+
+
+def test_a_reference_whose_backward_reuses_its_output_is_judged_by_what_it_returned():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.out = x.exp()
+            return ctx.out.view_as(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.out.mul_(grad)
+
+    assert harness.check(torch.exp, randn(40), reference=Exp.apply).status == "passed"

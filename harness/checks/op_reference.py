@@ -1,7 +1,6 @@
 """An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ..inputs.schedule import ModuleAt, assemble
 from ..oracle import private
 from ..oracle.expectation import Expectation, float64_by_default
 from ..oracle.formats import torch_dtype, widened
-from ..oracle.marker import forget_overflow
+from ..oracle.gradients import attach, before_backward
 from ..plan import Check
 from ..spec import grid
 from .calling import Caller
@@ -29,19 +28,6 @@ class OpReference:
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._caller(sample, tensors, self._backend)
-
-
-class _Attached(torch.autograd.Function):
-    """The values themselves, with their gradient going to a leaf that has no memory. So they may be written to."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, leaf: Tensor) -> Tensor:
-        ctx.mark_dirty(values)
-        return values
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
-        return None, grads[0]
 
 
 class OpExpectation(Expectation):
@@ -75,18 +61,14 @@ class OpExpectation(Expectation):
 
     def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         sample = self._sample
-        with private.unobserved():
-            leaves = {name: torch.zeros(()).expand(inputs[name].shape).requires_grad_() for name in sample.gradients}
-        passed = dict(inputs)
-        for name, leaf in leaves.items():
-            passed[name] = _Attached.apply(inputs[name], leaf)  # type: ignore[no-untyped-call]
-        writes = {name: private.write_count(passed[name]) for name in sample.mutable}
-        results = self._reference(sample, passed)
+        leaves = {name: attach(inputs[name]) for name in sample.gradients}
+        writes = {name: private.write_count(inputs[name]) for name in sample.mutable}
+        results = self._reference(sample, inputs)
         outputs = dict(results)
         # A reference that leaves a mutated input alone returns its new value instead.
-        untouched = [name for name in sample.mutable if private.write_count(passed[name]) == writes[name]]
+        untouched = [name for name in sample.mutable if private.write_count(inputs[name]) == writes[name]]
         stand_ins = dict(zip(untouched, results, strict=False)) if len(untouched) == len(writes) else {}
-        outputs |= {name: results[stand_ins[name]] if name in stand_ins else passed[name] for name in sample.mutable}
+        outputs |= {name: results[stand_ins[name]] if name in stand_ins else inputs[name] for name in sample.mutable}
         for name in stand_ins.values():
             if name not in self._returned:
                 del outputs[name]
@@ -99,9 +81,9 @@ class OpExpectation(Expectation):
         self.upstream = {name: self._offered[name] for name in live}
         if not live:
             return outputs
-        outputs = {name: out.detach().clone() for name, out in outputs.items()}
-        for name, out in live.items():
-            forget_overflow(out, self._offered[name].dtype)
+        # Those without a gradient first, since they may share memory with one that overflows.
+        outputs = {name: out if name in live else out.detach().clone() for name, out in outputs.items()}
+        outputs |= before_backward(live, {name: self._offered[name].dtype for name in live})
         with private.unobserved():
             upstream = [widened(self._offered[name]) for name in live]
         return outputs | gradients(list(live.values()), leaves, upstream)

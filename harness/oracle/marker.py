@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
 from .tracker import Tracker
 
 # The tracker that is following a reference, and the dtype under test.
@@ -24,16 +23,6 @@ def low(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     tracker, tested = active
     marked: Tensor = _Low.apply(x, tracker, torch.finfo(dtype or tested))  # type: ignore[no-untyped-call]
     return marked
-
-
-def forget_overflow(out: Tensor, dtype: torch.dtype) -> None:
-    """An output that overflows its dtype is rightly infinite, so a gradient that reads it back cannot be judged."""
-    if (active := ACTIVE.get()) is not None and dtype.itemsize <= 2:
-        tracker = active[0]
-        with private.unobserved():
-            values, most = out.detach().abs() if out.is_complex() else out.detach(), torch.finfo(dtype).max
-            if (overflows := (values > most) | (values < -most)).any():
-                tracker.shadow.put(out, tracker.shadow.dense(out).masked_fill(overflows, torch.inf))
 
 
 def _marked_copy(x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:

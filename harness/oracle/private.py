@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -139,6 +139,18 @@ def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any])
         yield
     finally:
         del base.apply  # type: ignore[attr-defined]
+
+
+def has_custom_backward(outputs: Iterable[Tensor], besides: type) -> bool:
+    """Whether any step of their backward is not torch's own, and so might write to a tensor that it saved."""
+    waiting, seen = [out.grad_fn for out in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if getattr(node, "_forward_cls", besides) is not besides or "CppNode" in node.name():
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
 
 
 def in_backward() -> bool:

@@ -25,12 +25,17 @@ def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, f
     whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * _TILE else None
     if whole is None or math.prod(out.shape[: out.dim() - whole]) < 2:
         return None
+    by_rows = list(tiles(out.shape, whole, _TILE))
     if call.op.name != "native_layer_norm_backward":
-        return _tiled(call, whole, lambda tile: errors_of(tile, formula), findings)
-    # Only the input's gradient goes row by row.
+        return _tiled(call, by_rows, lambda tile: errors_of(tile, formula), findings)
+    # The input's gradient goes row by row, and those of the parameters column by column.
     rows = replace(call, args=(*call.args[:-1], [True, False, False]), outputs=call.outputs[:1])
-    found = _tiled(rows, whole, lambda tile: errors_of(tile, formula), findings)
-    return found + (errors_of(replace(call, outputs=call.outputs[1:]), layer_norm_columns) if call.outputs[1:] else [])
+    found = _tiled(rows, by_rows, lambda tile: errors_of(tile, formula), findings)
+    width, step = out.shape[-1], max(_TILE * out.shape[-1] // out.numel(), 4)
+    by_columns = [(*[slice(None)] * (out.dim() - 1), slice(at, at + step)) for at in range(0, width, step)]
+    if (columns := replace(call, outputs=call.outputs[1:])).outputs:
+        found += _tiled(columns, by_columns, lambda tile: errors_of(tile, layer_norm_columns), findings)
+    return found
 
 
 def _whole_dims(call: Call, has_steps: bool) -> int | None:
@@ -48,10 +53,11 @@ def _whole_dims(call: Call, has_steps: bool) -> int | None:
     return 0 if call.op.is_pointwise and len(call.outputs) == 1 and not repeats else None
 
 
-def _tiled(call: Call, whole: int, errors_of: Callable[[Call], Errors], findings: Findings) -> Errors:
-    rank = call.out.dim()
+def _tiled(
+    call: Call, indices: list[tuple[slice, ...]], errors_of: Callable[[Call], Errors], findings: Findings
+) -> Errors:
+    rank = max(tensor.dim() for tensor in (*call.data, *call.outputs))
     found: Errors = [None] * len(call.outputs)
-    indices = list(tiles(call.out.shape, whole, _TILE))
     depth, outer = findings.depth, findings.tiles
     findings.tiles *= len(indices)
     try:

@@ -15,7 +15,7 @@ _ON_THE_KINK = 1e-300
 
 def change(moved: Tensor, value: Tensor) -> Tensor:
     """`|moved - value|`, where two equal infinities are no distance apart."""
-    return torch.where(moved == value, 0.0, (moved - value).abs())
+    return (moved - value).abs_().masked_fill_(moved == value, 0.0)
 
 
 def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
