@@ -1,6 +1,8 @@
 """What makes a check quick changes nothing in its result."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -175,3 +177,20 @@ def test_a_reference_whose_backward_reuses_its_output_is_judged_by_what_it_retur
             return ctx.out.mul_(grad)
 
     assert harness.check(torch.exp, randn(40), reference=Exp.apply).status == "passed"
+
+
+def test_a_samples_reference_is_freed_before_the_next_one_runs(monkeypatch):
+    alive, counts, original = weakref.WeakSet(), [], Expectation.__init__
+
+    def counted(self, *args, **keys):
+        counts.append(len(alive))
+        alive.add(self)
+        original(self, *args, **keys)
+
+    monkeypatch.setattr(Expectation, "__init__", counted)
+    gc.disable()
+    try:
+        harness.check(torch.tanh, randn(8, dtype=torch.bfloat16))
+    finally:
+        gc.enable()
+    assert counts == [0, 0]

@@ -1,6 +1,7 @@
 """An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -30,36 +31,17 @@ class OpReference:
         return self._caller(sample, tensors, self._backend)
 
 
-class OpExpectation(Expectation):
-    """`returned` are the names of the subject's outputs, and `upstream` has a gradient for each float one."""
+@dataclass
+class _Program:
+    """Apart from its expectation, which a cycle of references would keep in memory until the next collection."""
 
-    def __init__(
-        self,
-        check: Check,
-        reference: OpReference,
-        sample: Sample,
-        returned: Collection[str],
-        upstream: Mapping[str, Tensor],
-    ) -> None:
-        self.upstream: dict[str, Tensor] = {}  # for the outputs that the reference can differentiate
-        self._reference, self._sample, self._returned, self._offered = reference, sample, returned, upstream
-        super().__init__(
-            self._evaluate,
-            sample.tensors,
-            torch_dtype(check.dtype),
-            special=sample.special,
-            tf32=check.tf32,
-            typical=sample.where.typical,
-            textbook=check.case.summation == "textbook",
-        )
+    _reference: OpReference
+    _sample: Sample
+    _returned: Collection[str]
+    _offered: Mapping[str, Tensor]
+    upstream: dict[str, Tensor] = field(default_factory=dict)
 
-    def _prepare(self) -> None:
-        """The module is built ahead, or its random initial values would count as a part of the reference."""
-        if self._reference.is_module:
-            with float64_by_default():
-                self._reference.module(self._sample.names)
-
-    def _evaluate(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def __call__(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         sample = self._sample
         leaves = {name: attach(inputs[name]) for name in sample.gradients}
         writes = {name: private.write_count(inputs[name]) for name in sample.mutable}
@@ -87,6 +69,37 @@ class OpExpectation(Expectation):
         with private.unobserved():
             upstream = [widened(self._offered[name]) for name in live]
         return outputs | gradients(list(live.values()), leaves, upstream)
+
+
+class OpExpectation(Expectation):
+    """`returned` are the names of the subject's outputs, and `upstream` has a gradient for each float one."""
+
+    def __init__(
+        self,
+        check: Check,
+        reference: OpReference,
+        sample: Sample,
+        returned: Collection[str],
+        upstream: Mapping[str, Tensor],
+    ) -> None:
+        self._reference, self._sample = reference, sample
+        program = _Program(reference, sample, returned, upstream)
+        super().__init__(
+            program,
+            sample.tensors,
+            torch_dtype(check.dtype),
+            special=sample.special,
+            tf32=check.tf32,
+            typical=sample.where.typical,
+            textbook=check.case.summation == "textbook",
+        )
+        self.upstream = program.upstream  # for the outputs that the reference can differentiate
+
+    def _prepare(self) -> None:
+        """The module is built ahead, or its random initial values would count as a part of the reference."""
+        if self._reference.is_module:
+            with float64_by_default():
+                self._reference.module(self._sample.names)
 
 
 def work_at(check: Check, reference: OpReference, module_at: ModuleAt, point: grid.Point) -> tuple[int, bool]:
