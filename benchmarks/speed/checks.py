@@ -88,12 +88,14 @@ def _verdict():
     got = baseline.gelu(x)
     expected = Expectation(lambda inputs: {"out": baseline.gelu(inputs["x"])}, {"x": x}, x.dtype)
 
+    want = expected.outputs["out"].to(got.dtype)
+
     def ours():
         expected._extents.clear()
         assert not judge(got, "out", expected, Tolerance(), "fp32", bias=True).misses
 
     def theirs():
-        torch.testing.assert_close(got.double(), expected.outputs["out"], rtol=0.1, atol=1e3)
+        torch.testing.assert_close(got, want, rtol=0.1, atol=1e3)
 
     return more_memory(ours), more_memory(theirs), seconds(ours), seconds(theirs)
 

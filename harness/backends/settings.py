@@ -1,5 +1,6 @@
 """The global state under which a check runs, and what a report says of it."""
 
+import functools
 import importlib.metadata
 import platform
 import random
@@ -14,18 +15,22 @@ from ..results import Environment
 from . import devices, flags
 
 
+@functools.cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version("precision-harness")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
 def environment(device: str) -> Environment:
     """As it is while a check that promises fp32 runs on `device`."""
-    try:
-        version = importlib.metadata.version("precision-harness")
-    except importlib.metadata.PackageNotFoundError:
-        version = ""
     with flags.shortcuts():
         strict = flags.current()
     return Environment(
         torch=str(torch.__version__),
         python=platform.python_version(),
-        harness=version,
+        harness=_version(),
         platform=f"{platform.system()} {platform.machine()}",
         devices={name: devices.describe(name) for name in ("cpu", device) if devices.problem(name) is None},
         cpu_capability=devices.cpu_capability(),

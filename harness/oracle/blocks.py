@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .formats import SPAN, Array, Format, Mask, flat_array, spans
@@ -58,7 +59,8 @@ class Block:
 
     def __init__(self, y: Array, r: Array, fmt: Format | None, extent: Extent) -> None:
         self.y, self.r, self.fmt, self.extent = y, r, fmt, extent
-        self.error: Array = np.abs(y - r)
+        self.signed: Array = y - r
+        self.error: Array = np.abs(self.signed)
         self.largest = float(self.error.max())
         if math.isnan(self.largest):
             self.error[np.isnan(self.error)] = self.largest = math.inf
@@ -75,6 +77,13 @@ class Block:
         if not usable.all():
             y, r, bound = y[usable], r[usable], bound[usable]
         return (cls(y, r, fmt, Extent.of(r)), bound) if r.size else None
+
+    @cached_property
+    def doubtful(self) -> NDArray[np.intp] | slice:
+        """The elements that may not be the nearest to their reference; or all, unless those are few among many."""
+        if self.ulps.size > 1024 and (at := np.flatnonzero(self.ulps >= 0.5)).size < self.ulps.size / 8:
+            return at
+        return slice(None)
 
     @cached_property
     def inverse(self) -> Array:

@@ -14,7 +14,7 @@ from ..spec.vocabulary import DTYPES
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 # So many float64 values, and a few temporaries like them, stay in the CPU's cache.
-SPAN = 2**14
+SPAN = 2**16
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 _SHORT_NAMES = {long: short for short, long in DTYPES.items()}
 

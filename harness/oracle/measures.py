@@ -73,11 +73,10 @@ class Leaning:
             self._first.append(block.r[usable][: _COMPARED - self._count])
         self._count += int(np.count_nonzero(usable))
         sizes = (np.minimum(block.ulps, 2.0) if block.most_ulps > 2 else block.ulps) * usable
-        signed = block.y - block.r
         self._size += float(sizes.sum())
-        self._outward += float(np.copysign(sizes, signed * block.r).sum())
+        self._outward += float(np.copysign(sizes, block.signed * block.r).sum())
         if self._stochastic:
-            self._to_nearest += float(np.copysign(sizes, signed * (nearest - steps)).sum())
+            self._to_nearest += float(np.copysign(sizes, block.signed * (nearest - steps)).sum())
 
     def bias(self, fewest_roundings: float) -> Bias | None:
         """None for fewer than four elements."""

@@ -72,18 +72,21 @@ class Profile:
     peak: float = 0.0  # the largest magnitude of the reference
 
     def add(self, block: Block, bound: Array, fmt: Format, *, with_pair: bool) -> None:
+        beyond = block.ulps[block.doubtful] if block.most_ulps > 0.5 else block.ulps[:0]
         within = block.r.size
         for at, edge in enumerate((*ULP_EDGES, math.inf)):
-            beyond = int(np.count_nonzero(block.ulps > edge)) if block.most_ulps > edge else 0
-            self.ulps[at] += within - beyond
-            if not (within := beyond):
+            more = int(np.count_nonzero(beyond > edge)) if block.most_ulps > edge else 0
+            self.ulps[at] += within - more
+            if not (within := more):
                 break
         if not block.largest and not bound.any():
             return
-        scale, allowed = np.maximum(block.size, max(block.extent.rms, fmt.tiny)), bound + block.ulp * 0.5
-        self.error, self.peak = max(self.error, float((block.error / scale).max())), block.extent.peak
+        least, allowed = max(block.extent.rms, fmt.tiny), bound + block.ulp * 0.5
+        if block.largest > self.error * least:
+            self.error = max(self.error, float((block.error / np.maximum(block.size, least)).max()))
         at = int((block.error / allowed).argmax())
-        error, room = float(block.error[at] / scale[at]), float(allowed[at] / scale[at])
+        scale, self.peak = max(float(block.size[at]), least), block.extent.peak
+        error, room = float(block.error[at]) / scale, float(allowed[at]) / scale
         if not self.nearest[1] or error * self.nearest[1] > self.nearest[0] * room:
             self.nearest = error, room
         if with_pair:

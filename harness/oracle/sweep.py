@@ -6,6 +6,7 @@ Anything else is left to `Trial`, which gives the same verdict wherever both app
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from . import verdict
@@ -65,13 +66,11 @@ class Sweep:
             found.profile, found.shares = profile, shares if shares.elements else None
         return found
 
-    def _ratios(self, block: Block, bound: Array) -> tuple[Mask | slice, Array, Array, Array]:
+    def _ratios(self, block: Block, bound: Array) -> tuple[NDArray[np.intp] | slice, Array, Array, Array]:
         """Which elements need the exact test, with their values, references and ratios. The others are the nearest."""
         if block.most_ulps < 0.5:
             return slice(0), block.y[:0], block.r[:0], bound[:0]
-        doubtful = block.ulps >= 0.5
-        # Picking elements out costs more than it saves, unless they are few among many.
-        at = doubtful if doubtful.size > 1024 and np.count_nonzero(doubtful) < doubtful.size / 16 else slice(None)
+        at = block.doubtful
         y, r = block.y[at], block.r[at]
         # This makes 0 of the NaN from no excess over no bound.
         return at, y, r, np.fmax(verdict.finite_excess(y, r, self._fmt, stochastic=self._stochastic) / bound[at], 0.0)
