@@ -98,7 +98,7 @@ def test_a_custom_function_is_a_layer_and_a_stray_cast_is_listed():
         def forward(ctx, x):
             return torch.from_numpy(x.numpy() * (2 if x.dtype == torch.float64 else 2.1))
 
-    kernel = Kernel.apply
+    kernel = Kernel.apply if torch.__version__ < "2.14" else lambda x: Kernel.apply(x)
     model = Made(lambda module, x: kernel(module.a(x)).bfloat16().to(x.dtype), a=nn.Linear(16, 16))
     scan = harness.scan(model, X, dtype="fp32")
     assert (grades(scan)["Kernel"], list(scan.unjudged)) == ("outside", ["bfloat16"])

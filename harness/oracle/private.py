@@ -1,6 +1,7 @@
 """Everything that the oracle needs from torch's private interfaces, so that an upgrade is mended in one place."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -123,22 +124,28 @@ def unobserved() -> AbstractContextManager[Any]:
 def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any]) -> Iterator[None]:
     """In this thread, each `apply` of a custom autograd function goes to `handle`, with its arguments.
 
-    It is caught above the public class, so that an alias which was bound earlier is caught too.
+    Before torch 2.14 the public method passes through its base class, so an alias that was bound earlier is caught too.
     """
-    base, thread = torch.autograd.function._SingleLevelFunction, threading.get_ident()
+    public: Any = torch.autograd.Function
+    own, thread = vars(public)["apply"], threading.get_ident()
+    in_python = inspect.isfunction(getattr(own, "__func__", None))
+    base = public.__base__ if in_python else public
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
         def original(*args: Any, **kwargs: Any) -> Any:
-            return super(base, kind).apply(*args, **kwargs)
+            return (super(base, kind).apply if in_python else own.__get__(None, kind))(*args, **kwargs)
 
         original.__name__ = kind.__name__
         return handle(original, (args, kwargs)) if threading.get_ident() == thread else original(*args, **kwargs)
 
-    base.apply = classmethod(apply)  # type: ignore[attr-defined]
+    base.apply = classmethod(apply)
     try:
         yield
     finally:
-        del base.apply  # type: ignore[attr-defined]
+        if in_python:
+            del base.apply
+        else:
+            base.apply = own
 
 
 def has_custom_backward(outputs: Iterable[Tensor], besides: type) -> bool:
