@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import time
 
 import pytest
 import torch
@@ -68,9 +69,17 @@ def rows(tab):
     return tab.locator(".grid tbody tr:visible th").all_text_contents()
 
 
+def wait_until(tab, expression, wanted):
+    """`wait_for_function` polls through `eval`, which the page forbids."""
+    deadline = time.monotonic() + 30
+    while (found := tab.evaluate(expression)) != wanted:
+        assert time.monotonic() < deadline, found
+        tab.wait_for_timeout(20)
+
+
 def open_check(tab, name):
     tab.evaluate("name => location.hash = encodeURIComponent(name)", name)
-    tab.wait_for_function("name => document.querySelector('dialog[open] h2')?.textContent === name", arg=name)
+    wait_until(tab, "document.querySelector('dialog[open] h2')?.textContent", name)
     return tab.locator("dialog")
 
 
@@ -111,7 +120,7 @@ def test_a_check_opens_to_its_plots(folder, opened, width):
         assert "rtol allowed" in tab.inner_text("dialog")
         assert tab.evaluate("document.querySelector('dialog').scrollWidth") <= width
         tab.keyboard.press("Escape")
-        tab.wait_for_function("location.hash === '#_'")
+        wait_until(tab, "location.hash", "#_")
     assert open_check(tab, "wrong[fp32-cpu]").locator("[data-plot=length] .over").count() == 2
     assert open_check(tab, "sgd[bf16-cpu]").locator("[data-plot=drift] circle").count() == 4
     assert "NaN" not in tab.inner_html("dialog")
