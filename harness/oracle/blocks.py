@@ -58,7 +58,7 @@ class Block:
     """Some elements of an output beside their finite references, with what several figures need."""
 
     def __init__(self, y: Array, r: Array, fmt: Format | None, extent: Extent) -> None:
-        self.y, self.r, self.fmt, self.extent = y, r, fmt, extent
+        self.y, self.r, self.extent = y, r, extent
         self.signed: Array = y - r
         self.error: Array = np.abs(self.signed)
         self.largest = float(self.error.max())

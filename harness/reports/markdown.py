@@ -34,11 +34,8 @@ def table(columns: Sequence[str], rows: Iterable[tables.Row]) -> list[str]:
     return [f"| {' | '.join(map(text, columns))} |\n|{'---|' * len(columns)}", *lines] if lines else []
 
 
-def _remarks(grouped: Mapping[str, Sequence[str]], most: int = 10**9) -> list[str]:
-    def named(ids: Sequence[str]) -> str:
-        return ", ".join(ids[:most]) + (f" and {len(ids) - most} more" if ids[most:] else "")
-
-    return [f"- {text(named(ids))} - {text(remark)}" for remark, ids in grouped.items()]
+def _remarks(grouped: Mapping[str, Sequence[str]], most: int | None = None) -> list[str]:
+    return [f"- {text(tables.some(ids, most))} - {text(remark)}" for remark, ids in grouped.items()]
 
 
 def _flags(results: Iterable[Result]) -> dict[str, list[str]]:

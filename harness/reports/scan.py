@@ -1,17 +1,16 @@
 """A model's scan, for the terminal and as `scan.html`."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..scans import Layer, Range, Scan
 from . import terminal
 from .files import replace_file
-from .tables import Row, number
+from .tables import Row, number, some
 
 DATA, PAGE = "scan.json", "scan.html"
 ERRORS = {"own_error": "own error", "inherited_error": "inherited error", "impact": "impact"}
-_LEADERS, _PLOT_WIDTH, _LEVELS = 5, 96, "▁▂▃▄▅▆▇█"
+_LEADERS, _NAMED, _PLOT_WIDTH, _LEVELS = 5, 8, 96, "▁▂▃▄▅▆▇█"
 
 
 def leaders(scan: Scan, error: str) -> list[Layer]:
@@ -22,7 +21,7 @@ def leaders(scan: Scan, error: str) -> list[Layer]:
 def findings(scan: Scan) -> list[str]:
     lines = [f"{scan.model} in {scan.dtype} on {scan.device} is {number(scan.error)} from float64 ({scan.metric})."]
     if outside := [layer.name for layer in leaders(scan, "own_error") if layer.grade == "outside"]:
-        lines.append(f"Less accurate than {scan.dtype} allows: {_some(outside)}.")
+        lines.append(f"Less accurate than {scan.dtype} allows: {some(outside, _NAMED)}.")
     if scan.first_nonfinite is not None:
         lines.append(f"The first value that is not finite comes from {scan.first_nonfinite}.")
     for error, label in ERRORS.items():
@@ -47,15 +46,11 @@ def findings(scan: Scan) -> list[str]:
     return lines + [f"Note: {note}." for note in scan.notes]
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if names[8:] else "")
-
-
 def unjudged(scan: Scan) -> list[str]:
     causes: dict[str, list[str]] = {}
     for name, cause in scan.unjudged.items():
         causes.setdefault(cause, []).append(name)
-    return [f"{_some(names)}: {cause}" for cause, names in causes.items()]
+    return [f"{some(names, _NAMED)}: {cause}" for cause, names in causes.items()]
 
 
 def columns(scan: Scan) -> list[str]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..results import GRADES, STATUSES, ULP_EDGES, Environment, OutputSummary, Result, Run
@@ -36,7 +36,7 @@ def left_out(run: Run) -> list[str]:
 def extent(run: Run) -> str:
     """What keeps the run from being the whole story, if anything does."""
     if missing := run.missing_shards:
-        names = ", ".join(missing[:64]) + (f" and {len(missing) - 64} more" if len(missing) > 64 else "")
+        names = some(missing, 64)
         return f"partial: shard {names} is missing" if len(missing) == 1 else f"partial: shards {names} are missing"
     parts = [f"shard {run.shard.index}/{run.shard.count}"] if run.shard else []
     return ", ".join(parts + ["partial: the run stopped before every check had run"] * (not run.complete))
@@ -188,6 +188,12 @@ def cell(result: Result) -> str:
 
 
 CELL_LEGEND = "after 'passed': the grade, and the worst error as a share of its bound"
+
+
+def some(names: Sequence[str], most: int | None) -> str:
+    """The first `most` of them, or all, and how many are left out."""
+    shown = names[:most]
+    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
 
 
 def grouped(pairs: Iterable[tuple[str, Result]]) -> dict[str, list[str]]:

@@ -88,7 +88,8 @@ def scan(
             found = gradients(subject, loss)
         if target is not None:
             ticks("modules to keep")
-            modules = [name for name, layer in seen.items() if layer.is_module and name in dict(model.named_modules())]
+            named = dict(model.named_modules())
+            modules = [name for name, layer in seen.items() if layer.is_module and name in named]
             last = max(modules, key=lambda name: max(seen[name].places.values()), default="")
             working = [name for name in modules if seen[name].computes]
             kept = keep(subject, figures, working, last, lambda out: distance(measure, out, reference), target)
