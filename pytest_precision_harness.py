@@ -3,40 +3,33 @@
 pytest loads this in every project, so it only declares options. The package itself loads once cases are configured.
 """
 
-import argparse
 import importlib
 import importlib.util
 import os
+import runpy
 import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pytest
 
-_INIT = os.path.join(os.path.dirname(__file__), "harness", "__init__.py")
+_PACKAGE = os.path.join(os.path.dirname(__file__), "harness")
+_INIT = os.path.join(_PACKAGE, "__init__.py")
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
     parser.addini("harness_cases", "precision-harness case files, or folders of them", type="paths")
     add = parser.getgroup("harness", "precision-harness").addoption
     add("--harness-cases", action="append", metavar="PATH", help="case file or folder, in place of harness_cases")
-    add("--harness-dtype", action="append", metavar="DTYPE", help="check only these dtypes")
-    add("--harness-device", action="append", metavar="DEVICE", help="replaces each case's devices")
-    add("--harness-backend", action="append", metavar="BACKEND", help="run the subjects this way, such as compile")
-    add("--harness-shard", metavar="I/N", help="run only the I-th of N parts of the checks")
-    add("--harness-require", action="append", metavar="DEVICE", help="fail unless a check is judged on this device")
-    add("--harness-depth", metavar="DEPTH", help="quick, standard (the default) or full")
-    add("--harness-seed", type=int, metavar="N", help="seed of the inputs (default 0)")
-    add("--harness-strict", action="store_true", help="fail on inconclusive checks and stale known entries")
-    add("--harness-timeout", type=float, metavar="SECONDS", help="limit for one sample (default 120)")
-    add("--harness-threads", type=int, metavar="N", help="torch threads in each worker (default 1)")
-    add("--harness-no-isolate", action="store_true", help="run checks in the worker itself, as for a debugger")
-    add("--harness-max-memory", metavar="SIZE", help="limit for a pinned sample (default 4GiB)")
+    # By its path, since an import would load the package, or a project's own of the same name.
+    for flag in runpy.run_path(os.path.join(_PACKAGE, "spec", "options.py"))["FLAGS"].values():
+        if flag.metavar is None:
+            add(f"--harness-{flag.spelling}", action="store_true", help=flag.help)
+        else:
+            action = "append" if flag.can_repeat else "store"
+            add(f"--harness-{flag.spelling}", action=action, metavar=flag.metavar, help=flag.help)
     add("--harness-out", metavar="DIR", help="folder for the reports (default reports/latest)")
     add("--harness-baseline", metavar="FILE", help="earlier results; fail on a regression from them")
-    # How `harness record` and `harness verify` reach the workers.
-    add("--harness-tapes-to", help=argparse.SUPPRESS)
-    add("--harness-tapes-from", help=argparse.SUPPRESS)
 
 
 def pytest_configure(config: "pytest.Config") -> None:

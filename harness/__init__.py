@@ -5,15 +5,18 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import optim, strategies
-    from .api import run
-    from .checks.given import assert_accurate, check, check_optimizer
-    from .checks.scan import scan
+    from . import optim
+    from . import strategies
+    from .api.cases import run
+    from .api.tensors import assert_accurate
+    from .api.tensors import check
+    from .api.tensors import check_optimizer
+    from .tools.scan import scan
     from .optim.identity import check_parameters
     from .oracle.marker import low
-    from .results import Result
+    from .results.result import Result
     from .spec.case import Case
-    from .spec.errors import CaseError
+    from .errors import CaseError
 
 __all__ = [
     "Case",
@@ -36,15 +39,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # Names load on first use, so that the command line and pytest's collection never import torch.
 _HOMES = {
     "Case": ".spec.case",
-    "CaseError": ".spec.errors",
-    "Result": ".results",
-    "assert_accurate": ".checks.given",
-    "check": ".checks.given",
-    "check_optimizer": ".checks.given",
+    "CaseError": ".errors",
+    "Result": ".results.result",
+    "assert_accurate": ".api.tensors",
+    "check": ".api.tensors",
+    "check_optimizer": ".api.tensors",
     "check_parameters": ".optim.identity",
     "low": ".oracle.marker",
-    "run": ".api",
-    "scan": ".checks.scan",
+    "run": ".api.cases",
+    "scan": ".tools.scan",
 }
 
 

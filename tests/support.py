@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import harness
 from harness.cli import app
-from harness.results import Result
+from harness.results.result import Result
 
 ROOT = Path(__file__).parent.parent
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -90,7 +90,7 @@ def command(folder, *words, **variables):
 
 
 def invoke(*args):
-    """The command in this process. One that starts pytest needs `cli`."""
+    """The command in this process."""
     return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
 
 
@@ -98,7 +98,7 @@ def cli(folder, *args, **variables):
     return command(folder, sys.executable, "-P", "-m", "harness", *args, **variables)
 
 
-def interrupted(folder, *args):
+def interrupted(folder, *args, sent=signal.SIGINT):
     """The exit code after Ctrl-C in the second of two checks. The stuck process leaves its number in `pid`."""
     stuck = "import os, time\ndef op(x):\n    open('pid.tmp', 'w').write(str(os.getpid()))\n"
     stuck += "    os.rename('pid.tmp', 'pid')\n    time.sleep(600)"
@@ -111,7 +111,7 @@ def interrupted(folder, *args):
         deadline = time.monotonic() + 120
         while not (folder / "pid").exists() and time.monotonic() < deadline:
             time.sleep(0.1)
-        os.killpg(process.pid, signal.SIGINT)
+        os.killpg(process.pid, sent)
         return process.wait(120)
 
 

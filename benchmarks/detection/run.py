@@ -18,13 +18,12 @@ import torch
 from rules import RULES
 from tabulate import tabulate
 
-from harness import resolve
-from harness.checks.execute import execute_with
-from harness.checks.op import OpCheck
-from harness.checks.stages import Stop
-from harness.options import Options
-from harness.plan import plan
+from harness.checks.common.stages import Stop
+from harness.checks.op.loop import OpCheck
+from harness.plan.planning import plan
+from harness.spec import resolve
 from harness.spec.load import load
+from harness.spec.options import Options
 
 SUBJECTS = Path(__file__).parent / "subjects"
 OURS = "**This harness**"

@@ -11,8 +11,8 @@ import torch
 
 import harness
 from harness.oracle.expectation import Expectation
-from harness.oracle.judge import judge
 from harness.spec.parts import Tolerance
+from harness.verdict.judge import judge
 
 OPS = list(baseline.shapes(1, 1))
 SIZES = [(16, 130), (64, 4099), (1024, 1024)]

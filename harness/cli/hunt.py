@@ -5,47 +5,68 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from ruamel.yaml import YAML
+from typer import Argument, Option
 
-from .. import outcome
-from ..options import Options
-from ..plan import Check, plan
+from ..errors import CaseError, Problem, show, unknown
+from ..plan.check import CaseCheck
+from ..plan.planning import plan_all
 from ..reports.files import prepare_folder
+from ..reports.tables import lacks_device
 from ..reports.terminal import printable
-from ..results import Find, Result
-from ..runner import Runner
+from ..results import outcome
+from ..results.find import Find
+from ..results.result import Result
+from ..runner.tasks import HuntTask, ReadinessTask
 from ..spec import load
-from ..spec.case import Case, display_path, source_file
+from ..spec.case import display_path, source_file
 from ..spec.document import parse
-from ..spec.errors import CaseError, Problem, show, unknown
+from ..spec.option_text import parse_options, spelled
+from ..spec.options import RUNNING, Options
 from ..spec.text import read_text
+from .arguments import Keyword, Paths, command
+from .driving import project_driver
 from .project import case_paths
 from .selection import matching
 
+Choice = TypeVar("Choice")
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 # The pinned sample takes the place of these.
 _REPLACED = ("sweep", "where", "layouts", "examples", "known", "description", "min_depth", "dtypes", "devices")
 
 
-def hunt(target: str, paths: Sequence[Path], options: Options, keyword: str | None, budget: str, out: Path) -> int:
-    seconds = _seconds(budget)
-    checks = matching(_checks(target, paths, options), keyword)
-    with Runner(options) as runner:
+@command("dtype", "device", "backend", "seed", "timeout", "threads", "isolate", "max_memory")
+def hunt(
+    case: Annotated[str, Argument(help="A case's name, a check's id, or a case file.")],
+    paths: Paths = None,
+    budget: Annotated[str, Option(metavar="TIME", help="Shared by its checks, such as 60s or 5m.")] = "60s",
+    keyword: Keyword = None,
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for inputs too large to print.")] = Path("reports/hunt"),
+    **flags: Any,
+) -> int:
+    """Search for inputs on which an op fails, shrink them, and print a case that pins them.
+
+    The exit codes are those of harness run: 1 if a failure was found.
+    """
+    options, seconds = parse_options(**flags, depth="full"), _seconds(budget)
+    checks = matching(_checks(case, paths or [], options), keyword)
+    ready, results = [], []
+    with project_driver(options) as driver:
         # A missing device must not take a share of the time.
-        probes = [runner.run(replace(check, probes=True)) for check in checks]
-        ready = [check for check, probe in zip(checks, probes, strict=True) if probe.status != "skipped"]
-        results = [probe for probe in probes if probe.status == "skipped"]
-        for probe in (probe for probe in results if probe.kind != "device"):
-            typer.echo(printable(str(probe)))
+        for check, answer in zip(checks, driver.run([ReadinessTask(check) for check in checks]), strict=True):
+            if answer.result.status != "skipped":
+                ready.append(check)
+            elif not lacks_device(answer.result):
+                typer.echo(printable(str(answer.result)))
         for check in ready:
             # Upstream gradients and a module's parameters depend on the name, so the hunt has that of the pinned case.
-            renamed = check.case.model_copy(update={"name": _pinned_name(check)})
-            found = runner.run(replace(check, case=renamed, hunts=seconds / len(ready)))
-            results.append(found.model_copy(update={**check.labels, "replay": ""}))
-            typer.echo(printable(_outcome(check, results[-1], load.absolute(out))))
+            renamed = replace(check, settings=check.case.model_copy(update={"name": _pinned_name(check)}))
+            (found,) = driver.run([HuntTask(renamed, seconds / len(ready))])
+            results.append(found.result.model_copy(update={**check.labels, "replay": ""}))
+            typer.echo(printable(_outcome(check, results[-1], found.extra, options, load.absolute(out))))
     code = outcome.exit_code(results, ())
     if code == outcome.NOT_JUDGED:
         typer.echo("nothing was judged", err=True)
@@ -59,28 +80,34 @@ def _seconds(budget: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _checks(target: str, paths: Sequence[Path], options: Options) -> list[Check]:
+def _checks(target: str, paths: Sequence[Path], options: Options) -> list[CaseCheck]:
     """`target` is a case's name, a check's id, or a file or folder."""
     is_path = not re.fullmatch(r"\w+(\[.*\])?", target) or (not paths and Path(target).is_dir())
-    cases: list[Case] = load.load(case_paths([Path(target), *paths] if is_path else paths), options.max_memory)
-    name = target.partition("[")[0]
-    if not is_path and name not in (names := [case.name for case in cases]):
-        raise CaseError([Problem(unknown("case", name, names))])
-    checks = [c for case in cases if is_path or case.name == name for c in plan(case, replace(options, depth="full"))]
-    if "[" in target and not is_path and target not in (ids := [check.id for check in checks]):
-        raise CaseError([Problem(unknown("check", target, ids))])
-    chosen = [c for c in checks if (c.id == target if "[" in target and not is_path else c.comparison == "precision")]
-    if chosen and not (chosen := [check for check in chosen if check.kind == "optimizer" or check.case.inputs]):
+    cases = load.load(case_paths([Path(target), *paths] if is_path else paths), options.max_memory)
+    if not is_path:
+        cases = [_named("case", target.partition("[")[0], {case.name: case for case in cases})]
+    checks = plan_all(cases, options)
+    if "[" in target and not is_path:
+        checks = [_named("check", target, {check.id: check for check in checks})]
+    else:
+        checks = [check for check in checks if not check.compares_devices]
+    searchable = [check for check in checks if check.is_optimizer or check.case.inputs]
+    if checks and not searchable:
         raise CaseError([Problem("hunt searches a case's inputs, and this has only examples", (target,))])
-    return chosen
+    return searchable
 
 
-def _pinned_name(check: Check) -> str:
+def _named(what: str, name: str, choices: dict[str, Choice]) -> Choice:
+    if name not in choices:
+        raise CaseError([Problem(unknown(what, name, choices))])
+    return choices[name]
+
+
+def _pinned_name(check: CaseCheck) -> str:
     return re.sub(r"\W+", "_", check.id).rstrip("_")
 
 
-def _outcome(check: Check, result: Result, out: Path) -> str:
-    find = result.find
+def _outcome(check: CaseCheck, result: Result, find: Find | None, options: Options, out: Path) -> str:
     if find is None:
         return str(result)
     effort = f"{find.trials:,} trials" + (f", with all {find.values:,} values" if find.values else "")
@@ -94,23 +121,26 @@ def _outcome(check: Check, result: Result, out: Path) -> str:
         prepare_folder(out)
         (out / f"{name}.safetensors").write_bytes(find.tensors)
         lines.append(f"# and move {display_path(out / f'{name}.safetensors')} beside that file.")
-    return "\n".join([*lines, _yaml({name: _pinned(check, find, home, name)})])
+    return "\n".join([*lines, _yaml({name: _pinned(check, find, home, options)})])
 
 
-def _pinned(check: Check, find: Find, home: Path, name: str) -> dict[str, Any]:
+def _pinned(check: CaseCheck, find: Find, home: Path, options: Options) -> dict[str, Any]:
     """From the case as it was written, so that it keeps its shorthands."""
     written = parse(read_text(home))[0].value[check.case.name]
     keys = {key: value for key, value in written.items() if key not in _REPLACED}
     keys |= {key: value for key, value in find.keys.items() if value is not None}
     for stored in find.stored:
-        keys["inputs"][stored] = {"file": f"{name}.safetensors:{stored}", **keys["inputs"][stored]}
-    if check.variant is not None:
-        keys["variants"] = {check.variant: keys["variants"][check.variant]}
-    if check.backend != (check.overrides.backend or check.case.backend):
-        holder = keys if check.variant is None else keys["variants"].setdefault(check.variant, {})
-        holder["backend"] = check.backend
+        keys["inputs"][stored] = {"file": f"{_pinned_name(check)}.safetensors:{stored}", **keys["inputs"][stored]}
+    backend = {} if check.backend == check.stated_backend else {"backend": check.backend}
+    if check.variant is None:
+        keys |= backend
+    else:
+        # A variant that changes nothing is written without a value.
+        keys["variants"] = {check.variant: (keys["variants"][check.variant] or {}) | backend}
     keys |= {"layouts": keys.get("layouts", "contiguous"), "dtypes": check.dtype, "devices": check.device}
-    return keys | ({"description": f"This fails with --seed {check.seed}."} if check.seed else {})
+    if words := spelled(options, ("seed", *RUNNING)):
+        keys["description"] = f"This fails with {' '.join(words)}."
+    return keys
 
 
 def _yaml(data: Any) -> str:
@@ -119,6 +149,7 @@ def _yaml(data: Any) -> str:
             return {plain(key): plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
+        # The writer knows no subclasses, such as NumPy's float.
         return next((kind(value) for kind in (bool, int, float, str) if isinstance(value, kind)), value)
 
     writer, text = YAML(typ="safe", pure=True), io.StringIO()

@@ -1,75 +1,102 @@
 """`harness mutate`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections import defaultdict
+from enum import Enum, auto
+from typing import Any
 
 import typer
 from tabulate import tabulate
 
-from .. import outcome
-from ..options import Options
-from ..plan import Check
+from ..plan.check import CaseCheck
+from ..plan.outputs import gradient_key, output_key
+from ..reports.tables import lacks_device
 from ..reports.terminal import printable
-from ..results import Result
-from ..spec.vocabulary import OP_MUTANTS, OPTIMIZER_MUTANTS
-from .pool import Pool
+from ..results import outcome
+from ..runner.runner import Answer
+from ..runner.tasks import MutateTask, RunTask
+from ..spec.option_text import parse_options
+from ..tools.mutate.names import OpMutant, OptimizerMutant
+from .arguments import Keyword, Paths, Workers, command
+from .driving import counting, project_driver, worker_count
 from .selection import selected_checks
 
 
-def mutate(paths: Sequence[Path], options: Options, keyword: str | None, workers: str) -> int:
-    checks = [check for check in selected_checks(paths, options, keyword) if check.comparison == "precision"]
-    with Pool(options, workers, checks) as pool:
-        plain = pool.run("checking", checks)
-        sound = [c for c, r in zip(checks, plain, strict=True) if r.status in ("passed", "known", "inconclusive")]
-        mutants = [replace(check, mutant=name) for check in sound for name in _names(check)]
-        results = pool.run("mutating", mutants)
-    found: dict[str, dict[str, list[str]]] = {check.id: {} for check in sound}
-    for mutant, result in zip(mutants, results, strict=True):
-        found[mutant.id].setdefault(_fate(result), []).append(str(mutant.mutant))
-    rows = [
-        [name, len(fates.get("caught", ())), *(", ".join(fates.get(fate, ())) for fate in ("survived", "no effect"))]
-        for name, fates in found.items()
-    ]
-    lines = [tabulate(rows, ["check", "caught", "survived", "changed nothing"], maxcolwidths=50), ""] if rows else []
-    lines += [line for check in sound for line in _survivors(check, found[check.id])]
-    lines += [
-        f"{m.id}, {m.mutant}: not tried: {r.reason}"
-        for m, r in zip(mutants, results, strict=True)
-        if _fate(r) == "not tried"
-    ]
-    left = [r for r in plain if r.id not in found and not (r.status == "skipped" and r.kind == "device")]
-    lines += [f"{result.id}: not mutated, since it is {result.status} as it stands: {result.reason}" for result in left]
-    fates = list(map(_fate, results))
-    lines.append(f"{fates.count('caught')} faults caught, {fates.count('survived')} survived, in {len(sound)} checks")
-    typer.echo(printable("\n".join(lines)))
+class _Fate(Enum):
+    CAUGHT = auto()
+    SURVIVED = auto()
+    NO_EFFECT = auto()
+    NOT_TRIED = auto()
+
+
+@command("dtype", "device", "backend", "depth", "seed", "timeout", "threads", "max_memory")
+def mutate(paths: Paths = None, keyword: Keyword = None, workers: Workers = "auto", **flags: Any) -> int:
+    """Plant faults in each subject, and list those that its check does not catch.
+
+    The exit codes are those of harness run, and 1 if a fault survives.
+    """
+    options = parse_options(**flags)
+    checks = [check for check in selected_checks(paths, options, keyword) if not check.compares_devices]
+    tasks, unsound = [], []
+    with project_driver(options, worker_count(workers, checks, options)) as driver:
+        with counting("checking", len(checks), options) as advance:
+            plain = [answer.result for answer in driver.run([RunTask(check) for check in checks], advance)]
+        for check, result in zip(checks, plain, strict=True):
+            if result.status in ("passed", "known", "inconclusive"):
+                mutants = OptimizerMutant if check.is_optimizer else OpMutant
+                tasks += [MutateTask(check, mutant) for mutant in mutants]
+            elif not lacks_device(result):
+                unsound.append(f"{result.id}: not mutated, since it is {result.status} as it stands: {result.reason}")
+        with counting("mutating", len(tasks), options) as advance:
+            answers = driver.run(tasks, advance)
+    fates = [_fate(answer) for answer in answers]
+    caught, survived = fates.count(_Fate.CAUGHT), fates.count(_Fate.SURVIVED)
+    total = f"{caught} faults caught, {survived} survived, in {len({task.check.id for task in tasks})} checks"
+    typer.echo(printable("\n".join([*_findings(tasks, answers), *unsound, total])))
     code = outcome.exit_code(plain, ())
-    if code in (outcome.BAD_INPUT, outcome.FAILED) or "survived" in fates:
-        return max(code if code == outcome.BAD_INPUT else 0, outcome.FAILED)
-    return outcome.OK if "caught" in fates else outcome.NOT_JUDGED
+    if code in (outcome.BAD_INPUT, outcome.FAILED):
+        return code
+    if survived:
+        return outcome.FAILED
+    return outcome.OK if caught else outcome.NOT_JUDGED
 
 
-def _names(check: Check) -> tuple[str, ...]:
-    return OPTIMIZER_MUTANTS if check.kind == "optimizer" else OP_MUTANTS
-
-
-def _fate(result: Result) -> str:
+def _fate(answer: Answer[bool]) -> _Fate:
     """An error says nothing of the check: the subject could not take the changed inputs."""
-    if result.status in ("error", "skipped"):
-        return "not tried"
-    return "caught" if result.status == "failed" else "no effect" if result.kind == "unchanged" else "survived"
+    if answer.result.status in ("error", "skipped"):
+        return _Fate.NOT_TRIED
+    if answer.result.status == "failed":
+        return _Fate.CAUGHT
+    return _Fate.SURVIVED if answer.extra else _Fate.NO_EFFECT
 
 
-def _survivors(check: Check, fates: dict[str, list[str]]) -> list[str]:
-    if "survived" not in fates:
+def _findings(tasks: list[MutateTask], answers: list[Answer[bool]]) -> list[str]:
+    mutants: dict[tuple[str, _Fate], list[str]] = defaultdict(list)
+    rows, survivors, not_tried = [], [], []
+    for task, answer in zip(tasks, answers, strict=True):
+        mutants[task.check.id, _fate(answer)].append(task.mutant)
+        if _fate(answer) is _Fate.NOT_TRIED:
+            not_tried.append(f"{task.check.id}, {task.mutant}: not tried: {answer.result.reason}")
+    for name, check in {task.check.id: task.check for task in tasks}.items():
+        survived = ", ".join(mutants[name, _Fate.SURVIVED])
+        rows.append([name, len(mutants[name, _Fate.CAUGHT]), survived, ", ".join(mutants[name, _Fate.NO_EFFECT])])
+        if survived:
+            survivors.append(f"SURVIVED {name}: {survived}; {_advice(check)}")
+    if not rows:
         return []
-    outputs = ["out", "grad", *check.case.outputs]
-    if any(not check.tolerance(name).derived and not check.tolerance(name).exact for name in outputs):
-        advice = "tighten its tolerance, or remove it to get a derived one"
-    elif check.case.known:
-        advice = "a known entry may be too wide"
-    elif check.intermediates.forward == "low" and check.dtype != "fp32":
-        advice = "intermediates: low allows that; harness.low in the reference is tighter"
-    else:
-        advice = "its bound is wide at these inputs"
-    return [f"SURVIVED {check.id}: {', '.join(fates['survived'])}; {advice}"]
+    return [
+        tabulate(rows, ["check", "caught", "survived", "changed nothing"], maxcolwidths=50),
+        "",
+        *survivors,
+        *not_tried,
+    ]
+
+
+def _advice(check: CaseCheck) -> str:
+    keys = [*map(output_key, ["out", *check.case.outputs]), *map(gradient_key, check.case.inputs)]
+    if any(not tolerance.derived and not tolerance.exact for tolerance in map(check.tolerance, keys)):
+        return "tighten its tolerance, or remove it to get a derived one"
+    if check.case.known:
+        return "a known entry may be too wide"
+    if check.intermediates.forward == "low" and check.dtype != "fp32":
+        return "intermediates: low allows that; harness.low in the reference is tighter"
+    return "its bound is wide at these inputs"

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import CaseError, Problem
 from ..spec import load
 from ..spec.case import display_path
-from ..spec.errors import CaseError, Problem
 
 # In pytest's order of precedence. The first four count even when they have no pytest section.
 _FILES = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
-def case_paths(given: Sequence[Path]) -> list[Path]:
-    if paths := list(given) or configured_paths("harness_cases"):
+def case_paths(given: Sequence[Path] | None) -> list[Path]:
+    if paths := given or configured_paths("harness_cases"):
         return [load.absolute(path) for path in paths]
     return [load.absolute("cases") if Path("cases").is_dir() else load.shipped_registry()]
 

@@ -1,18 +1,23 @@
-"""`harness report`."""
+"""`harness report` and `harness diff`: the commands that read stored results."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from .. import failures, outcome, shards
-from ..reports import markdown, page, sheet, terminal, tolerances
-from ..reports.files import DEFAULT_OUT, RESULTS, prepare_folder, read_results, replace_file, write_reports, wrote
-from ..results import Run
+from ..errors import CaseError, Problem
+from ..reports import changes, markdown, page, sheet, terminal, tolerances
+from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
+from ..results import failures, outcome
+from ..results.files import RESULTS, read_results, replace_file
+from ..results.merge import merged
+from ..results.run import Run
 from ..spec import vocabulary
 from ..spec.case import display_path
-from ..spec.errors import CaseError, Problem
 from ..spec.load import absolute
+from .arguments import command
 from .selection import matching_results
 
 _SUFFIXES = {".txt": "text", ".md": "markdown", ".csv": "csv", ".html": "html", ".py": "python"}
@@ -29,34 +34,54 @@ _TOLERANCE_VIEWS: dict[str, Callable[[Run], str]] = {
     "csv": lambda run: sheet.table(tolerances.COLUMNS, tolerances.rows(run.results)),
     "python": tolerances.python,
 }
+_DIFF_VIEWS = {"text": changes.as_text, "markdown": changes.as_markdown}
 
 
-def chosen_format(word: str, forms: Collection[str]) -> str:
+def _chosen_format(word: str, forms: Collection[str]) -> str:
     try:
         return vocabulary.one_of("format", {"md": "markdown", "terminal": "text"}.get(word.lower(), word), forms)
     except ValueError as error:
         raise CaseError([Problem(str(error), ("--format",))]) from None
 
 
+@command()
 def report(
-    given: Sequence[Path], out: Path | None, form: str | None, keyword: str | None, only_tolerances: bool
+    parts: Annotated[
+        list[Path] | None, Argument(help="Results files, or their folders. Default: reports/latest.")
+    ] = None,
+    form: Annotated[
+        str | None, Option("--format", metavar="FORMAT", help="text (the default), markdown, csv, html or python.")
+    ] = None,
+    keyword: Annotated[
+        str | None, Option("-k", metavar="EXPRESSION", help="Only the checks whose ids match, each with its figures.")
+    ] = None,
+    only_tolerances: Annotated[bool, Option("--tolerances", help="Only the table of rtol and atol.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="A file such as x.csv for this view, or a folder for all the reports.")
+    ] = None,
 ) -> int:
-    """`out` is the file for the one view if it has a view's suffix, and else a folder for all the reports."""
+    """Show stored results, and merge the parts of a run into reports/latest.
+
+    --format python prints the tolerances as a dict.
+
+    Exit codes: 2 if the parts cannot be read or do not fit together; 1 if shards that ran with --strict have a stale
+    known entry; 3 if a shard is missing or partial; else 0, even if checks failed.
+    """
     file = absolute(out) if out is not None and out.suffix.lower() in _SUFFIXES and not out.is_dir() else None
     views = _TOLERANCE_VIEWS if only_tolerances else _VIEWS
-    form = chosen_format(form or (_SUFFIXES[file.suffix.lower()] if file else "text"), _VIEWS)
+    form = _chosen_format(form or (_SUFFIXES[file.suffix.lower()] if file else "text"), _VIEWS)
     if form not in views:
         raise CaseError([Problem("the table has no HTML form; each check there shows its own", ("--tolerances",))])
     if out is not None and file is None and (keyword or only_tolerances or out.suffix == ".json"):
         message = f"a folder gets all the reports of the whole run; for one view, name a file: {', '.join(_SUFFIXES)}"
         raise CaseError([Problem(message, ("--out",))])
-    parts = _read(given)
-    run = shards.merged({display_path(path): part for path, part in parts.items()})
+    runs = _read(parts or [DEFAULT_OUT])
+    run = merged({display_path(path): part for path, part in runs.items()})
     shown = matching_results(run.results, keyword)
-    is_merged = file is None and (out is not None or len(parts) > 1)
-    folder = absolute(out or DEFAULT_OUT) if is_merged else next(iter(parts)).parent
+    is_merged = file is None and (out is not None or len(runs) > 1)
+    folder = absolute(out or DEFAULT_OUT) if is_merged else next(iter(runs)).parent
     if is_merged:
-        _write(run, parts, folder)
+        _write(run, runs, folder)
     view = run.model_copy(update={"results": shown})
     if form == "text":
         view = view.model_copy(update={"results": [failures.located(result, folder) for result in shown]})
@@ -69,13 +94,29 @@ def report(
     if is_merged:
         typer.echo(wrote(folder), err=form != "text")
     # Each part has had its own exit code. This one is about what only the whole can tell.
-    if any(part.shard for part in parts.values()) and any(result.kind == "stale" for result in run.results):
+    if any(part.shard for part in runs.values()) and any(result.kind == "stale" for result in run.results):
         return outcome.FAILED
     return outcome.OK if run.complete else outcome.NOT_JUDGED
 
 
+@command()
+def diff(
+    old: Annotated[Path, Argument(help="A results file, or its folder.")],
+    new: Annotated[Path, Argument(help="Another.")] = DEFAULT_OUT,
+    form: Annotated[str, Option("--format", metavar="FORMAT", help="text or markdown.")] = "text",
+) -> int:
+    """Show new and fixed failures, lost coverage, and errors that grew.
+
+    Exit codes: 2 if a file cannot be read; 1 on a regression; else 0.
+    """
+    render = _DIFF_VIEWS[_chosen_format(form, _DIFF_VIEWS)]
+    found = changes.changes(read_results(absolute(old)), read_results(absolute(new)))
+    typer.echo(render(found), nl=False)
+    return outcome.FAILED if found.regressed else outcome.OK
+
+
 def _read(given: Sequence[Path]) -> dict[Path, Run]:
-    paths = [absolute(path) for path in given or [Path(DEFAULT_OUT)]]
+    paths = [absolute(path) for path in given]
     parts, problems = {}, []
     for file in dict.fromkeys(path / RESULTS if path.is_dir() else path for path in paths):
         try:
@@ -102,7 +143,8 @@ def _write(run: Run, parts: Mapping[Path, Run], folder: Path) -> None:
         raise CaseError([Problem(f"this would replace the part in {display_path(folder)}; give another", ("--out",))])
     prepare_folder(folder)
     for file, part in parts.items():
-        for result in (result for result in part.results if result.saved):
-            failures.write(folder, result.id, failures.files_of(file.parent, result.id))
+        for result in part.results:
+            if result.saved:
+                failures.write(folder, result.id, failures.files_of(file.parent, result.id))
     write_reports(run, folder)
     failures.keep_only(folder, run.results)

@@ -1,101 +1,209 @@
 """`harness run`, `harness record` and `harness verify`."""
 
+import contextlib
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from .. import outcome, recording
-from ..baseline import against
-from ..options import Options
+from ..errors import CaseError, Problem
+from ..plan import shards
+from ..plan.check import CaseCheck
+from ..plan.planning import deferred, plan_all
+from ..reports import terminal
+from ..reports.baseline import against
 from ..reports.changes import as_text
-from ..reports.files import prepare_folder, read_results, write_reports, wrote
+from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
+from ..results import failures, outcome
+from ..results.files import read_results
+from ..results.recording import read_manifest
+from ..results.run import Run
+from ..runner import recordings
+from ..runner.collector import Collector
+from ..runner.runner import Answer
+from ..runner.tasks import RunTask
 from ..spec import load
-from ..spec.case import display_path
-from ..spec.errors import CaseError, Problem
+from ..spec.case import display_path, source_file
+from ..spec.option_text import parse_options
+from ..spec.options import FLAGS, RUNNING, Options
 from ..spec.vocabulary import device_type
+from .arguments import Keyword, Out, Paths, Workers, command
+from .driving import counting, project_driver, worker_count
 from .project import case_paths
-from .selection import matching, selected_checks
-from .session import Session
+from .selection import matching
 
 
-def run_checks(
-    paths: Sequence[Path],
-    options: Options,
-    keyword: str | None,
-    workers: str,
-    out: Path,
-    record: Path | None,
-    baseline: Path | None,
+@command(*FLAGS)
+def run(
+    paths: Paths = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    out: Out = DEFAULT_OUT,
+    record: Annotated[
+        Path | None, Option(metavar="DIR", help="Also leave a recording, as harness record does.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Earlier results. Exit 1 on a regression from them.")
+    ] = None,
+    **flags: Any,
 ) -> int:
+    """Run the checks and write the reports.
+
+    Exit codes: 2 for a bad case or option; 1 if a check failed or erred, or on a regression from --baseline; 3 if a
+    required device is missing or nothing was judged; 130 after an interrupt; else 0.
+    """
+    options, out = parse_options(**flags), load.absolute(out)
     # Read first, since this run may replace that very file.
     earlier = None if baseline is None else read_results(load.absolute(baseline))
-    session = Session(selected_checks(paths, options, keyword), options, keyword, workers)
-    prepare_folder(out := load.absolute(out))
+    job = _planned(paths, options, keyword, workers, out)
     is_recorded = True
     if record is None:
-        session.run(out)
+        job.run([RunTask(check) for check in job.checks])
     else:
-        is_recorded = _record(session, load.absolute(record), options.require, reports=out)
+        is_recorded = job.record(load.absolute(record))
     typer.echo(wrote(out))
-    code = session.exit_code() or (outcome.OK if is_recorded else outcome.NOT_JUDGED)
+    code = job.exit_code() or (outcome.OK if is_recorded else outcome.NOT_JUDGED)
     if earlier is None or code in (outcome.INTERRUPTED, outcome.BAD_INPUT):
         return code
-    selected = {result.id for result in session.results.results} if keyword or options.shard else None
-    found = against(earlier, session.results, options, selected)
+    selected = {check.id for check in job.checks} if keyword or options.shard else None
+    found = against(earlier, job.report, options, selected)
     typer.echo(f"\nAgainst the baseline:\n{as_text(found)}", nl=False)
     return outcome.FAILED if found.regressed else code
 
 
-def record_checks(paths: Sequence[Path], options: Options, keyword: str | None, workers: str, out: Path) -> int:
-    # `verify` compares with its own CPU.
-    keyword = " and ".join([*([f"({keyword})"] if (keyword or "").strip() else []), "not -vs-cpu]"])
+@command(*(name for name in FLAGS if name != "strict"))
+def record(
+    paths: Paths = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the recording.")] = Path("reports/recording"),
+    **flags: Any,
+) -> int:
+    """Store the subjects' outputs, for harness verify on another machine.
+
+    It exits 0 once the recording is whole, even if checks failed. Otherwise an earlier recording stays as it was, and
+    the exit code is that of harness run.
+    """
+    options, out = parse_options(**flags), load.absolute(out)
     options = replace(options, require=tuple(dict.fromkeys((*options.require, *options.device))))
-    session = Session(selected_checks(paths, options, keyword), options, keyword, workers)
-    if not _record(session, out := load.absolute(out), options.require):
-        return session.exit_code() or outcome.NOT_JUDGED
-    write_reports(session.results, out)
+    # `verify` compares with its own CPU.
+    keyword = f"({keyword}) and not -vs-cpu]" if keyword and keyword.strip() else "not -vs-cpu]"
+    job = _planned(paths, options, keyword, workers, None)
+    if not job.record(out):
+        return job.exit_code() or outcome.NOT_JUDGED
+    write_reports(job.report, out)
     return outcome.OK
 
 
-def _record(session: Session, out: Path, required: Sequence[str], reports: Path | None = None) -> bool:
-    """Whether a whole recording was made. Otherwise the one in `out` stays as it was."""
-    prepare_folder(out)
-    cases = recording.describe_cases(session.checks)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".partial-", ignore_cleanup_errors=True) as staging:
-        session.run(reports or Path(staging), f"--harness-tapes-to={staging}")
-        run = session.results
-        ran = {device_type(result.device) for result in run.results if result.status != "skipped"}
-        is_sound = run.complete and not session.interrupted and all(result.kind != "case" for result in run.results)
-        if not (is_sound and ran and ran.issuperset(map(device_type, required))):
-            typer.echo(f"no recording was made, and {display_path(out)} is as it was", err=True)
-            return False
-        recording.publish(run, cases, session.environments, Path(staging), out)
-    typer.echo(f"recorded in {display_path(out)}; judge it anywhere with: harness verify {display_path(out)}")
-    return True
-
-
-def verify_recording(
-    folder: Path, paths: Sequence[Path], options: Options, keyword: str | None, workers: str, out: Path
+@command("require", "shard", *RUNNING)
+def verify(
+    recording: Annotated[Path, Argument(metavar="DIR", help="A folder that harness record wrote.")],
+    paths: Annotated[list[Path] | None, Argument(help="Its case files or folders, if they have moved.")] = None,
+    keyword: Keyword = None,
+    workers: Workers = "auto",
+    out: Out = DEFAULT_OUT,
+    **flags: Any,
 ) -> int:
-    folder, out = load.absolute(folder), load.absolute(out)
-    manifest = recording.read_manifest(folder)
+    """Judge a recording against the reference, and against this machine's CPU.
+
+    The exit codes are those of harness run. A stale, truncated or altered recording exits 2.
+    """
+    options, folder, out = parse_options(**flags), load.absolute(recording), load.absolute(out)
+    manifest = read_manifest(folder)
+    options = replace(options, seed=manifest.environment.seed, depth=manifest.environment.depth)
     if out.resolve() == folder.resolve():
         raise CaseError([Problem("the reports would replace the recording's own; give another folder", ("--out",))])
     if manifest.shard is not None and options.shard is not None:
         raise CaseError([Problem("this recording is itself a shard, and cannot be split again", ("--shard",))])
-    files = case_paths(paths or recording.case_files(manifest) or [])
+    files = case_paths(paths or recordings.case_files(manifest))
     # A user's case may have the name of a shipped one.
     is_foreign = not paths and files == [load.shipped_registry()] and all(case.file for case in manifest.cases.values())
     cases = [] if is_foreign and not Path("cases").is_dir() else load.load(files, options.max_memory)
-    if problems := list(recording.problems(manifest, folder, cases)):
-        raise CaseError(problems)
-    options = replace(options, seed=manifest.environment.seed, depth=manifest.environment.depth)
-    checks = recording.checks_of(manifest, folder, cases, options.max_memory)
-    session = Session(matching(checks, keyword), options, keyword, workers, sources=cases)
-    prepare_folder(out)
-    session.run(out, f"--harness-tapes-from={folder}")
+    tasks = {task.check.id: task for task in recordings.verifying_tasks(manifest, folder, cases)}
+    checks = [task.check for task in tasks.values()]
+    job = _Job(checks, recordings.scope(manifest, cases), options, keyword, workers, out)
+    job.run([tasks[check.id] for check in job.checks])
     typer.echo(wrote(out))
-    return session.exit_code()
+    return job.exit_code()
+
+
+def _planned(paths: Paths, options: Options, keyword: str | None, workers: str, out: Path | None) -> "_Job":
+    cases = load.load(case_paths(paths), options.max_memory)
+    checks = plan_all(cases, options)
+    if keyword:
+        # Files that `-k` leaves out altogether are not worth a remark.
+        files = {source_file(check.case) for check in matching(checks, keyword)}
+        cases = [case for case in cases if source_file(case) in files]
+    return _Job(checks, Run(deferred=deferred(cases, options)), options, keyword, workers, out)
+
+
+class _Job:
+    """What `-k` and `--shard` choose from the planned checks, and how that went. Its reports go to `out`, if given."""
+
+    def __init__(
+        self,
+        planned: list[CaseCheck],
+        scope: Run,
+        options: Options,
+        keyword: str | None,
+        workers: str,
+        out: Path | None,
+    ) -> None:
+        self.checks = shards.share(matching(planned, keyword), options.shard)
+        self.report = Run(complete=False)
+        self._options, self._out = options, out
+        self._workers = worker_count(workers, self.checks, options)
+        self._collector = Collector(planned, scope, options, out, keyword or "")
+        self._collector.selected = {check.id for check in self.checks}
+        if out is not None:
+            prepare_folder(out)
+
+    def run(self, tasks: Sequence[RunTask]) -> None:
+        """Writes the reports and prints the summary, also after an interrupt."""
+
+        def heard(answer: Answer[None]) -> None:
+            self._collector.add(answer)
+            advance(answer)
+
+        try:
+            with (
+                contextlib.suppress(KeyboardInterrupt),
+                counting("checking", len(tasks), self._options) as advance,
+                project_driver(self._options, self._workers, echo=False) as driver,
+            ):
+                driver.run(tasks, heard, self._out)
+        finally:
+            self.report = self._collector.finish()
+        shown = [failures.located(result, self._out or Path()) for result in self.report.results]
+        typer.echo(terminal.render(self.report.model_copy(update={"results": shown})))
+
+    def record(self, folder: Path) -> bool:
+        """Whether a whole recording was made. Otherwise the one in `folder` stays as it was."""
+        prepare_folder(folder)
+        # Before the run, so that an edit in the meantime makes the recording stale.
+        cases = recordings.describe_cases(self.checks)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-", ignore_cleanup_errors=True) as staging:
+            self.run([recordings.recording_task(check, Path(staging)) for check in self.checks])
+            ran = {device_type(result.device) for result in self.report.results if result.status != "skipped"}
+            is_sound = self.report.complete and all(result.kind != "case" for result in self.report.results)
+            if not (is_sound and ran and ran.issuperset(map(device_type, self._options.require))):
+                typer.echo(f"no recording was made, and {display_path(folder)} is as it was", err=True)
+                return False
+            recordings.publish(self.report, cases, self._collector.environments, Path(staging), folder)
+        typer.echo(f"recorded in {display_path(folder)}; judge it anywhere with: harness verify {display_path(folder)}")
+        return True
+
+    def exit_code(self) -> int:
+        """Also says why a run without a failure is not green."""
+        if not self.report.complete:
+            return outcome.INTERRUPTED
+        results, required = self.report.results, self._options.require
+        code = outcome.exit_code(results, required)
+        if code == outcome.NOT_JUDGED:
+            for line in outcome.shortfalls(results, required):
+                typer.echo(line if results else f"{line}: no check matches these paths and options", err=True)
+        return code

@@ -3,43 +3,63 @@
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from typer import Argument, Option
 
-from .. import outcome, resolve
-from ..checks.scan import scan as scan_model
-from ..checks.scan.emit import FILE
+from ..errors import CaseError, Problem
 from ..reports.files import prepare_folder
 from ..reports.scan import DATA, PAGE, write_scan
 from ..reports.terminal import printable
+from ..results import outcome
+from ..spec import resolve
 from ..spec.case import display_path
-from ..spec.errors import CaseError, Problem
 from ..spec.load import absolute
 from ..spec.symbols import split_target
+from .arguments import command
+from .driving import progress_bars
 
 
-def scan(build: str, metric: str, loss: str | None, out: Path, **keys: Any) -> int:
+@command()
+def scan(
+    build: Annotated[str, Argument(help="A function that returns the model and its inputs, such as model.py:build.")],
+    # Some releases of typer name an option after a metavar that spells it, as in --DTYPE, unless it is given a name.
+    dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="fp16, bf16 or fp32.")] = "bf16",
+    device: Annotated[str, Option("--device", metavar="DEVICE", help="Where the model runs.")] = "cpu",
+    metric: Annotated[str, Option(metavar="NAME", help="relative, kl, or file.py:function.")] = "relative",
+    loss: Annotated[str | None, Option(metavar="NAME", help="file.py:function. Measures gradients too.")] = None,
+    target: Annotated[float | None, Option(metavar="ERROR", help="Find modules to keep in fp32 for this.")] = None,
+    emit_cases: Annotated[Path | None, Option(metavar="DIR", help="Write the model's distinct ops as cases.")] = None,
+    emit_tensors: Annotated[bool, Option("--emit-tensors", help="Give those cases the real tensors.")] = False,
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for scan.html and scan.json.")] = Path("reports/scan"),
+) -> int:
+    """Show which layer of a model loses the precision, and whether that matters.
+
+    Exit codes: 2 for bad usage; 1 if a layer is outside its bound or not finite, or the model raised; 3 if no layer
+    could be judged; else 0.
+    """
+    from ..tools.scan import scan as scan_model
+    from ..tools.scan.emit import FILE
+
     if build.endswith(".py"):
         raise CaseError([Problem(f"name the function too, as in {build}:build", ("BUILD",))])
     file = split_target(build)[0]
     prepare_folder(out := absolute(out))
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with resolve.importing_from(absolute(file or "x").parent):
+    with resolve.importing_from(Path.cwd() if file is None else absolute(file).parent):
         builder = _named(build, "BUILD")
-        keys |= {"metric": _named(metric, "--metric") if {*metric} & {*":."} else metric}
-        keys |= {"loss": loss and _named(loss, "--loss")}
+        keys: dict[str, Any] = {"dtype": dtype, "device": device, "target": target}
+        keys |= {"emit_cases": emit_cases, "emit_tensors": emit_tensors, "loss": loss and _named(loss, "--loss")}
+        keys["metric"] = _named(metric, "--metric") if ":" in metric or "." in metric else metric
         try:
             model, args, kwargs = _unpacked(builder())
-            with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            with progress_bars(transient=True) as bars:
                 tasks: dict[str, Any] = {}
 
                 def progress(stage: str, done: int, total: int | None) -> None:
                     if stage not in tasks:
-                        tasks[stage] = bar.add_task(stage, total=total)
-                    bar.update(tasks[stage], completed=done)
+                        tasks[stage] = bars.add_task(stage, total=total)
+                    bars.update(tasks[stage], completed=done)
 
                 found = scan_model(model, *args, kwargs=kwargs, progress=progress, **keys)
         except CaseError:
@@ -50,8 +70,8 @@ def scan(build: str, metric: str, loss: str | None, out: Path, **keys: Any) -> i
             return outcome.FAILED
     write_scan(found, out)
     typer.echo(f"{found}\n\nwrote {display_path(out / PAGE)} and {DATA}")
-    if keys["emit_cases"] is not None:
-        typer.echo(f"wrote {display_path(absolute(keys['emit_cases']) / FILE)}; check its ops with harness run")
+    if emit_cases is not None:
+        typer.echo(f"wrote {display_path(absolute(emit_cases) / FILE)}; check its ops with harness run")
     if found.first_nonfinite or any(layer.grade == "outside" for layer in found.layers):
         return outcome.FAILED
     return outcome.OK if any(layer.own_error is not None for layer in found.layers) else outcome.NOT_JUDGED

@@ -5,22 +5,23 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..options import Options
-from ..plan import Check, plan
-from ..results import Result
+from ..errors import CaseError, Problem, show
+from ..plan.check import CaseCheck
+from ..plan.planning import plan_all
+from ..results.result import Result
 from ..spec import load
 from ..spec.case import source_file
-from ..spec.errors import CaseError, Problem, show
+from ..spec.options import Options
 from .project import case_paths
 
 
-def selected_checks(paths: Sequence[Path], options: Options, keyword: str | None) -> list[Check]:
+def selected_checks(paths: Sequence[Path] | None, options: Options, keyword: str | None) -> list[CaseCheck]:
     """Those of all shards."""
     cases = load.load(case_paths(paths), options.max_memory)
-    return matching([check for case in cases for check in plan(case, options)], keyword)
+    return matching(plan_all(cases, options), keyword)
 
 
-def matching(checks: Sequence[Check], keyword: str | None) -> list[Check]:
+def matching(checks: Sequence[CaseCheck], keyword: str | None) -> list[CaseCheck]:
     matches = _matcher(keyword or "")
     return [check for check in checks if matches(_keywords(check))]
 
@@ -34,7 +35,7 @@ def matching_results(results: Sequence[Result], keyword: str | None) -> list[Res
     return chosen
 
 
-def _keywords(check: Check) -> list[str]:
+def _keywords(check: CaseCheck) -> list[str]:
     file = source_file(check.case)
     return [name.lower() for name in (check.id, *check.case.tags, file.name if file else "")]
 

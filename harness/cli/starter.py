@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import resolve
+from ..errors import CaseError, Problem, show
 from ..oracle import private
-from ..spec import load
+from ..spec import load, resolve
 from ..spec.case import display_path
-from ..spec.errors import CaseError, Problem, show
 from ..spec.expressions import substitute
 from ..spec.fields import NAME
 from ..spec.symbols import built_in_rules, split_target
@@ -76,7 +75,9 @@ def _describe(target: Any) -> tuple[str, list[str], bool]:
     if isinstance(target, type) and issubclass(target, torch.nn.Module):
         init = dict.fromkeys(_required(target), "$D")
         lines, works = _call(lambda *args: target(**_filled(init))(*args), [_required(target.forward)[1:]])
-        return "module", [*([f"init: {_flow(init)}"] if init else []), *lines], works
+        if init:
+            lines.insert(0, f"init: {_flow(init)}")
+        return "module", lines, works
     overloads = private.signatures(getattr(target, "__name__", ""))
     return "op", *_call(target, [_required(target)] if resolve.parameters(target) else sorted(overloads, key=len))
 
@@ -121,4 +122,6 @@ def _call(function: Callable[..., Any], signatures: list[list[str]]) -> tuple[li
     working = next((guess for guess in guesses if runs(*guess)), None)
     inputs, call = working or guesses[0]
     lines = [f"inputs: {_flow(inputs)}   # a name in a shape gets the default sizes"]
-    return [*lines, *([f"call: {_flow(call)}"] if call != list(inputs) else [])], working is not None
+    if call != list(inputs):
+        lines.append(f"call: {_flow(call)}")
+    return lines, working is not None

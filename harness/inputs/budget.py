@@ -1,48 +1,14 @@
 """Keeps a long size from making a sample too large, as it would in convolution and attention."""
 
 from collections.abc import Callable
-from typing import Any
 
-import torch
-
-from ..oracle import private
-from ..oracle.call import map_tensors, tensors_in
-from ..oracle.expectation import float64_by_default
+from ..errors import CaseError
 from ..spec import grid
 from ..spec.case import Case
-from ..spec.errors import CaseError
 from ..spec.sizes import BYTES_PER_ELEMENT, too_large
 
 # The largest tensor that the reference makes at a point, and whether it ran to its end there.
 Work = Callable[[grid.Point], tuple[int, bool]]
-
-
-class _Largest(private.OpMode):
-    """Runs every op on the meta device, which has shapes and no values."""
-
-    elements = 0
-
-    def handle(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.name == "_local_scalar_dense" and args[0].is_meta:
-            return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 1
-        if any(tensor.is_meta for tensor in tensors_in([*args, *kwargs.values()])):
-            args = tuple(map_tensors(lambda tensor: tensor.to("meta"), args))
-            kwargs = {name: map_tensors(lambda tensor: tensor.to("meta"), value) for name, value in kwargs.items()}
-        result = op.run(*args, **kwargs)
-        if not op.is_view:
-            self.elements = max([self.elements, *(tensor.numel() for tensor in tensors_in(result))])
-        return result
-
-
-def largest_tensor(run: Callable[[], object]) -> tuple[int, bool]:
-    """How large the tensors in `run` get, as far as it can be followed without values."""
-    mode = _Largest()
-    try:
-        with float64_by_default(), torch.no_grad(), mode:
-            run()
-    except Exception:
-        return mode.elements, False
-    return mode.elements, True
 
 
 def require_memory(case: Case, point: grid.Point, work: Work, max_memory: int) -> None:

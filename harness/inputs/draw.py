@@ -10,20 +10,27 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from .. import resolve
-from ..oracle.formats import Format, flat_array, rounded_tensor, torch_dtype
-from ..spec import grid
-from ..spec.errors import CaseError, Problem
+from ..errors import CaseError, Problem
+from ..numerics.formats import Format, flat_array, rounded_tensor, torch_dtype
+from ..spec import grid, resolve
 from ..spec.expressions import substitute
 from ..spec.fields import leaves
+from ..spec.layouts import Shape
 from ..spec.parts import Input
-from . import suites
+from ..spec.suites import SUITES, FormatRange, Request
+from . import domains
+from .sample import Value
 
 
 def takes_suite(spec: Input) -> bool:
     """Whether the input holds floats that come from a value suite."""
     is_drawn = not spec.fixed and spec.make is None and spec.integers is None
     return is_drawn and (spec.dtype is None or torch_dtype(spec.dtype).is_floating_point)
+
+
+def request_for(rng: RandomState, shape: Shape, dtype: torch.dtype, part: int = 0, first: bool = True) -> Request:
+    fmt = Format.of(dtype)
+    return Request(rng, shape, FormatRange(fmt.tiny, fmt.max, fmt.bits), part, first)
 
 
 def drawn(
@@ -35,7 +42,7 @@ def drawn(
     suite: str = "normal",
     part: int = 0,
     first: bool = True,
-) -> Tensor | list[Tensor]:
+) -> Value:
     """Floats are rounded once, to the input's own dtype or else to `dtype`."""
     own = None if spec.dtype is None else torch_dtype(spec.dtype)
     if spec.fixed:
@@ -47,12 +54,12 @@ def drawn(
             return _made(spec, shape, names, folder, rng, own, dtype)
         if not takes_suite(spec):
             low, high = grid.integer_range(spec.integers or (0, 2), names)
-            values = suites.integers(rng, shape, low, high, suites.SUITES[suite].integers)
+            values = domains.integers(rng, shape, low, high, SUITES[suite].integers)
             return rounded_tensor(values, own or torch.int64)
-        request = suites.Request(rng, shape, Format.of(own or dtype), part, first)
-        floats = np.asarray(suites.SUITES[suite].floats(request))
+        request = request_for(rng, shape, own or dtype, part, first)
+        floats = np.asarray(SUITES[suite].floats(request))
         if spec.range is not None:
-            floats = suites.within(floats, request, *substitute(spec.range, names))
+            floats = domains.within(floats, request, Format.of(own or dtype), *substitute(spec.range, names))
         return rounded_tensor(floats, own or dtype)
 
     return one() if spec.count is None else [one() for _ in range(grid.size_of(spec.count, names))]
@@ -77,9 +84,7 @@ def literal(data: Any, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:
     return converted(torch.tensor(data, dtype=exact), own, dtype)
 
 
-def _fixed(
-    spec: Input, names: Mapping[str, Any], folder: Path, own: torch.dtype | None, dtype: torch.dtype
-) -> Tensor | list[Tensor]:
+def _fixed(spec: Input, names: Mapping[str, Any], folder: Path, own: torch.dtype | None, dtype: torch.dtype) -> Value:
     if spec.file is None:
         data = substitute(spec.data, names)
         return literal(data, own, dtype) if spec.count is None else [literal(item, own, dtype) for item in data]
@@ -137,4 +142,4 @@ def parameter(shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> T
 
 
 def upstream(suite: str, shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:
-    return rounded_tensor(np.asarray(suites.SUITES[suite].floats(suites.Request(rng, shape, Format.of(dtype)))), dtype)
+    return rounded_tensor(np.asarray(SUITES[suite].floats(request_for(rng, shape, dtype))), dtype)

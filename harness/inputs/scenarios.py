@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..oracle.formats import Format, rounded_tensor, torch_dtype
-from ..plan import Check
-from ..spec import grid, vocabulary
+from ..numerics.formats import rounded_tensor, torch_dtype
+from ..plan.check import CaseCheck
+from ..spec import grid
+from ..spec.layouts import LAYOUTS, Shape, layout_of
+from ..spec.suites import SUITES
 from ..spec.validate import example_input
 from . import draw
-from .layouts import LAYOUTS, Shape
-from .sample import Where
-from .schedule import TYPICAL_SUITES
 from .streams import stream
-from .suites import SUITES, Request
+from .where import MAIN_SCENARIO, Where
 
 # Each has a vector body and a tail. The scenario `ranks` has those that are shorter than any vector.
 _MAIN_SHAPES = ((16, 67), (130,))
@@ -30,7 +29,7 @@ _WIDE = {"param": (-5, 0), "grad": (-9, 2)}
 # As high as leaves the square of a normal value times it within fp16.
 _SPIKE = 30
 _SHORT_RUN = 5
-RESUME_AFTER = 5
+RESUME, RESUME_AFTER = "resume", 5
 FULL_DRIFT_STEPS = 1000
 
 Gradients = Callable[[int], Sequence[Tensor | None]]
@@ -62,13 +61,13 @@ class Scenario:
 
     @property
     def name(self) -> str:
-        return str(self.where.coordinates.get("scenario", "example"))
+        return self.where.scenario or "example"
 
 
 class Scenarios:
     """The scenarios at one point of the case's sweep."""
 
-    def __init__(self, check: Check, point: grid.Point) -> None:
+    def __init__(self, check: CaseCheck, point: grid.Point, default_layouts: Sequence[str]) -> None:
         self._check, self._point = check, point
         self._dtype = torch_dtype(check.dtype)
         case = check.case
@@ -77,35 +76,55 @@ class Scenarios:
         self._groups = tuple(group.args for group in case.params) or ({},)
         # An optimizer may be meant only for shapes like the case's own, as Muon is for matrices.
         self._small = [shape for _, shape in own] or list(_SMALL_SHAPES)
-        layouts = case.layouts or vocabulary.DEPTHS[check.depth].layouts
-        self._layouts = sorted((name for name in layouts if name != "expanded"), key=lambda name: name != "contiguous")
+        writable = [name for name in case.layouts or default_layouts if not LAYOUTS[name].repeats]
+        self._layouts = sorted(writable, key=lambda name: name != "contiguous")
 
     def main(self) -> Iterator[Scenario]:
         case = self._check.case
         for amplified, suite in itertools.product((False, True), case.values or ("normal", "wide")):
-            steps = case.steps if suite in TYPICAL_SUITES or case.values else min(case.steps, _SHORT_RUN)
+            steps = case.steps if SUITES[suite].typical or case.values else min(case.steps, _SHORT_RUN)
             for part in range(SUITES[suite].parts):
-                yield self._grouped(self._drawn("main", self._shapes, steps, suite, part, amplified))
+                yield self._grouped(self._drawn(MAIN_SCENARIO, self._shapes, steps, suite, part, amplified))
 
-    def special(self) -> Iterator[Scenario]:
+    def special(self, names: Sequence[str]) -> Iterator[Scenario]:
+        """Those of these entries of `SCENARIOS` that the check's comparison has."""
+        for name in names:
+            yield from SCENARIOS[name](self)
+
+    def _no_decay(self) -> Iterator[Scenario]:
         yield replace(self._drawn("no_decay", self._shapes, 3), decays=False)
+
+    def _gradient_spike(self) -> Iterator[Scenario]:
         yield self._spike(self._drawn("spike", self._some(1), 5), (1, _SPIKE, 1e-3, 1e-3, 0))
-        yield from (self._zeros(amplified) for amplified in (False, True))
-        yield self._missing_gradients()
+
+    def _zeros(self) -> Iterator[Scenario]:
+        yield self._with_zeros(amplified=False)
+        yield self._with_zeros(amplified=True)
+
+    def _two_groups(self) -> Iterator[Scenario]:
         two = self._drawn("groups", self._some(2), 3)
         parameters = tuple(replace(parameter, group=at) for at, parameter in enumerate(two.parameters))
         yield replace(two, parameters=parameters, groups=({}, {}), varied_group=1, refusable=True)
-        partner = torch.bfloat16 if self._dtype == torch.float32 else torch.float32
-        yield replace(self._drawn("mixed_dtypes", self._some(2), 3, dtypes=(self._dtype, partner)), refusable=True)
-        yield replace(self._drawn("lr_change", self._some(1), 4), lr_change=3)
-        yield replace(self._drawn("ranks", _RANKS, 2), refusable=True)
-        yield replace(self._drawn("closure", self._some(1), 2), closure=True)
-        yield from self._other_layouts()
 
-    def resume(self) -> Scenario:
+    def _mixed_dtypes(self) -> Iterator[Scenario]:
+        other = torch.bfloat16 if self._dtype == torch.float32 else torch.float32
+        yield replace(self._drawn("mixed_dtypes", self._some(2), 3, dtypes=(self._dtype, other)), refusable=True)
+
+    def _lr_change(self) -> Iterator[Scenario]:
+        yield replace(self._drawn("lr_change", self._some(1), 4), lr_change=3)
+
+    def _ranks(self) -> Iterator[Scenario]:
+        yield replace(self._drawn("ranks", _RANKS, 2), refusable=True)
+
+    def _closure(self) -> Iterator[Scenario]:
+        yield replace(self._drawn("closure", self._some(1), 2), closure=True)
+
+    def _resume(self) -> Iterator[Scenario]:
         """Wide gradients fill the state with values that no narrower dtype can hold."""
-        normal, wide = (self._drawn("resume", self._some(2), 2 * RESUME_AFTER, suite) for suite in ("normal", "wide"))
-        return replace(normal, gradients=lambda step: [normal.gradients(step)[0], wide.gradients(step)[1]], lr_change=3)
+        if self._check.compares_devices:
+            return
+        normal, wide = (self._drawn(RESUME, self._some(2), 2 * RESUME_AFTER, suite) for suite in ("normal", "wide"))
+        yield replace(normal, gradients=lambda step: [normal.gradients(step)[0], wide.gradients(step)[1]], lr_change=3)
 
     def drift(self) -> tuple[Scenario, Scenario]:
         """With the case's own hyper-parameters: steady gradients, and a spike followed by zeros."""
@@ -141,15 +160,15 @@ class Scenarios:
             rng = stream(self._check.sample_seed(dict(point.names), name, suite, part, role, step))
             drawn = []
             for shape, dtype in zip(shapes, dtypes or itertools.repeat(self._dtype), strict=False):
-                request = Request(rng, shape, Format.of(dtype), part, role == "param")
+                request = draw.request_for(rng, shape, dtype, part, role == "param")
                 values = request.powers(*_WIDE[role]) if suite == "wide" else SUITES[suite].floats(request)
                 drawn.append(rounded_tensor(np.asarray(values), dtype))
             return drawn
 
         layout = (self._layouts or ["contiguous"])[0]
-        coordinates = {"sizes": dict(point.names), "scenario": name, "values": suite, "layout": layout}
-        typical = suite in TYPICAL_SUITES and name in ("main", "no_decay")
-        where = Where({**coordinates, "amplified": amplified}, point.free, typical, typical, point.focus)
+        typical = SUITES[suite].typical and name in (MAIN_SCENARIO, "no_decay")
+        where = Where(sizes=dict(point.names), scenario=name, values=suite, layout=layout, amplified=amplified)
+        where = replace(where, free=point.free, focus=point.focus, typical=typical, ordinary=typical)
         parameters = tuple(Parameter(values, 0, layout, layout) for values in tensors("param", 0))
         return Scenario(where, point.names, parameters, lambda step: tensors("grad", step), steps, amplified)
 
@@ -162,7 +181,7 @@ class Scenarios:
 
         return replace(plain, gradients=gradients)
 
-    def _zeros(self, amplified: bool) -> Scenario:
+    def _with_zeros(self, amplified: bool) -> Scenario:
         """A parameter of zeros, a gradient of zeros, and a parameter and its gradient with some zero elements."""
         plain = self._drawn("zeros", self._some(1) * 3, 2, amplified=amplified)
 
@@ -177,33 +196,49 @@ class Scenarios:
         parameters = tuple(replace(p, values=zeros) for p, zeros in zip(plain.parameters, values, strict=True))
         return replace(plain, parameters=parameters, gradients=lambda step: zeroed(plain.gradients(step), (None, 1, 3)))
 
-    def _missing_gradients(self) -> Scenario:
+    def _missing_gradients(self) -> Iterator[Scenario]:
         """The two parameters' step counts part, meet and part again. At step 3 neither has a gradient."""
         plain, present = self._drawn("missing_gradients", self._some(2), 5), ((2, 4, 5), (1, 2, 5))
 
         def gradients(step: int) -> list[Tensor | None]:
             return [grad if step in steps else None for grad, steps in zip(plain.gradients(step), present, strict=True)]
 
-        return replace(plain, gradients=gradients)
+        yield replace(plain, gradients=gradients)
 
     def _other_layouts(self) -> Iterator[Scenario]:
         for layout, role in itertools.product(self._layouts[1:], ("param", "grad")):
             candidates = self._small if self._check.case.params else _LAYOUT_SHAPES
-            if (shape := next((shape for shape in candidates if LAYOUTS[layout](shape)), None)) is None:
+            if (shape := next((shape for shape in candidates if layout_of(layout, shape)), None)) is None:
                 continue
             plain = self._drawn("layouts", [shape], 2)
             usual = plain.parameters[0]
             parameter = replace(usual, layout=layout) if role == "param" else replace(usual, grad_layout=layout)
-            where = plain.where.with_coordinates(layout=layout, input=role)
+            where = replace(plain.where, layout=layout, input=role)
             yield replace(plain, where=where, parameters=(parameter,), refusable=True)
 
 
-def example_scenario(check: Check, index: int, dtype: torch.dtype) -> Scenario:
+# To add a scenario, add its entry here.
+SCENARIOS: dict[str, Callable[[Scenarios], Iterator[Scenario]]] = {
+    "no_decay": Scenarios._no_decay,
+    "spike": Scenarios._gradient_spike,
+    "zeros": Scenarios._zeros,
+    "missing_gradients": Scenarios._missing_gradients,
+    "groups": Scenarios._two_groups,
+    "mixed_dtypes": Scenarios._mixed_dtypes,
+    "lr_change": Scenarios._lr_change,
+    "ranks": Scenarios._ranks,
+    "closure": Scenarios._closure,
+    "layouts": Scenarios._other_layouts,
+    RESUME: Scenarios._resume,
+}
+
+
+def example_scenario(check: CaseCheck, index: int, dtype: torch.dtype) -> Scenario:
     """One parameter, and the same gradient at every step."""
     case, example = check.case, check.case.examples[index]
     names = next(grid.points(case, ())).names
     literals = (example_input(case, key, example.inputs[key]).data for key in ("param", "grad"))
     param, grad = (draw.literal(data, None, dtype) for data in literals)
     gradients = [grad.expand(param.shape).contiguous()]
-    where = Where({"example": index + 1, "amplified": False})
+    where = Where(example=index + 1, amplified=False)
     return Scenario(where, names, (Parameter(param),), lambda step: gradients, example.steps, False, args=example.args)

@@ -1,6 +1,6 @@
-"""Which samples an op's check runs, and their tensors."""
+"""The samples of a case's op: which sizes, values and layouts, and their tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,18 +8,22 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from ..oracle.formats import torch_dtype
-from ..plan import Check, is_within
-from ..spec import grid, vocabulary
+from ..numerics.formats import torch_dtype
+from ..plan.check import CaseCheck
+from ..plan.outputs import GRADIENTS, gradient_key, result_names
+from ..spec import grid
 from ..spec.case import folder
+from ..spec.fields import listed
+from ..spec.layouts import CONTIGUOUS, LAYOUTS, fitted, layout_of
 from ..spec.parts import Input
+from ..spec.suites import SUITES
 from ..spec.validate import example_input
-from . import budget, draw, layouts
-from .sample import UPSTREAM, Sample, Where
+from . import budget, draw
+from .protocol import CheckProtocol
+from .sample import Given, Sample, Upstream, Value, assemble
 from .streams import stream
-from .suites import SUITES
+from .where import GIVEN, UPSTREAM, Where, upstream_name
 
-TYPICAL_SUITES = ("normal", "positive")
 # Long enough for a vector body, so that a layout meets more than a kernel's scalar tail.
 _LAYOUT_LENGTH = 67
 # The module that is built for these names, or None for a function.
@@ -27,70 +31,78 @@ ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
 
 class Schedule:
-    def __init__(self, check: Check, module_at: ModuleAt, work: budget.Work) -> None:
-        self._check, self._case = check, check.case
-        self._module_at, self._work = module_at, work
-        self._depth = vocabulary.DEPTHS[check.depth]
+    def __init__(
+        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: budget.Work, max_memory: int
+    ) -> None:
+        self._check, self._case, self._protocol = check, check.case, protocol
+        self._module_at, self._work, self._max_memory = module_at, work, max_memory
         self._dtype = torch_dtype(check.dtype)
 
     def samples(self) -> Iterator[Sample]:
         """Samples that share their values are neighbours, so that one run of the reference serves them all."""
+        if not self._case.inputs:
+            return
         suites = self._suites()
-        for point, short in self._points() if self._case.inputs else ():
-            is_layout_length = point.focus in point.free[-1:] and point.names[point.free[-1]] == _LAYOUT_LENGTH
+        for point, is_for_layouts in self._points():
             for suite in suites:
                 for part in range(SUITES[suite].parts):
-                    plain = self._draw(point, suite, part)
-                    yield self._laid_out(plain, None, "")
-                    if point is short or (is_layout_length and suite == suites[0]):
-                        yield from self._other_layouts(plain)
+                    drawn = self._draw(point, suite, part)
+                    yield self._laid_out(drawn)
+                    if point.focus is None or (is_for_layouts and suite == suites[0]):
+                        yield from self._other_layouts(drawn)
 
     def example(self, index: int, dtype: torch.dtype) -> Sample:
         case, example = self._case, self._case.examples[index]
-        specs = {**case.inputs, **{name: example_input(case, name, data) for name, data in example.inputs.items()}}
-        short = next(filter(None, (grid.short_point(case, row) for row in grid.rows(case))))
-        names = dict(short.names)
+        specs = case.inputs | {name: example_input(case, name, data) for name, data in example.inputs.items()}
+        names = dict(next(grid.points(case, ())).names)
         values = {name: draw.drawn(spec, names, folder(case), dtype, RandomState(0)) for name, spec in specs.items()}
         for name, spec in case.inputs.items():
-            value = values[name]
-            shape = (value[0].shape if value else ()) if isinstance(value, list) else value.shape
-            pairs = zip(spec.shape or (), shape, strict=False)
-            names |= {str(size): actual for size, actual in pairs if str(size).lstrip("$") in names}
-        names = {name.lstrip("$"): value for name, value in names.items()}
-        sample = self._assemble(Where({"example": index + 1}), names, specs, values, dtype, ("example", index))
-        expects_gradient = isinstance(example.expect, dict) and any(is_within(key, "grad") for key in example.expect)
-        upstream = example.upstream if example.upstream is not None else 1.0 if expects_gradient else "normal"
-        return replace(sample, args=example.args, upstream=upstream)
+            tensors = listed(values[name])
+            for size, actual in zip(spec.shape or (), tensors[0].shape if tensors else (), strict=False):
+                if str(size).lstrip("$") in names:
+                    names[str(size).lstrip("$")] = actual
+        sample = self._assemble(Where(example=index + 1), names, specs, values, dtype, ("example", index))
+        literal = example.upstream
+        if literal is None and isinstance(example.expect, dict) and self._expects_gradient(example.expect, sample):
+            literal = 1.0
+        return replace(sample, args=example.args, upstream=Upstream(literal=literal))
+
+    def _expects_gradient(self, expect: Collection[str], sample: Sample) -> bool:
+        gradients = [gradient_key(name) for name in sample.tensors]
+        is_output = GRADIENTS in (*result_names(self._case), *self._case.mutates)
+        scopes = [scope for scope in expect if not (is_output and scope == GRADIENTS)]
+        return any(key.is_named_by(scope) for key in gradients for scope in scopes)
 
     def pinned(
-        self,
-        names: Mapping[str, Any],
-        values: Mapping[str, Tensor | list[Tensor]],
-        chosen: Mapping[str, str],
-        suite: str,
+        self, names: Mapping[str, Any], values: Mapping[str, Value], layouts: Mapping[str, str], suite: str
     ) -> Sample:
         """The sample of a case whose inputs have these values and layouts, and whose `values` is `suite`."""
-        unusual = next((layout for layout in chosen.values() if layout != "contiguous"), "contiguous")
-        where = Where({"sizes": dict(names), "values": "given", "layout": unusual})
+        where = Where(sizes=dict(names), values=GIVEN, layout=_first_unusual(layouts))
         sample = self._assemble(where, names, self._case.inputs, values, self._dtype, (dict(names), suite, 0))
-        fitted = {
-            key: layouts.fitted(sample.tensors[key], layout)[1]
-            for name, layout in chosen.items()
-            for key in keys_of(sample.slots[name])
-        }
-        return replace(sample, layouts=fitted, upstream=SUITES[suite].upstream, special=SUITES[suite].special)
+        return _with_layouts(_with_suite(sample, suite), layouts)
 
-    def _points(self) -> Iterator[tuple[grid.Point, grid.Point]]:
-        seen: list[Mapping[str, Any]] = []
-        short = grid.Point({})
-        for point in grid.points(self._case, self._depth.sizes):
-            if point.focus is None:
-                short, seen = point, []
-                budget.require_memory(self._case, point, self._work, self._check.max_memory)
-            fitted = budget.affordable(self._case, point, short, self._work, self._depth.max_elements)
-            if fitted is not None and fitted.names not in seen:
-                seen.append(fitted.names)
-                yield fitted, short
+    def _points(self) -> Iterator[tuple[grid.Point, bool]]:
+        """Each point that the budget allows, and whether it is the long one at which layouts are tried."""
+        for row in grid.rows(self._case):
+            points = list(grid.row_points(self._case, row, self._protocol.sizes))
+            if not points:
+                continue
+            short, for_layouts = points[0], _layout_point(points)
+            budget.require_memory(self._case, short, self._work, self._max_memory)
+            seen = []
+            for wanted in points:
+                point = budget.affordable(self._case, wanted, short, self._work, self._protocol.max_elements)
+                if point is None:
+                    continue
+                if self._protocol.number == 1:
+                    # Only the last free size, and only at exactly that length.
+                    is_for_layouts = point.focus in point.free[-1:] and point.names[point.free[-1]] == _LAYOUT_LENGTH
+                    is_for_layouts = is_for_layouts and point.names not in seen
+                else:
+                    is_for_layouts = wanted is for_layouts
+                if point.names not in seen or is_for_layouts:
+                    seen.append(point.names)
+                    yield point, is_for_layouts
 
     def _suites(self) -> list[str]:
         specs = self._case.inputs.values()
@@ -99,7 +111,8 @@ class Schedule:
             return list(self._case.values or ["normal"])
         own = [suite for spec in specs for suite in spec.values or ()]
         needs_shared = any(spec.values is None and draw.takes_suite(spec) for spec in specs) or not own
-        return list(dict.fromkeys([*(self._case.values or (self._depth.suites if needs_shared else ())), *own]))
+        shared = self._case.values or (self._protocol.suites if needs_shared else ())
+        return list(dict.fromkeys([*shared, *own]))
 
     def _draw(self, point: grid.Point, suite: str, part: int) -> Sample:
         case = self._case
@@ -107,26 +120,29 @@ class Schedule:
         first = next((name for name, spec in case.inputs.items() if draw.takes_suite(spec)), None)
         values = {}
         for name, spec in case.inputs.items():
-            allowed = spec.values or case.values or self._depth.suites
+            allowed = spec.values or case.values or self._protocol.suites
             own = suite if suite in allowed else allowed[0]
             rng = stream(self._check.sample_seed(*identity, name))
-            values[name] = draw.drawn(
-                spec, point.names, folder(case), self._dtype, rng, own, part % SUITES[own].parts, name == first
-            )
-        label = suite if first is not None or not all(spec.fixed for spec in case.inputs.values()) else "given"
-        coordinates = {"sizes": dict(point.names), "values": label, **({"part": part} if SUITES[suite].special else {})}
-        typical = suite in TYPICAL_SUITES
-        ordinary = typical and all(point.names[name] >= grid.SHORT for name in point.free)
-        where = Where(coordinates, point.free, typical, ordinary, point.focus)
-        sample = self._assemble(where, point.names, case.inputs, values, self._dtype, identity)
-        return replace(sample, upstream=SUITES[suite].upstream, special=SUITES[suite].special)
+            own_part = part % SUITES[own].parts
+            values[name] = draw.drawn(spec, point.names, folder(case), self._dtype, rng, own, own_part, name == first)
+        is_typical = SUITES[suite].typical
+        where = Where(
+            sizes=dict(point.names),
+            values=GIVEN if all(spec.fixed for spec in case.inputs.values()) else suite,
+            part=part if SUITES[suite].special else None,
+            free=point.free,
+            focus=point.focus,
+            typical=is_typical,
+            ordinary=is_typical and all(point.names[name] >= grid.SHORT for name in point.free),
+        )
+        return _with_suite(self._assemble(where, point.names, case.inputs, values, self._dtype, identity), suite)
 
     def _assemble(
         self,
         where: Where,
         names: Mapping[str, Any],
         specs: Mapping[str, Input],
-        values: Mapping[str, Tensor | list[Tensor]],
+        values: Mapping[str, Value],
         dtype: torch.dtype,
         identity: tuple[Any, ...],
     ) -> Sample:
@@ -135,100 +151,87 @@ class Schedule:
                 return draw.converted(tensor, None, dtype)
             return draw.parameter(tuple(tensor.shape), dtype, stream(self._check.sample_seed(*identity, name)))
 
-        sample = assemble(self._check, where, names, specs, values, self._module_at(names), state)
+        sample = assemble(self._case, where, names, as_given(specs, values), self._module_at(names), state)
         return replace(sample, identity=identity)
 
-    def _choices(self, name: str) -> list[str]:
-        """The layouts that an input, or the upstream gradient, may take. The first is its usual one."""
-        spec = self._case.inputs.get(name)
+    def _layouts_of(self, name: str | None) -> list[str]:
+        """Those that an input may take, or with None the upstream gradient. The first is its usual one."""
         if not self._check.traits.strides:
-            return ["contiguous"]
-        choices = (spec.layouts if spec else None) or self._case.layouts or self._depth.layouts
-        is_drawn = spec is None or not (spec.fixed or spec.make is not None)
-        can_repeat = is_drawn and name not in self._case.mutates
-        allowed = [choice for choice in choices if can_repeat or choice != "expanded"]
-        return sorted(allowed, key=lambda choice: choice != "contiguous") or ["contiguous"]
+            return [CONTIGUOUS]
+        choices = self._case.layouts or self._protocol.layouts
+        if name is not None:
+            spec = self._case.inputs[name]
+            choices = spec.layouts or choices
+            if spec.fixed or spec.make is not None or name in self._case.mutates:
+                choices = tuple(choice for choice in choices if not LAYOUTS[choice].repeats)
+        return sorted(choices, key=lambda choice: choice != CONTIGUOUS) or [CONTIGUOUS]
 
-    def _other_layouts(self, plain: Sample) -> Iterator[Sample]:
-        pairs = [
-            (name, choice)
-            for name in plain.slots
-            for choice in self._choices(name)[1:]
-            if any(layouts.LAYOUTS[choice](tuple(plain.tensors[key].shape)) for key in keys_of(plain.slots[name]))
-        ]
-        if plain.gradients and not plain.special and UPSTREAM not in plain.slots:
-            pairs += [(UPSTREAM, choice) for choice in self._choices(UPSTREAM) if choice in _UPSTREAM_LAYOUTS]
-        for name, choice in sorted(pairs, key=lambda pair: pair[1] == "expanded"):
-            yield self._laid_out(plain, name, choice)
+    def _other_layouts(self, drawn: Sample) -> Iterator[Sample]:
+        signature = drawn.signature
+        changes: list[tuple[str | None, str]] = []
+        for name in signature.slots:
+            shapes = [drawn.tensors[key].shape for key in signature.tensors_of(name)]
+            for choice in self._layouts_of(name)[1:]:
+                if any(layout_of(choice, shape) for shape in shapes):
+                    changes.append((name, choice))
+        # Protocol 1 took an input called `upstream` for the upstream gradient.
+        is_left_out = self._protocol.number == 1 and UPSTREAM in signature.slots
+        if signature.gradients and not drawn.special and not is_left_out:
+            changes += [
+                (None, choice) for choice in self._layouts_of(None) if choice in self._protocol.upstream_layouts
+            ]
+        # Those that change the values come last, so that the others share one run of the reference.
+        for change in sorted(changes, key=lambda change: LAYOUTS[change[1]].repeats):
+            yield self._laid_out(drawn, change)
 
-    def _laid_out(self, plain: Sample, varied: str | None, choice: str) -> Sample:
-        """The sample with `varied` in the layout `choice`, and every other input in its usual one."""
-        chosen = {name: choice if name == varied else self._choices(name)[0] for name in plain.slots}
-        fitted = {
-            key: layouts.fitted(plain.tensors[key], chosen[name])
-            for name, slot in plain.slots.items()
-            for key in keys_of(slot)
-        }
-        unusual = next((layout for layout in chosen.values() if layout != "contiguous"), "contiguous")
-        place = {"layout": choice, "input": varied} if varied else {"layout": unusual}
-        return replace(
-            plain,
-            where=plain.where.with_coordinates(**place),
-            tensors={**plain.tensors, **{key: values for key, (values, _) in fitted.items()}},
-            layouts={key: layout for key, (_, layout) in fitted.items()},
-            upstream_layout=choice if varied == UPSTREAM and varied not in plain.slots else "contiguous",
-            # Expanding changes the values.
-            identity=(
-                *plain.identity,
-                *(name for name, one in (chosen | {varied: choice}).items() if one == "expanded"),
-            ),
-        )
-
-
-# What autograd commonly hands to a backward: the gradient of a transpose, and that of a sum.
-_UPSTREAM_LAYOUTS = ("transposed", "expanded")
+    def _laid_out(self, drawn: Sample, change: tuple[str | None, str] | None = None) -> Sample:
+        """With every input in its usual layout, but for `change`: an input, or None for the upstream gradient."""
+        layouts = {name: self._layouts_of(name)[0] for name in drawn.signature.slots}
+        where, upstream = replace(drawn.where, layout=_first_unusual(layouts)), drawn.upstream
+        label = upstream_name(drawn.signature.slots)
+        if change is not None:
+            name, layout = change
+            where = replace(where, layout=layout, input=name or label)
+            if name is None:
+                upstream = replace(upstream, layout=layout)
+            else:
+                layouts[name] = layout
+        repeated = [name for name, layout in (layouts | {label: upstream.layout}).items() if LAYOUTS[layout].repeats]
+        sample = replace(drawn, where=where, upstream=upstream, identity=(*drawn.identity, *repeated))
+        return _with_layouts(sample, layouts)
 
 
-def keys_of(slot: str | list[str]) -> list[str]:
-    return [slot] if isinstance(slot, str) else slot
-
-
-def _wants_grad(spec: Input, tensor: Tensor) -> bool:
-    """torch cannot even add two fp8 gradients, so those are checked only on request."""
-    return spec.grad and (tensor.element_size() > 1 or "grad" in spec.model_fields_set)
-
-
-def assemble(
-    check: Check,
-    where: Where,
-    names: Mapping[str, Any],
-    specs: Mapping[str, Input],
-    values: Mapping[str, Tensor | list[Tensor]],
-    module: torch.nn.Module | None,
-    state: Callable[[str, Tensor, bool], Tensor],
-) -> Sample:
-    """A sample from each input's values. `state` gives the values of a module's parameter (True) or buffer."""
-    tensors: dict[str, Tensor] = {}
-    slots: dict[str, str | list[str]] = {}
+def as_given(specs: Mapping[str, Input], values: Mapping[str, Value]) -> dict[str, Given]:
+    given = {}
     for name, value in values.items():
-        slots[name] = [f"{name}.{position}" for position in range(len(value))] if isinstance(value, list) else name
-        tensors |= zip(keys_of(slots[name]), value if isinstance(value, list) else [value], strict=True)
-    gradients = [key for name, slot in slots.items() for key in keys_of(slot) if _wants_grad(specs[name], tensors[key])]
-    parameters = dict(module.named_parameters()) if module is not None else {}
-    buffers = dict(module.named_buffers()) if module is not None else {}
-    for name, tensor in {**parameters, **buffers}.items():
-        if name in tensors:
-            raise ValueError(f"the module has its own {name!r}; give the input another name")
-        tensors[name] = state(name, tensor, name in parameters)
-    gradients += [name for name, parameter in parameters.items() if parameter.requires_grad]
-    return Sample(
-        where,
-        names=names,
-        tensors=tensors,
-        slots=slots,
-        state=(*parameters, *buffers),
-        keywords=frozenset(name for name, spec in specs.items() if spec.keyword),
-        gradients=tuple(key for key in gradients if check.case.backward and tensors[key].is_floating_point()),
-        mutable=tuple(key for name in check.case.mutates for key in keys_of(slots[name])),
-        scratch=tuple(buffers),
-    )
+        spec = specs[name]
+        given[name] = Given(value, spec.keyword, spec.grad if "grad" in spec.model_fields_set else None)
+    return given
+
+
+def _layout_point(points: Sequence[grid.Point]) -> grid.Point:
+    """The shortest with a long size, in the last free size that can be long. If none can, the longest."""
+    short = points[0]
+    for name in reversed(short.free):
+        long = [point for point in points if point.focus in (name, None) and point.names[name] >= _LAYOUT_LENGTH]
+        if long:
+            return min(long, key=lambda point: point.names[name])
+    longer = [point for point in points[1:] if point.names[str(point.focus)] > short.names[str(point.focus)]]
+    return max(reversed(longer), key=lambda point: point.names[str(point.focus)], default=short)
+
+
+def _first_unusual(layouts: Mapping[str, str]) -> str:
+    return next((layout for layout in layouts.values() if layout != CONTIGUOUS), CONTIGUOUS)
+
+
+def _with_suite(sample: Sample, suite: str) -> Sample:
+    return replace(sample, upstream=Upstream(SUITES[suite].upstream), special=SUITES[suite].special)
+
+
+def _with_layouts(sample: Sample, layouts: Mapping[str, str]) -> Sample:
+    tensors, arranged = dict(sample.tensors), {}
+    for name, layout in layouts.items():
+        for key in sample.signature.tensors_of(name):
+            tensors[key] = fitted(tensors[key], layout)
+            arranged[key] = layout_of(layout, tensors[key].shape)
+    return replace(sample, tensors=tensors, layouts=arranged)

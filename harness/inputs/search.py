@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from numpy.random import RandomState
 from torch import Tensor
 
-from ..oracle.formats import Format, rounded_tensor
-from . import suites
-from .layouts import Shape
+from ..numerics.formats import Format, rounded_tensor
+from ..spec.layouts import Shape
+from ..spec.suites import SUITES
+from . import domains
+from .draw import request_for
 
 _SUITES = ("constant", "positive", "normal", "offset", "wide", "zeros")
 # The powers of two that training meets. Beyond them only the forward is judged, as in the `extreme` suite.
@@ -38,8 +40,8 @@ def floats(
     fmt = Format.of(dtype)
     low, high = (int(math.log2(fmt.tiny)) - 4, min(int(math.log2(fmt.max)), 119)) if extreme else ORDINARY
     suite = draw(st.sampled_from(_SUITES))
-    request = suites.Request(RandomState(draw(st.integers(0, 2**16))), shape, fmt)
-    values = np.ones(shape) if suite == "constant" else np.array(suites.SUITES[suite].floats(request), dtype=np.float64)
+    request = request_for(RandomState(draw(st.integers(0, 2**16))), shape, dtype)
+    values = np.ones(shape) if suite == "constant" else np.array(SUITES[suite].floats(request), dtype=np.float64)
     # These two have their scale already.
     if extreme or suite not in ("offset", "wide"):
         values = (
@@ -52,4 +54,4 @@ def floats(
     single = st.one_of(single, st.sampled_from((math.inf, -math.inf, math.nan))) if extreme else single
     for position, value in draw(st.lists(st.tuples(st.integers(-8, 64), single), max_size=3 if values.size else 0)):
         values.flat[position % values.size] = value
-    return rounded_tensor(values if within is None else suites.within(values, request, *within), dtype)
+    return rounded_tensor(values if within is None else domains.within(values, request, fmt, *within), dtype)

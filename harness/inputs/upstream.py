@@ -6,43 +6,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..oracle.formats import torch_dtype
-from ..plan import Check
-from . import draw, layouts
+from ..numerics.formats import torch_dtype
+from ..plan.check import Check
+from ..plan.outputs import OutputKey
+from ..spec.layouts import fitted
+from . import draw
 from .sample import Sample
 from .streams import stream
 
 
-def takes_upstream(check: Check, outputs: Mapping[str, Tensor]) -> list[str]:
-    return [
-        name
-        for name, out in outputs.items()
-        if (out.is_floating_point() or out.is_complex()) and check.output(name).grad
-    ]
+def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:
+    floats = [key for key, out in outputs.items() if out.is_floating_point() or out.is_complex()]
+    return [key for key in floats if check.output(key).grad]
 
 
-def upstream_for(check: Check, sample: Sample, outputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    floats = takes_upstream(check, outputs)
-    if not sample.gradients:
+def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
+    if not sample.signature.gradients:
         return {}
-    if not isinstance(sample.upstream, str):
-        given = by_output(sample.upstream, floats)
-        literals = {
-            name: draw.literal(given.get(name, 0.0), None, outputs[name].real.dtype).to(outputs[name].dtype)
-            for name in floats
-        }
-        return {name: values.expand(outputs[name].shape).contiguous() for name, values in literals.items()}
+    keys, wanted, found = takes_upstream(check, outputs), sample.upstream, {}
+    if wanted.literal is not None:
+        literals = by_output(wanted.literal, list(map(str, keys)))
+        for key in keys:
+            out = outputs[key]
+            values = draw.literal(literals.get(str(key), 0.0), None, out.real.dtype)
+            found[key] = values.to(out.dtype).expand(out.shape).contiguous()
+        return found
     rng = stream(check.sample_seed(*sample.identity, "upstream"))
-    upstream = {}
     # By name, so that two variants which return a mapping in another order get the same.
-    for name in sorted(floats):
-        shape = (*outputs[name].shape, *[2] * outputs[name].is_complex())
-        values = draw.upstream(sample.upstream, shape, torch_dtype(check.dtype), rng)
-        values = torch.view_as_complex(values.double()) if outputs[name].is_complex() else values
-        if name in sample.given_upstream and sample.given_upstream[name].shape == values.shape:
-            values = sample.given_upstream[name]
-        upstream[name] = layouts.fitted(values.to(outputs[name].dtype), sample.upstream_layout)[0]
-    return upstream
+    for key in sorted(keys, key=str):
+        out = outputs[key]
+        if out.is_complex():
+            parts = draw.upstream(wanted.suite, (*out.shape, 2), torch_dtype(check.dtype), rng)
+            values = torch.view_as_complex(parts.double())
+        else:
+            values = draw.upstream(wanted.suite, tuple(out.shape), torch_dtype(check.dtype), rng)
+        if key in wanted.given and wanted.given[key].shape == values.shape:
+            values = wanted.given[key]
+        found[key] = fitted(values.to(out.dtype), wanted.layout)
+    return found
 
 
 def by_output(literal: Any, names: list[str]) -> dict[str, Any]:

@@ -135,9 +135,9 @@ class Adam(Optimizer):
             self._check_dtype(param)
             if grad.layout != torch.strided:
                 raise RuntimeError("Adam does not support sparse gradients; use torch.optim.SparseAdam")
-        # A trial pass computes the moments twice, but holding them all would cost the memory that this mode saves.
-        trial = (self._stored(m, p) for p, grad, group in work for m in self._moments(p, grad, group))
-        if self._pure and not all_finite(trial):
+        # This check computes the moments twice, but holding them all would cost the memory that this mode saves.
+        stored = (self._stored(m, p) for p, grad, group in work for m in self._moments(p, grad, group))
+        if self._pure and not all_finite(stored):
             self._back_off()
             return loss
         self._sync.reconcile(self._masters())

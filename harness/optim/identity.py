@@ -51,17 +51,17 @@ def check_parameters(
     # Equal values are better evidence than an equal shape, so they get the first pick of the parameters.
     strays = {tensor: label for tensor, label in held.items() if tensor not in names}
     for tensor, label in list(strays.items()):
-        if (twin := _twin(tensor, orphans)) is not None:
-            name = orphans.pop(twin)
+        if (original := _with_same_values(tensor, orphans)) is not None:
+            name = orphans.pop(original)
             use = f"an optimizer built over model.get_parameter({name!r})"
-            if tensor.dtype == torch.float32 and twin.dtype in HALVES:
+            if tensor.dtype == torch.float32 and original.dtype in HALVES:
                 use += ", inside harness.optim.MasterWeights for fp32 masters"
             stale = tensor in mastered
-            problems.append(_stale(label, name, use) if stale else _lookalike(label, tensor, twin, name, use))
+            problems.append(_stale(label, name, use) if stale else _lookalike(label, tensor, original, name, use))
             del strays[tensor]
     for tensor, label in strays.items():
-        if (twin := _former_owner(tensor, orphans, has_master=tensor in mastered)) is not None:
-            name = orphans.pop(twin)
+        if (original := _former_owner(tensor, orphans, has_master=tensor in mastered)) is not None:
+            name = orphans.pop(original)
             problems.append(_stale(label, name, f"a new MasterWeights over model.get_parameter({name!r})"))
     use = "optimizer.add_param_group to train it, or requires_grad_(False) to freeze it"
     problems += [ParameterProblem("no_group", name, "is in no parameter group", use) for name in orphans.values()]
@@ -110,19 +110,19 @@ def _penalty_problems(
         name = names[masters[tensor]]
         problem = f"is the master of {name}, and the step takes no gradient from a master"
         yield ParameterProblem("master", label, problem, f"model.get_parameter({name!r})")
-    elif (twin := _twin(tensor, names)) is not None:
-        yield _lookalike(label, tensor, twin, names[twin], f"model.get_parameter({names[twin]!r})")
+    elif (original := _with_same_values(tensor, names)) is not None:
+        yield _lookalike(label, tensor, original, names[original], f"model.get_parameter({names[original]!r})")
     elif tensor.grad_fn is not None:
         # A slice of a weight, or a parametrized one, passes its gradient on.
         return
-    elif (twin := _former_owner(tensor, names, has_master=False)) is not None:
-        yield _stale(label, names[twin], f"model.get_parameter({names[twin]!r})")
+    elif (original := _former_owner(tensor, names, has_master=False)) is not None:
+        yield _stale(label, names[original], f"model.get_parameter({names[original]!r})")
     else:
         problem = "is in neither the model nor a parameter group"
         yield ParameterProblem("no_group", label, problem, "a tensor from model.parameters()")
 
 
-def _twin(tensor: Tensor, params: Iterable[Tensor]) -> Tensor | None:
+def _with_same_values(tensor: Tensor, params: Iterable[Tensor]) -> Tensor | None:
     """The parameter with the same values, as far as the narrower dtype shows; one in the same memory comes first."""
     same_shape = [param for param in params if param.shape == tensor.shape]
     same_shape.sort(key=lambda param: not _same_memory(param, tensor))
@@ -150,10 +150,10 @@ def _former_owner(tensor: Tensor, params: Iterable[Tensor], *, has_master: bool)
     return next((param for param in fits if param.shape == tensor.shape), None)
 
 
-def _lookalike(label: str, tensor: Tensor, twin: Tensor, name: str, use: str) -> ParameterProblem:
-    if tensor.dtype != twin.dtype:
-        return ParameterProblem("dtype", label, f"is a {tensor.dtype} copy of {name}, which is {twin.dtype}", use)
-    likeness = "shares the memory of" if _same_memory(tensor, twin) else "has the values of"
+def _lookalike(label: str, tensor: Tensor, original: Tensor, name: str, use: str) -> ParameterProblem:
+    if tensor.dtype != original.dtype:
+        return ParameterProblem("dtype", label, f"is a {tensor.dtype} copy of {name}, which is {original.dtype}", use)
+    likeness = "shares the memory of" if _same_memory(tensor, original) else "has the values of"
     return ParameterProblem("copy", label, f"{likeness} {name} but is another object", use)
 
 

@@ -216,7 +216,7 @@ class MasterWeights(Wrapper):
         if [saved.shape for saved in own["masters"]] != [holder.shape for holder in holders]:
             raise ValueError("the saved masters differ from this optimizer's in number or in shape")
         if own["scaler"] is not None:
-            # A trial, so that a refused state changes nothing.
+            # Into a spare scaler first, so that a refused state changes nothing.
             LossScaler().load_state_dict(own["scaler"])
         self.optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
         for holder, saved in zip(holders, own["masters"], strict=True):

@@ -1,1 +1,1 @@
-"""The float64 reference, the bound of each element, and the verdict. docs/error-model.md explains the method."""
+"""Runs a reference in float64, and derives how far from it a correct kernel may be."""

@@ -3,54 +3,110 @@
 import inspect
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 
 _ORACLE = os.path.dirname(__file__) + os.sep
-_CHECKS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "checks") + os.sep
+_CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
-NARROW = "the reference computes in less than float64"
 
-
-@dataclass
+@dataclass(frozen=True)
 class Findings:
-    notes: dict[str, None] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    narrowings: tuple[str, ...] = ()  # those of the notes that say that it computes in less than float64
+    random_note: str | None = None  # the first that says that it draws random numbers
     left_torch: bool = False  # it took values out of torch, where they cannot be followed
     only_moves: bool = True  # it does no arithmetic, so even the sign of a zero is determined
     fewest_roundings: float = math.inf  # the size of its smallest rounded step, which many outputs may share
-    fewest_in_backward: float = math.inf
-    tiles: int = 1  # while an op is followed in tiles, a step stands for so many
+    fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     selected_dim: int | None = None  # along which dimension it last picked indices
 
-    def roundings_behind(self, output: str) -> float:
-        return (
-            min(self.fewest_roundings, self.fewest_in_backward) if output.startswith("grad.") else self.fewest_roundings
-        )
+    def with_note(self, text: str) -> "Findings":
+        return self if text in self.notes else replace(self, notes=(*self.notes, text))
+
+
+class Observer:
+    """Gathers the findings of one run. It hears of every op, so it makes a new record only when something changes."""
+
+    def __init__(self) -> None:
+        self.findings = Findings()
+        self._tiles = 1  # while an op is followed in tiles, a step stands for so many
 
     def note(self, text: str) -> None:
-        self.notes[text] = None
+        self.findings = self.findings.with_note(text)
 
-    def narrowed(self, dtype: torch.dtype) -> None:
-        name = str(dtype).removeprefix("torch.")
-        self.note(
-            f"{NARROW}: it asks for {name}{_calling_line()}. The harness overrode that, to keep the verdict exact; "
-            "remove the cast, or write harness.low(x) where a kernel may round"
+    def saw_narrow_cast(self, dtype: torch.dtype) -> None:
+        self._note_narrowing(
+            f"it asks for {str(dtype).removeprefix('torch.')}{_calling_line()}. The harness overrode that, to keep the "
+            "verdict exact; remove the cast, or write harness.low(x) where a kernel may round"
         )
 
-    def narrow_inside(self, what: str) -> None:
-        self.note(f"{NARROW}: {what} gives float32 values, so the verdict is no more exact than that")
+    def saw_narrow_values(self, source: str) -> None:
+        self._note_narrowing(f"{source} gives float32 values, so the verdict is no more exact than that")
+
+    def _note_narrowing(self, how: str) -> None:
+        if (text := f"the reference computes in less than float64: {how}") not in self.findings.notes:
+            self.findings = replace(self.findings.with_note(text), narrowings=(*self.findings.narrowings, text))
+
+    def saw_random(self, op_name: str) -> None:
+        text = f"the reference draws random numbers in {op_name}, so what follows from them is not judged"
+        self.findings = replace(self.findings.with_note(text), random_note=self.findings.random_note or text)
+
+    def saw_exit(self) -> None:
+        self.findings = replace(self.findings, left_torch=True, only_moves=False)
+
+    def saw_arithmetic(self) -> None:
+        if self.findings.only_moves:
+            self.findings = replace(self.findings, only_moves=False)
+
+    def saw_mixing(self) -> None:
+        if self.findings.is_elementwise:
+            self.findings = replace(self.findings, is_elementwise=False)
+
+    def saw_complex(self) -> None:
+        self.findings = replace(self.findings, has_complex=True)
+
+    def saw_fixed_weights(self) -> None:
+        self.findings = replace(self.findings, has_fixed_weights=True)
+
+    def saw_selection(self, dim: int | None) -> None:
+        self.findings = replace(self.findings, selected_dim=dim)
+
+    def saw_depth(self, steps: int) -> None:
+        self.findings = replace(self.findings, depth=self.findings.depth + steps)
+
+    def saw_rounding(self, elements: int, *, backward: bool) -> None:
+        count = elements * self._tiles
+        if count < self.findings.fewest_with_backward:
+            self.findings = replace(self.findings, fewest_with_backward=count)
+        if count < self.findings.fewest_roundings and not backward:
+            self.findings = replace(self.findings, fewest_roundings=count)
+
+    @contextmanager
+    def tile(self, position: int, count: int) -> Iterator[None]:
+        """While one of `count` tiles of an op is followed. All take the same steps, so only the last adds depth."""
+        depth, outer = self.findings.depth, self._tiles
+        self._tiles *= count
+        try:
+            yield
+        finally:
+            self._tiles = outer
+        if position < count - 1:
+            self.findings = replace(self.findings, depth=depth)
 
 
 def _calling_line() -> str:
     """The innermost line of the reference that is running, if it is Python outside torch."""
     frame = inspect.currentframe()
-    while frame is not None and not frame.f_code.co_filename.startswith(_CHECKS):
+    while frame is not None and not frame.f_code.co_filename.startswith(_CALLERS):
         file = frame.f_code.co_filename
         if not file.startswith((_ORACLE, _TORCH)):
             return f" in {frame.f_code.co_name}, at {os.path.basename(file)}:{frame.f_lineno}"

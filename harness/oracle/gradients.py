@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.formats import Format
 from . import private
+from .expectation import Key
 from .marker import ACTIVE
 
 
@@ -31,26 +33,26 @@ def attach(values: Tensor) -> Tensor:
     return leaf
 
 
-def before_backward(outputs: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+def before_backward(outputs: Mapping[Key, Tensor], dtypes: Mapping[Key, torch.dtype]) -> dict[Key, Tensor]:
     """The outputs, safe from what the backward may do to them.
 
     One that overflows its dtype is rightly infinite, so a gradient that reads it back cannot be judged.
     """
     with private.unobserved():
-        masks = {name: _overflows(out.detach(), dtypes[name]) for name, out in outputs.items()}
-        masks = {name: mask for name, mask in masks.items() if mask.any()}
+        masks = {key: _overflows(out.detach(), dtypes[key]) for key, out in outputs.items()}
+        masks = {key: mask for key, mask in masks.items() if mask.any()}
     may_change = bool(masks) or private.has_custom_backward(outputs.values(), besides=_Attached)
-    kept = {name: out.detach().clone() if may_change else out.detach() for name, out in outputs.items()}
+    kept = {key: out.detach().clone() if may_change else out.detach() for key, out in outputs.items()}
     if masks and (active := ACTIVE.get()) is not None:
         shadow = active[0].shadow
         with private.unobserved():
-            for name, mask in masks.items():
-                shadow.put(outputs[name], shadow.dense(outputs[name]).masked_fill(mask, torch.inf))
+            for key, mask in masks.items():
+                shadow.put(outputs[key], shadow.dense(outputs[key]).masked_fill(mask, torch.inf))
     return kept
 
 
 def _overflows(out: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > 2:
         return torch.tensor(False)
-    values, most = out.abs() if out.is_complex() else out, torch.finfo(dtype).max
+    values, most = out.abs() if out.is_complex() else out, Format.of(dtype).max
     return (values > most) | (values < -most)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.formats import Format
 from .tracker import Tracker
 
 # The tracker that is following a reference, and the dtype under test.
@@ -21,12 +22,12 @@ def low(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if active is None or not x.is_floating_point():
         return x
     tracker, tested = active
-    marked: Tensor = _Low.apply(x, tracker, torch.finfo(dtype or tested))  # type: ignore[no-untyped-call]
+    marked: Tensor = _Low.apply(x, tracker, Format.of(dtype or tested))  # type: ignore[no-untyped-call]
     return marked
 
 
-def _marked_copy(x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:
-    tracker.marker = info
+def _marked_copy(x: Tensor, tracker: Tracker, fmt: Format) -> Tensor:
+    tracker.marker = fmt
     try:
         return x.clone()
     finally:
@@ -35,9 +36,9 @@ def _marked_copy(x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:
 
 class _Low(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, tracker: Tracker, info: torch.finfo) -> Tensor:
-        ctx.marking = tracker, info
-        return _marked_copy(x, tracker, info)
+    def forward(ctx: Any, x: Tensor, tracker: Tracker, fmt: Format) -> Tensor:
+        ctx.marking = tracker, fmt
+        return _marked_copy(x, tracker, fmt)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:

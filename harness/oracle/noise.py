@@ -5,25 +5,27 @@ reference runs again with random noise of each op's own bound, and the spread of
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..numerics.formats import Array, flat_array
 from .call import Call, Errors
-from .formats import Array, flat_array
 
 # Each seed runs with its noise and with the opposite, so that a value near a kink falls on both sides.
 _SEEDS = 8
 _SPREADS = 4.0
 # A function that adds noise to an op's output in place, given its bound and whether the op works row by row.
 Noise = Callable[[Tensor, Tensor, bool], None]
+Key = TypeVar("Key", bound=Hashable)
 
 
-def sampled_bounds(run: Callable[[Noise], Mapping[str, Tensor]], values: Mapping[str, Array]) -> dict[str, Array]:
+def sampled_bounds(run: Callable[[Noise], Mapping[Key, Tensor]], values: Mapping[Key, Array]) -> dict[Key, Array]:
     """`values` are the outputs without noise."""
-    squares = {name: np.zeros_like(flat) for name, flat in values.items()}
+    squares = {key: np.zeros_like(flat) for key, flat in values.items()}
     for seed in range(_SEEDS):
         for sign in (1, -1):
             try:
@@ -31,17 +33,17 @@ def sampled_bounds(run: Callable[[Noise], Mapping[str, Tensor]], values: Mapping
             except Exception:
                 # Something refuses values this near, so nothing can be said.
                 outputs = {}
-            for name, square in squares.items():
-                if name in outputs and (noisy := flat_array(outputs[name])).shape == square.shape:
-                    square += np.where(noisy == values[name], 0.0, noisy - values[name]) ** 2
+            for key, square in squares.items():
+                if key in outputs and (noisy := flat_array(outputs[key])).shape == square.shape:
+                    square += np.where(noisy == values[key], 0.0, noisy - values[key]) ** 2
                 else:
                     square += np.inf
     bounds = {}
-    for name, square in squares.items():
+    for key, square in squares.items():
         spread = np.nan_to_num(np.sqrt(square / (2 * _SEEDS)), nan=np.inf, posinf=np.inf)
         # A few runs may agree by chance, so no element counts on much less than is usual.
         usual = spread[np.isfinite(spread) & (spread > 0)]
-        bounds[name] = _SPREADS * np.maximum(spread, np.median(usual) / 2 if usual.size else 0.0)
+        bounds[key] = _SPREADS * np.maximum(spread, np.median(usual) / 2 if usual.size else 0.0)
     return bounds
 
 

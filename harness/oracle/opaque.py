@@ -9,7 +9,7 @@ from torch import Tensor
 from .call import Errors
 from .roundoff import Roundoff, magnitude
 
-_TRIALS = 8
+_RUNS = 8
 Shake = Callable[[Tensor], Tensor]
 
 
@@ -45,7 +45,7 @@ def sampled_bound(
 
     squares = [torch.zeros(out.shape, dtype=torch.float64) for out in outputs]
     narrow = False
-    for _ in range(_TRIALS):
+    for _ in range(_RUNS):
         try:
             results = run(shake)
         except Exception:
@@ -68,9 +68,9 @@ def sampled_bound(
         terms = max(longest, largest / max(out.numel(), 1))
         rms = out.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt()
         summation = (roundoff.u * (1 + math.sqrt(terms) / 2) + roundoff.us) * rms
-        error = (square / _TRIALS).sqrt() + roundoff.local(out, 2 + terms / 32) + summation
+        error = (square / _RUNS).sqrt() + roundoff.local(out, 2 + terms / 32) + summation
         # So near a singular matrix, a few nearby ones say nothing of the others.
-        is_lost = normwise and bool((square / _TRIALS).mean().sqrt() > 0.05 * rms)
+        is_lost = normwise and bool((square / _RUNS).mean().sqrt() > 0.05 * rms)
         is_huge = is_lost or any(t.is_floating_point() and (t.abs() > roundoff.limit).any() for t in inputs)
         errors.append(error.fill_(math.inf) if is_huge else error)
     return errors, narrow

@@ -94,22 +94,25 @@ def aten(name: str) -> Function:
 
 
 @functools.cache
-def functional_twin(op: Op) -> Op | None:
+def functional_form(op: Op) -> Op | None:
     """The op that returns what `op` writes in place or into its `out` arguments."""
     packet = getattr(getattr(torch.ops, op.namespace), op.name.rpartition("::")[2].removesuffix("_"), None)
+    if packet is None:
+        return None
 
     def signature(other: Op, without: tuple[str, ...] = ()) -> list[str]:
         return [str(arg.type) for arg in other.run._schema.arguments if arg.name not in without]  # type: ignore[attr-defined]
 
     wanted = signature(op, () if op.name.endswith("_") else op.written)
-    candidates = (describe(getattr(packet, overload)) for overload in (packet.overloads() if packet else ()))
-    return next((twin for twin in candidates if not twin.written and signature(twin) == wanted), None)
+    candidates = (describe(getattr(packet, overload)) for overload in packet.overloads())
+    return next((other for other in candidates if not other.written and signature(other) == wanted), None)
 
 
 def signatures(name: str) -> Iterator[list[str]]:
     """The required parameters of every overload of an aten op."""
-    packet = getattr(torch.ops.aten, name, None)
-    for overload in packet.overloads() if packet else ():
+    if (packet := getattr(torch.ops.aten, name, None)) is None:
+        return
+    for overload in packet.overloads():
         arguments = getattr(packet, overload)._schema.arguments
         if not any(arg.is_out for arg in arguments):
             yield [arg.name for arg in arguments if not arg.has_default_value()]

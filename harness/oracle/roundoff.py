@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .formats import Array, Format
+from ..numerics.formats import Array, Format
 
+# A bound above this share of a value says almost nothing about it.
+UNVERIFIED_ABOVE = 0.1
 # Sizes are capped, so that an exact infinity does not get an infinite error.
 LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import tiles
+from ..numerics.pieces import tiles
 from .call import Call, Errors, map_tensors
 from .decompositions import layer_norm_columns
-from .findings import Findings
+from .findings import Observer
 from .private import Function
 
 ErrorsOf = Callable[[Call, Function | None], Errors]
@@ -19,7 +19,7 @@ _TILE = 2**16
 _SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
-def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, findings: Findings) -> Errors | None:
+def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, observer: Observer) -> Errors | None:
     """None if the op is not worth cutting, or cannot be cut. `formula` is its decomposition, unless it has a rule."""
     out = call.out
     whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * _TILE else None
@@ -27,14 +27,14 @@ def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, f
         return None
     by_rows = list(tiles(out.shape, whole, _TILE))
     if call.op.name != "native_layer_norm_backward":
-        return _tiled(call, by_rows, lambda tile: errors_of(tile, formula), findings)
+        return _tiled(call, by_rows, lambda tile: errors_of(tile, formula), observer)
     # The input's gradient goes row by row, and those of the parameters column by column.
     rows = replace(call, args=(*call.args[:-1], [True, False, False]), outputs=call.outputs[:1])
-    found = _tiled(rows, by_rows, lambda tile: errors_of(tile, formula), findings)
+    found = _tiled(rows, by_rows, lambda tile: errors_of(tile, formula), observer)
     width, step = out.shape[-1], max(_TILE * out.shape[-1] // out.numel(), 4)
     by_columns = [(*[slice(None)] * (out.dim() - 1), slice(at, at + step)) for at in range(0, width, step)]
     if (columns := replace(call, outputs=call.outputs[1:])).outputs:
-        found += _tiled(columns, by_columns, lambda tile: errors_of(tile, layer_norm_columns), findings)
+        found += _tiled(columns, by_columns, lambda tile: errors_of(tile, layer_norm_columns), observer)
     return found
 
 
@@ -54,14 +54,12 @@ def _whole_dims(call: Call, has_steps: bool) -> int | None:
 
 
 def _tiled(
-    call: Call, indices: list[tuple[slice, ...]], errors_of: Callable[[Call], Errors], findings: Findings
+    call: Call, indices: list[tuple[slice, ...]], errors_of: Callable[[Call], Errors], observer: Observer
 ) -> Errors:
     rank = max(tensor.dim() for tensor in (*call.data, *call.outputs))
     found: Errors = [None] * len(call.outputs)
-    depth, outer = findings.depth, findings.tiles
-    findings.tiles *= len(indices)
-    try:
-        for index in indices:
+    for number, index in enumerate(indices):
+        with observer.tile(number, len(indices)):
 
             def part(tensor: Tensor, index: tuple[slice, ...] = index) -> Tensor:
                 pairs = zip(index[rank - tensor.dim() :], tensor.shape, strict=False)
@@ -69,7 +67,6 @@ def _tiled(
 
             args = tuple(map_tensors(part, arg) for arg in call.args)
             kwargs = {name: map_tensors(part, value) for name, value in call.kwargs.items()}
-            findings.depth = depth
             tile = replace(call, args=args, kwargs=kwargs, outputs=[part(out) for out in call.outputs])
             for position, error in enumerate(errors_of(tile)):
                 if error is not None:
@@ -77,6 +74,4 @@ def _tiled(
                         # NumPy asks for huge pages, which are much quicker to touch for the first time.
                         buffer = found[position] = torch.from_numpy(np.zeros(call.outputs[position].shape))
                     part(buffer).copy_(error)
-    finally:
-        findings.tiles = outer
     return found

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.formats import Format, is_narrow
 from . import decompositions, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
-from .findings import Findings
-from .formats import is_narrow
+from .findings import Observer
 from .noise import Noise, complex_step
 from .opaque import sampled_bound
 from .private import Function, Op
@@ -36,11 +36,11 @@ class Tracker(private.OpMode):
         self._noise = noise
         self.roundoff = roundoff
         self.shadow = Shadow()
-        self.findings = Findings()
+        self.observer = Observer()
         self._hyper_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
-        self.marker: torch.finfo | None = None  # while set, a copy is `harness.low` and may round to this format
+        self.marker: Format | None = None  # while set, a copy is `harness.low` and may round to this format
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.expansion is not None:
@@ -55,8 +55,8 @@ class Tracker(private.OpMode):
             return self._quantised(args[0], dtype)
         if op.is_random:
             return self._random(op, args, kwargs)
-        if op.written and op.name not in _RUNNING_STATISTICS and (twin := private.functional_twin(op)):
-            return self._write(op, twin, args, kwargs)
+        if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
+            return self._write(op, functional, args, kwargs)
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
         args = tuple(self._widen(arg, kept) for arg in args)
         return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
@@ -66,7 +66,7 @@ class Tracker(private.OpMode):
             return torch.complex128
         if isinstance(value, torch.dtype) and is_narrow(value):
             if not self._decomposing:
-                self.findings.narrowed(value)
+                self.observer.saw_narrow_cast(value)
             return torch.float64
         # A narrow tensor can only be a constant that the reference brought along, and widening it is exact.
         return map_tensors(lambda t: t.double() if is_narrow(t.dtype) and id(t) not in kept else t, value)
@@ -75,7 +75,7 @@ class Tracker(private.OpMode):
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
         result, error = ordering.quantised(source.detach().double(), self.shadow.dense(source), dtype)
         self.shadow.put(result, error)
-        self.findings.only_moves = False
+        self.observer.saw_arithmetic()
         return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -83,23 +83,23 @@ class Tracker(private.OpMode):
             raise TypeError("it reads the bits of a float, which has no meaning in float64")
         result = op.run(*args, **kwargs)
         if op.name == "lift_fresh" and result.is_floating_point():
-            if is_narrow(result.dtype) and self.findings.left_torch:
-                self.findings.narrow_inside("its code outside torch")
+            if is_narrow(result.dtype) and self.observer.findings.left_torch:
+                self.observer.saw_narrow_values("its code outside torch")
             result = result.double()
             if self._scalar_slack:
                 self.shadow.put(result, magnitude(result) * self._scalar_slack)
         return result
 
-    def _write(self, op: Op, twin: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _write(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
         targets = tensors_in([op.bind(args, kwargs)[name] for name in op.written])
-        results = tensors_in(self.handle(twin, args, {k: v for k, v in kwargs.items() if k not in op.written}))
+        results = tensors_in(self.handle(functional, args, {k: v for k, v in kwargs.items() if k not in op.written}))
         for target, result in zip(targets, results, strict=True):
             if not op.name.endswith("_") and target.shape != result.shape:
                 target.resize_(result.shape)
             error = self.shadow.get(result)
             if is_narrow(target.dtype):
-                self.findings.narrow_inside("a tensor that it writes to")
-                error = self.shadow.dense(result) + magnitude(result) * torch.finfo(target.dtype).eps
+                self.observer.saw_narrow_values("a tensor that it writes to")
+                error = self.shadow.dense(result) + magnitude(result) * Format.of(target.dtype).eps
             target.copy_(result)
             self.shadow.put(target, error)
         if not op.returns:
@@ -111,7 +111,8 @@ class Tracker(private.OpMode):
         if any(tensor.layout != torch.strided for tensor in operands):
             raise TypeError("it uses sparse tensors, whose errors cannot be followed")
         rule = RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)
-        self.findings.has_fixed_weights |= "upsample" in op.name and "nearest" not in op.name
+        if "upsample" in op.name and "nearest" not in op.name:
+            self.observer.saw_fixed_weights()
         is_complex = any(tensor.is_complex() for tensor in operands)
         formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)
         if formula is not None and (self._decomposing or op.written or op.name in _RUNNING_STATISTICS):
@@ -135,14 +136,12 @@ class Tracker(private.OpMode):
         call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, private.in_backward(), within)
         is_sampled = self._noise is not None and not self._decomposing
         if is_complex or any(out.is_complex() for out in outputs):
-            self.findings.has_complex = True
+            self.observer.saw_complex()
             unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
             errors = unbounded if self._noise is None else [] if rule in _PURE_MOVES[:3] else complex_step(call)
             is_sampled = self._noise is not None
         else:
             errors = self._tiled_errors(call, rule, formula) or self._errors(call, rule, formula, result)
-        if not call.backward and rule is not None:
-            self.findings.depth += _DEPTHS.get(rule, 0)
         for position, out in enumerate(outputs):
             error = errors[position] if position < len(errors) else None
             if not is_sampled or self._noise is None or not (out.is_floating_point() or out.is_complex()):
@@ -151,28 +150,19 @@ class Tracker(private.OpMode):
                 self._noise(out, error.nan_to_num(nan=math.inf, posinf=math.inf), bool(_BY_ROWS.search(op.name)))
             if is_hyper:
                 self.shadow.mark_hyper(out)
-        if call.backward and rule not in EXACT and call.out.is_floating_point() and call.out.numel():
-            self.findings.fewest_in_backward = min(
-                self.findings.fewest_in_backward, call.out.numel() * self.findings.tiles
-            )
-        if not call.backward and not self._decomposing:
-            self.findings.is_elementwise &= (
-                op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
-            )
-        if not call.backward and not is_hyper and formula is None:
-            self._observe(call, rule)
+        self._observe(call, rule, is_own_step=not is_hyper and formula is None)
         return result
 
     def _tiled_errors(self, call: Call, rule: Rule | None, formula: Function | None) -> Errors | None:
         def errors_of(tile: Call, steps: Function | None) -> Errors:
             return self._errors(tile, rule, steps, tile.outputs)
 
-        return tiling.errors_in_tiles(call, formula, errors_of, self.findings) if formula or rule in _COSTLY else None
+        return tiling.errors_in_tiles(call, formula, errors_of, self.observer) if formula or rule in _COSTLY else None
 
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":
-            size, info = magnitude(call.out), self.marker
-            return [self.shadow.dense(call.args[0]) + size * info.eps + (2 * size).clamp(max=info.tiny * info.eps)]
+            size, fmt = magnitude(call.out), self.marker
+            return [self.shadow.dense(call.args[0]) + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)]
         if rule is not None:
             return rule(call)
         if formula is not None:
@@ -185,14 +175,23 @@ class Tracker(private.OpMode):
             return pointwise.library_function(call)
         return movement.misplaced(call, self._opaque(call.op, call.rerun, call.data, call.outputs))
 
-    def _observe(self, call: Call, rule: Rule | None) -> None:
-        findings = self.findings
-        if rule is ordering.selection:
-            findings.selected_dim = call.named.get("dim")
-        if call.out.is_floating_point():
-            findings.only_moves = findings.only_moves and rule in _PURE_MOVES
-            if rule not in EXACT and call.out.numel():
-                findings.fewest_roundings = min(findings.fewest_roundings, call.out.numel() * findings.tiles)
+    def _observe(self, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
+        """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
+        op, out, observer = call.op, call.out, self.observer
+        if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
+            observer.saw_rounding(out.numel(), backward=call.backward)
+        if call.backward:
+            return
+        if rule in _DEPTHS:
+            observer.saw_depth(_DEPTHS[rule])
+        if not (
+            self._decomposing or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
+        ):
+            observer.saw_mixing()
+        if is_own_step and rule is ordering.selection:
+            observer.saw_selection(call.named.get("dim"))
+        if is_own_step and out.is_floating_point() and rule not in _PURE_MOVES:
+            observer.saw_arithmetic()
 
     def _decompose(self, op: Op, formula: Function, args: Args, kwargs: Kwargs) -> Any:
         self._decomposing.append(op)
@@ -207,39 +206,42 @@ class Tracker(private.OpMode):
 
     def _errors_of_mirror(self, result: Any, mirror: Any) -> Errors | None:
         """The errors of a formula's outputs, for the real op's. Those keep the values and strides that torch gives."""
-        reals, twins = ([*value] if isinstance(value, list | tuple) else [value] for value in (result, mirror))
+        reals, mirrors = ([*value] if isinstance(value, list | tuple) else [value] for value in (result, mirror))
         errors: Errors = []
         for position, real in enumerate(reals):
             if not isinstance(real, Tensor):
                 continue
-            twin = twins[position] if position < len(twins) else None
-            if not isinstance(twin, Tensor) or twin.numel() != real.numel():
+            mirrored = mirrors[position] if position < len(mirrors) else None
+            if not isinstance(mirrored, Tensor) or mirrored.numel() != real.numel():
                 if position == 0 and real.numel():
                     return None
                 # A scratch output, which only the op's own backward reads.
                 errors.append(None)
                 continue
-            error, apart = self.shadow.get(twin), ordering.change(twin.reshape(real.shape).double(), real.double())
+            error, apart = (
+                self.shadow.get(mirrored),
+                ordering.change(mirrored.reshape(real.shape).double(), real.double()),
+            )
             if error is not None:
                 apart += error.reshape(real.shape)
             errors.append(apart if error is not None or apart.any() else None)
         return errors
 
     def _opaque(self, op: Op, run: Function, inputs: list[Tensor], outputs: list[Tensor]) -> Errors:
-        self.findings.only_moves = False
+        self.observer.saw_arithmetic()
         if is_factorisation := bool(_FACTORISATION.match(op.name)):
-            self.findings.depth += 6
+            self.observer.saw_depth(6)
         else:
-            self.findings.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
+            self.observer.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
         errors, narrow = sampled_bound(
             run, inputs, outputs, self.shadow.dense, self.roundoff, normwise=is_factorisation
         )
         if narrow:
-            self.findings.narrow_inside(op.name)
+            self.observer.saw_narrow_values(op.name)
         return errors
 
     def _opaque_write(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        """An op that writes to its arguments and has no twin: it is sampled on copies, then run."""
+        """An op that writes to its arguments and has no functional form: it is sampled on copies, then run."""
 
         def run(change: Function) -> tuple[Any, list[Tensor]]:
             new_args = tuple(map_tensors(change, args))
@@ -255,7 +257,7 @@ class Tracker(private.OpMode):
         return result
 
     def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        self.findings.note(f"the reference draws random numbers in {op.name}, so what follows from them is not judged")
+        self.observer.saw_random(op.name)
         result = op.run(*args, **kwargs)
         for out in tensors_in(result):
             self.shadow.put(out, torch.full(out.shape, math.inf, dtype=torch.float64))

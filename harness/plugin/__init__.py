@@ -1,43 +1,38 @@
 """The pytest door: each check is one test item, and its result rides back on the test report."""
 
-from dataclasses import fields
-from pathlib import Path
-
 import pytest
 
-from .. import recording
-from ..options import Options, parse_options
-from ..plan import deferred, plan
-from ..reports.files import read_results
+from ..errors import CaseError
+from ..plan.planning import deferred, plan_all
+from ..reports.files import DEFAULT_OUT
 from ..reports.terminal import printable
-from ..results import Run
+from ..results.files import read_results
+from ..results.run import Run
+from ..runner.collector import Collector
 from ..spec import load
-from ..spec.errors import CaseError
+from ..spec.option_text import parse_options
+from ..spec.options import FLAGS
 from .collection import Collection
 from .reporter import Reporter
 
 
 def configure(config: pytest.Config) -> None:
     """Runs before any worker starts, so that a bad case is one clear error."""
+    here, is_worker = config.invocation_params.dir, hasattr(config, "workerinput")
     given = config.getoption("harness_cases")
-    paths = [config.invocation_params.dir / path for path in given] if given else config.getini("harness_cases")
-    values = {field.name: config.getoption(f"harness_{field.name}", None) for field in fields(Options)}
-    source, staging = config.getoption("harness_tapes_from"), config.getoption("harness_tapes_to")
+    paths = [here / path for path in given] if given else config.getini("harness_cases")
+    values = {name: flag.value(config.getoption(f"--harness-{flag.spelling}")) for name, flag in FLAGS.items()}
+    earlier = None if is_worker else config.getoption("harness_baseline")
     try:
-        options = parse_options(**{**values, "isolate": not config.getoption("harness_no_isolate")})
+        options = parse_options(**values)
         cases = load.load(paths, options.max_memory)
-        if source is None:
-            checks = [check for case in cases for check in plan(case, options)]
-            scope = Run(deferred=deferred(cases, options))
-        else:
-            manifest = recording.read_manifest(Path(source))
-            checks = recording.checks_of(manifest, Path(source), cases, options.max_memory)
-            scope = recording.scope(manifest, cases)
-        earlier = None if hasattr(config, "workerinput") else config.getoption("harness_baseline")
-        baseline = None if earlier is None else read_results(config.invocation_params.dir / earlier)
+        baseline = None if earlier is None else read_results(here / earlier)
     except CaseError as error:
         raise pytest.UsageError(printable(f"precision-harness:\n{error}")) from None
-    checks = checks if staging is None else recording.recording_to(checks, Path(staging))
-    config.pluginmanager.register(Collection(config, checks, options), "harness-collection")
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Reporter(config, checks, scope, options, baseline), Reporter.NAME)
+    chosen = config.getoption("harness_out")
+    out = load.absolute(here / chosen if chosen else config.rootpath / DEFAULT_OUT)
+    checks = plan_all(cases, options)
+    config.pluginmanager.register(Collection(config, checks, options, out), "harness-collection")
+    if not is_worker:
+        collector = Collector(checks, Run(deferred=deferred(cases, options)), options, out, config.getoption("keyword"))
+        config.pluginmanager.register(Reporter(config, collector, out, baseline), "harness-reporter")

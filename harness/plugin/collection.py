@@ -1,37 +1,49 @@
 """Checks as pytest items. This part runs in every worker."""
 
 import base64
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .. import failures, shards
-from ..options import Options
-from ..plan import Check, running_order
-from ..reports.files import DEFAULT_OUT
+from ..errors import Problem
+from ..plan import shards
+from ..plan.check import CaseCheck
+from ..plan.planning import families
 from ..reports.terminal import printable
-from ..results import Result
-from ..runner import Runner
-from ..spec.case import locate, source_file
+from ..results import failures
+from ..results.result import Result
+from ..results.run import Environment
+from ..runner.runner import Answer, Runner
+from ..runner.tasks import RunTask
+from ..spec.case import source_file
 from ..spec.digest import digest
-from ..spec.errors import Problem
 from ..spec.load import absolute
+from ..spec.options import Options
 
-# The attribute of a test report that holds a result and its environment, as JSON, and a saved failure's files.
+# The attribute of a test report that holds a check's answer.
 PAYLOAD = "harness_result"
 # What the controller tells a worker in another folder: the hash of each of its own cases.
 DIGESTS = "harness_digests"
 LACKING = "precision-harness cases"
 
 
-def reports_folder(config: pytest.Config) -> Path:
-    out = config.getoption("harness_out")
-    return absolute(config.invocation_params.dir / out if out else config.rootpath / DEFAULT_OUT)
+def _packed(answer: Answer[None]) -> dict[str, Any]:
+    """As text, which any plugin that stores or sends test reports can handle."""
+    files = {name: base64.b64encode(data).decode() for name, data in answer.files.items()}
+    return {"result": answer.result.to_json(), "environment": answer.environment.to_json(), "files": files}
+
+
+def unpacked(payload: dict[str, Any]) -> Answer[None]:
+    """It takes the files out, since pytest keeps every report until the end."""
+    files = {name: base64.b64decode(text) for name, text in payload.pop("files", {}).items()}
+    environment = Environment.model_validate_json(payload["environment"])
+    return Answer(Result.model_validate_json(payload["result"]), environment, files=files)
 
 
 class InconclusiveWarning(pytest.PytestWarning):
@@ -39,20 +51,13 @@ class InconclusiveWarning(pytest.PytestWarning):
 
 
 class CheckItem(pytest.Item):
-    def __init__(self, *, check: Check, runner: Runner, **keys: Any) -> None:
+    def __init__(self, *, check: CaseCheck, run: Callable[[CaseCheck], Result], **keys: Any) -> None:
         super().__init__(**keys)
-        self.check, self.runner = check, runner
-        self.result: Result | None = None
-        self.files: dict[str, bytes] = {}
+        self.check, self._run = check, run
         self.extra_keyword_matches.update(check.case.tags)
 
     def runtest(self) -> None:
-        result = self.result = self._mismatch() or self.runner.run(self.check)
-        out, staging = reports_folder(self.config), self.config.getoption("harness_tapes_to")
-        # The reports of `harness record` are moved afterwards.
-        if staging is None or out != Path(staging):
-            self.result, self.files = self.runner.capture(self.check, result, out)
-            result = failures.located(self.result, out)
+        result = self._run(self.check)
         reason = printable(result.reason)
         if result.status in ("failed", "error"):
             pytest.fail(printable(str(result)), pytrace=False)
@@ -65,38 +70,42 @@ class CheckItem(pytest.Item):
         if result.status == "skipped":
             pytest.skip(reason)
 
-    def _mismatch(self) -> Result | None:
-        worker = getattr(self.config, "workerinput", {})
-        if DIGESTS not in worker or worker[DIGESTS].get(self.check.case.name) == digest(self.check.case):
-            return None
-        reason = f"the worker {worker['workerid']} has another version of this case or its code; update its checkout"
-        return Result(**self.check.labels, status="error", kind="case", reason=reason)
-
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, (locate(self.check.case, Problem("")).line or 1) - 1, self.name
+        return self.path, (self.check.locate(Problem("")).line or 1) - 1, self.name
 
 
 class CaseFile(pytest.File):
-    def __init__(self, *, checks: Sequence[Check], runner: Runner, **keys: Any) -> None:
+    def __init__(self, *, checks: Sequence[CaseCheck], run: Callable[[CaseCheck], Result], **keys: Any) -> None:
         super().__init__(**keys)
-        self._checks, self._runner = checks, runner
+        self._checks, self._run = checks, run
 
     def collect(self) -> Iterator[CheckItem]:
         for check in self._checks:
-            yield CheckItem.from_parent(self, name=check.id, check=check, runner=self._runner)
+            yield CheckItem.from_parent(self, name=check.id, check=check, run=self._run)
 
 
 class Collection:
-    def __init__(self, config: pytest.Config, checks: Sequence[Check], options: Options) -> None:
-        number = re.search(r"[0-9]+$", getattr(config, "workerinput", {}).get("workerid", ""))
-        self._config, self._runner = config, Runner(options, int(number[0]) if number else None)
-        self._shard = options.shard
-        self._files: dict[Path, list[Check]] = {}
+    def __init__(self, config: pytest.Config, checks: Sequence[CaseCheck], options: Options, out: Path) -> None:
+        self._config, self._shard, self._out = config, options.shard, out
+        self._worker: dict[str, Any] = getattr(config, "workerinput", {})
+        number = re.search(r"[0-9]+$", self._worker.get("workerid", ""))
+        self._runner = Runner(options, int(number[0]) if number else None)
+        self._answer: Answer[None] | None = None  # of the item whose report is yet to be made
+        self._files: dict[Path, list[CaseCheck]] = {}
         for check in checks:
             self._files.setdefault(source_file(check.case) or Path(), []).append(check)
 
+    def _run(self, check: CaseCheck) -> Result:
+        if DIGESTS in self._worker and self._worker[DIGESTS].get(check.case.name) != digest(check.case):
+            name = self._worker["workerid"]
+            reason = f"the worker {name} has another version of this case or its code; update its checkout"
+            self._answer = Answer(Result(**check.labels, status="error", kind="case", reason=reason))
+        else:
+            self._answer = self._runner.run(RunTask(check), self._out)
+        return failures.located(self._answer.result, self._out)
+
     def _case_file(self, parent: pytest.Collector, path: Path, **keys: Any) -> CaseFile:
-        return CaseFile.from_parent(parent, path=path, checks=self._files[path], runner=self._runner, **keys)
+        return CaseFile.from_parent(parent, path=path, checks=self._files[path], run=self._run, **keys)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
         return self._case_file(parent, file_path) if file_path in self._files else None
@@ -106,10 +115,9 @@ class Collection:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         """Adds the configured files that pytest's walk does not reach, such as those outside `testpaths`."""
-        worker = getattr(self._config, "workerinput", {})
-        own = {check.case.name for checks in self._files.values() for check in checks}
-        if lacking := sorted(worker.get(DIGESTS, {}).keys() - own):
-            text = f"the worker {worker['workerid']} lacks the cases {', '.join(lacking)}; update its checkout"
+        names = {check.case.name for checks in self._files.values() for check in checks}
+        if lacking := sorted(self._worker.get(DIGESTS, {}).keys() - names):
+            text = f"the worker {self._worker['workerid']} lacks the cases {', '.join(lacking)}; update its checkout"
             self._config.hook.pytest_collectreport(report=pytest.CollectReport(LACKING, "failed", text, []))
         for path in self._unreached({item.path for item in items}):
             root = self._config.rootpath
@@ -123,9 +131,10 @@ class Collection:
             others = {item for item in items if isinstance(item, CheckItem) and item.check.id not in own}
             self._config.hook.pytest_deselected(items=list(others))
             items[:] = [item for item in items if item not in others]
+        # Each family runs together, and other tests keep their places.
         slots = {at: item for at, item in enumerate(items) if isinstance(item, CheckItem)}
         ours = list(slots.values())
-        for at, position in zip(slots, running_order([item.check for item in ours]), strict=True):
+        for at, position in zip(slots, itertools.chain(*families([item.check for item in ours])), strict=True):
             items[at] = ours[position]
 
     def _unreached(self, collected: set[Path]) -> list[Path]:
@@ -147,11 +156,9 @@ class Collection:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CheckItem) and call.when == "call" and item.result is not None:
-            files = {name: base64.b64encode(data).decode() for name, data in item.files.items()}
-            item.files = {}
-            environment = self._runner.latest.to_json()
-            setattr(report, PAYLOAD, {"result": item.result.to_json(), "environment": environment, "files": files})
+        if isinstance(item, CheckItem) and call.when == "call" and self._answer is not None:
+            setattr(report, PAYLOAD, _packed(self._answer))
+            self._answer = None
             if report.skipped and isinstance(report.longrepr, tuple):
                 # Shown at the case, and not at the line of this plugin that skipped it.
                 report.longrepr = (str(item.path), item.reportinfo()[1] + 1, report.longrepr[2])

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .. import outcome
-from ..message import headline
-from ..results import GRADES, Environment, OutputSummary, Result, Run
+from ..results import outcome
+from ..results.message import headline
+from ..results.records import GRADES, OutputSummary
+from ..results.result import Result
+from ..results.run import Environment, Run
 from . import markdown, tables
 from .terminal import printable
 
@@ -47,13 +49,14 @@ def changes(old: Run, new: Run) -> Changes:
     for name in before | after:
         for heading, text in _of_check(before.get(name), after.get(name), same_inputs):
             found[heading].setdefault(name, []).append(text)
-    listed = {
-        heading: [(name, "; ".join(texts)) for name, texts in ids.items()] for heading, ids in found.items() if ids
-    }
+    listed = {}
+    for heading, checks in found.items():
+        if checks:
+            listed[heading] = [(name, "; ".join(texts)) for name, texts in checks.items()]
     settings = _settings(old.environment, new.environment)
-    settings += [
-        f"the {label} run is {text}" for label, run in (("old", old), ("new", new)) if (text := tables.extent(run))
-    ]
+    for label, run in (("old", old), ("new", new)):
+        if extent := tables.extent(run):
+            settings.append(f"the {label} run is {extent}")
     return Changes(listed, settings, len(before.keys() & after.keys()))
 
 
@@ -87,12 +90,14 @@ def _is_red(result: Result) -> bool:
 
 def _of_faults(old: Result, new: Result, same_inputs: bool) -> Iterator[tuple[str, str]]:
     """One old failure must not hide a second. On other inputs, though, a known fault may show in other ways."""
+    if old.status == "error":
+        return
     before, after = Counter[tuple[str | None, str]](), Counter[tuple[str | None, str]]()
     for counts, result in ((before, old), (after, new)):
         for failure in result.failures:
             counts[failure.output, failure.kind] += failure.samples
     is_steady = same_inputs and new.samples == old.samples and all(o.nondeterminism is None for o in new.outputs)
-    for key, failure in {(f.output, f.kind): f for f in reversed(new.failures) if old.status != "error"}.items():
+    for key, failure in {(f.output, f.kind): f for f in reversed(new.failures)}.items():
         if key not in before and (same_inputs or not failure.known):
             yield NEW, f"it now also fails so: {headline(failure, new.samples)}"
         elif is_steady and after[key] > max(_MORE_SAMPLES * before[key], before[key] + 1):
@@ -135,17 +140,19 @@ def _growth(old: OutputSummary, new: OutputSummary, same_inputs: bool, samples: 
 
 
 def as_text(found: Changes) -> str:
-    sections = [
-        [f"{heading}:", *(f"  {name}: {text}" for name, text in lines)] for heading, lines in found.found.items()
-    ]
-    sections = [["Settings:", *(f"  {line}" for line in found.settings)]] * bool(found.settings) + sections
-    lines = ("\n".join(printable(line).replace("\n", " ") for line in section) for section in sections)
-    return "\n\n".join([*lines, found.verdict]) + "\n"
+    sections = {"Settings": found.settings} if found.settings else {}
+    for heading, checks in found.found.items():
+        sections[heading] = [f"{name}: {text}" for name, text in checks]
+    lines = []
+    for heading, entries in sections.items():
+        lines += [f"{heading}:", *("  " + printable(entry).replace("\n", " ") for entry in entries), ""]
+    return "\n".join([*lines, found.verdict, ""])
 
 
 def as_markdown(found: Changes) -> str:
     parts = ["# Precision changes", f"**{markdown.text(found.verdict)}**"]
-    parts += ["\n".join(f"- {markdown.text(line)}" for line in found.settings)] * bool(found.settings)
+    if found.settings:
+        parts.append("\n".join(f"- {markdown.text(line)}" for line in found.settings))
     for heading, lines in found.found.items():
         parts += [f"## {heading}", "\n".join(markdown.table(["check", "change"], map(list, lines)))]
     return "\n\n".join(parts) + "\n"

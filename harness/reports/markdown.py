@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..results import Result, Run
+from ..results.result import Result
+from ..results.run import Run
 from . import tables, tolerances
 
 # GitHub drops a job summary of over 1 MiB.
@@ -39,16 +40,11 @@ def _remarks(grouped: Mapping[str, Sequence[str]], most: int | None = None) -> l
 
 
 def _flags(results: Iterable[Result]) -> dict[str, list[str]]:
-    settings = ((", ".join(f"{name} = {value}" for name, value in r.flags.items()), r) for r in results)
-    return tables.grouped((f"as their promise allows, ran with {flags}", r) for flags, r in settings if flags)
-
-
-def _grid(grid: tables.Grid) -> list[str]:
-    rows = (
-        [label, *(tables.cell(cells[dtype]) if dtype in cells else "" for dtype in grid.dtypes)]
-        for label, cells in grid.rows.items()
-    )
-    return table(["op", *grid.dtypes], rows)
+    remarks = []
+    for result in results:
+        if flags := ", ".join(f"{name} = {value}" for name, value in result.flags.items()):
+            remarks.append((f"as their promise allows, ran with {flags}", result))
+    return tables.grouped(remarks)
 
 
 @dataclass(frozen=True)
@@ -62,8 +58,9 @@ class _Section:
         """With as many entries as fit in `room` bytes."""
         sizes = itertools.accumulate(len(entry.encode()) + 1 for entry in self.entries)
         kept = self.entries[: sum(size <= room for size in sizes)]
-        cut = len(self.entries) - len(kept)
-        body = ["\n".join(kept), f"*{cut} more are left out for size; report.html has every check.*" * bool(cut)]
+        body = ["\n".join(kept)]
+        if cut := len(self.entries) - len(kept):
+            body.append(f"*{cut} more are left out for size; report.html has every check.*")
         if self.folded and len(kept) > _FOLDED_ABOVE:
             body = ["<details><summary>Show</summary>", *body, "</details>"]
         return "\n\n".join(filter(None, [f"## {text(self.title)}", self.intro, *body]))
@@ -77,7 +74,11 @@ def _sections(run: Run) -> list[_Section]:
         _Section("Not checked", [f"- {text(x)}" for x in tables.left_out(run)] + _remarks(tables.unjudged(results))),
         _Section("Known failures", _remarks(tables.accepted(results)), folded=True),
         *(
-            _Section(f"On {grid.device}", _grid(grid), f"{tables.CELL_LEGEND.capitalize()}.")
+            _Section(
+                f"On {grid.device}",
+                table(["op", *grid.dtypes], tables.grid_rows(grid)),
+                f"{tables.CELL_LEGEND.capitalize()}.",
+            )
             for grid in tables.grids(run.results)
         ),
         _Section(
@@ -116,8 +117,10 @@ def _sections(run: Run) -> list[_Section]:
 def render(run: Run) -> str:
     """Small sections stay whole, and the large ones share what room is left."""
     headline = f"**{tables.counts(run.results)}.**"
-    headline += f" **This report is {text(extent)}.**" if (extent := tables.extent(run)) else ""
-    headline += f" The outputs are {text(tables.origin(run))}." if run.recorded else ""
+    if extent := tables.extent(run):
+        headline += f" **This report is {text(extent)}.**"
+    if run.recorded:
+        headline += f" The outputs are {text(tables.origin(run))}."
     sections = [section for section in _sections(run) if section.entries]
     room, rendered = _MOST_BYTES, {}
     by_size = sorted(range(len(sections)), key=lambda at: sum(map(len, sections[at].entries)))

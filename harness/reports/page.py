@@ -14,9 +14,9 @@ from collections import Counter
 from importlib import resources
 from typing import Any
 
-import jinja2
-
-from ..results import STATUSES, ULP_EDGES, Result, Run, plain
+from ..results.records import STATUSES, ULP_EDGES, plain
+from ..results.result import Result
+from ..results.run import Run
 from . import tables, tolerances
 from .terminal import printable
 
@@ -72,6 +72,9 @@ def _cell(result: Result) -> dict[str, Any]:
 
 def filled(name: str, **values: Any) -> str:
     """The template of that name, with its script."""
+    # It is slow to import, and most commands and all workers do without it.
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,

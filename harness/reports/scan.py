@@ -3,14 +3,22 @@
 import math
 from pathlib import Path
 
-from ..scans import Layer, Range, Scan
+from ..results.files import replace_file
+from ..results.scan import Layer, Range, ScanFields
 from . import terminal
-from .files import replace_file
+from .page import filled
 from .tables import Row, number, some
 
 DATA, PAGE = "scan.json", "scan.html"
 ERRORS = {"own_error": "own error", "inherited_error": "inherited error", "impact": "impact"}
 _LEADERS, _NAMED, _PLOT_WIDTH, _LEVELS = 5, 8, 96, "▁▂▃▄▅▆▇█"
+
+
+class Scan(ScanFields):
+    """What `harness.scan` returns. `str(scan)` is the terminal's view."""
+
+    def __str__(self) -> str:
+        return as_text(self)
 
 
 def leaders(scan: Scan, error: str) -> list[Layer]:
@@ -25,7 +33,8 @@ def findings(scan: Scan) -> list[str]:
     if scan.first_nonfinite is not None:
         lines.append(f"The first value that is not finite comes from {scan.first_nonfinite}.")
     for error, label in ERRORS.items():
-        lines += [f"The largest {label} is at {x.name}: {number(getattr(x, error))}." for x in leaders(scan, error)[:1]]
+        if worst := leaders(scan, error):
+            lines.append(f"The largest {label} is at {worst[0].name}: {number(getattr(worst[0], error))}.")
     if scan.layers:
         nearest = min(scan.layers, key=lambda layer: layer.range.headroom)
         lines.append(
@@ -55,16 +64,17 @@ def unjudged(scan: Scan) -> list[str]:
 
 def columns(scan: Scan) -> list[str]:
     usual = ["layer", "op", "own error", "grade", "inherited error", "impact", "headroom", "underflow"]
-    return usual + ["gradient's headroom", "gradient's underflow"] * scan.has_loss
+    return [*usual, "gradient's headroom", "gradient's underflow"] if scan.has_loss else usual
 
 
 def row(scan: Scan, layer: Layer) -> Row:
     def of(found: Range | None) -> Row:
         return ["", ""] if found is None else [number(found.headroom), f"{found.underflow:.1%}"]
 
-    op = layer.op + f" ({layer.calls} calls)" * (layer.calls > 1)
+    op = f"{layer.op} ({layer.calls} calls)" if layer.calls > 1 else layer.op
     errors = number(layer.own_error), layer.grade or "", number(layer.inherited_error), number(layer.impact)
-    return [layer.name, op, *errors, *of(layer.range), *of(layer.gradient_range) * scan.has_loss]
+    usual = [layer.name, op, *errors, *of(layer.range)]
+    return usual + of(layer.gradient_range) if scan.has_loss else usual
 
 
 def _by_depth(scan: Scan, error: str) -> str:
@@ -86,7 +96,7 @@ def _by_depth(scan: Scan, error: str) -> str:
 def as_text(scan: Scan) -> str:
     chosen = {layer.name for error in ERRORS for layer in leaders(scan, error)[:_LEADERS]}
     shown = [layer for layer in scan.layers if layer.name in chosen or len(scan.layers) <= 3 * _LEADERS]
-    title = f"The worst {len(shown)} of {len(scan.layers)} layers:\n" * (len(shown) < len(scan.layers))
+    title = f"The worst {len(shown)} of {len(scan.layers)} layers:\n" if len(shown) < len(scan.layers) else ""
     parts = [
         "Errors by depth, from the first layer to the last:\n" + "\n".join(_by_depth(scan, error) for error in ERRORS),
         title + terminal.table(columns(scan), [row(scan, layer) for layer in shown]),
@@ -97,8 +107,6 @@ def as_text(scan: Scan) -> str:
 
 
 def as_html(scan: Scan) -> str:
-    from .page import filled
-
     rows = [(layer, row(scan, layer)) for layer in scan.layers]
     keys = {"findings": findings(scan), "unjudged": unjudged(scan), "columns": columns(scan), "rows": rows}
     return filled("scan", scan=scan, **keys)

@@ -2,10 +2,11 @@
 
 import csv
 import io
-import itertools
 from collections.abc import Iterable, Sequence
 
-from ..results import OutputSummary, Result, Run
+from ..results.records import OutputSummary
+from ..results.result import Result
+from ..results.run import Run
 from .terminal import printable
 
 _OF_CHECK = ("id", "case", "variant", "backend", "dtype", "device", "comparison", "status", "kind", "reason", "samples")
@@ -35,5 +36,7 @@ def _row(result: Result, output: OutputSummary | None) -> list[object]:
 
 def render(run: Run) -> str:
     """A row for each output, and one for a check that has none."""
-    rows = ([_row(result, output) for output in result.outputs] or [_row(result, None)] for result in run.results)
-    return table(_COLUMNS, itertools.chain.from_iterable(rows))
+    rows = []
+    for result in run.results:
+        rows += [_row(result, output) for output in result.outputs] or [_row(result, None)]
+    return table(_COLUMNS, rows)

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results import GRADES, STATUSES, ULP_EDGES, Environment, OutputSummary, Result, Run
-from ..spec.vocabulary import DEFAULT_DTYPES
+from ..results.records import GRADES, STATUSES, ULP_EDGES, OutputSummary
+from ..results.result import Result
+from ..results.run import Environment, Run
+from ..spec.vocabulary import DEFAULT_DTYPES, Comparison
 
 Row = list[str]
 
@@ -29,7 +31,8 @@ def left_out(run: Run) -> list[str]:
     """One line for each missing device, in place of a row for each of its checks, and for each deferred case."""
     found = Counter(result.reason for result in run.results if lacks_device(result))
     lines = [f"{reason}: {count} checks skipped" for reason, count in found.items()]
-    lines += [f"not in the recording, and so not checked: {', '.join(run.unrecorded)}"] * bool(run.unrecorded)
+    if run.unrecorded:
+        lines.append(f"not in the recording, and so not checked: {', '.join(run.unrecorded)}")
     return lines + [f"{case} runs only at --depth {depth}" for case, depth in run.deferred.items()]
 
 
@@ -39,7 +42,9 @@ def extent(run: Run) -> str:
         names = some(missing, 64)
         return f"partial: shard {names} is missing" if len(missing) == 1 else f"partial: shards {names} are missing"
     parts = [f"shard {run.shard.index}/{run.shard.count}"] if run.shard else []
-    return ", ".join(parts + ["partial: the run stopped before every check had run"] * (not run.complete))
+    if not run.complete:
+        parts.append("partial: the run stopped before every check had run")
+    return ", ".join(parts)
 
 
 def origin(run: Run) -> str:
@@ -54,7 +59,7 @@ def failures_first(results: Iterable[Result]) -> list[Result]:
 
 
 def device_label(result: Result) -> str:
-    return f"{result.device} vs cpu" if result.comparison == "device" else result.device
+    return f"{result.device} vs cpu" if result.comparison == Comparison.DEVICE else result.device
 
 
 def subject_label(result: Result) -> str:
@@ -118,23 +123,18 @@ SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu 
 
 def side_rows(results: Iterable[Result]) -> list[Row]:
     """The outputs in which a device and the CPU differ at all."""
-    return [
-        [result.id, output.name, *map(number, (output.max_abs, sides.device, sides.cpu)), nearer]
-        for result in results
-        for output in result.outputs
-        if (sides := output.sides) is not None and output.grade != "exact"
-        for nearer in [result.device if sides.nearer == "device" else sides.nearer]
-    ]
+    rows = []
+    for result in results:
+        for output in result.outputs:
+            if (sides := output.sides) is not None and output.grade != "exact":
+                nearer = result.device if sides.nearer == "device" else sides.nearer
+                rows.append([result.id, output.name, *map(number, (output.max_abs, sides.device, sides.cpu)), nearer])
+    return rows
 
 
 DRIFT_COLUMNS = [
-    "check",
-    "steps",
-    "error of the update",
-    "lost updates",
-    "first non-finite step",
-    "error of the state",
-    "reading",
+    *("check", "steps", "error of the update", "lost updates"),
+    *("first non-finite step", "error of the state", "reading"),
 ]
 _USELESS_ABOVE = 0.1
 
@@ -145,8 +145,9 @@ def drift_rows(results: Iterable[Result]) -> list[Row]:
         if (drift := result.drift) is None:
             continue
         state, error = max(drift.state_error.items(), key=lambda item: item[1], default=("", 0.0))
-        strays = max(drift.update_error, error) > _USELESS_ABOVE or drift.first_nonfinite_step is not None
-        reading = "" if not strays else "the dtype's limit" if result.status == "passed" else "see its failures"
+        reading = ""
+        if max(drift.update_error, error) > _USELESS_ABOVE or drift.first_nonfinite_step is not None:
+            reading = "the dtype's limit" if result.status == "passed" else "see its failures"
         shares = [
             f"{drift.update_error:.1%}".replace("inf%", "inf"),
             f"{drift.lost_updates:.1%}",
@@ -173,13 +174,18 @@ def grids(results: Iterable[Result]) -> list[Grid]:
     found = []
     for device, rows in devices.items():
         present = dict.fromkeys(dtype for cells in rows.values() for dtype in cells)
-        found.append(
-            Grid(device, [dtype for dtype in dict.fromkeys([*DEFAULT_DTYPES, *present]) if dtype in present], rows)
-        )
+        dtypes = [dtype for dtype in dict.fromkeys([*DEFAULT_DTYPES, *present]) if dtype in present]
+        found.append(Grid(device, dtypes, rows))
     return found
 
 
-def cell(result: Result) -> str:
+def grid_rows(grid: Grid) -> list[Row]:
+    return [[label, *(_cell(cells.get(dtype)) for dtype in grid.dtypes)] for label, cells in grid.rows.items()]
+
+
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
     worst = worst_output(result)
     if result.status != "passed" or worst is None:
         return result.status.upper() if result.status in ("failed", "error") else result.status

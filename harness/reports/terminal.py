@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from ..results import Run
+from ..results.run import Run
 from . import tables
 
 # Of these notes the report has the details, and the terminal only the gist.
@@ -23,38 +23,34 @@ def table(columns: Sequence[str], rows: Sequence[tables.Row]) -> str:
     return tabulate(cells, columns, disable_numparse=True) if rows else ""
 
 
-def _grid(grid: tables.Grid) -> str:
-    rows = [
-        [label, *(tables.cell(cells[dtype]) if dtype in cells else "" for dtype in grid.dtypes)]
-        for label, cells in grid.rows.items()
-    ]
-    return table([grid.device, *grid.dtypes], rows)
-
-
 def remarks(run: Run) -> list[str]:
     """What a green run would otherwise hide: skips, inconclusive checks and notes."""
     found: dict[str, list[str]] = {}
     for result in tables.failures_first(run.results):
+        if result.status in ("failed", "error"):
+            continue
         if result.status in ("inconclusive", "skipped"):
             found.setdefault(f"{result.status}: {result.reason}", []).append(result.id)
-        for note in result.notes if result.status not in ("failed", "error") else ():
-            found.setdefault(f"note: {note.partition(': ')[0] if note.startswith(_ROUTINE) else note}", []).append(
-                result.id
-            )
-    lines = [
-        f"{ids[0]}{f' and {len(ids) - 1} more' if len(ids) > 1 else ''}: {remark}" for remark, ids in found.items()
-    ]
+        for note in result.notes:
+            gist = note.partition(": ")[0] if note.startswith(_ROUTINE) else note
+            found.setdefault(f"note: {gist}", []).append(result.id)
+    lines = [f"{tables.some(ids, 1)}: {remark}" for remark, ids in found.items()]
     return [printable(line) for line in (*lines, *tables.left_out(run), tables.origin(run)) if line]
 
 
 def render(run: Run, *, figures: bool = False, failures_first: bool = False) -> str:
     """With `figures`, each output's errors too. After a run the failures come last, where the terminal stops."""
     shown = [result for result in run.results if not tables.lacks_device(result)]
-    grids = "\n\n".join(map(_grid, tables.grids(shown)))
-    rows = [[result.id, *tables.output_row(output)] for result in shown if figures for output in result.outputs]
-    outputs = table(["check", *tables.OUTPUT_COLUMNS], rows)
-    messages = [str(result) for result in shown if result.status in ("failed", "error")]
-    total = tables.counts(run.results) + (f" ({extent})" if (extent := tables.extent(run)) else "")
-    overview, trouble = [grids and f"{grids}\n({tables.CELL_LEGEND})", outputs], [*messages, "\n".join(remarks(run))]
+    overview = [table([grid.device, *grid.dtypes], tables.grid_rows(grid)) for grid in tables.grids(shown)]
+    if overview:
+        overview[-1] += f"\n({tables.CELL_LEGEND})"
+    if figures:
+        rows = [[result.id, *tables.output_row(output)] for result in shown for output in result.outputs]
+        overview.append(table(["check", *tables.OUTPUT_COLUMNS], rows))
+    trouble = [str(result) for result in shown if result.status in ("failed", "error")]
+    trouble.append("\n".join(remarks(run)))
+    total = tables.counts(run.results)
+    if extent := tables.extent(run):
+        total += f" ({extent})"
     parts = [*trouble, *overview, total] if failures_first else [*overview, *trouble, total]
     return printable("\n\n".join(filter(None, parts)))

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 
-from ..results import OutputSummary, Pair, Result, Run
+from ..results.records import OutputSummary, Pair
+from ..results.result import Result
+from ..results.run import Run
+from ..spec.vocabulary import Comparison
 from .tables import Row, number, subject_label
 
 # `torch.testing.assert_close`'s rtol and atol.
@@ -37,7 +40,9 @@ def rounded_up(value: float) -> float:
 
 def _measured(results: Iterable[Result]) -> Iterator[tuple[Result, OutputSummary]]:
     for result in results:
-        for output in result.outputs if result.comparison == "precision" else ():
+        if result.comparison == Comparison.DEVICE:
+            continue
+        for output in result.outputs:
             if output.rtol is not None and output.dtype in ASSERT_CLOSE:
                 yield result, output
 
@@ -76,18 +81,14 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
 
 
 def rows(results: Iterable[Result]) -> list[Row]:
-    return [
-        [
-            *(subject_label(result), result.dtype, result.device, output.name),
-            *_printed(_needed(output)),
-            *_printed(output.allowed),
-            *map(number, ASSERT_CLOSE[output.dtype]),
-            *_printed(pair),
-            *(result.typical, remark),
-        ]
-        for result, output in _measured(results)
-        for pair, remark in [to_use(result, output)]
-    ]
+    found = []
+    for result, output in _measured(results):
+        pair, remark = to_use(result, output)
+        row = [subject_label(result), result.dtype, result.device, output.name]
+        row += _printed(_needed(output)) + _printed(output.allowed)
+        row += map(number, ASSERT_CLOSE[output.dtype])
+        found.append([*row, *_printed(pair), result.typical, remark])
+    return found
 
 
 def python(run: Run) -> str:

@@ -1,5 +1,1 @@
-"""Runs a `Check` in a child process and brings back its `Result`. Only the child imports torch."""
-
-from .runner import Runner
-
-__all__ = ["Runner"]
+"""Runs tasks in child processes, and gathers their results. Only a process that runs a task imports torch."""

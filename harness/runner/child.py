@@ -1,4 +1,4 @@
-"""The child's side: it runs one check after another, and reports who is running before each step."""
+"""The child's side: it performs one task after another, and reports who is running before each step."""
 
 import ctypes
 import faulthandler
@@ -7,7 +7,9 @@ import os
 import pickle
 import signal
 import sys
-from typing import Any
+from dataclasses import replace
+
+from .messages import Done, Relay, Reply, Request
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,33 +29,30 @@ def main(parent: int, instruction_set: str | None) -> None:
         if os.getppid() != parent:
             return
 
-    def reply(*message: Any) -> None:
-        replies.write(pickle.dumps(message))
+    def send(reply: Reply) -> None:
+        replies.write(pickle.dumps(reply))
         replies.flush()
 
-    from ..backends.ways.instruction_set import choose
+    from ..subjects.backends.instruction_set import choose
 
     if instruction_set is not None:
         choose(instruction_set)
 
-    from ..backends import private
-    from ..backends.settings import environment
-    from ..checks.execute import execute
-    from ..checks.replay.capture import try_capture
-    from ..checks.shelf import Shelf
+    from ..checks.op.reference_cache import ReferenceCache
+    from ..subjects import private
+    from ..subjects.settings import environment
 
     # Ahead of the first report of a stage, so that it does not count against the timeout.
     private.preload()
     # Or every full collection would walk the hundreds of thousands of objects that torch has just made.
     gc.freeze()
-    reply("ready", environment("cpu"))
-    shelf = Shelf()
+    # The report names the machine even if every check crashes.
+    send(environment("cpu"))
+    cache = ReferenceCache()
     while True:
         try:
-            task, check, keywords = pickle.load(requests)
+            request: Request = pickle.load(requests)
         except EOFError:
             return
-        if task == "capture":
-            reply("done", try_capture(check, **keywords))
-        else:
-            reply("done", *execute(check, progress=reply, shelf=shelf, **keywords))
+        how = replace(request.how, listener=Relay(send))
+        send(Done(*request.task.perform(how, cache)))

@@ -12,7 +12,8 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any
+
+from .messages import Reply, Request
 
 PACKAGE = Path(__file__).parent.parent
 # `multiprocessing` would import the user's main script again in the child. This loads the very package that the
@@ -46,41 +47,41 @@ class Child:
             # A group of its own: Ctrl-C then does not look like a crash, and whatever it spawns can be ended with it.
             start_new_session=True,
         )
-        self.is_new = True  # until it has answered
-        self._messages: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[Reply | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                self._messages.put(pickle.load(stream))
-        self._messages.put(None)
+                self._replies.put(pickle.load(stream))
+        self._replies.put(None)
 
-    def send(self, *message: Any) -> None:
+    def send(self, request: Request) -> None:
         assert self._process.stdin is not None
         # If the child has gone, `receive` says how.
         with contextlib.suppress(OSError):
-            self._process.stdin.write(pickle.dumps(message))
+            self._process.stdin.write(pickle.dumps(request))
             self._process.stdin.flush()
 
-    def receive(self, timeout: float) -> tuple[Any, ...]:
-        """The next message. Raises TimeoutError or Died."""
+    def receive(self, timeout: float, stop: threading.Event) -> Reply:
+        """The next reply. Raises TimeoutError or Died, and KeyboardInterrupt once another thread sets `stop`."""
         deadline = time.monotonic() + timeout
-        while True:
-            ended = self._process.poll() is not None
+        while not stop.is_set():
+            # A process that the subject forked may keep the pipe open after the child has ended.
+            has_ended = self._process.poll() is not None
             try:
-                message = self._messages.get(timeout=0.25)
+                reply = self._replies.get(timeout=0.25)
             except queue.Empty:
-                if not ended and time.monotonic() > deadline:
+                if has_ended:
+                    raise Died(self._ending()) from None
+                if time.monotonic() > deadline:
                     raise TimeoutError from None
-                if not ended:
-                    continue
-                message = None
-            if message is None:
+                continue
+            if reply is None:
                 raise Died(self._ending())
-            self.is_new = False
-            return message
+            return reply
+        raise KeyboardInterrupt
 
     def _ending(self) -> str:
         try:

@@ -1,186 +1,188 @@
-"""Turns whatever happens to a check's process into a result."""
+"""Runs one task at a time, and turns whatever happens to its process into a result."""
 
+import contextlib
 import itertools
 import pickle
-import shlex
 import sys
+import threading
 import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic
 
-from .. import failures
-from ..message import describe_sample
-from ..options import Options
-from ..plan import Check
-from ..results import Environment, Failure, Result
-from ..spec import vocabulary
-from ..spec.case import display_path, source_file
+from ..checks.common.execution import Execution
+from ..plan.recorded import on_this_machine
+from ..plan.stage import Actor, Stage
+from ..results import failures
+from ..results.records import Failure
+from ..results.result import Result
+from ..results.run import Environment
+from ..spec.case import source_file
 from ..spec.fields import leaves
+from ..spec.options import Options
+from .command import command_for
+from .messages import Done, Relay, Reply, Request, Spent
 from .process import PACKAGE, Child, Died
+from .recordings import unjudgeable
+from .tasks import Extra, SaveTask, Task, VerifyTask
 
 if TYPE_CHECKING:
-    from ..checks.shelf import Shelf
+    from ..checks.op.reference_cache import ReferenceCache
 
 # Starting torch, a device or a backend from a cold disk is slow, and no fault of the subject.
 _START_TIMEOUT = 600.0
 _TRACE_LINES = 12
 
 
+@dataclass(frozen=True)
+class Answer(Generic[Extra]):
+    result: Result
+    environment: Environment = field(default_factory=Environment)
+    extra: Extra | None = None
+    culprit: Actor | None = None  # who was running, if the process crashed or hung
+    files: dict[str, bytes] = field(default_factory=dict)  # of its saved failure
+
+
 class Runner:
     """Owns one long-lived child for each instruction set, and replaces it after a crash, a timeout or a device's fault.
 
-    `worker` is this process's number among those that share the machine's GPUs.
+    `worker` is its number among those that share the machine's GPUs. `echo` shows what the subjects print. A runner
+    that is given `stop` works beside others in this process, and so runs every task in a child.
     """
 
-    def __init__(self, options: Options, worker: int | None = None) -> None:
-        self._options, self._worker = options, worker
+    def __init__(
+        self, options: Options, worker: int | None = None, *, echo: bool = True, stop: threading.Event | None = None
+    ) -> None:
+        self._options, self._echo = options, echo
+        self._isolates = options.isolate or stop is not None
+        self._stop = stop or threading.Event()
+        self._how = Execution(threads=options.threads, worker=worker, max_memory=options.max_memory)
         self._children: dict[str | None, Child] = {}
-        self._shelf: Shelf | None = None  # for the checks that run in this process
-        self.environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
-        self.latest = self.environment  # that of the last check alone
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._cache: ReferenceCache | None = None  # for the tasks that run in this process
+        self._environment = Environment()  # the latest that it has heard of
 
     def close(self) -> None:
-        self._shelf = None
+        self._cache = None
         while self._children:
             self._children.popitem()[1].close()
 
-    def run(self, check: Check) -> Result:
-        if check.recorded is not None and check.recorded.result.status in ("error", "skipped"):
-            return _as_recorded(check, check.recorded.result)
-        if (self._options.isolate or _instruction_set(check)) and _can_be_sent(check):
-            result = self._in_child(check, control=True)
-        else:
-            from ..checks.execute import execute
-            from ..checks.shelf import Shelf
-
-            shelf = self._shelf = self._shelf or Shelf()
-            result = self._accept(*execute(check, threads=self._options.threads, worker=self._worker, shelf=shelf))
-        update: dict[str, Any] = {"replay": "" if result.status == "skipped" else _replay_command(check)}
+    def run(self, task: Task[Extra], out: Path | None = None) -> Answer[Extra]:
+        """With `out`, the folder of the reports, a failure comes with the files that save it there."""
+        if isinstance(task, VerifyTask) and (result := unjudgeable(task)):
+            return Answer(result)
+        answer = self._perform(task, self._echo)
+        result = answer.result
+        if result.status != "skipped":
+            result = result.model_copy(update={"replay": command_for(task, self._options)})
         if self._options.strict and result.status == "inconclusive":
-            update |= {"status": "failed", "kind": "inconclusive", "reason": f"inconclusive: {result.reason}"}
-        return result.model_copy(update=update)
+            reason = f"inconclusive: {result.reason}"
+            result = result.model_copy(update={"status": "failed", "kind": "inconclusive", "reason": reason})
+        # Saving runs the reference, which would crash or hang again.
+        if out is not None and _can_be_saved(task, result) and answer.culprit is not Actor.REFERENCE:
+            folder = failures.folder_of(result.id)
+            if files := self._perform(SaveTask(task.check, result, out / folder, self._options), echo=False).extra:
+                return replace(answer, result=result.model_copy(update={"saved": folder}), files=files)
+        return replace(answer, result=result)
 
-    def capture(self, check: Check, result: Result, out: Path) -> tuple[Result, dict[str, bytes]]:
-        """The files that save a failure under `out`, and the result that names them. Nothing is written here."""
-        is_failure = result.status in ("failed", "error") and (result.failures or result.sample)
-        if not is_failure or check.recorded is not None or source_file(check.case) is None:
-            return result, {}
-        target, files = out / failures.folder_of(check.id), {}
-        if not self._options.isolate:
-            from ..checks.replay.capture import try_capture
+    def _perform(self, task: Task[Extra], echo: bool) -> Answer[Extra]:
+        if (self._isolates or _instruction_set(task)) and _can_be_sent(task):
+            return self._in_child(task, self._how, echo)
+        from ..checks.op.reference_cache import ReferenceCache
 
-            files = try_capture(check, result, target)
-        elif not result.reason.startswith(("the reference crashed", "the reference timed out")):
-            child = self._child(check)
-            child.send("capture", check, {"result": result, "target": target})
-            try:
-                timeout = _START_TIMEOUT if child.is_new else self._options.timeout
-                while (message := child.receive(timeout))[0] != "done":
-                    timeout = self._options.timeout
-                files = message[1]
-                child.take_output()
-            except BaseException as error:
-                self._children.pop(_instruction_set(check)).close()
-                if not isinstance(error, Died | TimeoutError):
-                    raise
-        return result.model_copy(update={"saved": failures.folder_of(check.id) if files else ""}), files
+        if self._cache is None:
+            self._cache = ReferenceCache()
+        # A debugger's prompt must still be seen.
+        with contextlib.nullcontext() if echo else contextlib.redirect_stdout(sys.stderr):
+            result, extra = task.perform(replace(self._how, listener=Relay(self._note_environment)), self._cache)
+        return Answer(result, self._environment, extra)
 
-    def _child(self, check: Check) -> Child:
-        key = _instruction_set(check)
-        self._children[key] = self._children.get(key) or Child(self._options.threads, key)
-        return self._children[key]
+    def _note_environment(self, reply: Reply) -> None:
+        if isinstance(reply, Environment):
+            self._environment = reply
 
-    def _saw(self, environment: Environment) -> None:
-        self.environment, self.latest = self.environment.merged(environment), environment
-
-    def _accept(self, result: Result, environment: Environment) -> Result:
-        self._saw(environment)
-        return result
-
-    def _in_child(self, check: Check, control: bool) -> Result:
-        key, child = _instruction_set(check), self._child(check)
+    def _in_child(self, task: Task[Extra], how: Execution, echo: bool) -> Answer[Extra]:
+        key = _instruction_set(task)
+        if key not in self._children:
+            self._children[key] = Child(self._options.threads, key)
+        child = self._children[key]
         start, timeout = time.perf_counter(), _START_TIMEOUT
-        who, sample, is_spent = "harness", dict[str, Any](), False
+        stage, is_spent = Stage(), False
         found: list[Failure] = []
-        child.send("execute", check, {"threads": self._options.threads, "worker": self._worker, "control": control})
         try:
-            while (message := child.receive(timeout))[0] != "done":
-                match message:
-                    case ("ready", environment):
-                        self._saw(environment)
-                    case ("found", result):
-                        found = result.failures
-                    case ("spent", "fp32 control"):
+            child.send(Request(task, how))
+            while not isinstance(reply := child.receive(timeout, self._stop), Done):
+                match reply:
+                    case Stage():
+                        stage, timeout = reply, self._options.timeout
+                        if stage.actor is Actor.START:
+                            timeout = max(timeout, _START_TIMEOUT)
+                    case Result():
+                        found = reply.failures
+                    case Spent(Stage(actor=Actor.CONTROL)):
                         raise Died("it left the device unusable")
-                    case ("spent", _):
+                    case Spent():
                         is_spent = True
-                    case ("at", who, sample):
-                        timeout = max(self._options.timeout, _START_TIMEOUT * who.startswith("start of"))
+                    case Environment():
+                        self._environment = reply
         except (Died, TimeoutError) as error:
             is_crash = isinstance(error, Died)
             event = f"crashed ({error})" if is_crash else f"timed out after {timeout:g} s"
             output = child.take_output()
             self._children.pop(key).close()
-            if who == "fp32 control":
-                result = self._in_child(check, control=False)
-                return result.model_copy(update={"notes": [*result.notes, f"the fp32 control {event}"]})
-            place = describe_sample(sample)
-            return Result(
-                **check.labels,
+            if stage.actor is Actor.CONTROL:
+                answer = self._in_child(task, replace(how, control=False), echo)
+                notes = [*answer.result.notes, f"the {stage} {event}"]
+                return replace(answer, result=answer.result.model_copy(update={"notes": notes}))
+            result = Result(
+                **task.check.labels,
                 status="error",
                 kind="crash" if is_crash else "timeout",
-                reason=f"the {who} {event}" + (f" (on {place})" if place else ""),
-                sample=sample,
+                reason=stage.describe(event),
+                sample=stage.sample,
                 failures=found,
                 traceback=_last_words(output),
                 seconds=round(time.perf_counter() - start, 3),
             )
+            return Answer(result, self._environment, culprit=stage.actor)
         except BaseException:
-            # Its answer to this check must not be taken for the next one's.
+            # Its answer to this task must not be taken for the next one's.
             self.close()
             raise
-        sys.stdout.write(child.take_output())
-        result = self._accept(*message[1:])
+        output = child.take_output()
+        if echo:
+            sys.stdout.write(output)
         if is_spent:
             # After a device-side assert, every later call in that process would fail.
             self._children.pop(key).close()
-        return result
+        return Answer(reply.result, self._environment, reply.extra)
 
 
-def _instruction_set(check: Check) -> str | None:
-    return vocabulary.traits(check.runs_with).instruction_set
+def _instruction_set(task: Task[Any]) -> str | None:
+    recorded = task.recorded if isinstance(task, VerifyTask) else None
+    return on_this_machine(task.check, recorded).traits.instruction_set
 
 
-def _can_be_sent(check: Check) -> bool:
+def _can_be_sent(task: Task[Any]) -> bool:
     """Python objects in a case, such as a lambda, stay in this process. Only an instruction set needs another."""
-    if source_file(check.case) is not None:
+    case = task.check.case
+    if source_file(case) is not None:
         return True
-    values = [value for _, value in leaves(check.case.model_dump(warnings=False))]
+    values = [value for _, value in leaves(case.model_dump(warnings=False))]
     if all(value is None or type(value) in (bool, int, float, str) for value in values):
         return True
-    if not _instruction_set(check) or any(getattr(value, "__module__", None) == "__main__" for value in values):
+    if not _instruction_set(task) or any(getattr(value, "__module__", None) == "__main__" for value in values):
         return False
     try:
-        pickle.dumps(check)
+        pickle.dumps(task)
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
     return True
 
 
-def _as_recorded(check: Check, result: Result) -> Result:
-    """A subject that crashed, or did not run, left no outputs to judge."""
-    is_skip = result.status == "skipped"
-    if check.comparison == "precision":
-        notes = [] if is_skip else ["this happened when it was recorded"]
-        return result.model_copy(update={"notes": [*result.notes, *notes]})
-    kind, reason = (result.kind, result.reason) if is_skip else ("recording", "the recorded check ended in an error")
-    return Result(**check.labels, status="skipped", kind=kind, reason=reason)
+def _can_be_saved(task: Task[Any], result: Result) -> bool:
+    if isinstance(task, VerifyTask) or source_file(task.check.case) is None:
+        return False
+    return result.status in ("failed", "error") and bool(result.failures or result.sample)
 
 
 def _last_words(output: str) -> str:
@@ -189,21 +191,3 @@ def _last_words(output: str) -> str:
     frames = [line.strip() for line in dump.partition("Extension modules")[0].splitlines() if line.startswith("  File")]
     own = itertools.takewhile(lambda frame: str(PACKAGE) not in frame, frames)
     return "\n".join([*printed.strip().splitlines()[-_TRACE_LINES:], *itertools.islice(own, 3)])
-
-
-def _replay_command(check: Check) -> str:
-    if (file := source_file(check.case)) is None:
-        return ""
-    if check.recorded is not None:
-        return shlex.join(
-            ["harness", "verify", display_path(check.recorded.tape.parent), display_path(file), "-k", check.id]
-        )
-    words = ["harness", "run", display_path(file), "-k", check.id]
-    if check.backend != (check.overrides.backend or check.case.backend):
-        words += ["--backend", check.backend]
-    if check.dtype not in (check.case.dtypes or vocabulary.DEFAULT_DTYPES):
-        words += ["--dtype", check.dtype]
-    if check.device not in (check.case.devices or vocabulary.DEFAULT_DEVICES):
-        words += ["--device", check.device]
-    words += ["--depth", check.depth] * (check.depth != Options.depth) + ["--seed", str(check.seed)] * (check.seed != 0)
-    return shlex.join(words)

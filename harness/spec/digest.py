@@ -1,13 +1,11 @@
 """A hash of a case and its code, by which another machine can tell that it has the same."""
 
-import ast
 import hashlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from .case import Case, folder
-from .symbols import split_target
+from .symbols import imported_names, split_target
 from .validate import targets
 
 # These do not change what a subject computes. A failure that a recording shows can be accepted without making another.
@@ -33,9 +31,8 @@ def _sources(case: Case) -> dict[Path, str]:
         if (path := pending.pop().resolve()) not in found:
             source = path.read_bytes().replace(b"\r\n", b"\n")
             found[path] = hashlib.sha256(source).hexdigest()
-            pending += [
-                module for name in _imports(source) for base in (home, path.parent) for module in _modules(name, base)
-            ]
+            for name in imported_names(source):
+                pending += _modules(name, home) + _modules(name, path.parent)
     return found
 
 
@@ -44,13 +41,3 @@ def _modules(name: str, base: Path) -> list[Path]:
     parts = [part for part in name.split(".") if part]
     stems = [base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
     return [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
-
-
-def _imports(source: bytes) -> Iterator[str]:
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (f"{getattr(node, 'module', None) or ''}.{alias.name}" for alias in node.names)

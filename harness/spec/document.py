@@ -13,7 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from .errors import CaseError, KeyPath, Problem, show
+from ..errors import CaseError, KeyPath, Problem, show
 from .scalars import read_scalar
 
 MAX_NESTING = 32

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .errors import show, unknown
+from ..errors import show, unknown
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

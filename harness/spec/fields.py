@@ -1,16 +1,18 @@
 """The types of single values in a case, each with its shorthands and its error message."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
 
+from ..errors import CaseError, KeyPath, Problem, show
 from . import vocabulary
-from .errors import CaseError, KeyPath, Problem, show
 from .expressions import is_template, names_in
+from .layouts import LAYOUTS
 from .scalars import YesOrNo
+from .suites import SUITES
 
 T = TypeVar("T")
 NAME = re.compile(r"[A-Za-z0-9_]+")
@@ -20,6 +22,23 @@ _TARGET = re.compile(rf"(.+\.py:|{_DOTTED}:)?{_DOTTED}")
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+    # The JSON Schema of what may stand in place of the mapping, if anything may.
+    shorthand: ClassVar[dict[str, Any] | None] = None
+    # Whether keys that it does not know are arguments.
+    has_free_keys: ClassVar[bool] = False
+
+
+def key(default: Any, description: str, **limits: Any) -> Any:
+    """A key of case files. Editors show its description."""
+    return Field(default, description=description, **limits)
+
+
+def word_schema(words: Collection[str], spellings: Iterable[str] = ()) -> dict[str, Any]:
+    """An editor offers `words`, and accepts these or their `spellings` in any letter case."""
+    patterns = []
+    for word in spellings or words:
+        patterns.append("".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else f"[{c}]" for c in word))
+    return {"anyOf": [{"enum": list(words)}, {"type": "string", "pattern": f"^({'|'.join(patterns)})$"}]}
 
 
 def listed(value: Any) -> Any:
@@ -30,8 +49,9 @@ def listed(value: Any) -> Any:
 def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Every scalar inside nested lists and mappings, with the way to it."""
     if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, (*path, key))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for place, item in items:
+            yield from leaves(item, (*path, place))
     else:
         yield path, value
 
@@ -42,8 +62,23 @@ def _not_empty(value: Any) -> Any:
     return listed(value)
 
 
-def _word(what: str, options: Iterable[str]) -> BeforeValidator:
-    return BeforeValidator(lambda word: vocabulary.one_of(what, word, options))
+class _OneOf:
+    """Marks a `str` that must be one of `options`."""
+
+    def __init__(self, what: str, options: Collection[str]) -> None:
+        self._what, self._options = what, options
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        validator = BeforeValidator(lambda word: vocabulary.one_of(self._what, word, self._options))
+        return validator.__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return word_schema(self._options)
+
+
+def _dtype_schema(spellings: Mapping[str, str]) -> WithJsonSchema:
+    every = [*spellings, *(f"torch.{name}" for name in spellings)]
+    return WithJsonSchema(word_schema(dict.fromkeys(spellings.values()), every))
 
 
 def _name(value: Any) -> Any:
@@ -126,9 +161,9 @@ def _versions(value: Any) -> Any:
 Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: [] if value is None else listed(value))]
 Some = Annotated[tuple[T, ...], BeforeValidator(_not_empty)]
 
-Name = Annotated[str, BeforeValidator(_name)]
-Text = Annotated[str, BeforeValidator(_text)]
-Target = Annotated[str | Callable[..., Any], BeforeValidator(_target)]
+Name = Annotated[str, BeforeValidator(_name), WithJsonSchema({"pattern": f"^({NAME.pattern}|<<)$"})]
+Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=Any)]
+Target = Annotated[str | Callable[..., Any], BeforeValidator(_target, json_schema_input_type=str)]
 Size = Annotated[int | str, BeforeValidator(_size)]
 Length = Annotated[int | str, BeforeValidator(_length)]
 Shape = Annotated[tuple[Length, ...], BeforeValidator(listed)]
@@ -136,19 +171,21 @@ Condition = Annotated[str, BeforeValidator(_expression)]
 FreeData = Annotated[Any, BeforeValidator(_free_data)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
 Literal = Annotated[Any, BeforeValidator(_literal)]
-Versions = Annotated[str, BeforeValidator(_versions)]
+Versions = Annotated[str, BeforeValidator(_versions, json_schema_input_type=float)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-FloatDtype = Annotated[str, BeforeValidator(vocabulary.float_dtype)]
-AnyDtype = Annotated[str, BeforeValidator(vocabulary.any_dtype)]
+FloatDtype = Annotated[str, BeforeValidator(vocabulary.float_dtype), _dtype_schema(vocabulary.FLOAT_SPELLINGS)]
+AnyDtype = Annotated[str, BeforeValidator(vocabulary.any_dtype), _dtype_schema(vocabulary.ANY_SPELLINGS)]
 Device = Annotated[str, BeforeValidator(vocabulary.device)]
-Backend = Annotated[str, BeforeValidator(vocabulary.backend)]
-Capability = Annotated[str, _word("CPU capability", vocabulary.CPU_CAPABILITIES)]
-Comparison = Annotated[str, _word("comparison", vocabulary.COMPARISONS)]
-DepthName = Annotated[str, _word("depth", vocabulary.DEPTHS)]
-Kind = Annotated[str, _word("kind", vocabulary.KNOWN_KINDS)]
-Layout = Annotated[str, _word("layout", vocabulary.LAYOUTS)]
-Promise = Annotated[str, _word("promise", vocabulary.PROMISES)]
-Rounding = Annotated[str, _word("rounding", ("nearest", "stochastic"))]
-Summation = Annotated[str, _word("summation", ("usual", "textbook"))]
-Suite = Annotated[str, _word("value suite", vocabulary.SUITES)]
+# Another package may add a backend, so any text is accepted.
+_BACKENDS = WithJsonSchema({"anyOf": [{"enum": list(vocabulary.BACKENDS)}, {"type": "string"}]})
+Backend = Annotated[str, BeforeValidator(vocabulary.backend), _BACKENDS]
+Capability = Annotated[str, _OneOf("CPU capability", vocabulary.CPU_CAPABILITIES)]
+Comparison = Annotated[str, _OneOf("comparison", [comparison.value for comparison in vocabulary.Comparison])]
+DepthName = Annotated[str, _OneOf("depth", vocabulary.DEPTHS)]
+Kind = Annotated[str, _OneOf("kind", vocabulary.KNOWN_KINDS)]
+Layout = Annotated[str, _OneOf("layout", LAYOUTS)]
+Promise = Annotated[str, _OneOf("promise", vocabulary.PROMISES)]
+Rounding = Annotated[str, _OneOf("rounding", ("nearest", "stochastic"))]
+Summation = Annotated[str, _OneOf("summation", ("usual", "textbook"))]
+Suite = Annotated[str, _OneOf("value suite", SUITES)]

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..errors import show
 from .case import Case
-from .errors import show
 from .expressions import ExpressionError, evaluate, is_template, names_in, substitute
 from .fields import leaves
 from .parts import Limits
@@ -195,14 +195,18 @@ def with_size(case: Case, short: Point, name: str, size: int) -> Point | None:
     return next((candidate for candidate in nearby if not violations(case, candidate)), None)
 
 
+def row_points(case: Case, row: Mapping[str, Any], sizes: Sequence[int]) -> Iterator[Point]:
+    """The short point, then each free size at each of `sizes` while the others stay short."""
+    if (short := short_point(case, row)) is None:
+        return
+    yield short
+    seen = [short.names]
+    for size, name in itertools.product(sizes, short.free):
+        if (point := with_size(case, short, name, size)) and point.names not in seen:
+            seen.append(point.names)
+            yield point
+
+
 def points(case: Case, sizes: Sequence[int]) -> Iterator[Point]:
-    """For each row: the short point, then each free size at each of `sizes` while the others stay short."""
     for row in rows(case):
-        if (short := short_point(case, row)) is None:
-            continue
-        yield short
-        seen = [short.names]
-        for size, name in itertools.product(sizes, short.free):
-            if (point := with_size(case, short, name, size)) and point.names not in seen:
-                seen.append(point.names)
-                yield point
+        yield from row_points(case, row, sizes)

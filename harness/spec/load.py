@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..errors import CaseError, KeyPath, Problem, nearest, show
 from . import validate
 from .case import Case, display_path, locate, set_source, source_file
 from .document import Node, parse
-from .errors import CaseError, KeyPath, Problem, nearest, show
 from .text import read_text
 
 SUFFIXES = (".yaml", ".yml")

@@ -1,22 +1,24 @@
 """The nested parts of a case: inputs, outputs, tolerances, variants, examples and known failures."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ..errors import CaseError, Problem, nearest, show, unknown
 from . import fields, vocabulary
-from .errors import CaseError, Problem, nearest, show, unknown
 from .expressions import is_template
-from .fields import Arguments, Many, Model, NonNegative, Some
+from .fields import Arguments, Many, Model, NonNegative, Some, key
 
 
 class Tolerance(Model):
     """`derived`, `exact`, `{rtol, atol}` or `{ulp}`."""
 
-    exact: bool = False
-    rtol: NonNegative | None = None
-    atol: NonNegative | None = None
-    ulp: NonNegative | None = None
+    shorthand = fields.word_schema(("derived", "exact"))
+
+    exact: bool = key(False, "Equal to the correctly rounded reference")
+    rtol: NonNegative | None = key(None, "Relative, against float64")
+    atol: NonNegative | None = key(None, "Absolute, against float64")
+    ulp: NonNegative | None = key(None, "In units of the last place")
 
     @model_validator(mode="before")
     @classmethod
@@ -29,7 +31,8 @@ class Tolerance(Model):
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if self.exact + (self.ulp is not None) + (self.rtol is not None or self.atol is not None) > 1:
+        forms = [self.exact, self.ulp is not None, self.rtol is not None or self.atol is not None]
+        if forms.count(True) > 1:
             raise ValueError("give either ulp, or rtol and atol, or exact")
         return self
 
@@ -43,31 +46,34 @@ EVERY_DTYPE = "*"
 
 def _by_dtype(value: Any) -> Any:
     words = [*Tolerance.model_fields, *vocabulary.DTYPES, *vocabulary.DTYPES.values(), "half"]
-    if not isinstance(value, dict) or any(nearest(key, words) in Tolerance.model_fields for key in value):
+    if not isinstance(value, dict) or any(nearest(name, words) in Tolerance.model_fields for name in value):
         return {EVERY_DTYPE: value}
     tolerances, problems = {}, []
-    for key, item in value.items():
+    for name, item in value.items():
         try:
-            dtype = key if key == EVERY_DTYPE else vocabulary.float_dtype(key)
+            dtype = name if name == EVERY_DTYPE else vocabulary.float_dtype(name)
         except ValueError:
-            problems.append(Problem(unknown("key", key, words[1:]), (str(key),)))
+            problems.append(Problem(unknown("key", name, words[1:]), (str(name),)))
             continue
         if dtype in tolerances:
-            problems.append(Problem(f"{dtype} is given twice", (str(key),)))
+            problems.append(Problem(f"{dtype} is given twice", (str(name),)))
         tolerances[dtype] = item
     if problems:
         raise CaseError(problems)
     return tolerances
 
 
-Tolerances = Annotated[dict[str, Tolerance], BeforeValidator(_by_dtype)]
+_ToleranceForms = Tolerance | dict[fields.FloatDtype | Literal["*"], Tolerance]
+Tolerances = Annotated[dict[str, Tolerance], BeforeValidator(_by_dtype, json_schema_input_type=_ToleranceForms)]
 
 
 class Intermediates(Model):
     """The accuracy that a subject promises between reading its inputs and rounding its outputs."""
 
-    forward: fields.Promise = "fp32"
-    backward: fields.Promise = "low"
+    shorthand = fields.word_schema(vocabulary.PROMISES)
+
+    forward: fields.Promise = key("fp32", "By default fp32")
+    backward: fields.Promise = key("low", "By default low")
 
     @model_validator(mode="before")
     @classmethod
@@ -86,18 +92,20 @@ def _pair(value: Any) -> Any:
 class Input(Model):
     """One tensor, or with `count` a list of tensors."""
 
-    shape: fields.Shape | None = None
-    count: fields.Length | None = None
-    keyword: bool = False
-    grad: bool = True
-    dtype: fields.AnyDtype | None = None
-    values: Some[fields.Suite] | None = None
-    layouts: Some[fields.Layout] | None = None
-    range: Annotated[fields.Literal, BeforeValidator(_pair)] = None
-    integers: Annotated[Any, BeforeValidator(_pair)] = None
-    data: fields.Literal = None
-    file: fields.Text | None = None
-    make: fields.Target | None = None
+    shorthand = {"type": ["array", "number", "string"]}
+
+    shape: fields.Shape | None = key(None, "Sizes: numbers, names or expressions")
+    count: fields.Length | None = key(None, "Makes it a list of that many tensors")
+    keyword: bool = key(False, "Pass it by its name")
+    grad: bool = key(True, "Whether its gradient is checked")
+    dtype: fields.AnyDtype | None = key(None, "Its own dtype")
+    values: Some[fields.Suite] | None = key(None, "Its own value suites")
+    layouts: Some[fields.Layout] | None = key(None, "Its own layouts")
+    range: Annotated[fields.Literal, BeforeValidator(_pair)] = key(None, "Its domain: [low, high], ends included")
+    integers: Annotated[Any, BeforeValidator(_pair)] = key(None, "Whole numbers: [low, high], high excluded")
+    data: fields.Literal = key(None, "A literal")
+    file: fields.Text | None = key(None, "x.npy, x.safetensors or x.safetensors:NAME")
+    make: fields.Target | None = key(None, "A function (shape, rng, **sizes) that returns a tensor")
 
     @model_validator(mode="before")
     @classmethod
@@ -110,7 +118,7 @@ class Input(Model):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        sources = [key for key in ("data", "file", "make", "integers", "range") if getattr(self, key) is not None]
+        sources = [name for name in ("data", "file", "make", "integers", "range") if getattr(self, name) is not None]
         if len(sources) > 1:
             raise ValueError(f"{' and '.join(sources)} exclude each other")
         if self.shape is None and not self.fixed:
@@ -128,11 +136,13 @@ class Input(Model):
 
 
 class Output(Model):
-    dtype: fields.AnyDtype | None = None
-    tolerance: Tolerances = Field(default_factory=dict)
-    indexes: str | None = None
-    dim: fields.Size | None = None
-    grad: bool = True
+    shorthand = {"type": "null"}
+
+    dtype: fields.AnyDtype | None = key(None, "Its dtype, where that is not an input's")
+    tolerance: Tolerances = key({}, "derived, exact, {rtol, atol} or {ulp}; or a mapping from dtype to these")
+    indexes: str | None = key(None, "The input that it indexes, so that ties pass")
+    dim: fields.Size | None = key(None, "The dimension that it indexes")
+    grad: bool = key(True, "Whether it gets an upstream gradient")
 
     @model_validator(mode="before")
     @classmethod
@@ -163,14 +173,19 @@ class Limits(Model):
 class Variant(Model):
     """Another implementation of the case's mathematics."""
 
-    op: fields.Target | None = None
-    optimizer: fields.Target | None = None
-    module: fields.Target | None = None
-    backend: fields.Backend | None = None
-    intermediates: Intermediates | None = None
-    rounding: fields.Rounding | None = None
-    tolerance: Tolerances | None = None
-    args: Arguments = Field(default_factory=dict)
+    shorthand = {"type": "null"}
+    has_free_keys = True
+
+    op: fields.Target | None = key(
+        None, "The function to check: file.py:name, package.module:name or torch.nn.functional.gelu"
+    )
+    optimizer: fields.Target | None = key(None, "The optimizer class to check")
+    module: fields.Target | None = key(None, "The torch.nn.Module class to check")
+    backend: fields.Backend | None = key(None, "How the subject is called")
+    intermediates: Intermediates | None = key(None, "The accuracy that is promised between inputs and outputs")
+    rounding: fields.Rounding | None = key(None, "How a 16-bit output is rounded")
+    tolerance: Tolerances | None = key(None, "derived, exact, {rtol, atol} or {ulp}; or a mapping from dtype to these")
+    args: Arguments = key({}, "Keyword arguments")
 
     @model_validator(mode="before")
     @classmethod
@@ -178,31 +193,31 @@ class Variant(Model):
         if not isinstance(value, dict) or not isinstance(value.get("args") or {}, dict):
             return {} if value is None else value
         # A near miss of one of our own keys stays where it is, to be refused as a typo.
-        own = {key: item for key, item in value.items() if nearest(key, cls.model_fields, cutoff=0.85)}
-        others = {key: item for key, item in value.items() if key not in own}
+        own = {name: item for name, item in value.items() if nearest(name, cls.model_fields, cutoff=0.85)}
+        others = {name: item for name, item in value.items() if name not in own}
         args = value.get("args") or {}
-        if shared := [key for key in others if key in ("reference", "inputs", "dtypes", "devices", "known")]:
+        if shared := [name for name in others if name in ("reference", "inputs", "dtypes", "devices", "known")]:
             message = "all variants share this, so give it in the case; an argument of this name goes under args"
-            raise CaseError(Problem(message, (key,)) for key in shared)
-        if twice := [key for key in others if key in args]:
-            raise CaseError(Problem("this argument is also under args", (key,)) for key in twice)
+            raise CaseError(Problem(message, (name,)) for name in shared)
+        if twice := [name for name in others if name in args]:
+            raise CaseError(Problem("this argument is also under args", (name,)) for name in twice)
         return {**own, "args": {**args, **others}}
 
 
 class Example(Model):
     """A known answer, or a call that must raise."""
 
-    inputs: dict[str, Any] = Field(default_factory=dict)
-    args: Arguments = Field(default_factory=dict)
-    upstream: fields.Literal = None
-    state: dict[str, fields.Literal] = Field(default_factory=dict)
-    steps: int = Field(1, ge=1)
-    expect: fields.Literal = None
-    rtol: Annotated[float, Field(ge=0, lt=1)] = 1e-6
-    atol: NonNegative = 0.0
-    raises: fields.Target | None = None
-    match: fields.Text | None = None
-    description: fields.Text = ""
+    inputs: dict[str, Any] = key({}, "Literal values, by input")
+    args: Arguments = key({}, "Keyword arguments")
+    upstream: fields.Literal = key(None, "The gradient that flows into the output")
+    state: dict[str, fields.Literal] = key({}, "An optimizer's state before the step")
+    steps: int = key(1, "How many steps an optimizer takes", ge=1)
+    expect: fields.Literal = key(None, "The answer, or a mapping of answers by output")
+    rtol: Annotated[float, Field(ge=0, lt=1)] = key(1e-6, "How closely the reference must meet the answer")
+    atol: NonNegative = key(0.0, "How closely the reference must meet the answer")
+    raises: fields.Target | None = key(None, "The exception that the subject must raise")
+    match: fields.Text | None = key(None, "What its message must hold")
+    description: fields.Text = key("", "Free text")
 
     @model_validator(mode="after")
     def _one_outcome(self) -> Self:
@@ -214,26 +229,28 @@ class Example(Model):
 class Known(Model):
     """An accepted failure. Every key but `reason`, `link` and `intermittent` narrows it."""
 
-    reason: Annotated[fields.Text, Field(min_length=1)]
-    link: fields.Text | None = None
-    intermittent: bool = False
-    dtype: Some[fields.FloatDtype] | None = None
-    device: Some[fields.Device] | None = None
-    variant: Some[fields.Text] | None = None
-    backend: Some[fields.Backend] | None = None
-    comparison: Some[fields.Comparison] | None = None
-    output: Some[str] | None = None
-    values: Some[fields.Suite] | None = None
-    layout: Some[fields.Layout] | None = None
-    where: Many[fields.Condition] = ()
-    kind: Some[fields.Kind] | None = None
-    max_ratio: Annotated[float, Field(gt=0)] | None = None
-    cpu_capability: Some[fields.Capability] | None = None
-    torch: fields.Versions | None = None
+    reason: Annotated[fields.Text, Field(min_length=1)] = key(..., "The fault of the subject that this accepts")
+    link: fields.Text | None = key(None, "Where it is reported")
+    intermittent: bool = key(False, "It depends on the processor or on chance, so the entry is never stale")
+    dtype: Some[fields.FloatDtype] | None = key(None, "Only in these dtypes")
+    device: Some[fields.Device] | None = key(None, "Only on these devices")
+    variant: Some[fields.Text] | None = key(None, "Only in these variants")
+    backend: Some[fields.Backend] | None = key(None, "Only with these backends")
+    comparison: Some[fields.Comparison] | None = key(None, "Only in this comparison")
+    output: Some[str] | None = key(None, "Only in these outputs")
+    values: Some[fields.Suite] | None = key(None, "Only with these value suites")
+    layout: Some[fields.Layout] | None = key(None, "Only in these layouts")
+    where: Many[fields.Condition] = key((), "Only where these conditions hold")
+    kind: Some[fields.Kind] | None = key(None, "Only failures of these kinds")
+    max_ratio: Annotated[float, Field(gt=0)] | None = key(None, "Only up to this multiple of the bound")
+    cpu_capability: Some[fields.Capability] | None = key(None, "Only with these instruction sets")
+    torch: fields.Versions | None = key(None, "Only in these versions, such as '>=2.13,<2.15'")
 
 
 class Wraps(Model):
     """The optimizer inside a wrapper such as LARS."""
+
+    shorthand = {"type": "string"}
 
     optimizer: fields.Target
     args: Arguments = Field(default_factory=dict)
@@ -259,13 +276,16 @@ class Group(Model):
         shapes = list(shapes.values()) if isinstance(shapes, dict) else fields.listed(shapes)
         if shapes and not any(isinstance(shape, list | tuple) for shape in shapes):
             shapes = [shapes]
-        others = {key: item for key, item in value.items() if key not in ("params", "args")}
+        others = {name: item for name, item in value.items() if name not in ("params", "args")}
         args = value.get("args") or {}
         return {"params": shapes, "args": {**args, **others} if isinstance(args, dict) else args}
 
 
 class Reference(Model):
     """A function, or a built-in update rule with its options."""
+
+    shorthand = {"type": "string"}
+    has_free_keys = True
 
     rule: fields.Target
     options: Arguments = Field(default_factory=dict)
@@ -275,5 +295,5 @@ class Reference(Model):
     def _other_keys_are_options(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value if isinstance(value, Reference) else {"rule": value}
-        options = {key: item for key, item in value.items() if key != "rule"}
+        options = {name: item for name, item in value.items() if name != "rule"}
         return {"options": options, **({"rule": value["rule"]} if "rule" in value else {})}

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..errors import KeyPath, Problem, nearest, show
 from . import grid, vocabulary
 from .case import Case
-from .errors import KeyPath, Problem, nearest, show
 from .expressions import ExpressionError, substitute
 from .fields import leaves
 from .parts import Input

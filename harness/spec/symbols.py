@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,3 +57,25 @@ def _choices(arg: ast.arg) -> list[str]:
         case ast.Subscript(ast.Name("Literal"), words):
             return list(ast.literal_eval(words))
     return []
+
+
+def is_library_name(target: object) -> bool:
+    """Whether a case's name for some code lies in torch or in the harness. `nn.py:op` is a file of the user's."""
+    if not isinstance(target, str) or split_target(target)[0] is not None:
+        return False
+    return re.split(r"[.:]", target)[0] in ("torch", "F", "nn", "harness")
+
+
+def imported_names(source: bytes) -> list[str]:
+    """The dotted names that a file imports. For `from a import b`, that is `a.b`."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return []
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module or ''}.{alias.name}" for alias in node.names]
+    return names

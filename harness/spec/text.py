@@ -1,19 +1,12 @@
 """A case file's bytes to text that the YAML parser accepts, with the line numbers unchanged."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
-from .errors import CaseError, Problem
+from ..errors import CaseError, Problem
 
 MAX_BYTES = 2**20
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _QUOTED = r"""(?<!\w)("(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 _ODD_SPACE = re.compile(_QUOTED + "|[\t\N{NO-BREAK SPACE}]")
 _TIGHT_COLON = re.compile(_QUOTED + r"|(?<=\w):(?=[\[{])")
@@ -33,14 +26,15 @@ def read_text(path: Path) -> str:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        encoding = "utf-16-le" if data[1:2] == b"\0" else "utf-16-be" if data[:1] == b"\0" else "utf-8"
+    # JSON and YAML tell UTF-8, UTF-16 and UTF-32 apart in the same way. The YAML parser's own reader lacks UTF-32.
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding).lstrip("\N{ZERO WIDTH NO-BREAK SPACE}")
     except UnicodeDecodeError as error:
-        message = f"byte 0x{data[error.start]:02x} is not valid {encoding.upper()}; save the file as UTF-8"
-        raise CaseError([Problem(message, line=data.count(b"\n", 0, error.start) + 1)]) from None
+        message = (
+            f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}; save the file as UTF-8"
+        )
+        raise CaseError([Problem(message, line=error.object.count(b"\n", 0, error.start) + 1)]) from None
 
 
 def _expand_indents(text: str) -> str:

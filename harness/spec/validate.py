@@ -2,17 +2,18 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import pydantic
 
+from ..errors import CaseError, KeyPath, Problem, nearest, show, unknown
 from . import grid, vocabulary
 from .case import SUBJECT_KEYS, Case, folder, subject_key
-from .errors import CaseError, KeyPath, Problem, nearest, show, unknown
 from .expressions import ExpressionError, is_template, names_in
 from .fields import leaves
 from .parts import Input
+from .settings import Settings
 from .sizes import MAX_CHECKS, literal_shape, size_problems
 from .symbols import built_in_rules, defined_names, split_target
 
@@ -33,7 +34,7 @@ def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> l
         (_files(case), ()),
         (_reference(case), (*SUBJECT_KEYS, "variants")),
         (_input_names(case), ("inputs", "examples", *SUBJECT_KEYS)),
-        (_known_variants(case), ("variants",)),
+        (_known_variants(case, case.variants), ("variants",)),
         (_known_conditions(case), ("inputs", "sweep", "params", *SUBJECT_KEYS)),
         (_examples(case), ("inputs", *SUBJECT_KEYS)),
         (size_problems(case, max_memory), ("inputs", "sweep", "params", "where")),
@@ -148,16 +149,35 @@ def _reference(case: Case) -> Iterator[Problem]:
                 yield Problem(unknown(name, value, options[name]), ("reference", name))
 
 
-def _input_names(case: Case) -> Iterator[Problem]:
-    is_optimizer = subject_key(case) == "optimizer"
-    inputs = ["grad"] if is_optimizer else list(case.inputs or (case.examples[0].inputs if case.examples else ()))
-    for index, name in enumerate(case.mutates):
+def settings_problems(settings: Settings, inputs: Sequence[str]) -> list[Problem]:
+    """The mistakes in settings that come with their own inputs, and so have no variants and no sizes."""
+    found = [*_named_inputs(settings, inputs), *_known_variants(settings, ())]
+    for index, entry in enumerate(settings.known):
+        for condition in entry.where:
+            found += [Problem(unknown("name", name, ()), ("known", index, "where")) for name in names_in(condition)]
+    return found
+
+
+def _named_inputs(settings: Settings, inputs: Sequence[str]) -> Iterator[Problem]:
+    for index, name in enumerate(settings.mutates):
         if name not in inputs:
             yield Problem(unknown("input", name, inputs), ("mutates", index))
-    for name, output in case.outputs.items():
+    for name, output in settings.outputs.items():
         if output.indexes is not None and output.indexes not in inputs:
             yield Problem(unknown("input", output.indexes, inputs), ("outputs", name, "indexes"))
-        if subject_key(case) == "op" and name.startswith("grad.") and name.split(".")[1] not in inputs:
+
+
+def _input_names(case: Case) -> Iterator[Problem]:
+    kind = subject_key(case)
+    inputs = (
+        ["grad"] if kind == "optimizer" else list(case.inputs or (case.examples[0].inputs if case.examples else ()))
+    )
+    yield from _named_inputs(case, inputs)
+    for name in case.outputs:
+        top, dot, rest = name.partition(".")
+        # If an output is itself called `grad`, this may be one of its parts.
+        is_gradient = kind == "op" and top == "grad" and dot and "grad" not in case.outputs
+        if is_gradient and rest.partition(".")[0] not in inputs:
             yield Problem(unknown("gradient", name, [f"grad.{other}" for other in inputs]), ("outputs", name))
     called = [item for _, item in leaves(case.call or ()) if isinstance(item, str)]
     for name, spec in case.inputs.items():
@@ -168,11 +188,11 @@ def _input_names(case: Case) -> Iterator[Problem]:
             yield Problem(unknown("input", typo, [name]) if typo else f"the input {name!r} is missing", ("call",))
 
 
-def _known_variants(case: Case) -> Iterator[Problem]:
-    for index, entry in enumerate(case.known):
+def _known_variants(settings: Settings, variants: Collection[str]) -> Iterator[Problem]:
+    for index, entry in enumerate(settings.known):
         for name in entry.variant or ():
-            if name not in case.variants:
-                yield Problem(unknown("variant", name, case.variants), ("known", index, "variant"))
+            if name not in variants:
+                yield Problem(unknown("variant", name, variants), ("known", index, "variant"))
 
 
 def _examples(case: Case) -> Iterator[Problem]:

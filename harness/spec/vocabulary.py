@@ -3,10 +3,11 @@
 import functools
 import importlib.metadata
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
-from .errors import show, unknown
+from ..errors import show, unknown
 
 FP8_DTYPES = {"e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 DTYPES = {**FP8_DTYPES, "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -32,64 +33,51 @@ _PLUGIN_DEVICE_TYPES = ("privateuseone", "npu", "mlu", "musa", "gcu", "sdaa", "n
 
 
 @dataclass(frozen=True)
-class Backend:
+class BackendTraits:
     """What planning needs to know about a way to run a subject. The defaults are those of another package's."""
 
-    code: str = ""  # its class, under `backends/ways`
+    code: str = ""  # its class, under `subjects/backends`
     framework: bool = False  # its subjects are not torch code
     cpu_only: bool = False
     optimizers: bool = False
     gradients: bool = True
     strides: bool = True
     instruction_set: str | None = None
+    mixes_precision: bool = False  # it gets fp32 inputs, and rounds to the tested dtype between ops
 
 
 BACKENDS = {
-    "eager": Backend("eager:Eager", optimizers=True),
-    "compile": Backend("compiled:Compiled"),
-    "autocast": Backend("autocast:Autocast"),
+    "eager": BackendTraits("base:Eager", optimizers=True),
+    "compile": BackendTraits("compiled:Compiled"),
+    "autocast": BackendTraits("autocast:Autocast", mixes_precision=True),
     **{
-        f"cpu:{name}": Backend("instruction_set:InstructionSet", cpu_only=True, optimizers=True, instruction_set=name)
+        f"cpu:{name}": BackendTraits(
+            "instruction_set:InstructionSet", cpu_only=True, optimizers=True, instruction_set=name
+        )
         for name in ("default", "avx2", "avx512")
     },
-    "numpy": Backend("numpy_arrays:NumPy", framework=True, cpu_only=True, gradients=False),
-    "jax": Backend("jax_arrays:Jax", framework=True, strides=False),
-    "paddle": Backend("paddle_arrays:Paddle", framework=True),
+    "numpy": BackendTraits("numpy_arrays:NumPy", framework=True, cpu_only=True, gradients=False),
+    "jax": BackendTraits("jax_arrays:Jax", framework=True, strides=False),
+    "paddle": BackendTraits("paddle_arrays:Paddle", framework=True),
 }
 BACKEND_ENTRY_POINTS = "precision_harness.backends"
 CPU_CAPABILITIES = ("default", "no avx", "avx2", "avx512", "vsx", "z vector", "sve128", "sve256")
-COMPARISONS = ("precision", "device")
+DEPTHS = ("quick", "standard", "full")
 PROMISES = ("fp32", "tf32", "low")
 KNOWN_KINDS = (
     *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
     "exception",
 )
 
-OP_MUTANTS = (
-    *("zeros", "last element dropped", "last input element dropped", "scaled by a few ulps", "truncated"),
-    *("computed one dtype lower", "strides ignored", "gradients swapped", "gradients detached"),
-)
-OPTIMIZER_MUTANTS = ("no step", "half a step")
 
-LAYOUTS = ("contiguous", "transposed", "strided", "shifted", "expanded", "channels_last")
-SUITES = ("normal", "positive", "offset", "tiny", "large", "wide", "constant", "zeros", "extreme", "nonfinite")
+class Comparison(StrEnum):
+    PRECISION = "precision"  # against the float64 reference
+    DEVICE = "device"  # against the same subject on the CPU
 
 
-@dataclass(frozen=True)
-class Depth:
-    """How many default inputs a check gets."""
-
-    sizes: tuple[int, ...]
-    suites: tuple[str, ...]
-    layouts: tuple[str, ...]
-    max_elements: int
-
-
-DEPTHS = {
-    "quick": Depth((7, 130), SUITES[:2], LAYOUTS[:2], 2**20),
-    "standard": Depth((1, 2, 7, 16, 67, 130, 4099), SUITES[:8], LAYOUTS, 2**20),
-    "full": Depth((1, 2, 7, 16, 67, 130, 4099, 70001), SUITES, LAYOUTS, 2**24),
-}
+def reaches(depth: str, least: str) -> bool:
+    """Whether `depth` is `least` or a deeper one."""
+    return DEPTHS.index(depth) >= DEPTHS.index(least)
 
 
 def one_of(what: str, word: object, options: Iterable[str]) -> str:
@@ -112,8 +100,8 @@ def backend(word: object) -> str:
     return one_of("backend", word, BACKENDS if is_built_in else {**BACKENDS, **plugin_backends()})
 
 
-def traits(backend: str) -> Backend:
-    return BACKENDS.get(backend, Backend())
+def traits(backend: str) -> BackendTraits:
+    return BACKENDS.get(backend, BackendTraits())
 
 
 def _bare(word: object) -> str:
@@ -158,3 +146,9 @@ def distinct_devices(names: Iterable[str]) -> tuple[str, ...]:
     if len({device_type(name) for name in devices}) < len(devices):
         raise ValueError(f"give one device of each type, not {', '.join(devices)}")
     return devices
+
+
+def split_instruction_sets(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The devices among what `--device` was given, and the backends such as `cpu:avx2`, which are spelled like one."""
+    sets = [word for word in words if traits(word).instruction_set]
+    return [word for word in words if word not in sets], sets

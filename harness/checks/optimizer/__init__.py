@@ -1,5 +1,1 @@
 """The check of an optimizer."""
-
-from .check import OptimizerCheck
-
-__all__ = ["OptimizerCheck"]

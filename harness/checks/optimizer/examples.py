@@ -5,38 +5,41 @@ from typing import Any
 
 import torch
 
-from ...backends.stepping import OptimizerRun, Snapshot
+from ...errors import CaseError, Problem, unknown
 from ...inputs import draw
 from ...inputs.scenarios import Scenario, example_scenario
-from ...oracle.formats import torch_dtype, widened
-from ...spec.errors import CaseError, Problem, unknown
+from ...numerics.formats import torch_dtype, widened
+from ...plan.outputs import output_key
+from ...plan.stage import Actor
 from ...spec.parts import Example
-from .. import examples
-from ..stages import StageError
-from .bench import Bench
+from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
+from ..common import examples
+from ..common.stages import StageError
+from ..result.faults import Fault
 from .rule import master_of
+from .setup import Setup
 from .steps import Steps
 
 
-def check_example(bench: Bench, index: int) -> None:
-    example = bench.check.case.examples[index]
-    scenario = example_scenario(bench.check, index, torch_dtype(bench.check.dtype))
-    bench.begin(scenario, step=1)
+def check_example(setup: Setup, index: int) -> None:
+    example = setup.check.case.examples[index]
+    scenario = example_scenario(setup.check, index, torch_dtype(setup.check.dtype))
+    setup.begin(scenario, step=1)
     try:
-        steps = Steps(bench, scenario, bench.hyper(scenario), control=False)
-        history = _run(bench, steps, scenario, example)
+        steps = Steps(setup, scenario, setup.hyper(scenario), control=False)
+        history = _run(setup, steps, scenario, example)
     except StageError as error:
-        is_the_subjects = error.who == "subject" and not isinstance(error.cause, CaseError)
-        if bench.tally.accepts(error):
+        is_the_subjects = error.actor is Actor.SUBJECT and not isinstance(error.cause, CaseError)
+        if setup.builder.accepts(error):
             return
         if example.raises is None or not is_the_subjects:
             raise
-        return examples.meets_raises(bench.tally, example, error)
+        return examples.judge_raising(setup.builder, example, error)
     if example.raises is not None:
-        return examples.meets_raises(bench.tally, example, None)
+        return examples.judge_raising(setup.builder, example, None)
     if history is not None:
-        with bench.stages.running("reference"):
-            _meets_expectation(bench, index, steps.run, history)
+        with setup.stages.running(Actor.REFERENCE):
+            _meets_expectation(setup, index, steps.run, history)
 
 
 def _split(example: Example, run: OptimizerRun) -> tuple[dict[str, Any], dict[str, Any], int]:
@@ -46,10 +49,10 @@ def _split(example: Example, run: OptimizerRun) -> tuple[dict[str, Any], dict[st
     return attributes, state, int(example.state.get("step", 1 if state else 0))
 
 
-def _with_state(bench: Bench, now: Snapshot, scenario: Scenario, state: Mapping[str, Any]) -> Snapshot:
+def _with_state(setup: Setup, now: Snapshot, scenario: Scenario, state: Mapping[str, Any]) -> Snapshot:
     """`now`, with the example's own parameter and state."""
     param = scenario.parameters[0].values
-    values = {**now, "param": param, master_of(bench.check, now) or "param": param}
+    values = {**now, "param": param, master_of(setup.check, now) or "param": param}
     for name, literal in state.items():
         if name not in now:
             raise CaseError([Problem(unknown("state", name, now), ("examples",))])
@@ -57,7 +60,7 @@ def _with_state(bench: Bench, now: Snapshot, scenario: Scenario, state: Mapping[
     return values
 
 
-def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> list[Snapshot] | None:
+def _run(setup: Setup, steps: Steps, scenario: Scenario, example: Example) -> list[Snapshot] | None:
     """The subject's snapshot before each step and after the last; None if its state is malformed.
 
     State can only be set once it exists, so steps with zero gradients come first.
@@ -65,10 +68,10 @@ def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> li
     attributes, state, made = _split(example, steps.run)
     for step in range(1, made + 1):
         steps.one(step, [torch.zeros_like(scenario.parameters[0].values)], judged=False)
-    with bench.stages.running("subject"):
+    with setup.stages.running(Actor.SUBJECT):
         steps.run.set_attributes(attributes)
         if made:
-            steps.run.adopt([_with_state(bench, steps.run.snapshots()[0], scenario, state)])
+            steps.run.adopt([_with_state(setup, steps.run.snapshots()[0], scenario, state)])
     history = steps.run.snapshots()
     for step in range(made + 1, made + scenario.steps + 1):
         if not steps.one(step, scenario.gradients(step)):
@@ -77,11 +80,11 @@ def _run(bench: Bench, steps: Steps, scenario: Scenario, example: Example) -> li
     return history
 
 
-def _meets_expectation(bench: Bench, index: int, run: OptimizerRun, history: list[Snapshot]) -> None:
+def _meets_expectation(setup: Setup, index: int, run: OptimizerRun, history: list[Snapshot]) -> None:
     """The reference, on the unrounded values, must meet `expect`. Attributes are read from the subject."""
-    check, example = bench.check, bench.check.case.examples[index]
+    check, example = setup.check, setup.check.case.examples[index]
     rounded, scenario = (example_scenario(check, index, dtype) for dtype in (torch_dtype(check.dtype), torch.float64))
-    reference = bench.reference(rounded, bench.hyper(rounded))
+    reference = setup.reference(rounded, setup.hyper(rounded))
     _, state, made = _split(example, run)
     now: Snapshot = {"param": scenario.parameters[0].values}
     for step in range(1, made + scenario.steps + 1):
@@ -89,17 +92,21 @@ def _meets_expectation(bench: Bench, index: int, run: OptimizerRun, history: lis
         grad = scenario.gradients(step)[0] if step > made else torch.zeros_like(now["param"])
         scale = {"scale": before["scale"]} if "scale" in before else {}
         (expected,) = reference.expect(step, [now | scale], [grad], [after]).values()
-        now = {name: widened(expected.outputs[f"0/{name}"]) for name in expected.names_of(0)}
+        now = {name: widened(expected.outputs[0, name]) for name in expected.names_of(0)}
         if step == made:
-            now = _with_state(bench, now, scenario, state)
-    bounds = {name: expected.bound(f"0/{name}", "fp32") for name in now}
+            now = _with_state(setup, now, scenario, state)
     wanted = example.expect if isinstance(example.expect, dict) else {"param": example.expect}
     named = {}
     for key, literal in wanted.items():
         name = key.removeprefix("state.")
         if key not in now and f"state.{name}" not in now and (found := run.attributes([name])):
             if (actual := found[name]) != literal:
-                bench.tally.fail("example", name, detail=f"the subject's {name} is {actual}, not {literal}")
+                setup.builder.fail(
+                    Fault("example", output_key(name), f"the subject's {name} is {actual}, not {literal}")
+                )
         else:
             named[key if key in now or f"state.{name}" not in now else f"state.{name}"] = literal
-    examples.meets_expectation(bench.tally, example.model_copy(update={"expect": named}), now, bounds, [])
+    outputs = {snapshot_key(name): tensor for name, tensor in now.items()}
+    bounds = {snapshot_key(name): expected.bound((0, name), "fp32") for name in now}
+    for fault in examples.missed_answers(check.case, example.model_copy(update={"expect": named}), outputs, bounds):
+        setup.builder.fail(fault)

@@ -6,23 +6,23 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...backends.stepping import Snapshot
 from ...inputs.scenarios import Scenario
 from ...oracle.expectation import Expectation
+from ...subjects.optimizer_run import Snapshot
 
 Grads = Sequence[Tensor | None]
+# A parameter's position, and the name of a tensor in its snapshot.
+StepKey = tuple[int, str]
 
 
-class StepExpectation(Expectation):
-    """Its outputs are named `<parameter's position>/<tensor>`, as in `0/state.exp_avg`."""
-
+class StepExpectation(Expectation[StepKey]):
     @property
     def spreads_nan(self) -> bool:
         # A NaN that the subject made at an earlier step was judged then; how it spreads is of no interest.
         return False
 
     def names_of(self, index: int) -> list[str]:
-        return [key.partition("/")[2] for key in self.outputs if key.startswith(f"{index}/")]
+        return [name for position, name in self.outputs if position == index]
 
 
 class StepReference(Protocol):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import resolve
-from ...backends.stepping import set_hyper
-from ...backends.tape import Tape
+from ...errors import CaseError, Problem, nearest, unknown
 from ...inputs.scenarios import Scenario
-from ...plan import Check
+from ...plan.check import CaseCheck
+from ...spec import resolve
 from ...spec.case import Case, folder
-from ...spec.errors import CaseError, Problem, nearest, unknown
-from ..calling import arguments
+from ...subjects.call_log import CallLog
+from ...subjects.optimizer_run import set_hyper
+from ..common.arguments import arguments
 
 # Usual values make eps and decay too small to see. With these, every term moves the result by many ulps.
 AMPLIFIED: dict[str, Any] = {
@@ -89,9 +89,9 @@ class Layer:
 class Hyper:
     """The hyper-parameters of one scenario. `wanted` are the rule's, by the rule's names; None if there is no rule."""
 
-    def __init__(self, check: Check, scenario: Scenario, wanted: Sequence[str] | None, tape: Tape) -> None:
+    def __init__(self, check: CaseCheck, scenario: Scenario, wanted: Sequence[str] | None, log: CallLog) -> None:
         case, names = check.case, scenario.names
-        self._tape, self._device = tape, check.device
+        self._log, self._device = log, check.device
         self._scenario, self._rename = scenario, case.rename
         self._options = arguments(case.reference.options, names) if case.reference else {}
         self._variant = arguments(check.overrides.args, names)
@@ -129,7 +129,7 @@ class Hyper:
     def subject(self, params: Sequence[Tensor]) -> list[Any]:
         return self._build(self.layers[0], params)
 
-    def twin(self, factory: Callable[..., Any], params: Sequence[Tensor]) -> list[Any]:
+    def reference(self, factory: Callable[..., Any], params: Sequence[Tensor]) -> list[Any]:
         """The reference optimizer, which gets only the case's own arguments. It runs as a plain loop, whose every step
         the oracle can follow."""
         plain = {name: False for name in ("foreach", "fused") if self._layers[0].args.get(name)}
@@ -173,10 +173,10 @@ class Hyper:
             attributes = [name for optimizer in built for name in vars(optimizer)]
             return self._declared_defaults(built), list(getattr(built[-1], "defaults", {})), attributes
 
-        return self._tape.take("defaults", None, probe)
+        return self._log.take("defaults", None, probe)
 
     def _signature(self, at: int) -> list[str]:
-        return self._tape.take("signature", None, lambda: list(resolve.parameters(self._layers[at].factory)))
+        return self._log.take("signature", None, lambda: list(resolve.parameters(self._layers[at].factory)))
 
     def _declared_defaults(self, probes: Sequence[Any]) -> dict[str, Any]:
         """The numbers that the subject says it uses. A switch that it turns on unasked is a fault, so those are not

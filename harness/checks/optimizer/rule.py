@@ -10,24 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import resolve
-from ...backends.stepping import LR_FACTOR, Snapshot
+from ...errors import CaseError, Problem
 from ...inputs.scenarios import Scenario
+from ...numerics.formats import Format, widened
 from ...oracle.expectation import float64_by_default
-from ...oracle.formats import widened
-from ...plan import Check
+from ...plan.check import CaseCheck
 from ...references import rules
+from ...spec import resolve
 from ...spec.case import folder
-from ...spec.errors import CaseError, Problem
 from ...spec.fields import leaves
 from ...spec.symbols import built_in_rules
-from .expectation import Grads, StepExpectation, dtypes_of, named_inputs
+from ...subjects.optimizer_run import LR_FACTOR, Snapshot
+from .expectation import Grads, StepExpectation, StepKey, dtypes_of, named_inputs
 from .hyper import Hyper
 
 _USUAL_MASTERS = ("master", "master_param", "master_weight", "fp32_param")
 
 
-def rule_of(check: Check) -> Callable[..., Any] | None:
+def rule_of(check: CaseCheck) -> Callable[..., Any] | None:
     """The case's update rule, or None if an optimizer in float64 is the reference."""
     if check.case.reference is None:
         return None
@@ -48,7 +48,7 @@ def hyper_defaults(rule: Callable[..., Any]) -> dict[str, Any]:
     return {parameter.name: parameter.default for parameter in named}
 
 
-def master_of(check: Check, snapshot: Snapshot) -> str | None:
+def master_of(check: CaseCheck, snapshot: Snapshot) -> str | None:
     """The name of the state tensor that holds the parameter in full precision."""
     names = (f"state.{name}" for name in ([check.case.master] if check.case.master else _USUAL_MASTERS))
     return next((name for name in names if name in snapshot and snapshot[name].shape == snapshot["param"].shape), None)
@@ -63,7 +63,7 @@ class _Progress:
 
 
 class RuleReference:
-    def __init__(self, check: Check, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any]) -> None:
+    def __init__(self, check: CaseCheck, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any]) -> None:
         self._check, self._scenario, self._rule = check, scenario, rule
         self._progress = [_Progress() for _ in scenario.parameters]
         self._lr = (hyper.rule_lr,) if hyper.lr else None
@@ -96,14 +96,14 @@ class RuleReference:
         scalars, progress = self._scalars(step), list(self._progress)
         inputs = named_inputs(before, grads) | scalars
 
-        def program(dtype: torch.dtype, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        def program(dtype: torch.dtype, inputs: dict[str, Tensor]) -> dict[StepKey, Tensor]:
             indices = [at for at, parameter in enumerate(self._scenario.parameters) if parameter.values.dtype == dtype]
             starts = {at: self._start(at, inputs, progress[at], before[at]) for at in indices}
             ends = {at: self._update(at, inputs, progress[at], *starts[at]) for at in indices}
             if self._is_rightly_skipped(before[0], after[0], [state for _, state in ends.values()], dtype):
                 ends, self._progress = starts, list(progress)
             stored = {at: self._stored(*ends[at], after[at]) for at in indices}
-            return {f"{at}/{name}": tensor for at in indices for name, tensor in stored[at].items()}
+            return {(at, name): tensor for at in indices for name, tensor in stored[at].items()}
 
         return {
             dtype: StepExpectation(
@@ -146,7 +146,7 @@ class RuleReference:
         """An optimizer that lowers its state's scale has skipped the step, which it may if the state overflowed."""
         if "scale" not in before or float(after["scale"]) >= float(before["scale"]):
             return False
-        limit = 0.99 * torch.finfo(dtype).max / float(before["scale"])
+        limit = 0.99 * Format.of(dtype).max / float(before["scale"])
         return any(not (tensor.abs() < limit).all() for state in states for tensor in state.values())
 
     def _update(

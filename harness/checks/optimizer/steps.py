@@ -4,114 +4,128 @@ A bound on a whole trajectory would grow until it hid real faults.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...backends.stepping import OptimizerRun, Snapshot
 from ...inputs.scenarios import Scenario
-from ...oracle.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
-from ...oracle.records import Verdict
-from .. import compare
-from ..stages import StageError
-from .bench import Bench
+from ...inputs.where import ParameterPlace
+from ...numerics.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
+from ...plan.outputs import OutputKey, Role
+from ...plan.stage import Actor
+from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
+from ...verdict.records import Verdict
+from ..common import compare
+from ..common.compare import Observed
+from ..common.stages import StageError
+from ..result.faults import Fault
 from .expectation import Grads, StepExpectation
 from .hyper import Hyper
+from .setup import Setup
 
 
 class Steps:
-    """One scenario's subject and reference, with its fp32 control or its twin on the CPU."""
+    """One scenario's subject and reference, with its fp32 control or the same subject on the CPU."""
 
-    def __init__(self, bench: Bench, scenario: Scenario, hyper: Hyper, *, control: bool) -> None:
-        self._bench, self._scenario, self._hyper = bench, scenario, hyper
+    def __init__(self, setup: Setup, scenario: Scenario, hyper: Hyper, *, control: bool) -> None:
+        self._setup, self._scenario, self._hyper = setup, scenario, hyper
         self.control = control
-        self.reference = bench.reference(scenario, hyper)
-        with bench.stages.running("subject"):
-            self.run = bench.subject(scenario, hyper)
-        self._twin: OptimizerRun | None = None
+        self.reference = setup.reference(scenario, hyper)
+        with setup.stages.running(Actor.SUBJECT):
+            self.run = setup.subject(scenario, hyper)
+        self._other: OptimizerRun | None = None
 
     def all(self) -> None:
         scenario = self._scenario
         for step in range(1, scenario.steps + 1):
             if step > 1:
-                self._bench.begin(scenario, step=step)
+                self._setup.begin(scenario, step=step)
             if not self.one(step, scenario.gradients(step)):
                 return
 
     def one(self, step: int, grads: Grads, *, judged: bool = True) -> bool:
         """False if the subject's state is too malformed to make another step from."""
-        running = self._bench.stages.running
-        with running("subject"):
+        running = self._setup.stages.running
+        with running(Actor.SUBJECT):
             before = self.run.snapshots()
-            self.run.step(step, grads)
+            self._setup.step(self.run, step, grads)
             after = self.run.snapshots()
         beside = self._beside(step, before, grads)
-        with running("reference"):
+        is_sound = True
+        with running(Actor.REFERENCE):
             expected = self.reference.expect(step, before, grads, after)
-            sound = [
-                self._judge(step, index, before[index]["param"], after[index], beside[index], expected[p.values.dtype])
-                for index, p in enumerate(self._scenario.parameters if judged else ())
-            ]
-        self._bench.tally.note(*(note for one in expected.values() for note in one.findings.notes))
-        return all(sound)
+            if judged:
+                for index, parameter in enumerate(self._scenario.parameters):
+                    own = expected[parameter.values.dtype]
+                    is_sound &= self._judge(step, index, before[index]["param"], after[index], beside[index], own)
+        for one in expected.values():
+            self._setup.builder.add_findings(one)
+        return is_sound
 
     def _beside(self, step: int, before: Sequence[Snapshot], grads: Grads) -> list[Snapshot]:
         """The same step from the same point, on the CPU or in fp32."""
-        bench = self._bench
-        if bench.check.comparison != "device" and not self.control:
+        setup = self._setup
+        if not setup.check.compares_devices and not self.control:
             return [{} for _ in before]
         try:
-            with bench.stages.running("fp32 control" if self.control else "subject on cpu"):
-                if self._twin is None:
+            with setup.stages.running(Actor.CONTROL if self.control else Actor.SUBJECT_ON_CPU):
+                if self._other is None:
                     device, dtype = (None, torch.float32) if self.control else ("cpu", None)
-                    self._twin = bench.live(self._scenario, self._hyper, device, dtype)
-                self._twin.adopt(before)
-                self._twin.step(step, grads)
-                return self._twin.snapshots()
+                    self._other = setup.live(self._scenario, self._hyper, device, dtype)
+                self._other.adopt(before)
+                self._other.step(step, grads)
+                return self._other.snapshots()
         except StageError as error:
             if not self.control:
                 raise
             self.control = False
-            bench.tally.note(f"the fp32 control did not run: {error.summary}")
+            setup.builder.note(f"the fp32 control did not run: {error.summary}")
             return [{} for _ in before]
 
     def _judge(
         self, step: int, index: int, start: Tensor, after: Snapshot, beside: Snapshot, expected: StepExpectation
     ) -> bool:
-        check, tally, scenario = self._bench.check, self._bench.tally, self._scenario
-        facts: dict[str, object] = {"shape": list(start.shape), "numel": start.numel(), "rank": start.dim()}
-        facts["parameter"] = index
-        if (dtype := scenario.parameters[index].values.dtype) != torch_dtype(check.dtype):
-            facts["dtype"] = dtype_name(dtype)
-        self._bench.begin(scenario, new_sample=False, step=step, **facts)
+        check, builder, scenario = self._setup.check, self._setup.builder, self._scenario
+        dtype = scenario.parameters[index].values.dtype
+        other_dtype = None if dtype == torch_dtype(check.dtype) else dtype_name(dtype)
+        self._setup.begin(scenario, step, ParameterPlace(index, tuple(start.shape), other_dtype))
         for kind, name, detail in self.run.damage(index, "grad" in check.case.mutates):
-            tally.fail(kind, name, detail=detail)
+            builder.fail(Fault(kind, OutputKey(Role.PARAMETER if name == "param" else Role.INPUT, name), detail))
         for name in expected.names_of(index):
+            key = snapshot_key(name)
             if name not in after:
-                compare.mark_outside(tally, name)
-                options = ", ".join(other for other in after if other.startswith("state.")) or "no state"
-                tally.fail(
-                    "shape", name, detail=f"the reference has {name} after this step, and the subject has {options}"
-                )
-                tally.hint("if the subject has another name for it, write state: {rule's name: subject's name}")
-                return False
-            other = {"on_cpu" if check.comparison == "device" else "control": beside.get(name)}
-            seen = compare.Observed(name, f"{index}/{name}", after[name], **other)
-            if not compare.well_formed(tally, seen, expected.outputs[seen.key], _allowed_dtypes(name, dtype)):
+                return builder.admit(key, _missing_state(key, after))
+            seen = Observed(key, (index, name), after[name])
+            other = beside.get(name)
+            seen = replace(seen, on_cpu=other) if check.compares_devices else replace(seen, control=other)
+            flaw = compare.flaw(check, seen, expected.outputs[index, name], _allowed_dtypes(key, dtype))
+            if not builder.admit(key, flaw):
                 return False
             # Decay pulls every element one way, so a lost update or a rounded decay factor would look like a bias.
-            bias = name == "param" and not scenario.decays and scenario.where.typical
-            verdict = compare.assess(tally, seen, expected, bias=bias)
-            telling = _moves(start, expected.values[seen.key], verdict) if name == "param" else None
-            compare.record(tally, seen, expected, verdict, telling)
+            bias = key.role is Role.PARAMETER and not scenario.decays and scenario.where.typical
+            verdict = compare.assess(check, builder.where, seen, expected, bias=bias)
+            judgement = compare.judgement(check, builder.where, seen, expected, verdict)
+            if key.role is Role.PARAMETER:
+                judgement = replace(judgement, telling=_moves(start, expected.values[index, name], verdict))
+            builder.add(judgement)
         return True
 
 
-def _allowed_dtypes(name: str, param: torch.dtype) -> list[torch.dtype]:
+def _missing_state(key: OutputKey, after: Snapshot) -> Fault:
+    others = ", ".join(name for name in after if snapshot_key(name).role is Role.STATE) or "no state"
+    detail = f"the reference has {key} after this step, and the subject has {others}"
+    hint = "if the subject has another name for it, write state: {rule's name: subject's name}"
+    return Fault("shape", key, detail, hint=hint)
+
+
+def _allowed_dtypes(key: OutputKey, param: torch.dtype) -> list[torch.dtype]:
     """State may be wider than its parameter, and not narrower. torch keeps scalars in fp32 even for fp64."""
+    if key.role is Role.PARAMETER:
+        return [param]
     halves = [torch.float16, torch.bfloat16] if param.itemsize == 2 else []
-    return [param] if name == "param" else list(dict.fromkeys([param, *halves, torch.float32, torch.float64]))
+    return list(dict.fromkeys([param, *halves, torch.float32, torch.float64]))
 
 
 def _moves(start: Tensor, want: Array, verdict: Verdict) -> Mask:

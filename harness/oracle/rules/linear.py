@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...numerics.formats import roomy
 from ..call import Call, Errors
-from ..formats import roomy
 from ..roundoff import magnitude
 from .movement import misplaced, moved
 from .ordering import change

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ...numerics.formats import Format
 from ..call import Call, Errors
-from ..formats import Format
 from .registry import rule
 
 # Too small to matter in any bound, but it puts a later comparison with zero in doubt.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...numerics.formats import Array, Mask
 from ..call import Call, Errors
-from ..formats import Array, Mask
 from ..roundoff import LARGEST
 from .decisions import discrete
 from .registry import rule

@@ -1,0 +1,1 @@
+"""The Python door: `harness.run`, `harness.check` and their kin."""

@@ -1,0 +1,158 @@
+"""`harness.check`, `harness.assert_accurate` and `harness.check_optimizer`: one check, in the caller's process."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks.cases import run_case
+from ..checks.common.execution import Execution
+from ..checks.op.from_python import DirectCall, run_call
+from ..errors import CaseError, Problem, show
+from ..inputs.sample import Given
+from ..numerics.formats import Format, dtype_name
+from ..plan.check import CaseCheck, Check
+from ..results.result import Result
+from ..spec import resolve, validate
+from ..spec.case import Case, locate
+from ..spec.fields import listed
+from ..spec.option_text import parse_options
+from ..spec.settings import Settings
+from ..spec.vocabulary import Comparison, float_dtype, split_instruction_sets
+
+
+def check(
+    op: Callable[..., Any],
+    *inputs: Any,
+    reference: Callable[..., Any] | None = None,
+    args: Mapping[str, Any] | None = None,
+    backward: bool = True,
+    backend: str = "eager",
+    intermediates: str | Mapping[str, str] | None = None,
+    summation: str = "usual",
+    tolerance: str | Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | Mapping[str, Any] | None = None,
+    mutates: str | int | Sequence[str | int] = (),
+    known: Sequence[Mapping[str, Any]] = (),
+    name: str | None = None,
+    seed: int = 0,
+) -> Result:
+    """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
+
+    The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
+    parameters of `op`; `mutates` takes those names, or positions. The other arguments are the keys of a case file.
+    The tensors are copied, with their strides and the memory that they share, and never changed.
+    """
+    keywords = dict(args or {})
+    labels = _input_names(op, len(inputs), keywords)
+    positional = dict(zip(labels, inputs, strict=True))
+    given = {}
+    for label, value in (positional | keywords).items():
+        if _holds_tensors(value):
+            given[label] = Given(value if isinstance(value, Tensor) else list(value), keyword=label in keywords)
+    optional = {"intermediates": intermediates, "tolerance": tolerance, "outputs": outputs}
+    settings = Settings(
+        name=name or _name_of(op),
+        backward=backward,
+        backend=backend,
+        summation=summation,
+        mutates=[labels[item] if item in range(len(labels)) else str(item) for item in listed(mutates)],
+        known=known,
+        **{key: value for key, value in optional.items() if value is not None},
+    )
+    problems = validate.settings_problems(settings, list(given)) if given else [Problem("give at least one tensor")]
+    for key, code in (("op", op), ("reference", op if reference is None else reference)):
+        if not (callable(code) or isinstance(code, str)):
+            problems.append(Problem(f"expected a function or a module, got {show(code)}", (key,)))
+    if problems:
+        raise CaseError(problem.under(settings.name) for problem in problems)
+    tensors = [tensor for one in given.values() for tensor in listed(one.value)]
+    if isinstance(op, torch.nn.Module):
+        tensors += op.parameters()
+    planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
+    return run_call(planned, DirectCall(op, reference, positional, keywords, given))
+
+
+def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Result:
+    """Like `check`, but raises AssertionError unless the result is `passed` or `known`.
+
+    An inconclusive or skipped check raises too, since it has shown nothing.
+    """
+    __tracebackhide__ = True
+    result = check(op, *inputs, **keywords)
+    if result.status not in ("passed", "known"):
+        raise AssertionError(str(result))
+    return result
+
+
+def check_optimizer(
+    factory: Callable[..., Any],
+    *,
+    reference: str | Mapping[str, Any] | Callable[..., Any] | None = None,
+    dtype: object = "fp32",
+    device: object = "cpu",
+    against_cpu: bool = False,
+    depth: str = "standard",
+    seed: int = 0,
+    name: str | None = None,
+    **keys: Any,
+) -> Result:
+    """Judges an optimizer step by step, in one dtype on one device, against `reference` in float64.
+
+    `factory` is an optimizer class, or a function from parameters to an optimizer. `reference` is a built-in rule's
+    name, `{"rule": name, **options}`, or a function. With `against_cpu`, the device is compared with the CPU instead.
+    Other keywords are the keys of a case file, such as `args`, `intermediates` and `params`.
+    """
+    case = Case(name=name or _name_of(factory), optimizer=factory, reference=reference, **keys)
+    options = parse_options(dtype=dtype, device=device, depth=depth, seed=seed)
+    devices, instruction_sets = split_instruction_sets(options.device)
+    if instruction_sets:
+        raise CaseError([Problem(f"{instruction_sets[0]} needs a process of its own, so use run", (case.name,))])
+    if len(options.dtype) != 1 or len(devices) != 1 or (against_cpu and devices == ["cpu"]) or case.variants:
+        message = "this makes one check: give one dtype, one device (not cpu, against_cpu) and no variants, or use run"
+        raise CaseError([Problem(message, (case.name,))])
+    if problems := validate.problems(case, max_memory=2**63):
+        raise CaseError(locate(case, problem) for problem in problems)
+    comparison = Comparison.DEVICE if against_cpu else Comparison.PRECISION
+    planned = CaseCheck(case, options.dtype[0], devices[0], case.backend, comparison, seed, depth=options.depth)
+    return run_case(planned, Execution())
+
+
+def _name_of(subject: Callable[..., Any]) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "", getattr(subject, "__name__", type(subject).__name__)) or "subject"
+
+
+def _holds_tensors(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return bool(items) and all(isinstance(item, Tensor) for item in items)
+
+
+def _input_names(op: Callable[..., Any], count: int, taken: Collection[str]) -> list[str]:
+    """After the parameters of `op`, as far as it names them."""
+    found = resolve.parameters(op.forward if isinstance(op, torch.nn.Module) else op).values()
+    names = [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.name.isascii()]
+    labels: list[str] = []
+    for position in range(count):
+        label = names[position] if position < len(names) else f"input{position or ''}"
+        while label in labels or label in taken:
+            label += "_"
+        labels.append(label)
+    return labels
+
+
+def _tested_dtype(settings: Settings, tensors: Sequence[Tensor]) -> str:
+    if any(tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
+        raise CaseError([Problem("complex, sparse and meta tensors cannot be checked", (settings.name,))])
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    # Beside 16-bit tensors, fp8 is for storage, and the arithmetic is theirs.
+    floats = [dtype for dtype in floats if dtype.itemsize == 2] or floats
+    try:
+        return float_dtype(dtype_name(max(floats, key=lambda dtype: Format.of(dtype).eps, default=torch.float32)))
+    except ValueError as error:
+        raise CaseError([Problem(str(error), (settings.name,))]) from None
+
+
+def _device(tensors: Sequence[Tensor]) -> str:
+    return next((str(tensor.device) for tensor in tensors if tensor.device.type != "cpu"), "cpu")

@@ -1,0 +1,1 @@
+"""What op checks and optimizer checks share."""

@@ -1,0 +1,128 @@
+"""One output against its reference, the same subject on the CPU, and its fp32 control. Ops and optimizers share this."""
+
+import os
+import sys
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...inputs.where import Where
+from ...numerics.formats import Format, dtype_name, flat_array, torch_dtype
+from ...oracle.expectation import Expectation
+from ...plan.check import Check
+from ...plan.outputs import OutputKey
+from ...results.records import Control, Sides
+from ...spec.parts import Tolerance
+from ...subjects.junk import holds_junk
+from ...verdict.judge import judge
+from ...verdict.profile import furthest
+from ...verdict.records import Verdict
+from ..result.faults import Fault, Judgement
+
+_DERIVED = Tolerance()
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What the subject gave for one output."""
+
+    output: OutputKey
+    key: Hashable  # its key in the expectation
+    got: Tensor
+    on_cpu: Tensor | None = None  # in a device comparison
+    control: Tensor | None = None
+
+
+def flaw(check: Check, seen: Observed, want: Tensor, dtypes: Collection[torch.dtype]) -> Fault | None:
+    """A wrong dtype, or else a wrong shape. `dtypes` are those that a float output may have; if empty, any."""
+    output, got = seen.output, seen.got
+    allowed = _allowed_dtypes(check, seen, want, dtypes)
+    if got.dtype not in allowed:
+        detail = f"{output} is {dtype_name(got.dtype)}, not {' or '.join(map(dtype_name, allowed))}"
+        hint = f"if that dtype is intended, write outputs: {{{output}: {{dtype: {dtype_name(got.dtype)}}}}}"
+        return Fault("dtype", output, detail, hint=hint if seen.on_cpu is None else "")
+    for side in (got, seen.on_cpu):
+        if side is not None and side.shape != want.shape:
+            return Fault("shape", output, f"{output} has shape {list(side.shape)}, not {list(want.shape)}")
+    return None
+
+
+def _allowed_dtypes(check: Check, seen: Observed, want: Tensor, dtypes: Collection[torch.dtype]) -> list[torch.dtype]:
+    got, declared = seen.got, check.output(seen.output).dtype
+    if seen.on_cpu is not None:
+        return [seen.on_cpu.dtype]
+    if declared is not None and not (check.dtype == "fp64" and got.dtype == torch.float64):
+        return [torch_dtype(declared)]
+    if want.is_floating_point():
+        return list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(check.dtype)]
+    if check.traits.framework and _is_integer(want) and _is_integer(got):
+        # Each framework has its own width for indices.
+        return [got.dtype]
+    return [got.dtype if got.is_complex() and want.is_complex() else want.dtype]
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def assess(check: Check, where: Where, seen: Observed, expected: Expectation[Any], *, bias: bool) -> Verdict:
+    tolerance, promise = check.tolerance(seen.output), check.promise(seen.output)
+    if where.other_dtype is not None:
+        # A case of fp32 alone says nothing of how its subject computes in 16 bits.
+        tolerance, promise = _DERIVED, "low"
+    got = seen.got
+    if check.traits.mixes_precision and not tolerance.derived and got.dtype == torch.float32 and seen.on_cpu is None:
+        # What passed through 16 bits is counted in their ulps, though it comes back as fp32.
+        narrow = got.to(expected.dtype)
+        got = narrow if torch.allclose(narrow.float(), got, 0, 0, equal_nan=True) else got
+    how = {"gradient": seen.output.is_gradient, "bias": bias, "stochastic": check.stochastic}
+    return judge(got, seen.key, expected, tolerance, promise, other=seen.on_cpu, **how)
+
+
+def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[Any], verdict: Verdict) -> Judgement:
+    """The verdict, with what the CPU or the control adds to it."""
+    sides = control = None
+    control_did: Literal["passes", "fails"] | None = None
+    with np.errstate(all="ignore"):
+        if seen.on_cpu is not None:
+            want = expected.values[seen.key]
+            sides = Sides(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
+        elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
+            own = judge(
+                seen.control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False
+            )
+            distance, ulps = furthest(seen.got, seen.control)
+            control = Control(ratio=own.ratio, max_abs=own.distances.max_abs, distance=distance, distance_ulp=ulps)
+            control_did = "fails" if own.misses else "passes"
+    faults = []
+    for miss in verdict.misses:
+        fault = Fault(**vars(miss), output=seen.output, control=control_did)
+        is_example = where.example is not None and miss.kind == "accuracy"
+        faults.append(replace(fault, kind="example") if is_example else fault)
+    hints = _hints(check, seen) if faults else []
+    return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides)
+
+
+def _distance(got: Tensor, want: np.ndarray) -> float:
+    """The largest error where the reference is within the dtype's range. A non-finite value there is infinitely far."""
+    limit = Format.of(got.dtype).max if got.is_floating_point() else np.inf
+    errors = np.abs(flat_array(got) - want)[np.abs(want) <= limit]
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0.0))
+
+
+def _hints(check: Check, seen: Observed) -> list[str]:
+    hints = []
+    if holds_junk(seen.got):
+        hints.append(
+            f"{seen.output} holds the junk that fresh memory is filled with, so a part of it was never written"
+        )
+    if check.dtype == "bf16" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules:
+        hints.append(
+            "Triton's interpreter truncates casts to bf16 and cannot add in it, so this fault may be its own; "
+            "rely on fp16 and fp32 there"
+        )
+    return hints

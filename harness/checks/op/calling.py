@@ -1,0 +1,91 @@
+"""How an op's subject and reference are called with a sample's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...numerics.formats import torch_dtype
+from ...plan.check import Check
+from ...plan.outputs import gradient_key, result_names
+from ...spec import resolve
+from ...subjects.backends.base import Backend
+from ...subjects.outputs import named_outputs
+
+
+class Caller(ABC):
+    """A subject or a reference, as a function from named tensors to named outputs."""
+
+    def __init__(self, check: Check, target: Any, *, is_reference: bool, is_formula: bool) -> None:
+        """A formula is a reference that is not the subject's own code."""
+        self._target, self._dtype = target, torch_dtype(check.dtype)
+        self._float_dtype = torch.float64 if is_reference else self._dtype
+        self.names = result_names(check.settings)
+        # In the op itself, or in one of torch's, a `dtype` parameter has quite another meaning.
+        is_torchs = str(getattr(target, "__module__", "")).partition(".")[0] == "torch"
+        self._takes_dtype = is_formula and not is_torchs and "dtype" in resolve.parameters(target)
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self._target, torch.nn.Module)
+
+    def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
+        return self._target if isinstance(self._target, torch.nn.Module) else None
+
+    @abstractmethod
+    def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """With `inputs` in their places."""
+
+    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
+        signature = sample.signature
+        args, kwargs = self.arguments(sample, signature.inputs(tensors))
+        if self._takes_dtype:
+            kwargs.setdefault("dtype", self._dtype)
+        state = {name: tensors[name] for name in signature.state}
+        if (module := self.module(sample.names)) is not None:
+            call = (module, _state_for(module, state), tuple(args), kwargs)
+            returned = backend.call(torch.func.functional_call, call, {})
+        else:
+            returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
+        taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
+        return named_outputs(returned, self.names, taken, self._float_dtype)
+
+    def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        """A module's reference function gets, by keyword, the parameters that it asks for."""
+        if not state:
+            return {}
+        takes_any = not resolve.parameters(self._target)
+        offered = {name.replace(".", "_"): tensor for name, tensor in state.items()}
+        return {name: tensor for name, tensor in offered.items() if takes_any or resolve.takes(self._target, name)}
+
+
+def is_module_class(target: Any) -> bool:
+    return isinstance(target, type) and issubclass(target, torch.nn.Module)
+
+
+def _state_for(module: torch.nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A reference module gets the subject's parameters by name, and only the buffers that it also has."""
+    parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
+    if missing := [name for name in parameters if name not in state]:
+        raise ValueError(f"its parameters {missing} are not among the subject's: {list(state)}")
+    return {name: tensor for name, tensor in state.items() if name in parameters or name in buffers}
+
+
+@dataclass(frozen=True)
+class Op:
+    """A subject and its reference. Each is loaded when it is needed, since a recorded subject's code may be missing."""
+
+    subject: Callable[[], Caller]
+    reference: Callable[[], Caller]
+    reference_backend: str
+    has_reference: bool  # the user has given one
+    fixed_dtypes: Collection[str] = ()  # the inputs whose dtype does not follow the tested one
+
+    def in_tested_dtype(self, sample: Sample, dtype: torch.dtype) -> list[str]:
+        """The tensors that have that dtype because it is the tested one."""
+        fixed = {key for name in self.fixed_dtypes for key in sample.signature.tensors_of(name)}
+        return [name for name, values in sample.tensors.items() if values.dtype == dtype and name not in fixed]

@@ -1,0 +1,64 @@
+"""The check of a function on a caller's own tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...inputs.given import given_samples
+from ...inputs.protocol import latest_protocol
+from ...inputs.sample import Given, Sample
+from ...plan.check import Check
+from ...results.result import Result
+from ...spec import resolve
+from ..common.context import Context
+from ..common.execute import execute
+from ..common.execution import Execution
+from .calling import Caller, Op, is_module_class
+from .loop import OpCheck
+from .probes import PROBES
+
+
+@dataclass(frozen=True)
+class DirectCall:
+    """`op(*positional.values(), **keywords)`. The tensors among the arguments are the inputs, by the same names."""
+
+    op: Any
+    reference: Any  # None if the op is its own
+    positional: Mapping[str, Any]
+    keywords: Mapping[str, Any]
+    inputs: Mapping[str, Given]
+
+
+class _DirectCaller(Caller):
+    def __init__(self, check: Check, call: DirectCall, *, is_reference: bool) -> None:
+        is_formula = is_reference and call.reference is not None
+        target = resolve.target(call.reference if is_formula else call.op, Path.cwd())
+        if is_module_class(target):
+            raise TypeError(f"{target.__name__} is a module class; give an instance of it")
+        super().__init__(check, target, is_reference=is_reference, is_formula=is_formula)
+        self._call = call
+
+    def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        args = [inputs.get(name, value) for name, value in self._call.positional.items()]
+        return args, {name: inputs.get(name, value) for name, value in self._call.keywords.items()}
+
+
+def run_call(check: Check, call: DirectCall) -> Result:
+    has_reference = call.reference is not None
+    op = Op(
+        subject=lambda: _DirectCaller(check, call, is_reference=False),
+        reference=lambda: _DirectCaller(check, call, is_reference=True),
+        # References are torch code, except for another framework's subject that is its own.
+        reference_backend=check.backend if check.traits.framework and not has_reference else "eager",
+        has_reference=has_reference,
+    )
+
+    def body(context: Context) -> None:
+        loop = OpCheck(context, op)
+        if not has_reference:
+            context.note_own_reference(has_examples=False)
+        loop.run(given_samples(check.settings, call.inputs, loop.subject.module({})))
+        context.builder.require_named_outputs(call.inputs)
+
+    return execute(check, body, Execution(), latest_protocol("standard", PROBES))

@@ -1,0 +1,129 @@
+"""Judges an op's outputs on one sample, and runs the fp32 control beside them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...numerics.formats import torch_dtype
+from ...plan.outputs import OutputKey
+from ...plan.stage import Actor
+from ...spec import grid
+from ...verdict.records import Verdict
+from ..common import compare
+from ..common.compare import Observed
+from ..common.context import Context
+from ..common.repeats import same_bits
+from ..common.stages import StageError
+from ..result.faults import Fault
+from .indices import judge_indices
+from .reference import OpExpectation
+from .subject import OpSubject, Outputs
+
+
+@dataclass(frozen=True)
+class Comparand:
+    """What there is to compare on one sample."""
+
+    sample: Sample
+    expected: OpExpectation
+    is_new: bool  # no earlier sample had these values
+    outputs: Outputs  # the subject's, to which its gradients are added
+    on_cpu: Outputs | None = None
+
+    def observed(self, key: OutputKey) -> Observed:
+        return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key])
+
+
+class OpJudge:
+    def __init__(self, context: Context, subject: OpSubject) -> None:
+        self._check, self._builder, self._running = context.check, context.builder, context.stages.running
+        self._subject, self._has_control = subject, context.has_control
+        # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
+        self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
+
+    def forget(self, *, keep_forward: bool) -> None:
+        """The next sample has another expectation."""
+        self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
+
+    def well_formed(self, found: Comparand, keys: Iterable[OutputKey]) -> list[OutputKey]:
+        """Those that exist on every side, with the right dtype and shape. The others fail."""
+        return [key for key in keys if self._builder.admit(key, self._flaw(found, key))]
+
+    def _flaw(self, found: Comparand, key: OutputKey) -> Fault | None:
+        sides = {
+            Actor.SUBJECT: found.outputs,
+            Actor.SUBJECT_ON_CPU: found.on_cpu,
+            Actor.REFERENCE: found.expected.outputs,
+        }
+        for actor, outputs in sides.items():
+            if outputs is not None and key not in outputs:
+                others = ", ".join(map(str, list(outputs)[:8])) or "none"
+                return Fault("shape", key, f"the {actor} has no output {key}; it has {others}")
+        inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]
+        if self._check.traits.mixes_precision:
+            inputs.append(torch.float32)
+        dtypes = dict.fromkeys([torch_dtype(self._check.dtype), *inputs] if inputs else [])
+        return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
+
+    def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> None:
+        with self._running(Actor.REFERENCE):
+            recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
+            verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
+        control: Outputs = {}
+        if self._has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
+            control = self._run_control(found)
+        with self._running(Actor.REFERENCE):
+            for key, verdict in verdicts.items():
+                # The control of a repeated forward has been judged too.
+                self._add(found, key, verdict, None if found.is_new and key in recalled else control.get(key))
+                if not verdict.misses and found.on_cpu is None:
+                    self._passed[key] = found.outputs[key], verdict
+        self._builder.add_findings(found.expected)
+
+    def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
+        """Without the control."""
+        with self._running(Actor.REFERENCE):
+            for key in self.well_formed(found, keys):
+                self._add(found, key, self._assess(found, key), None)
+
+    def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
+        seen = replace(found.observed(key), control=control)
+        judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)
+        shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
+        if verdict.misses and shared and found.sample.signature.mutable:
+            judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        self._builder.add(judgement)
+
+    def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
+        """Without its bias, which counts once."""
+        if key in self._passed and same_bits(self._passed[key][0], got):
+            return replace(self._passed[key][1], bias=None)
+        return None
+
+    def _assess(self, found: Comparand, key: OutputKey) -> Verdict:
+        sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
+        if settings.indexes is None:
+            bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
+            return compare.assess(self._check, sample.where, seen, found.expected, bias=bias)
+        want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu
+        dim = found.expected.findings.selected_dim
+        if settings.dim is not None:
+            dim = grid.size_of(settings.dim, sample.names, signed=True)
+        if dim is None and want.numel() > 1:
+            dim = -1
+        return judge_indices(seen.got, want, sample.tensors[settings.indexes], dim)
+
+    def _run_control(self, found: Comparand) -> Outputs:
+        upstream = found.expected.upstream
+        try:
+            with self._running(Actor.CONTROL):
+                run = self._subject.start_control(found.sample)
+                return run.outputs | run.backward(upstream) if upstream else run.outputs
+        except StageError as error:
+            if found.sample.where.is_contiguous:
+                self._has_control = False
+                self._builder.note(f"the fp32 control did not run: {error.summary}")
+            return {}

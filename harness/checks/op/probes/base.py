@@ -1,0 +1,34 @@
+"""What every probe is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ....inputs.sample import Sample
+from ....plan.outputs import OutputKey
+from ...common.context import Context
+from ..judge import Comparand, OpJudge
+from ..subject import OpSubject
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A sample that has been through the main loop."""
+
+    drawn: Sample  # with the gradients that it has, whether or not they were judged
+    found: Comparand
+    sound: list[OutputKey]  # the well-formed outputs and gradients
+    upstream: Mapping[OutputKey, Tensor]  # empty if no backward ran
+
+
+class Probe(ABC):
+    """One lasts for a check. Recordings store the label that it gives to `subject.start`."""
+
+    def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
+        self.context, self.subject, self.judge = context, subject, judge
+
+    @abstractmethod
+    def after(self, judged: Judged) -> None:
+        """Hands what it finds to the context's builder."""

@@ -1,0 +1,109 @@
+"""An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...numerics.formats import torch_dtype, widened
+from ...oracle import private
+from ...oracle.expectation import Expectation, float64_by_default
+from ...oracle.gradients import attach, before_backward
+from ...plan.check import Check
+from ...plan.outputs import OutputKey, gradient_key, output_key
+from ...subjects.backends import load_backend
+from ...subjects.op_run import gradients
+from ...subjects.outputs import RETURNED
+from .calling import Op
+
+
+class OpReference:
+    def __init__(self, op: Op) -> None:
+        self._caller = op.reference()
+        self._backend = load_backend(op.reference_backend, "fp64", "cpu")
+        self.module, self.is_module = self._caller.module, self._caller.is_module
+
+    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._caller(sample, tensors, self._backend)
+
+
+@dataclass
+class _Program:
+    """Apart from its expectation, which a cycle of references would keep in memory until the next collection."""
+
+    _reference: OpReference
+    _sample: Sample
+    _returned: Collection[OutputKey]
+    _offered: Mapping[OutputKey, Tensor]
+    upstream: dict[OutputKey, Tensor] = field(default_factory=dict)
+
+    def __call__(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
+        signature = self._sample.signature
+        leaves = {name: attach(inputs[name]) for name in signature.gradients}
+        outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
+        live: dict[OutputKey, Tensor] = {}
+        for key, out in outputs.items():
+            is_repeat = key.path in signature.mutable and any(out is other for other in live.values())
+            if out.requires_grad and not is_repeat and key in self._offered and self._offered[key].shape == out.shape:
+                live[key] = out
+        self.upstream = {key: self._offered[key] for key in live}
+        if not live:
+            return outputs
+        # Those without a gradient first, since they may share memory with one that overflows.
+        outputs = {key: out if key in live else out.detach().clone() for key, out in outputs.items()}
+        outputs |= before_backward(live, {key: self._offered[key].dtype for key in live})
+        with private.unobserved():
+            upstream = [widened(self._offered[key]) for key in live]
+        grads = gradients(list(live.values()), leaves, upstream)
+        return outputs | {gradient_key(name, outputs): grad for name, grad in grads.items()}
+
+    def _forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What the reference returns, and the new values of the inputs that the op may overwrite."""
+        mutable = self._sample.signature.mutable
+        writes = [private.write_count(inputs[name]) for name in mutable]
+        results = self._reference(self._sample, inputs)
+        # A reference that leaves the mutated inputs alone returns their new values instead.
+        is_pure = writes == [private.write_count(inputs[name]) for name in mutable]
+        stand_ins = dict(zip(mutable, results, strict=False)) if is_pure else {}
+        outputs = dict(results)
+        for name in mutable:
+            outputs[name] = results[stand_ins[name]] if name in stand_ins else inputs[name]
+            # The subject may return a copy of what it wrote, or a view of it.
+            if output_key(RETURNED + name) in self._returned:
+                outputs.setdefault(RETURNED + name, outputs[name])
+        for name in (*stand_ins.values(), *(RETURNED + name for name in mutable)):
+            if output_key(name) not in self._returned:
+                outputs.pop(name, None)
+        return outputs
+
+
+class OpExpectation(Expectation[OutputKey]):
+    """`returned` are the subject's outputs, and `upstream` has a gradient for each float one."""
+
+    def __init__(
+        self,
+        check: Check,
+        reference: OpReference,
+        sample: Sample,
+        returned: Collection[OutputKey],
+        upstream: Mapping[OutputKey, Tensor],
+    ) -> None:
+        self._reference, self._sample = reference, sample
+        program = _Program(reference, sample, returned, upstream)
+        super().__init__(
+            program,
+            sample.tensors,
+            torch_dtype(check.dtype),
+            special=sample.special,
+            tf32=check.tf32,
+            typical=sample.where.typical,
+            textbook=check.settings.summation == "textbook",
+        )
+        self.upstream = program.upstream  # for the outputs that the reference can differentiate
+
+    def _prepare(self) -> None:
+        """The module is built ahead, or its random initial values would count as a part of the reference."""
+        if self._reference.is_module:
+            with float64_by_default():
+                self._reference.module(self._sample.names)

@@ -1,0 +1,44 @@
+"""The references of one check, kept for the next ones that have the same: other variants, devices and mutants."""
+
+from typing import Any
+
+from ...inputs.sample import Sample
+from ...plan.check import CaseCheck
+from ..common.repeats import same_bits
+from .reference import OpExpectation
+
+# Once this is spent nothing is dropped, since each check asks in the same order, and would always come too late.
+_BYTES = 2**28
+# For each element of an output: its value and two bounds in float64, and the upstream gradient.
+_PER_OUTPUT = 28
+
+
+class ReferenceCache:
+    """It lasts for one run, in which a name stands for one case."""
+
+    def __init__(self) -> None:
+        self._owner: tuple[Any, ...] = ()
+        self._kept: dict[str, tuple[Sample, OpExpectation]] = {}
+        self._bytes = 0
+
+    def open_for(self, check: CaseCheck, *, is_mutant: bool = False) -> "ReferenceCache | None":
+        """None if no other check is likely to ask for the same."""
+        owner = (*check.family, check.seed, check.depth, check.tf32, check.reference, check.reference_backend)
+        if owner != self._owner:
+            self._owner, self._kept, self._bytes = owner, {}, 0
+        has_kin = len(check.case.variants) > 1 or check.device != "cpu" or is_mutant
+        return self if has_kin or self._kept else None
+
+    def find(self, key: object, sample: Sample) -> OpExpectation | None:
+        """The tensors are compared too, since a variant's module brings its own buffers."""
+        earlier, expected = self._kept.get(repr(key), (None, None))
+        if earlier is None or earlier.signature != sample.signature:
+            return None
+        return expected if all(map(same_bits, earlier.tensors.values(), sample.tensors.values())) else None
+
+    def keep(self, key: object, sample: Sample, expected: OpExpectation) -> None:
+        size = sum(tensor.nbytes for tensor in sample.tensors.values())
+        size += _PER_OUTPUT * sum(values.size for values in expected.values.values())
+        if self._bytes + size <= _BYTES:
+            self._bytes += size
+            self._kept[repr(key)] = sample, expected

@@ -1,0 +1,103 @@
+"""An op's subject in each of its roles: on the tested device, on the CPU beside it, and in fp32 as the control."""
+
+import functools
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...plan.check import Check
+from ...plan.outputs import OutputKey, Role, gradient_key, output_key
+from ...plan.recorded import on_this_machine
+from ...plan.stage import Actor
+from ...subjects import flags
+from ...subjects.backends import load_backend
+from ...subjects.backends.base import Backend
+from ...subjects.op_run import OpRun
+from ..common.context import Context
+from ..result.faults import Fault
+from .calling import Caller, Op
+
+Outputs = dict[OutputKey, Tensor]
+
+
+class SubjectRun:
+    """A forward that has run, or its recording, with keys in place of the names that a call log stores."""
+
+    def __init__(self, check: Check, sample: Sample, run: OpRun) -> None:
+        self._check, self._sample, self._run = check, sample, run
+        self.outputs = {output_key(name): tensor for name, tensor in run.outputs().items()}
+
+    def differentiable(self) -> list[OutputKey]:
+        return [output_key(name) for name in self._run.differentiable()]
+
+    def backward(self, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
+        shortcuts = self._check.shortcuts(backward=True)
+        with nullcontext() if shortcuts == self._check.shortcuts() else flags.shortcuts(**shortcuts):
+            grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
+        return {key: grads[str(key)] for key in gradient_keys(self._sample, self.outputs)}
+
+    def damage(self) -> list[Fault]:
+        faults = []
+        for kind, name, detail in self._run.damage():
+            faults.append(Fault(kind, OutputKey(Role.INPUT, name), detail))
+        return faults
+
+
+def gradient_keys(sample: Sample, outputs: Collection[OutputKey]) -> list[OutputKey]:
+    return [gradient_key(name, outputs) for name in sample.signature.gradients]
+
+
+class OpSubject:
+    def __init__(self, context: Context, op: Op) -> None:
+        self._context, self._check, self._op = context, context.check, op
+        self._control = context.backend.control()
+        # This imports its code, so that a mistake there does not show as one of the first sample. Beside a recording
+        # the code is needed only for a module, whose parameters are drawn.
+        with context.stages.running(Actor.SUBJECT):
+            self._is_module = context.log.take("is a module", None, lambda: self._caller.is_module)
+
+    @functools.cached_property
+    def _caller(self) -> Caller:
+        return self._op.subject()
+
+    @functools.cached_property
+    def _cpu(self) -> Backend:
+        local = on_this_machine(self._check, self._context.how.recorded)
+        return self._context.backend if local.device == "cpu" else load_backend(local.backend, local.dtype, "cpu")
+
+    def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
+        return self._caller.module(names) if self._is_module else None
+
+    def start(self, sample: Sample, label: str = "subject", junk: int = 0) -> SubjectRun:
+        """Runs the forward on the tested device, or plays that back. Recordings store the `label`."""
+        context = self._context
+        inputs = (sample.tensors, sample.signature.gradients)
+        run = context.log.run(label, inputs, lambda: self._run(sample, self._check.device, context.backend, junk))
+        return SubjectRun(self._check, sample, run)
+
+    def backward(self, run: SubjectRun, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
+        """Of a run from `start`. A mutant changes it."""
+        return run.backward(upstream)
+
+    def start_on_cpu(self, sample: Sample) -> SubjectRun:
+        return SubjectRun(self._check, sample, self._run(sample, "cpu", self._cpu))
+
+    def start_control(self, sample: Sample) -> SubjectRun:
+        wide = replace(sample, tensors={name: _in_fp32(values) for name, values in sample.tensors.items()})
+        return SubjectRun(self._check, sample, self._run(wide, self._check.device, self._control))
+
+    def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
+        tensors = dict(sample.tensors)
+        for name in self._op.in_tested_dtype(sample, backend.dtype):
+            tensors[name] = backend.given(tensors[name])
+        forward = functools.partial(self._caller, sample, backend=backend)
+        return OpRun(replace(sample, tensors=tensors), device, forward, junk)
+
+
+def _in_fp32(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() and values.element_size() == 2 else values

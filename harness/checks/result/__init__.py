@@ -1,0 +1,1 @@
+"""Builds a check's `Result` from the records that its judges return."""

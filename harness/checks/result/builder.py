@@ -1,0 +1,245 @@
+"""Gathers a check's judgements and faults, sample by sample, and makes its `Result`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ...errors import CaseError, Problem, unknown
+from ...inputs.where import Where, upstream_name
+from ...oracle.expectation import Expectation
+from ...plan.check import Check
+from ...plan.outputs import GRADIENTS, OutputKey, is_within
+from ...results.message import describe_sample
+from ...results.records import Drift, plain
+from ...results.result import Result
+from ...subjects.devices import is_fatal
+from ..common.execution import Execution
+from ..common.stages import StageError, Stop
+from . import status
+from .faults import Fault, Judgement
+from .groups import FaultGroups, folded
+from .known import KnownFailures
+from .plots import describe_typical, free_sizes
+from .pooled import LEAN, SCATTER
+from .status import Standing
+from .summary import Summary
+
+
+class ResultBuilder:
+    def __init__(self, check: Check, how: Execution, *, stop_at_failure: bool = False) -> None:
+        self._check, self._how, self._stop_at_failure = check, how, stop_at_failure
+        self._known = KnownFailures(check, how.recorded)
+        self._groups = FaultGroups(self._known.entries)
+        self._summaries: dict[OutputKey, Summary] = {}
+        self._covered: set[OutputKey] = set()
+        self._ran: list[Where] = []
+        self._samples = 0
+        self._has_outputs = False  # of the current sample
+        self._notes: dict[str, None] = {}
+        self._hints: dict[str, None] = {}
+        self._narrowing = ""
+        self._varying: dict[OutputKey, Where] = {}
+        self._missing_kernel: str | None = None
+        self._blind_spot: str | None = None
+        self._answered = False
+        self._drift: Drift | None = None
+
+    @property
+    def where(self) -> Where:
+        return self._ran[-1]
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._summaries)
+
+    def begin(self, where: Where, *, new_sample: bool = True) -> None:
+        """What is added next belongs to `where`. An optimizer's step is one sample for all its parameters."""
+        self._ran.append(where)
+        self._has_outputs = False
+        if new_sample:
+            self._samples += 1
+
+    def leave_out(self, reason: str) -> None:
+        """The current sample does not apply to the subject."""
+        self._samples -= 1
+        self.note(reason)
+
+    def covers(self, output: OutputKey) -> None:
+        """That output was judged in some way, so a `known` entry for it may be stale."""
+        self._known.ran(self.where, output)
+        self._covered.add(output)
+        self._has_outputs = True
+
+    def admit(self, output: OutputKey, flaw: Fault | None) -> bool:
+        """Gives the output its row in the result, and says whether it has no flaw that would keep it from a verdict."""
+        summary = self._summary(output)
+        if flaw is not None:
+            summary.mark_outside()
+            self.fail(flaw)
+        return flaw is None
+
+    def _summary(self, output: OutputKey) -> Summary:
+        self.covers(output)
+        key = folded(output)
+        if self.where.other_dtype is not None:
+            # A mixed group's other parameter can fail, and stays out of the figures.
+            return Summary(key)
+        if key not in self._summaries:
+            self._summaries[key] = Summary(key)
+        return self._summaries[key]
+
+    def add(self, judgement: Judgement) -> None:
+        self._summary(judgement.output).add(judgement, self.where)
+        self.hint(*judgement.hints)
+        for fault in judgement.faults:
+            self.fail(fault)
+
+    def fail(self, fault: Fault, where: Where | None = None) -> None:
+        where = where or self.where
+        entry = self._known.accepting(fault, where)
+        self.hint(fault.hint)
+        is_new = self._groups.add(fault, where, self._samples, entry)
+        if is_new and self._how.listener is not None:
+            # A kernel that is wrong may well crash next, and what was found by then must not be lost.
+            self._how.listener.found(self.result())
+        if entry is None and self._stop_at_failure:
+            raise Stop
+
+    def fails_only_in(self, scenario: str) -> bool:
+        return {where.scenario for where in self._groups.places()} == {scenario}
+
+    def accepts(self, error: StageError) -> bool:
+        """Whether the check can go on after an exception: it is a missing kernel, or a `known` entry accepts it."""
+        if is_fatal(error.cause):
+            return False
+        if (missing := error.missing_kernel(self._check)) is not None:
+            if not self._has_outputs:
+                self._samples -= 1
+            self._missing_kernel = self._missing_kernel or missing
+            return True
+        fault = Fault("exception", detail=f"the {error.stage} raised {error.summary}")
+        if self._known.accepting(fault, self.where) is None:
+            return False
+        self.fail(fault)
+        return True
+
+    def varies(self, differences: Mapping[OutputKey, float]) -> None:
+        """Two runs on the current sample gave different values."""
+        for output, difference in differences.items():
+            self._varying.setdefault(key := folded(output), self.where)
+            if key in self._summaries:
+                self._summaries[key].varies(difference)
+
+    def note(self, *texts: str) -> None:
+        self._notes |= dict.fromkeys(texts)
+
+    def hint(self, *texts: str) -> None:
+        """Notes that are shown only if the check fails."""
+        self._hints |= dict.fromkeys(filter(None, texts))
+
+    def add_findings(self, expected: Expectation[Any]) -> None:
+        findings = expected.findings
+        self.note(*findings.notes)
+        self._narrowing = self._narrowing or next(iter(findings.narrowings), "")
+
+    def add_drift(self, drift: Drift | None) -> None:
+        self._drift = drift
+
+    def cannot_pass(self, reason: str) -> None:
+        """The check is inconclusive at best."""
+        self._blind_spot = reason
+
+    def answered(self) -> None:
+        """Something other than an output's elements was judged, such as an exception that is wanted."""
+        self._answered = True
+
+    def judge_biases(self) -> None:
+        """The `low` bound is wide enough to admit a truncating cast, and so is stochastic rounding's."""
+        check = self._check
+        for key, summary in self._summaries.items():
+            is_wide = check.promise(key) == "low" or (check.stochastic and not key.is_gradient)
+            if is_wide and check.tolerance(key).derived:
+                for fault in summary.judge_bias(stochastic=check.stochastic):
+                    self.fail(fault, Where())
+
+    def judge_pools(self) -> None:
+        """For ops. Tensor cores truncate, and so lean, wherever a case allows them."""
+        check = self._check
+        may_lean = check.tf32 or check.settings.summation == "textbook"
+        if check.stochastic or (check.dtype == "fp32" and may_lean):
+            return
+        for summary in self._summaries.values():
+            if excess := summary.judge_pools(LEAN if check.dtype == "fp32" else SCATTER):
+                self.fail(*excess)
+
+    def require_named_outputs(self, inputs: Collection[str]) -> None:
+        """A name in the case that matches no output is a typo, and would leave its setting without effect."""
+        if not self._covered or self._groups.places():
+            return
+        names = sorted(map(str, self._covered))
+        for scope in self._check.settings.outputs:
+            if not any(key.is_named_by(scope) for key in self._covered):
+                raise CaseError([Problem(unknown("output", scope, names), ("outputs", scope))])
+        possible = (*names, *inputs, GRADIENTS, upstream_name(inputs))
+        for index, entry in self._known.entries.items():
+            for scope in entry.output or ():
+                if not any(is_within(name, scope) for name in possible):
+                    self.note(f"known entry {index + 1} has an {unknown('output', scope, names)}")
+
+    def result(self, error: StageError | None = None) -> Result:
+        failures = self._groups.failures(self._ran)
+        if error is not None:
+            is_recorded = self._how.recorded is not None
+            standing = status.of_error(self._check, error, is_recorded=is_recorded, has_outputs=self.has_outputs)
+        elif failures:
+            standing = status.of_failures(failures, self._samples)
+        else:
+            standing = self._without_failures()
+        raised = error if standing.kind == "exception" else None
+        return Result(
+            **self._check.labels,
+            **plain(standing._asdict()),
+            sample=raised.stage.sample if raised else {},
+            samples=self._samples,
+            outputs=[summary.record() for summary in self._summaries.values()],
+            failures=failures,
+            drift=self._drift,
+            sizes=free_sizes(self._ran),
+            typical=describe_typical(self._ran),
+            notes=plain(self._shown_notes(standing)),
+            known=self._known.uses(),
+            traceback=plain(raised.trace) if raised else "",
+        )
+
+    def _without_failures(self) -> Standing:
+        summaries = self._summaries.values()
+        has_elements = any(summary.elements for summary in summaries)
+        if self._missing_kernel and not has_elements:
+            return Standing("skipped", "kernel", self._missing_kernel)
+        if self._missing_kernel:
+            return Standing(
+                "inconclusive", reason=f"only a part was judged; for the rest there is {self._missing_kernel}"
+            )
+        if doubt := self._blind_spot or status.why_vague(summaries):
+            return Standing("inconclusive", reason=doubt)
+        if has_elements or self._answered or any(self._check.tolerance(summary.key).exact for summary in summaries):
+            return Standing("passed", reason=self._narrowing)
+        return Standing(
+            "inconclusive", reason="no output had an element to judge; if the op works in place, see mutates"
+        )
+
+    def _shown_notes(self, standing: Standing) -> list[str]:
+        notes = []
+        if self._varying:
+            names = ", ".join(map(str, self._varying))
+            place = describe_sample(next(iter(self._varying.values())).coordinates)
+            notes.append(f"the subject is nondeterministic: two runs on one input differ in {names} (on {place})")
+        notes += self._notes
+        if standing.status in ("failed", "error") and standing.kind != "case":
+            notes += self._hints
+        failing = [summary for summary in self._summaries.values() if summary.failed]
+        meets_low = all(summary.grade == "low" and summary.ratios.get("fp32", 0) > 1 for summary in failing)
+        if standing.status == "failed" and failing and meets_low:
+            notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
+        if self._missing_kernel and standing.status in ("failed", "known"):
+            notes.append(f"a part did not run: {self._missing_kernel}")
+        return notes

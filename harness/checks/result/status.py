@@ -1,0 +1,61 @@
+"""A check's status, and the reason for it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ...errors import CaseError, Problem
+from ...plan.check import CaseCheck, Check
+from ...plan.outputs import Role
+from ...plan.stage import Actor
+from ...results.message import headline
+from ...results.records import Failure, Status
+from ...spec.resolve import UnknownName
+from ...spec.validate import targets
+from ..common.stages import StageError
+from .summary import Summary
+
+
+class Standing(NamedTuple):
+    status: Status
+    kind: str | None = None
+    reason: str = ""
+
+
+def of_failures(failures: Sequence[Failure], samples: int) -> Standing:
+    """The worst comes first, and those that a `known` entry accepts come last."""
+    worst = failures[0]
+    if worst.known is None:
+        return Standing("error" if worst.kind == "exception" else "failed", worst.kind, headline(worst, samples))
+    return Standing("known", worst.kind, "; ".join(dict.fromkeys(str(failure.known) for failure in failures)))
+
+
+def of_error(check: Check, error: StageError, *, is_recorded: bool, has_outputs: bool) -> Standing:
+    """Some mistakes in a case show only once torch is loaded, or the op has run."""
+    cause = error.cause
+    case = check.case if isinstance(check, CaseCheck) else None
+    if isinstance(cause, UnknownName) and not is_recorded:
+        paths = {} if case is None else {target: path for path, target in reversed(list(targets(case)))}
+        cause = CaseError([Problem(str(cause), paths.get(cause.target, ()))])
+    if isinstance(cause, CaseError):
+        return Standing("error", "case", "; ".join(str(check.locate(problem)) for problem in cause.problems))
+    # A GPU kernel need not have a version for the CPU, and the CPU beside a recording is any machine's.
+    is_optional = is_recorded or (case is not None and "cpu" not in (case.devices or ("cpu",)))
+    if error.actor is Actor.SUBJECT_ON_CPU and is_optional and not has_outputs:
+        return Standing("skipped", "kernel", f"the subject does not run on the CPU: {error.summary}")
+    return Standing("error", "exception", error.reason)
+
+
+def why_vague(summaries: Iterable[Summary]) -> str | None:
+    """Why a wrong output could have passed too, if one could."""
+    vague = [summary for summary in summaries if not summary.conclusive]
+    if not vague:
+        return None
+    names = ", ".join(str(summary.key) for summary in vague)
+    if "explicit" in vague[0].ratios:
+        return f"the tolerance is so wide that zeros would pass for {names}"
+    cause = "its bound is too wide"
+    if "low" in vague[0].ratios:
+        cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
+    if vague[0].key.role is Role.PARAMETER:
+        cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
+    return f"no ordinary sample could tell a wrong {names} from a right one: {cause}"

@@ -1,0 +1,109 @@
+"""One output's figures, gathered over the samples of a check."""
+
+import numpy as np
+
+from ...inputs.where import Where
+from ...plan.outputs import OutputKey
+from ...results.records import GRADES, Control, OutputSummary, Sides
+from ...verdict import means
+from .faults import Fault, Judgement
+from .plots import Plots
+from .pooled import Pools
+
+CONCLUSIVE_SHARE = 0.05
+
+
+class Summary:
+    def __init__(self, key: OutputKey) -> None:
+        self.key = key
+        self.grade = "exact"
+        self.failed = False
+        self.elements = 0
+        self.ratios: dict[str, float] = {}  # the worst ratio against each bound that was used
+        self._dtype = ""
+        self._unverified = 0
+        self._max_abs = self._max_rel = self._max_ulp = 0.0
+        self._control: Control | None = None
+        self._sides: Sides | None = None
+        self._nondeterminism: float | None = None
+        self._telling: dict[bool, bool] = {}  # by whether the sample is ordinary
+        self._biases: list[means.Bias] = []
+        self._plots, self._pools = Plots(), Pools()
+
+    def add(self, judgement: Judgement, where: Where) -> None:
+        verdict = judgement.verdict
+        self._dtype = self._dtype or verdict.dtype
+        self.grade = max(self.grade, verdict.grade, key=GRADES.index)
+        self.failed = self.failed or bool(verdict.misses)
+        self.ratios[verdict.level] = max(self.ratios.get(verdict.level, 0.0), verdict.ratio)
+        self._max_abs = max(self._max_abs, verdict.distances.max_abs)
+        self._max_rel = max(self._max_rel, verdict.distances.max_rel)
+        self._max_ulp = max(self._max_ulp, verdict.distances.max_ulp)
+        if judgement.control is not None:
+            worst = self._control or Control()
+            self._control = Control(**{name: max(value, getattr(judgement.control, name)) for name, value in worst})
+        if judgement.sides is not None:
+            self._add_sides(judgement.sides)
+        self._plots.add(verdict, where)
+        self._pools.add(verdict, where)
+        # A sample that is plainly wrong says nothing of how it was rounded.
+        if verdict.bias is not None and not verdict.misses:
+            self._biases.append(verdict.bias)
+        if size := verdict.verified.size:
+            self.elements += size
+            self._unverified += size - int(np.count_nonzero(verdict.verified))
+            telling = verdict.verified if judgement.telling is None else verdict.verified & judgement.telling
+            is_telling = bool(np.count_nonzero(telling) / size >= CONCLUSIVE_SHARE)
+            self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
+
+    def _add_sides(self, sides: Sides) -> None:
+        worst = self._sides or Sides()
+        device, cpu = max(worst.device, sides.device), max(worst.cpu, sides.cpu)
+        nearer = "cpu" if cpu < device else "device"
+        self._sides = Sides(device=device, cpu=cpu, nearer="equal" if device == cpu else nearer)
+
+    def mark_outside(self) -> None:
+        self.failed, self.grade = True, "outside"
+
+    def varies(self, difference: float) -> None:
+        self._nondeterminism = max(self._nondeterminism or 0.0, difference)
+
+    def judge_bias(self, *, stochastic: bool) -> list[Fault]:
+        faults = []
+        for bias in means.biases(self._biases, stochastic=stochastic, gradient=self.key.is_gradient):
+            if abs(bias.mean) > bias.limit:
+                self.failed = True
+                detail = f"{self.key} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
+                faults.append(Fault("bias", self.key, f"{detail}: {bias.way}", ratio=abs(bias.mean) / bias.limit))
+        return faults
+
+    def judge_pools(self, kind: str) -> tuple[Fault, Where] | None:
+        excess = None if self.failed else self._pools.excess(kind, self.key)
+        if excess is not None:
+            self.mark_outside()
+        return excess
+
+    @property
+    def conclusive(self) -> bool:
+        """An output that never had an element has nothing to be wrong but its shape, and that was checked."""
+        return self.failed or self._telling.get(True, self._telling.get(False, True))
+
+    def record(self) -> OutputSummary:
+        # Against the widest bound that any sample needed; the other samples are well inside that one.
+        widest = max(self.ratios, key=(*GRADES, "explicit").index, default=None)
+        return OutputSummary(
+            name=str(self.key),
+            dtype=self._dtype,
+            ratio=self.ratios[widest] if widest else 0.0,
+            grade=self.grade,
+            max_ulp=self._max_ulp,
+            max_abs=self._max_abs,
+            max_rel=self._max_rel,
+            bias_ulp=means.biases(self._biases)[0].mean if self._biases else None,
+            unverified=self._unverified / self.elements if self.elements else 0.0,
+            conclusive=self.conclusive,
+            **self._plots.fields(),
+            control=self._control,
+            sides=self._sides,
+            nondeterminism=self._nondeterminism,
+        )

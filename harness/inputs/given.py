@@ -1,0 +1,90 @@
+"""The samples of `harness.check`: a caller's own tensors, as they lie in the caller's memory."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..spec.layouts import Layout
+from ..spec.settings import Settings
+from .sample import Given, Sample, Upstream, assemble
+from .where import GIVEN, Where
+
+# Of a larger storage offset, only the effect on alignment matters.
+_ALIGNMENT = 64
+
+
+def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None) -> Iterator[Sample]:
+    """Once with upstream gradients of both signs, and once with gradients that share a sign."""
+    where = Where(values=GIVEN, typical=True, ordinary=True)
+    original = assemble(settings, where, {}, inputs, module, lambda name, tensor, is_parameter: tensor)
+    passed = {name: tensor for name, tensor in original.tensors.items() if name not in original.signature.state}
+    copies = {}
+    for name, tensor in original.tensors.items():
+        copies[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    sample = replace(original, tensors=copies, layouts=_layouts(passed))
+    if not sample.signature.gradients:
+        yield sample
+        return
+    for suite in ("normal", "positive"):
+        yield replace(
+            sample,
+            where=replace(where, upstream=suite),
+            upstream=Upstream(suite),
+            identity=(suite,),
+            repeats_forward=suite != "normal",
+        )
+
+
+def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, Layout | None]:
+    layouts: dict[str, Layout | None] = dict.fromkeys(tensors)
+    for group in _by_memory(tensors):
+        first = min(_start(tensors[name]) for name in group)
+        if len(group) == 1 and first == 0 and tensors[group[0]].is_contiguous():
+            continue
+        left_out = first - min(first, _ALIGNMENT + first % _ALIGNMENT)
+        length = max(_end(tensors[name]) for name in group) - left_out
+        for name in group:
+            tensor = tensors[name]
+            offset = _start(tensor) - left_out
+            view = functools.partial(_view, offset=offset, shape=tensor.shape, strides=tensor.stride())
+            # An expanded tensor may have gaps too, though it has more elements than its memory.
+            distinct = math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+            layouts[name] = Layout((length,), view, has_gaps=length > distinct, shared=tuple(group))
+    return layouts
+
+
+def _view(buffer: Tensor, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    return buffer[offset:].as_strided(shape, strides)
+
+
+def _by_memory(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """Groups of tensors that overlap, interleave or touch. Empty ones are left out."""
+    groups: dict[object, list[list[str]]] = {}
+    for name, tensor in sorted(tensors.items(), key=lambda item: _start(item[1])):
+        if not tensor.numel():
+            continue
+        # Lazy tensors have no address.
+        address = id(tensor) if tensor.device.type == "lazy" else tensor.untyped_storage().data_ptr()
+        in_storage = groups.setdefault((tensor.device, address, tensor.dtype), [])
+        if in_storage and _start(tensor) <= max(_end(tensors[other]) for other in in_storage[-1]):
+            in_storage[-1].append(name)
+        else:
+            in_storage.append([name])
+    return [group for in_storage in groups.values() for group in in_storage]
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset())
+
+
+def _end(tensor: Tensor) -> int:
+    """The position after its last element."""
+    return (
+        _start(tensor)
+        + 1
+        + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    )

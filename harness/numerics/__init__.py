@@ -1,0 +1,1 @@
+"""Number formats, ulps and rounding, and plain tools for tensors."""

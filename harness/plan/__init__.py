@@ -1,0 +1,1 @@
+"""Cases to checks and shards. Planning never looks at the hardware, and never imports torch."""

@@ -1,0 +1,170 @@
+"""What identifies a check, and the terms on which its subject is judged."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import Problem
+from ..spec import vocabulary
+from ..spec.case import Case, locate, subject_key
+from ..spec.parts import EVERY_DTYPE, Intermediates, Output, Tolerance, Variant
+from ..spec.settings import Settings
+from ..spec.vocabulary import Comparison
+from .outputs import OutputKey
+
+_NO_OVERRIDES = Variant()
+_DERIVED = Tolerance()
+_PLAIN_OUTPUT = Output()
+
+
+@dataclass(frozen=True)
+class Check:
+    """One subject in one dtype, on one device, under one comparison."""
+
+    settings: Settings
+    dtype: str
+    device: str
+    backend: str
+    comparison: Comparison = Comparison.PRECISION
+    seed: int = 0
+    variant: str | None = None
+
+    @property
+    def id(self) -> str:
+        backend = None if self.backend == "eager" else self.backend
+        parts = [self.variant, backend, self.dtype, vocabulary.device_type(self.device)]
+        suffix = "-vs-cpu" if self.compares_devices else ""
+        return f"{self.settings.name}[{'-'.join(filter(None, parts))}{suffix}]"
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The fields by which a result names its check."""
+        own = {name: getattr(self, name) for name in ("id", "variant", "backend", "dtype", "device")}
+        return {"case": self.settings.name, "comparison": self.comparison.value, **own}
+
+    @property
+    def compares_devices(self) -> bool:
+        return self.comparison is Comparison.DEVICE
+
+    @property
+    def traits(self) -> vocabulary.BackendTraits:
+        return vocabulary.traits(self.backend)
+
+    @property
+    def overrides(self) -> Variant:
+        return _NO_OVERRIDES
+
+    @property
+    def is_optimizer(self) -> bool:
+        return False
+
+    @property
+    def intermediates(self) -> Intermediates:
+        stated = self.overrides.intermediates or self.settings.intermediates
+        if not self.traits.mixes_precision:
+            return stated
+        # To round between ops is what autocast is for, and every gradient passes through the 16-bit dtype.
+        return Intermediates(forward=stated.forward if "forward" in stated.model_fields_set else "low", backward="low")
+
+    @property
+    def tf32(self) -> bool:
+        return "tf32" in (self.intermediates.forward, self.intermediates.backward)
+
+    @property
+    def stochastic(self) -> bool:
+        return (self.overrides.rounding or self.settings.rounding) == "stochastic"
+
+    def promise(self, key: OutputKey) -> str:
+        """A gradient cannot be more exact than the forward values that it reads."""
+        promises = self.intermediates
+        if not key.is_gradient:
+            return promises.forward
+        return max(promises.forward, promises.backward, key=vocabulary.PROMISES.index)
+
+    def shortcuts(self, *, backward: bool = False) -> dict[str, bool]:
+        """Which of a GPU's shortcuts the promise admits."""
+        forward = self.intermediates.forward
+        return {"tf32": self.tf32 if backward else forward == "tf32", "low": forward == "low"}
+
+    def output(self, key: OutputKey) -> Output:
+        """The narrowest entry in `outputs` that covers it."""
+        scopes = [scope for scope in self.settings.outputs if key.is_named_by(scope)]
+        return self.settings.outputs[max(scopes, key=len)] if scopes else _PLAIN_OUTPUT
+
+    def tolerance(self, key: OutputKey) -> Tolerance:
+        for tolerances in (self.output(key).tolerance, self.overrides.tolerance or {}, self.settings.tolerance):
+            if found := tolerances.get(self.dtype) or tolerances.get(EVERY_DTYPE):
+                return found
+        return _DERIVED
+
+    def sample_seed(self, *coordinates: object) -> list[int]:
+        """A seed from the case's name, the run's seed and `coordinates`; variant, dtype and device play no part."""
+        text = json.dumps([self.settings.name, self.seed, coordinates], sort_keys=True, default=_without_address)
+        digest = hashlib.sha256(text.encode()).digest()
+        return [int.from_bytes(digest[start : start + 4], "little") for start in range(0, 16, 4)]
+
+    def locate(self, problem: Problem) -> Problem:
+        """A mistake in the settings, with where the user wrote them."""
+        return problem.under(self.settings.name)
+
+
+@dataclass(frozen=True)
+class CaseCheck(Check):
+    """A check whose subject, reference and samples a case names. It is one pytest item."""
+
+    settings: Case
+    depth: str = "standard"
+
+    @property
+    def case(self) -> Case:
+        return self.settings
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Checks of one family have the same samples, and mostly the same reference."""
+        return self.case.name, self.dtype
+
+    @property
+    def overrides(self) -> Variant:
+        return _NO_OVERRIDES if self.variant is None else self.case.variants[self.variant]
+
+    @property
+    def stated_backend(self) -> str:
+        """The one that it has unless the run asks for another."""
+        return self.overrides.backend or self.case.backend
+
+    @property
+    def kind(self) -> str:
+        """`op`, `module` or `optimizer`."""
+        return subject_key(self.case) or "op"
+
+    @property
+    def is_optimizer(self) -> bool:
+        return self.kind == "optimizer"
+
+    @property
+    def subject(self) -> Any:
+        own = getattr(self.overrides, self.kind)
+        return getattr(self.case, self.kind) if own is None else own
+
+    @property
+    def reference(self) -> Any:
+        """The case's reference; else the case's own subject, so that all its variants meet the same one."""
+        if self.case.reference is not None:
+            return self.case.reference.rule
+        shared = getattr(self.case, self.kind)
+        return self.subject if shared is None else shared
+
+    @property
+    def reference_backend(self) -> str:
+        """References are torch code, except for another framework's subject that is its own."""
+        backend = self.backend if self.reference == self.subject else self.case.backend
+        return backend if self.case.reference is None and vocabulary.traits(backend).framework else "eager"
+
+    def locate(self, problem: Problem) -> Problem:
+        return locate(self.case, problem)
+
+
+def _without_address(value: object) -> str:
+    return getattr(value, "__qualname__", None) or repr(value).partition(" at 0x")[0]

@@ -1,0 +1,113 @@
+"""The things that can be done with a check. Each imports its code where it runs, since that code needs torch."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from ..checks.common.execution import Execution
+from ..plan.check import CaseCheck
+from ..plan.recorded import Recorded
+from ..plan.stage import Actor, Stage
+from ..results.find import Find
+from ..results.result import Result
+from ..spec.options import Options
+from ..tools.mutate.names import Mutant
+
+if TYPE_CHECKING:
+    from ..checks.op.reference_cache import ReferenceCache
+
+# What a kind of task brings back beside its result.
+Extra = TypeVar("Extra")
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[Extra]):
+    check: CaseCheck
+
+    @abstractmethod
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, Extra | None]:
+        """Does it in this process."""
+
+
+@dataclass(frozen=True)
+class RunTask(Task[None]):
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        from ..checks.cases import run_case
+
+        return run_case(self.check, how, cache), None
+
+
+@dataclass(frozen=True)
+class RecordTask(RunTask):
+    log: Path  # where its call log goes
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        return super().perform(replace(how, record_to=self.log), cache)
+
+
+@dataclass(frozen=True)
+class VerifyTask(RunTask):
+    recorded: Recorded
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        return super().perform(replace(how, recorded=self.recorded), cache)
+
+
+@dataclass(frozen=True)
+class ReadinessTask(Task[None]):
+    """Its result is `skipped` if the check lacks a device, a module or a backend."""
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        from ..checks.cases import readiness
+
+        return readiness(self.check, how), None
+
+
+@dataclass(frozen=True)
+class ReplayTask(Task[None]):
+    folder: Path  # of a saved failure, whose inputs take the place of the case's
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        from ..tools.repro.rerun import rerun
+
+        return rerun(self.check, how, self.folder), None
+
+
+@dataclass(frozen=True)
+class HuntTask(Task[Find]):
+    seconds: float
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, Find | None]:
+        from ..tools.hunt import hunt
+
+        return hunt(self.check, how, self.seconds)
+
+
+@dataclass(frozen=True)
+class MutateTask(Task[bool]):
+    """It also tells whether the planted fault changed any value."""
+
+    mutant: Mutant
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, bool]:
+        from ..tools.mutate.run import run_mutant
+
+        return run_mutant(self.check, how, self.mutant, cache)
+
+
+@dataclass(frozen=True)
+class SaveTask(Task[dict[str, bytes]]):
+    """Makes the files of a saved failure, by name. It writes none, since a worker may have another disk."""
+
+    result: Result
+    target: Path  # where they will lie
+    options: Options
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, dict[str, bytes]]:
+        from ..tools.repro.capture import try_capture
+
+        if how.listener is not None:
+            # From here on the timeout applies, since the user's code may hang again.
+            how.listener.at(Stage(Actor.DRAWING))
+        return self.result, try_capture(self.check, self.result, self.target, self.options)

@@ -1,0 +1,43 @@
+"""What a backend may change about a call, and the plain call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from ...numerics.formats import torch_dtype
+
+
+class Backend(ABC):
+    def __init__(self, name: str, dtype: str, device: str) -> None:
+        self.name, self.dtype, self.device = name, torch_dtype(dtype), device
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run this dtype on this device."""
+        return None
+
+    def warm_up(self) -> None:
+        """Slow first steps that are no fault of the subject, so that they do not count against its timeout."""
+
+    def session(self) -> AbstractContextManager[object]:
+        """Surrounds a whole check."""
+        return nullcontext()
+
+    def given(self, values: Tensor) -> Tensor:
+        """An input in the tested dtype, as the subject gets it."""
+        return values
+
+    @abstractmethod
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """torch tensors go in and come out, and autograd can differentiate them."""
+
+    def control(self) -> "Backend":
+        """The backend of the fp32 control."""
+        return self
+
+
+class Eager(Backend):
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return function(*args, **kwargs)

@@ -1,0 +1,86 @@
+"""One run of an op's subject, forward and then backward, on private copies of a sample."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..inputs.sample import Sample
+from ..inputs.where import upstream_name
+from ..plan.outputs import gradient_key
+from ..spec.layouts import layout_of
+from .junk import guarded
+from .outputs import RETURNED
+from .placed import Damage, GuardedCopy, guarded_copies, to_cpu
+
+# Tensors by name to outputs by name.
+Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+
+class OpRun:
+    """Its methods take and return plain data, so that a recording can stand in for it."""
+
+    def __init__(self, sample: Sample, device: str, forward: Forward, junk: int = 0) -> None:
+        self._sample, self._device, self._junk = sample, device, junk
+        self._upstream: list[GuardedCopy] = []
+        self._placed = guarded_copies(sample.tensors, sample.layouts, device)
+        mutable = sample.signature.mutable
+        passed = {name: placed.tensor for name, placed in self._placed.items()}
+        self._leaves: dict[str, Tensor] = {}
+        for name in sample.signature.gradients:
+            if name in mutable:
+                # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
+                self._leaves[name] = passed[name].clone().requires_grad_()
+                passed[name].copy_(self._leaves[name])
+            else:
+                self._leaves[name] = passed[name].requires_grad_()
+        with guarded(device, junk):
+            self._live = dict(forward(passed))
+        for name in mutable:
+            if self._live.get(RETURNED + name) is passed[name]:
+                del self._live[RETURNED + name]
+            self._live[name] = passed[name]
+
+    def outputs(self) -> dict[str, Tensor]:
+        return {name: to_cpu(out) for name, out in self._live.items()}
+
+    def differentiable(self) -> list[str]:
+        return [name for name, out in self._live.items() if out.requires_grad]
+
+    def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outputs = {name: self._live[name] for name in upstream if name in self.differentiable()}
+        for name, out in outputs.items():
+            layout = layout_of(self._sample.upstream.layout, out.shape)
+            self._upstream.append(GuardedCopy(upstream[name].to(out.dtype), layout, str(out.device)))
+        with guarded(self._device, self._junk):
+            grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
+        return {str(gradient_key(name)): to_cpu(grad) for name, grad in grads.items()}
+
+    def damage(self) -> list[Damage]:
+        signature, found = self._sample.signature, []
+        writable = {name: self._placed[name] for name in (*signature.mutable, *signature.scratch)}
+        for name, placed in self._placed.items():
+            inside, outside = placed.written(writable.values())
+            if (inside or placed.is_replaced()) and name not in writable:
+                detail = f"the input {name} was overwritten, and is not listed in mutates"
+                found.append(Damage("mutation", name, detail))
+            if outside:
+                found.append(Damage("overwrite", name, f"memory outside the view {name} was overwritten"))
+        for placed in self._upstream:
+            inside, outside = placed.written()
+            # Autograd may hand the same tensor to another backward.
+            if inside or outside:
+                kind, name = "mutation" if inside else "overwrite", upstream_name(signature.slots)
+                found.append(Damage(kind, name, "the backward wrote to its upstream gradient"))
+        return found
+
+
+def gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: list[Tensor]) -> dict[str, Tensor]:
+    """Of each leaf. One that autograd does not reach counts as zeros."""
+    found: Sequence[Tensor | None] = [None] * len(leaves)
+    if outputs:
+        found = torch.autograd.grad(outputs, list(leaves.values()), upstream, allow_unused=True)
+    grads = {}
+    for (name, leaf), grad in zip(leaves.items(), found, strict=True):
+        grads[name] = torch.zeros_like(leaf) if grad is None else grad.to_dense()
+    return grads

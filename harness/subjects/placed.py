@@ -1,0 +1,132 @@
+"""A private copy of an input on the subject's device, and the guard that tells whether it was written to."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..spec.layouts import Layout
+
+# What lies around an input's elements. It is finite, so that reading it gives a wrong number and not NaN.
+_CANARY = 77.0
+# In elements: a whole vector or warp, and a multiple of any alignment that kernels ask for.
+_MARGIN = 256
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The elements of a tensor on any device, in row-major order, as integers on the CPU."""
+    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    return flat.view(_SAME_SIZE[flat.element_size()])
+
+
+def to_cpu(tensor: Tensor) -> Tensor:
+    """A copy that later writes cannot change."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+class Damage(NamedTuple):
+    """A write that the subject was not allowed."""
+
+    kind: str  # `mutation` of a tensor's own elements, or `overwrite` of the memory around them
+    name: str  # of that tensor
+    detail: str
+
+
+class GuardedCopy:
+    """Canaries follow every input. They also precede and fill a view that has gaps, whose offset is not zero then."""
+
+    def __init__(self, values: Tensor, layout: Layout | None, device: str, beside: "GuardedCopy | None" = None) -> None:
+        """`beside` is an earlier copy whose layout has the same buffer. The two then share their memory."""
+        self._values = values
+        shape = values.shape if layout is None else layout.buffer
+        size = math.prod(shape)
+        if beside is None:
+            self._start: int = _MARGIN if layout is not None and layout.has_gaps else 0
+            self._original: Tensor = _canaries(self._start + size + _MARGIN, values)
+            self._occupied: list[Tensor | slice] = []
+        else:
+            self._start, self._original, self._occupied = beside._start, beside._original, beside._occupied
+
+        def view(memory: Tensor) -> Tensor:
+            buffer = memory[self._start : self._start + size].view(shape)
+            return buffer if layout is None else layout.view(buffer)
+
+        self._positions: Tensor | slice = slice(size)
+        if layout is not None:
+            self._positions = view(torch.arange(len(self._original), device="cpu")).reshape(-1)
+        self._occupied.append(self._positions)
+        if values.is_complex():
+            self._original[self._positions] = values.reshape(-1)
+        else:
+            # By its bits, since fp8 cannot be indexed.
+            bits(self._original)[self._positions] = bits(values)
+        if beside is None:
+            self._memory: Tensor = self._original.to(device, copy=True)
+            self.tensor = view(self._memory).detach()
+        else:
+            self._memory = beside._memory.copy_(self._original)
+            # Unlike `detach`, this does not let autograd take a write to one input for a write to the other.
+            self.tensor = view(self._memory).data
+        self._header = self._current_header()
+
+    def _current_header(self) -> tuple[object, ...]:
+        tensor = self.tensor
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device.type != "lazy" and tensor.data_ptr()
+
+    def is_replaced(self) -> bool:
+        """Whether the tensor now has another shape or other values, without a write to its memory, as after `t_()`."""
+        header = self._current_header()
+        return header != self._header and not (header[:2] == self._header[:2] and self.holds(self.tensor))
+
+    def refilled(self, other: "GuardedCopy") -> "GuardedCopy":
+        """This memory, with the contents of `other`, which has the same layout."""
+        self._memory.copy_(other._memory)
+        self._values, self._original = other._values, other._original
+        return self
+
+    def holds(self, tensor: Tensor | None) -> bool:
+        """Whether `tensor` equals what was placed."""
+        return (
+            tensor is not None
+            and tensor.dtype == self._values.dtype
+            and torch.equal(tensor.detach().cpu(), self._values)
+        )
+
+    def written(self, writable: Iterable["GuardedCopy"] = ()) -> tuple[bool, bool]:
+        """Whether any of its own elements changed, and whether any memory between or around the inputs did.
+
+        What it shares with one of the `writable` inputs may change.
+        """
+        changed = (bits(self._memory) != bits(self._original)).view(len(self._original), -1).any(1)
+        if not changed.any():
+            return False, False
+        for other in writable:
+            if other._memory is self._memory:
+                changed[other._positions] = False
+        inside = bool(changed[self._positions].any())
+        for positions in self._occupied:
+            changed[positions] = False
+        return inside, bool(changed.any())
+
+
+def _canaries(length: int, values: Tensor) -> Tensor:
+    # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
+    filler = _CANARY if values.is_floating_point() or not values.numel() else values.reshape(-1)[0].item()
+    return torch.full((length,), filler, dtype=values.dtype, device="cpu")
+
+
+def guarded_copies(
+    tensors: Mapping[str, Tensor], layouts: Mapping[str, Layout | None], device: str
+) -> dict[str, GuardedCopy]:
+    copies: dict[str, GuardedCopy] = {}
+    for name, values in tensors.items():
+        layout = layouts.get(name)
+        sharing = () if layout is None else layout.shared
+        # Autocast widens only some inputs, and tensors of two dtypes cannot lie in one buffer.
+        earlier = (copies[other] for other in sharing if other in copies and tensors[other].dtype == values.dtype)
+        copies[name] = GuardedCopy(values, layout, device, next(earlier, None))
+    return copies

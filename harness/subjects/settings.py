@@ -1,0 +1,85 @@
+"""The global state under which a check runs, and what a report says of it."""
+
+import functools
+import importlib.metadata
+import platform
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from ..results.run import Environment
+from . import devices, flags
+from .default_device import default_device
+
+
+@functools.cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version("precision-harness")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def environment(device: str) -> Environment:
+    """As it is while a check that promises fp32 runs on `device`."""
+    with flags.shortcuts():
+        strict = flags.current()
+    return Environment(
+        torch=str(torch.__version__),
+        python=platform.python_version(),
+        harness=_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        devices={name: devices.describe(name) for name in ("cpu", device) if devices.problem(name) is None},
+        cpu_capability=devices.cpu_capability(),
+        threads=torch.get_num_threads(),
+        flags=strict,
+    )
+
+
+def _set_deterministic(enabled: bool, warn_only: bool) -> None:
+    # Only on a change, since this call imports the compiler.
+    if torch.are_deterministic_algorithms_enabled() != enabled:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+@contextmanager
+def settings(device: str, *, threads: int | None = None, worker: int | None = None) -> Iterator[None]:
+    """Sets what a check needs, and afterwards puts back whatever it or its subject changed."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+        strict, warn_only = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        stack.callback(_set_deterministic, strict, warn_only)
+        # The oracle's own arithmetic needs subnormals.
+        torch.set_flush_denormal(False)
+        if threads is not None:
+            torch.set_num_threads(threads)
+        stack.enter_context(default_device("cpu"))
+        stack.enter_context(devices.selected(device, worker))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        # A caller's autocast would narrow the subject's arithmetic, and the fp32 control's.
+        for kind in filter(torch.amp.is_autocast_available, {"cpu", devices.device_type(device)}):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        seed_global_generators(0, device)
+        yield
+
+
+def seed_global_generators(seed: int, device: str) -> None:
+    """So that code which draws from them behaves the same in whatever order the checks run."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    devices.seed(seed, device)

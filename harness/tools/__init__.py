@@ -1,0 +1,1 @@
+"""What is built on top of checks: hunts, mutants, saved failures and model scans."""

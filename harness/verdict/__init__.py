@@ -1,0 +1,1 @@
+"""Judges one output of one sample against its reference and its bound."""

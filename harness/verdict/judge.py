@@ -1,0 +1,50 @@
+"""One output of one sample against its expectation: the grade that it earns, and where it misses its promise."""
+
+import numpy as np
+from torch import Tensor
+
+from ..oracle.expectation import Expectation, Key
+from ..spec.parts import Tolerance
+from . import means
+from .blockwise import BlockwiseJudge
+from .records import Verdict
+from .whole import WholeArrayJudge
+
+
+def judge(
+    got: Tensor,
+    key: Key,
+    expected: Expectation[Key],
+    tolerance: Tolerance,
+    promise: str,
+    *,
+    other: Tensor | None = None,
+    gradient: bool = False,
+    bias: bool = False,
+    graded: bool = True,
+    stochastic: bool = False,
+) -> Verdict:
+    """Judges `got` against the reference or, given `other`, against that second implementation.
+
+    Unless `graded`, the `low` bound is never tried, and only the ratio, the misses and `max_abs` are certain.
+    """
+    is_narrow = got.is_floating_point() and got.element_size() <= 2
+    stochastic = stochastic and got.element_size() <= 2
+    levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
+    if graded and expected.dtype.itemsize <= 2:
+        levels.append("low")
+    promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
+    found = None
+    with np.errstate(all="ignore"):
+        if tolerance.derived and other is None and BlockwiseJudge.applies(got, key, expected):
+            found = BlockwiseJudge(got, key, expected, stochastic).judge(levels[: levels.index(promised) + 1], graded)
+        if found is None:
+            whole = WholeArrayJudge(got, key, expected, other, gradient=gradient, stochastic=stochastic)
+            found = whole.judge(tolerance, levels, promised, graded)
+        if bias and is_narrow and other is None and not (findings := expected.findings).has_fixed_weights:
+            fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
+            # Only under `low` can outputs share the rounding of a step before the last.
+            is_independent = stochastic and promise != "low"
+            bound = expected.bound(key, "fp32")
+            found.bias = means.bias_of(got, expected.values[key], bound, np.inf if is_independent else fewest)
+    return found

@@ -1,0 +1,197 @@
+"""What makes a check quick changes nothing in its result."""
+
+import dataclasses
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DTYPES, randn, run_all, truncated
+from torch.nn import functional as F
+
+import harness
+from harness.inputs.streams import stream
+from harness.numerics import formats, pieces
+from harness.oracle import tiling
+from harness.oracle.expectation import Expectation
+from harness.spec.parts import Tolerance
+from harness.verdict import blockwise
+from harness.verdict.judge import judge
+
+
+def figures(verdict):
+    shares = verdict.shares and (verdict.shares.elements, verdict.shares.unsigned, verdict.shares.signed or 0)
+    found, profile = verdict.distances, verdict.profile
+    numbers = [verdict.ratio, found.max_abs, found.max_rel, found.max_ulp, found.rtol, profile.error, profile.rtol]
+    bias = dataclasses.astuple(verdict.bias) if verdict.bias else ()
+    return [*numbers, *profile.ulps, *(shares or ()), *bias[:2], *bias[3:]]
+
+
+SUBJECTS = {
+    "rounded once": lambda x: (x.float().exp() * 3 - 2).to(x.dtype),
+    "rounded at each step": lambda x: x.exp() * 3 - 2,
+    "truncated": lambda x: truncated(x.double().exp() * 3 - 2, x.dtype),
+    "wrong at its end": lambda x: torch.cat([(x.exp() * 3 - 2)[:-1], x[-1:] + 100]),
+    "NaN at its end": lambda x: torch.cat([(x.exp() * 3 - 2)[:-1], x[-1:] * torch.nan]),
+}
+
+
+@given(
+    dtype=st.sampled_from(list(DTYPES.values())),
+    length=st.sampled_from([1, 5, 2000, 2 * formats.SPAN + 3]),
+    scale=st.sampled_from([1e-6, 1.0]),
+    promise=st.sampled_from(["fp32", "low"]),
+    stochastic=st.booleans(),
+)
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_the_sweep_gives_the_verdict_of_the_whole_trial(subject, dtype, length, scale, promise, stochastic):
+    x = (randn(length).sort().values * scale).to(dtype)
+    expected = Expectation(lambda inputs: {"out": inputs["x"].exp() * 3 - 2}, {"x": x}, dtype)
+    got, keys = SUBJECTS[subject](x), {"bias": True, "stochastic": stochastic}
+    quick = judge(got, "out", expected, Tolerance(), promise, **keys)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blockwise.BlockwiseJudge, "applies", lambda *args: False)
+        whole = judge(got, "out", expected, Tolerance(), promise, **keys)
+    assert (quick.grade, quick.level, repr(quick.misses)) == (whole.grade, whole.level, repr(whole.misses))
+    assert np.array_equal(quick.verified, whole.verified)
+    assert figures(quick) == pytest.approx(figures(whole), rel=1e-9, abs=1e-15, nan_ok=True)
+    if not quick.misses:
+        pair = {"rtol": quick.distances.rtol * (1 + 1e-6), "atol": quick.distances.atol * (1 + 1e-6)}
+        torch.testing.assert_close(got.double(), expected.outputs["out"], **pair)
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 3), st.integers(1, 40))
+def test_tiles_cover_each_element_once(shape, whole, elements):
+    whole, counts = min(whole, len(shape) - 1), np.zeros(shape)
+    for index in pieces.tiles(shape, whole, elements):
+        assert len(index) <= len(shape) - whole
+        counts[index] += 1
+    assert (counts == 1).all()
+
+
+OPS = {
+    "gelu": lambda x, w: F.gelu(x * w),
+    "broadcast": lambda x, w: x[:1].exp() / (x[..., :1] + w),
+    "transposed": lambda x, w: (x.transpose(0, 1) * 3).addcmul(w, x[0, :, None]).tanh(),
+    "softmax": lambda x, w: (x * w).softmax(-1) + x.log_softmax(1),
+    "softmax over the first": lambda x, w: (x * w).softmax(0),
+    "layer norm": lambda x, w: F.layer_norm(x + 1, w.shape, w, w),
+    "weight norm": lambda x, w: torch._weight_norm(x * w, x[:, :1, :1] + 2, 0),
+    "layer norm without weights": lambda x, w: F.layer_norm(x * w, x.shape[1:]),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_tiles_give_the_bound_of_the_whole(name, monkeypatch):
+    inputs = {"x": randn(5, 6, 7, dtype=torch.bfloat16), "w": randn(7, dtype=torch.bfloat16, seed=1)}
+
+    def program(wide):
+        leaves = [tensor.requires_grad_() for tensor in wide.values()]
+        out = OPS[name](*leaves)
+        return dict(zip(["out", "x", "w"], [out, *torch.autograd.grad(out, leaves, out.detach())], strict=True))
+
+    def traced():
+        expected = Expectation(program, inputs, torch.bfloat16)
+        return expected.findings, [expected.bound(key, level) for key in expected.outputs for level in ("fp32", "low")]
+
+    findings, bounds = traced()
+    monkeypatch.setattr(tiling, "_TILE", 14)
+    tiled_findings, tiled_bounds = traced()
+    assert (tiled_findings.depth, tiled_findings.notes) == (findings.depth, findings.notes)
+    assert tiled_findings.fewest_roundings == pytest.approx(findings.fewest_roundings, rel=0.5)
+    for whole, tiled in zip(bounds, tiled_bounds, strict=True):
+        np.testing.assert_allclose(tiled, whole, rtol=1e-6)
+
+
+def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monkeypatch):
+    calls = []
+
+    def reference(x):
+        calls.append(x.device.type)
+        return x.softmax(-1)
+
+    variants = {
+        "right": {"op": lambda x: x.softmax(-1)},
+        "low": {"op": lambda x: x.exp() / x.exp().sum(-1, keepdim=True), "intermediates": "low"},
+        "wrong": {"op": lambda x: x.softmax(-1) * 1.02},
+    }
+
+    def results():
+        calls.clear()
+        found = run_all(["bf16", "fp32"], reference=reference, inputs={"x": ["B", "D"]}, variants=variants)
+        return [result.model_dump(exclude={"seconds"}) for result in found], calls.count("cpu")
+
+    shared, few = results()
+    monkeypatch.setattr(cache, "_BYTES", 0)
+    monkeypatch.setattr(verdict_cache.VerdictCache, "recall", lambda self, seen: None)
+    apart, many = results()
+    assert [result["status"] for result in shared] == ["passed"] * 4 + ["failed"] * 2
+    assert (shared, many) == (apart, 3 * few)
+
+
+def test_a_variant_with_other_buffers_gets_its_own_reference():
+    class Shift(torch.nn.Module):
+        def __init__(self, by):
+            super().__init__()
+            self.register_buffer("by", torch.tensor(by))
+
+        def forward(self, x):
+            return x + self.by
+
+    variants = {"one": {"module": lambda: Shift(1.0)}, "two": {"module": lambda: Shift(2.0)}}
+    results = run_all(reference=lambda x, by: x + by, inputs={"x": ["N"]}, variants=variants)
+    assert [result.status for result in results] == ["passed"] * 2
+
+
+def test_a_forward_that_differs_in_its_second_run_is_judged_again():
+    calls = []
+
+    def flaky(x):
+        calls.append(x.dtype)
+        return x * (2 if len(calls) < 3 else 2.5)
+
+    assert harness.check(flaky, randn(8), reference=lambda x: x * 2).outputs[0].grade == "outside"
+
+
+def test_the_weight_norm_kernels_backward_has_a_derived_bound():
+    result = harness.check(lambda v, g: torch._weight_norm(v, g, 0), randn(9, 40), randn(9, 1, seed=1))
+    assert (result.status, [note for note in result.notes if "sampled" in note]) == ("passed", [])
+
+
+def test_a_stream_is_that_of_random_state():
+    seed = [1, 2, 2**32 - 1, 4]
+    assert stream(seed).standard_normal(700).tolist() == np.random.RandomState(seed).standard_normal(700).tolist()
+
+
+def test_a_reference_whose_backward_reuses_its_output_is_judged_by_what_it_returned():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.out = x.exp()
+            return ctx.out.view_as(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.out.mul_(grad)
+
+    assert harness.check(torch.exp, randn(40), reference=Exp.apply).status == "passed"
+
+
+def test_a_samples_reference_is_freed_before_the_next_one_runs(monkeypatch):
+    alive, counts, original = weakref.WeakSet(), [], Expectation.__init__
+
+    def counted(self, *args, **keys):
+        counts.append(len(alive))
+        alive.add(self)
+        original(self, *args, **keys)
+
+    monkeypatch.setattr(Expectation, "__init__", counted)
+    gc.disable()
+    try:
+        harness.check(torch.tanh, randn(8, dtype=torch.bfloat16))
+    finally:
+        gc.enable()
+    assert counts == [0, 0]
