@@ -89,5 +89,5 @@ def _from_where(where: Where) -> dict[str, Any]:
 def _to_where(data: Mapping[str, Any]) -> Where:
     where = Where.from_coordinates(data["coordinates"])
     return replace(
-        where, free=tuple(data["free"]), typical=data["typical"], ordinary=data["ordinary"], focus=data["focus"]
+        where, free=tuple(data["free"]), typical=data["typical"], ordinary=data["ordinary"], focus=data.get("focus")
     )
