@@ -7,21 +7,23 @@ A variant named `ok_*` is correct. One named `bad_*` is faulty, in the dtypes th
 
 import argparse
 import collections
+import contextlib
 import logging
 import multiprocessing
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from rules import RULES
 from tabulate import tabulate
 
+from harness.checks.cases import execute_case
+from harness.checks.common.execution import Execution
 from harness.checks.common.stages import Stop
-from harness.checks.op.loop import OpCheck
+from harness.checks.op import reference_cache
+from harness.checks.op.case import OpCaseCheck
 from harness.plan.planning import plan
-from harness.spec import resolve
 from harness.spec.load import load
 from harness.spec.options import Options
 
@@ -34,42 +36,33 @@ class Shared:
     """What all implementations of an op have in common. Sharing it saves time, and changes no verdict."""
 
     def __init__(self):
-        self.samples, self.expectations, self.eager = None, {}, {}
+        self.samples, self.references, self.eager = None, reference_cache.ReferenceCache(), {}
 
 
-class Scored(OpCheck):
+class Scored:
     """A usual check, whose outputs the other rules see too. It stops once every rule has rejected one."""
 
-    def __init__(self, context, shared, rules):
-        super().__init__(replace(context, control=False))
-        self.shared, self.accepting, self.has_failed = shared, dict(rules), False
-        context.tally.on_failure = lambda: setattr(self, "has_failed", True)
+    def __init__(self, check, shared, rules):
+        self.check, self.shared, self.accepting = check, shared, dict(rules)
 
-    def run_samples(self, samples):
+    def run(self, context):
+        self.builder = context.builder
+        case = OpCaseCheck(context, self.check, cache=self.shared.references.open_for(self.check))
+        # In place of the probes, which look for other faults than these subjects have.
+        case.loop._probes = [self]
         if self.shared.samples is None:
-            self.shared.samples = list(samples)
-        super().run_samples(self.shared.samples)
+            self.shared.samples = list(case.schedule.samples())
+        with contextlib.suppress(Stop):
+            case.loop.run(self.shared.samples)
 
-    def _is_due_for_repeat(self, sample):
-        return False
-
-    def _expectation(self, sample, outputs):
-        key = repr((sample.identity, [(out.shape, out.dtype) for out in outputs.values()]))
-        is_new = self._latest is None or self._latest[0] != key
-        if key not in self.shared.expectations:
-            self.shared.expectations[key] = super()._expectation(sample, outputs)[0]
-        self._latest = key, self.shared.expectations[key]
-        return self._latest[1], is_new
-
-    def _judge(self, sample, seen, expected, is_new):
-        if not self.has_failed:
-            super()._judge(sample, seen, expected, is_new)
-        for output in seen if self.accepting else ():
+    def after(self, judged):
+        found = judged.found
+        for key in judged.sound:
+            got, want = found.outputs[key], found.expected.outputs[key]
             # The first implementation to run is torch's own.
-            eager = self.shared.eager.setdefault((repr(sample.where.coordinates), output.name), output.got)
-            want = expected.outputs[output.name]
-            self.accepting = {name: rule for name, rule in self.accepting.items() if rule(output.got, eager, want)}
-        if self.has_failed and not self.accepting and self._check.variant.startswith("bad_"):
+            eager = self.shared.eager.setdefault((repr(found.sample.where.coordinates), key), got)
+            self.accepting = {name: rule for name, rule in self.accepting.items() if rule(got, eager, want)}
+        if self.check.variant.startswith("bad_") and not self.accepting and self.builder.result().failures:
             raise Stop
 
 
@@ -81,6 +74,7 @@ def score(job):
     """For one op, dtype and seed: each implementation's id, the inputs, the rules that reject it, and our message."""
     file, dtype, seed, rules = job
     torch.set_num_threads(1)
+    reference_cache._BYTES = 2**33
     logging.disable(logging.WARNING)
     (case,) = load([file], Options.max_memory)
     plain = case.model_copy(update={"values": ("normal",), "layouts": ("contiguous",)})
@@ -89,19 +83,12 @@ def score(job):
         shared = Shared()
         checks = filter(is_labelled, plan(chosen, Options(dtype=(dtype,), device=("cpu",), seed=seed)))
         for check in sorted(checks, key=lambda check: (check.variant != "ok_torch", check.variant.startswith("bad_"))):
-            runs = []
-
-            def body(context, shared=shared, runs=runs):
-                runs.append(Scored(context, shared, rules))
-                try:
-                    runs[0].run()
-                except Stop:
-                    return None
-
-            with resolve.importing_from(SUBJECTS):
-                result = execute_with(check, body)
+            scored = Scored(check, shared, rules)
+            result = execute_case(check, scored.run, Execution(control=False))
             assert result.status != "error", result
-            rejecting = {*(rules.keys() - runs[0].accepting.keys()), *[OURS] * (result.status == "failed")}
+            rejecting = rules.keys() - scored.accepting.keys()
+            if result.status == "failed":
+                rejecting.add(OURS)
             rows.append((check.id, seed, inputs, rejecting, result.status, str(result)))
     return rows
 

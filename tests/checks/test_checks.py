@@ -61,7 +61,7 @@ def test_the_failure_message():
     keys = {"inputs": X, "values": "positive", "backward": False}
     lines = str(run_one("bf16", op=tail_lost, reference=lambda x: x.sum(0), **keys)).splitlines()
     assert lines[0].startswith("FAILED case[bf16-cpu]: out is ")
-    assert lines[0].endswith("x its bound in 1 of 4 samples")
+    assert lines[0].endswith("x its bound in 1 of 5 samples")
     assert lines[1].startswith("  worst   B=130 D=7, positive, contiguous, at [")
     assert ", allowed +-0.2" in lines[1] or ", allowed +-0.1" in lines[1]
     assert lines[2] == "  fp32    passes, so the formula is right and precision is lost on the way"

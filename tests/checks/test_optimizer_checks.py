@@ -8,6 +8,7 @@ from support import faults, output, truncated
 
 import harness
 from harness.reports import markdown
+from harness.results.run import Run
 
 
 def check(factory, reference="adam", **keys):

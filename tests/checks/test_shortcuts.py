@@ -13,6 +13,8 @@ from support import DTYPES, randn, run_all, truncated
 from torch.nn import functional as F
 
 import harness
+from harness.checks.op import reference_cache
+from harness.checks.op.judge import OpJudge
 from harness.inputs.streams import stream
 from harness.numerics import formats, pieces
 from harness.oracle import tiling
@@ -125,8 +127,8 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
         return [result.model_dump(exclude={"seconds"}) for result in found], calls.count("cpu")
 
     shared, few = results()
-    monkeypatch.setattr(cache, "_BYTES", 0)
-    monkeypatch.setattr(verdict_cache.VerdictCache, "recall", lambda self, seen: None)
+    monkeypatch.setattr(reference_cache, "_BYTES", 0)
+    monkeypatch.setattr(OpJudge, "_recall", lambda self, key, got: None)
     apart, many = results()
     assert [result["status"] for result in shared] == ["passed"] * 4 + ["failed"] * 2
     assert (shared, many) == (apart, 3 * few)

@@ -7,10 +7,6 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from support import run_one
 
-from harness.spec import vocabulary
-from harness.spec.layouts import LAYOUTS
-from harness.spec.suites import SUITES
-
 
 def received(inputs, dtype="fp32", depth="standard", **keys):
     """Every call's arguments, with their strides."""
@@ -26,10 +22,6 @@ def received(inputs, dtype="fp32", depth="standard", **keys):
     )
     assert result.status == "passed", result
     return calls
-
-
-def test_every_word_of_the_vocabulary_has_an_implementation():
-    assert (tuple(SUITES), tuple(LAYOUTS)) == (vocabulary.SUITES, vocabulary.LAYOUTS)
 
 
 def test_each_free_size_takes_every_size_while_the_others_are_seven():
@@ -127,3 +119,19 @@ def test_attention_is_shrunk_to_its_budget_and_the_sizes_are_recorded():
 
 def test_an_expanded_input_may_be_the_usual_one():
     assert run_one(op=torch.exp, inputs={"x": [3, 4]}, layouts=["expanded", "transposed"]).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("keys", "depth", "length"),
+    [
+        ({}, "standard", 67),
+        ({}, "quick", 130),
+        ({"sweep": {"D": {"multiple_of": 8}}}, "standard", 72),
+        ({"sweep": {"D": {"min": 100}}}, "standard", 100),
+        ({"sweep": {"D": {"max": 40}, "B": {"max": 9}}}, "standard", 40),
+        ({"where": "D % 4 == 0"}, "standard", 68),
+    ],
+)
+def test_layouts_are_tried_at_a_long_size_whatever_limits_it(keys, depth, length):
+    calls = received({"x": ["B", "D"]}, depth=depth, values="normal", **keys)
+    assert max(x.shape[1] for (x,) in calls if not x.is_contiguous()) == length

@@ -3,8 +3,9 @@
 A row's `shown` is the fault in plain torch. Where this torch or CPU lacks the fault, only the right value is checked.
 """
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ import torch.nn.functional as F
 from support import DTYPES, randn
 
 import harness
+from harness.checks.cases import execute_case
+from harness.checks.common.execution import Execution, Listener
 from harness.checks.common.stages import Stop
-from harness.checks.op.loop import OpCheck
+from harness.checks.op.case import OpCaseCheck
 from harness.plan.planning import plan
-from harness.runner.runner import Runner
 from harness.spec.options import Options
+from harness.tools.hunt import hunt
 
 
 @dataclass
@@ -255,25 +258,29 @@ REBUILT = {
 }
 
 
+class StopsAt(Listener):
+    """At the first failure of one output."""
+
+    def __init__(self, output):
+        self.output = output
+
+    def found(self, result):
+        if any(failure.output == self.output for failure in result.failures):
+            raise Stop
+
+
 def first_failure(row):
-    """By a hunt, or at full depth, stopping at the first failure of the output in question."""
+    """By a hunt, or at full depth."""
     case = harness.Case(name="field", op=row.op, inputs=row.inputs, **row.keys)
     (check,) = plan(case, Options(dtype=(row.dtype,), device=("cpu",), depth="full"))
     if row.by_hunt:
-        return Runner(Options()).run(replace(check, hunts=300))
+        return hunt(check, Execution(threads=1), 300)[0]
 
     def body(context):
-        def stop():
-            if any(failure.output == row.output for failure in context.tally.result().failures):
-                raise Stop
+        with contextlib.suppress(Stop):
+            OpCaseCheck(context, check).run()
 
-        context.tally.on_failure = stop
-        try:
-            OpCheck(context).run()
-        except Stop:
-            return None
-
-    return execute_with(check, body)
+    return execute_case(check, body, Execution(listener=StopsAt(row.output)))
 
 
 @pytest.mark.parametrize("name", [*LIVE, *REBUILT])

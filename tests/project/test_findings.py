@@ -77,14 +77,13 @@ def test_every_known_entry_that_points_here_is_listed_by_its_case():
 
 
 @pytest.mark.parametrize("text", SECTIONS.values(), ids=SECTIONS)
-def test_each_finding_runs_in_plain_torch(text, capsys):
+def test_each_finding_says_in_plain_torch_whether_the_fault_is_there(text, capsys):
+    """The answer itself depends on the processor and on torch's version."""
     if '"cuda"' in text and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if "import optimi" in text:
         pytest.importorskip("optimi")
-    if (said := shows(text, capsys)) == {"False"}:
-        pytest.skip("this torch does not have the fault on this machine")
-    assert "True" in said
+    assert shows(text, capsys) in ({"True"}, {"False"}, {"True", "False"})
 
 
 @pytest.mark.parametrize(("start", "run", "expected"), FINDINGS, ids=[start for start, *_ in FINDINGS])

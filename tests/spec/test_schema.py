@@ -9,7 +9,9 @@ from support import ROOT, invoke
 
 from harness.spec import parts
 from harness.spec.case import Case
+from harness.spec.schema import case_file_schema
 
+SCHEMA = case_file_schema()
 VALIDATOR = jsonschema.Draft7Validator(SCHEMA)
 MODELS = {"case": Case, "input": parts.Input, "output": parts.Output, "variant": parts.Variant}
 MODELS |= {"example": parts.Example, "known": parts.Known, "tolerance": parts.Tolerance}
@@ -27,8 +29,8 @@ def test_the_command_and_the_manual_have_the_same_valid_schema():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_has_every_key(name):
-    definition = DEFINITIONS[name].get("then", DEFINITIONS[name])
-    assert definition["properties"].keys() == MODELS[name].model_fields.keys() - {"name"}
+    definition = SCHEMA["definitions"][name.title()]
+    assert definition.get("then", definition)["properties"].keys() == MODELS[name].model_fields.keys() - {"name"}
 
 
 def test_it_accepts_every_case_file_of_the_project():

@@ -103,7 +103,7 @@ def test_a_compiler_that_is_turned_off_is_an_error(switch):
 
 def test_compile_does_not_give_up_after_eight_graphs(monkeypatch):
     graphs = []
-    monkeypatch.setattr("harness.backends.private.inductor", lambda graph, inputs: graphs.append(graph) or graph)
+    monkeypatch.setattr("harness.subjects.private.inductor", lambda graph, inputs: graphs.append(graph) or graph)
     keys = {"inputs": {"x": "$shape"}, "sweep": {"shape": [[1] * rank + [3] for rank in range(12)]}, "backward": False}
     assert run_one(op=softmax, backend="compile", layouts="contiguous", **keys).status == "passed"
     assert len(graphs) >= 12
@@ -289,7 +289,7 @@ def test_paddle_has_its_own_autodiff_and_its_missing_kernels(tmp_path):
 
 def test_a_missing_framework_is_a_visible_skip():
     with mock.patch.dict("sys.modules", {"jax": None}) as modules:
-        modules.pop("harness.backends.ways.jax_arrays", None)
+        modules.pop("harness.subjects.backends.jax_arrays", None)
         (result,) = run_all(op="jax.numpy.tanh", backend="jax", **SMALL)
     assert (result.status, result.kind) == ("skipped", "module")
     assert result.reason.startswith("requires the backend jax")

@@ -115,18 +115,18 @@ class UnwrittenGradient(torch.autograd.Function):
 
 
 @pytest.fixture(params=["allocator", "dispatcher"])
-def either_poison(request, monkeypatch):
+def either_filling(request, monkeypatch):
     """A GPU's memory is poisoned through the dispatcher, and this takes that way on the CPU."""
     if request.param == "dispatcher":
         monkeypatch.setattr(private, "_junk_switch", lambda: None)
 
 
-def test_poison_reaches_into_custom_ops_and_backwards(either_poison):
+def test_junk_reaches_into_custom_ops_and_backwards(either_filling):
     assert faults(check(leaves_the_tail)) == faults(check(custom_op)) >= {("out", "nonfinite")}
     assert ("grad.x", "nonfinite") in faults(check(UnwrittenGradient.apply, backward=True))
 
 
-def test_poison_leaves_the_kernels_as_they_are(either_poison):
+def test_junk_leaves_the_kernels_as_they_are(either_filling):
     def work():
         x, w = randn(5, 8, 16).requires_grad_(), randn(16, 16, seed=1)
         out = torch.nn.functional.scaled_dot_product_attention(*[torch.nn.functional.linear(x, w, w[0])[None]] * 3)
@@ -143,14 +143,14 @@ def test_poison_leaves_the_kernels_as_they_are(either_poison):
     assert not getattr(private._junk_switch(), "value", False)
 
 
-def test_poison_does_not_turn_off_a_subjects_own_compile(either_poison):
+def test_junk_does_not_turn_off_a_subjects_own_compile(either_filling):
     graphs = []
     compiled = torch.compile(lambda x: x + x, backend=lambda graph, inputs: graphs.append(graph) or graph)
     assert check(compiled, layouts="contiguous").status == "passed"
     assert len(graphs) == 1
 
 
-def test_poison_reaches_the_lazy_device():
+def test_junk_reaches_the_lazy_device():
     case = harness.Case(name="c", op=leaves_the_tail, reference=double, inputs={"x": [9]}, backward=False)
     assert harness.run(case, dtype="fp32", device="lazy", depth="quick")[0].kind == "nonfinite"
 

@@ -113,7 +113,8 @@ def test_a_hunt_that_cannot_be_meant_is_refused(project, args, message):
 @given(strategies.tensors([3, strategies.sizes(most=70)], "bf16"))
 def test_the_strategies_serve_a_users_own_test(x):
     assert (x.dtype, len(x), bool(x.isfinite().all())) == (torch.bfloat16, 3, True)
-    assert not faults(harness.check(torch.tanh, x))
+    result = harness.check(torch.sin, x)
+    assert result.status == "passed", result
 
 
 def test_the_strategies_reach_layouts_and_non_finite_values_and_shrink():

@@ -49,6 +49,31 @@ KERNELS = """
 
     def times(x): return x * 1.3
 
+    def dithered(exact, noise):
+        return ((exact.view(torch.int32) + noise) >> 16 << 16).view(torch.float32)
+
+    def rounds(x, faulty):
+        exact = x.float() * 1.3
+        noise = torch.randint(2**16, x.shape, dtype=torch.int32)
+        return dithered(exact, faulty(noise) if broken() else noise).to(x.dtype)
+
+    def to_nearest(x): return rounds(x, lambda noise: 2**15)
+    def too_little_noise(x): return rounds(x, lambda noise: noise // 2)
+    def rarely_far(x): return rounds(x, lambda noise: noise + (noise < 300) * 2**18)
+
+    def on_threads(x): return x * (2.01 if broken() and torch.get_num_threads() == 3 else 2)
+
+    class Spoils(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x): return x * 2
+        @staticmethod
+        def backward(ctx, grad): return grad.mul_(2) if broken() else grad * 2
+
+    def spoils_upstream(x): return Spoils.apply(x)
+
+    def named_grad(x): return {"grad": x * (2.01 if broken() else 2)}
+    def named_grad_right(x): return {"grad": x * 2}
+
     class Linear(torch.nn.Linear):
         def forward(self, x):
             return torch.nn.functional.linear(x, self.weight, self.bias.detach() if broken() else self.bias)
@@ -77,6 +102,8 @@ SIMPLE = [
     "wrong_gradient",
     "scribbles",
     "unwritten",
+    "on_threads",
+    "spoils_upstream",
 ]
 VARIANTS = ", ".join(f"{name}: {{op: kernels.py:{name}}}" for name in SIMPLE)
 CASES = f"""
@@ -94,6 +121,17 @@ CASES = f"""
       dtypes: fp16
     bias: {{op: kernels.py:truncates, reference: kernels.py:times, inputs: {{x: [N]}}, intermediates: low, dtypes: bf16,
             backward: false}}
+    random:
+      reference: kernels.py:times
+      inputs: {{x: [4099]}}
+      rounding: stochastic
+      dtypes: bf16
+      backward: false
+      variants:
+        to_nearest: {{op: kernels.py:to_nearest}}
+        too_little_noise: {{op: kernels.py:too_little_noise}}
+        rarely_far: {{op: kernels.py:rarely_far}}
+    named: {{op: kernels.py:named_grad, reference: kernels.py:named_grad_right, inputs: {{want: [3]}}, dtypes: fp32}}
     module: {{module: kernels.py:Linear, reference: torch.nn.Linear, init: [3, 2], inputs: {{x: [B, 3]}}, dtypes: fp32}}
     sgd:
       reference: sgd
@@ -104,13 +142,14 @@ CASES = f"""
       variants: {{late: {{optimizer: kernels.py:Late}}, forgetful: {{optimizer: kernels.py:Forgetful}}}}
 """
 NAMES = [f"op-{name}-fp32" for name in SIMPLE]
-NAMES += ["several-fp16", "bias-bf16", "module-fp32", "sgd-late-fp32", "sgd-forgetful-fp32"]
+NAMES += ["several-fp16", "bias-bf16", "module-fp32", "sgd-late-fp32", "sgd-forgetful-fp32", "named-fp32"]
+NAMES += [f"random-{name}-bf16" for name in ("to_nearest", "too_little_noise", "rarely_far")]
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     folder = write(tmp_path_factory.mktemp("project"), {"cases/kernels.py": KERNELS, "cases/c.yaml": CASES})
-    results = harness.run(folder / "cases", device="cpu", depth="quick", isolate=False, out=folder / "out")
+    results = harness.run(folder / "cases", device="cpu", depth="quick", isolate=False, threads=3, out=folder / "out")
     assert all(result.replay.startswith("harness replay ") for result in results)
     return folder
 
@@ -120,12 +159,13 @@ def replay(*args):
 
 
 def run_script(path):
-    before = list(sys.path)
+    before, threads = list(sys.path), torch.get_num_threads()
     sys.modules.pop("kernels", None)
     try:
         runpy.run_path(str(path))
     finally:
         sys.path[:] = before
+        torch.set_num_threads(threads)
         sys.modules.pop("kernels", None)
         torch.use_deterministic_algorithms(False)
 

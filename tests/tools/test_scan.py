@@ -155,7 +155,7 @@ def test_a_truncating_cast_is_outside_though_it_meets_the_low_bound():
 
 def test_large_weights_are_judged_in_slices_with_the_same_verdict(monkeypatch):
     whole = harness.scan(Model(), IDS, dtype="fp32")
-    monkeypatch.setattr("harness.checks.scan.own._SLICE", 100)
+    monkeypatch.setattr("harness.tools.scan.own._SLICE", 100)
     sliced = harness.scan(Model(), IDS, dtype="fp32")
     assert [x.own_error for x in sliced.layers] == pytest.approx([x.own_error for x in whole.layers], rel=1e-3)
 
@@ -294,6 +294,6 @@ def test_reading_back_the_products_before_a_layer_changes_no_impact(monkeypatch)
     torch.manual_seed(0)
     model, x = Twice(), torch.randn(2, 3, 8, 8)
     quick = [layer.impact for layer in harness.scan(model, x).layers]
-    monkeypatch.setattr("harness.checks.scan.prefix._COSTLY", ())
+    monkeypatch.setattr("harness.tools.scan.prefix._COSTLY", ())
     assert quick == [layer.impact for layer in harness.scan(model, x).layers]
     assert len(set(quick)) == 4

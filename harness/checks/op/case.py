@@ -51,7 +51,7 @@ class OpCaseCheck:
 
     def _module_at(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         self._context.stages.where = Where(sizes=names)
-        with self._running(Actor.SUBJECT):
+        with self._running(Actor.SUBJECT), default_device("cpu"):
             return self.loop.subject.module(names)
 
     def work_at(self, point: grid.Point) -> tuple[int, bool]:

@@ -13,7 +13,6 @@ from ...plan.outputs import GRADIENTS
 from ...spec import resolve
 from ...spec.case import folder
 from ...spec.fields import listed
-from ...subjects.default_device import default_device
 from ..common.arguments import arguments
 from .calling import Caller, Op, is_module_class
 
@@ -53,7 +52,7 @@ class CaseCaller(Caller):
         if self._built is None or self._built[0] != names:
             init = arguments({} if self._case.init is None else self._case.init, names)
             # The same seed gives the subject and its reference the same random buffers.
-            with torch.random.fork_rng(devices=[]), default_device("cpu"):
+            with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
                 module = self._target(**init) if isinstance(init, dict) else self._target(*listed(init))
             if not isinstance(module, torch.nn.Module):

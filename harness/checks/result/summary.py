@@ -74,7 +74,7 @@ class Summary:
             if abs(bias.mean) > bias.limit:
                 self.failed = True
                 detail = f"{self.key} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
-                faults.append(Fault("bias", self.key, f"{detail}: {bias.way}", ratio=abs(bias.mean) / bias.limit))
+                faults.append(Fault("bias", self.key, f"{detail}: {bias.cause}", ratio=abs(bias.mean) / bias.limit))
         return faults
 
     def judge_pools(self, kind: str) -> tuple[Fault, Where] | None:

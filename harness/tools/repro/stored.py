@@ -87,7 +87,5 @@ def _from_where(where: Where) -> dict[str, Any]:
 
 
 def _to_where(data: Mapping[str, Any]) -> Where:
-    where = Where.from_coordinates(data["coordinates"])
-    return replace(
-        where, free=tuple(data["free"]), typical=data["typical"], ordinary=data["ordinary"], focus=data.get("focus")
-    )
+    facts = {"free": tuple(data["free"]), "typical": data["typical"], "ordinary": data["ordinary"]}
+    return replace(Where.from_coordinates(data["coordinates"]), focus=data.get("focus"), **facts)

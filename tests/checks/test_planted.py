@@ -4,12 +4,15 @@ from pathlib import Path
 
 import pytest
 
+from harness.checks.cases import run_case
+from harness.checks.common.execution import Execution
+from harness.checks.op.reference_cache import ReferenceCache
 from harness.plan.planning import plan
-from harness.runner.runner import Runner
 from harness.spec.load import load
 from harness.spec.options import Options
 
 HERE = Path(__file__).parent
+CACHE = ReferenceCache()
 
 
 def checks(folder, depth):
@@ -19,7 +22,7 @@ def checks(folder, depth):
 
 
 def run(check):
-    return Runner(Options(isolate=False)).run(check)
+    return run_case(check, Execution(threads=1), CACHE)
 
 
 OUTPUTS = {
