@@ -64,7 +64,7 @@ class Bias:
 
 
 def bias_of(got: Tensor, reference: Array, bound: Array, fewest_roundings: float) -> Bias | None:
-    """Of the distinct values that need rounding, and that `bound` determines to a sixteenth of an ulp.
+    """Of the distinct values that need rounding, and that `bound` determines to a small part of an ulp.
 
     None for fewer than four of them. `fewest_roundings` is the size of the smallest step that a kernel may round.
     """
@@ -74,40 +74,43 @@ def bias_of(got: Tensor, reference: Array, bound: Array, fewest_roundings: float
         stride += 1
     fmt, y, r = Format.of(got.dtype), flat_array(got.reshape(-1)[::stride]), reference[::stride]
     sizes, ulp = np.abs(r), fmt.ulp(r)
-    steps = sizes / ulp
+    steps, doubt, outward = sizes / ulp, bound[::stride] / ulp, (y - r) * np.sign(r) / ulp
     to_nearest = np.rint(steps) - steps
-    is_normal = (sizes >= fmt.tiny) & (sizes <= fmt.max) & np.isfinite(y)
-    at = np.flatnonzero(is_normal & (bound[::stride] < ulp / 16) & (to_nearest != 0))
+    at = np.flatnonzero((sizes >= fmt.tiny) & (sizes <= fmt.max) & np.isfinite(y) & (doubt < 0.5) & (to_nearest != 0))
     # Equal values round alike, so they count once.
     at = at[sizes[at].argsort()]
     at = at[np.diff(sizes[at], prepend=0.0) > 0]
+    if _is_plain_truncation(outward[at], sizes[at], doubt[at]):
+        fewest_roundings = math.inf
+    else:
+        at = at[doubt[at] < 1 / 16]
     if at.size < 4:
         return None
-    outward, to_nearest = ((y - r) * np.sign(r) / ulp)[at].clip(-2, 2), to_nearest[at]
+    outward, to_nearest = outward[at].clip(-2, 2), to_nearest[at]
     return Bias(
         outward=float(outward.mean()),
         to_nearest=float((outward * np.sign(to_nearest)).mean()),
         unsigned=float(np.abs(outward).mean()),
         outward_if_exact=float(to_nearest.mean()),
-        roundings=at.size if _is_plain_truncation(outward, sizes[at]) else min(at.size, fewest_roundings),
+        roundings=min(at.size, fewest_roundings),
     )
 
 
-def _is_plain_truncation(outward: Array, rising_sizes: Array) -> bool:
-    """Whether many values of unlike size are each the reference cut towards zero.
+def _is_plain_truncation(outward: Array, rising_sizes: Array, doubt: Array) -> bool:
+    """Whether many values of unlike size are each the reference cut towards zero, but for a little of their bound.
 
     No shared rounding can imitate that: a common factor or shift is worth another number of ulps at each size.
     """
     count = outward.size
     is_varied = count >= 256 and rising_sizes[3 * count // 4] >= 2 * rising_sizes[count // 4]
-    return bool(is_varied and outward.min() > -1 - 1 / 64 and outward.max() < 1 / 64)
+    return bool(is_varied and (np.abs(outward + 0.5) < 0.5 + 1 / 64 + doubt / 8).all())
 
 
 @dataclass(frozen=True)
 class MeanBias:
     mean: float
     limit: float
-    way: str
+    cause: str
 
 
 class _Weights:

@@ -1,4 +1,4 @@
-"""The vectorised verdict against a slow twin in exact arithmetic, over every 16-bit value."""
+"""The vectorised verdict against a slow version in exact arithmetic, over every 16-bit value."""
 
 import bisect
 import itertools
@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from harness.numerics.formats import Format, rounded_tensor
 from harness.verdict import ratios
-from harness.numerics.formats import Format
-from harness.numerics.formats import rounded_tensor
 
 HALVES = [torch.float16, torch.bfloat16]
 
