@@ -18,6 +18,7 @@ ADDRESSES = frozenset({"index", "indices", "mask", "condition", "repeats"})
 
 
 def tensors_in(values: Any) -> list[Tensor]:
+    """Of an op's arguments. With `numerics.trees` for this and the next, a small reference takes 40% longer."""
     if isinstance(values, Tensor):
         return [values]
     return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []

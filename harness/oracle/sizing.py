@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..numerics.trees import map_tensors, tensors_in
 from . import private
-from .call import map_tensors, tensors_in
 from .expectation import float64_by_default
 
 
@@ -18,9 +18,8 @@ class _Largest(private.OpMode):
     def handle(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name == "_local_scalar_dense" and args[0].is_meta:
             return 1.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 1
-        if any(tensor.is_meta for tensor in tensors_in([*args, *kwargs.values()])):
-            args = tuple(map_tensors(lambda tensor: tensor.to("meta"), args))
-            kwargs = {name: map_tensors(lambda tensor: tensor.to("meta"), value) for name, value in kwargs.items()}
+        if any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+            args, kwargs = map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
         result = op.run(*args, **kwargs)
         if not op.is_view:
             self.elements = max([self.elements, *(tensor.numel() for tensor in tensors_in(result))])

@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 from support import DTYPES, faults, output, randn, run_one, truncated
 
 import harness
-from harness.spec.suites import SUITES
-from harness.spec.suites import Request
-from harness.numerics.formats import Format
-from harness.numerics.formats import rounded_tensor
+from harness.numerics.formats import Format, rounded_tensor
+from harness.spec.suites import SUITES, Request
 
 ORDINARY_SUITES = [name for name, suite in SUITES.items() if not suite.special]
 
@@ -74,6 +72,7 @@ def test_any_order_of_a_dot_product_stays_inside(order, seed, length, suite, dty
     a, b = (draw(rng, length, suite, dtype) for _ in range(2))
     result = harness.check(dot, a, b, reference=torch.dot, backward=False)
     assert result.status in ("passed", "inconclusive"), result
+    assert result.outputs[0].ratio <= 1
 
 
 @given(seed=st.integers(0, 2**16), length=st.integers(2, 300))
@@ -290,12 +289,20 @@ def test_a_mask_does_not_blind_the_bound(fill):
         (lambda x: x.flip(-1).topk(2).values, lambda x: x.topk(2).values),
         (lambda x: F.max_pool1d(x.flip(-1), 2).flip(-1), lambda x: F.max_pool1d(x, 2)),
         (lambda x: x.clamp(0.15, 0.3), None),
-        (lambda x: (x.float() * 3 / 3 > x) * x, lambda x: (x * 3 / 3 > x) * x),
     ],
 )
 def test_knife_edges_raise_no_alarm(op, reference, dtype):
     keys = {"inputs": {"x": [16, 130]}, "values": ["normal", "constant", "zeros"], "layouts": "contiguous"}
-    assert not run_one(dtype, op=op, reference=reference, **keys).failures
+    result = run_one(dtype, op=op, reference=reference, **keys)
+    assert result.status == "passed", result
+    assert [summary.name for summary in result.outputs] == ["out", "grad.x"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_comparison_that_is_always_on_a_knife_edge_is_inconclusive(dtype):
+    keys = {"reference": lambda x: (x * 3 / 3 > x) * x, "inputs": {"x": [16, 130]}, "layouts": "contiguous"}
+    result = run_one(dtype, op=lambda x: (x.float() * 3 / 3 > x) * x, values=["normal", "constant", "zeros"], **keys)
+    assert (result.status, len(result.outputs)) == ("inconclusive", 2), result
 
 
 def test_a_relu_that_forgets_its_mask_is_still_caught():

@@ -58,8 +58,8 @@ def test_a_block_in_16_bits_raises_no_alarm(kind, dtype):
     assert result.status == "passed" or (dtype, result.status) == ("bf16", "inconclusive"), result
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_kinks_in_a_deep_graph_raise_no_alarm(dtype):
+@pytest.mark.parametrize(("dtype", "status"), [(torch.bfloat16, "inconclusive"), (torch.float32, "passed")])
+def test_kinks_in_a_deep_graph_raise_no_alarm(dtype, status):
     def layers(x, *weights):
         for weight in weights:
             x = (x @ weight).relu()
@@ -67,8 +67,8 @@ def test_kinks_in_a_deep_graph_raise_no_alarm(dtype):
 
     tensors = [(randn(64, 64, seed=seed) / (6 if seed else 1)).to(dtype) for seed in range(6)]
     result = harness.check(layers, *tensors, intermediates="low")
-    assert not result.failures, result
-    assert dtype == torch.bfloat16 or result.status == "passed"
+    assert result.status == status, result
+    assert len(result.outputs) == 1 + len(tensors)
 
 
 @pytest.mark.parametrize(
