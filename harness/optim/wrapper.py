@@ -17,40 +17,26 @@ def layers(optimizer: Any) -> Iterator[Any]:
         optimizer = getattr(optimizer, "optimizer", None)
 
 
+def _forwarded(name: str) -> Any:
+    """A property that reads and writes the inner optimizer's attribute."""
+    return property(
+        lambda self: getattr(self.optimizer, name), lambda self, value: setattr(self.optimizer, name, value)
+    )
+
+
 class Wrapper(Optimizer):
     """An `Optimizer` whose groups, state and defaults are those of `optimizer`, so that schedulers work on it."""
+
+    optimizer: Optimizer
+    param_groups: list[dict[str, Any]] = _forwarded("param_groups")
+    state: Any = _forwarded("state")
+    defaults: dict[str, Any] = _forwarded("defaults")
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} wraps an optimizer, not a {type(optimizer).__name__}")
         # Optimizer.__init__ would make groups of its own; restoring a state sets up only the hooks.
         self.__setstate__({"optimizer": optimizer})
-
-    optimizer: Optimizer
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self.optimizer.state = state
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self.optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self.optimizer.defaults = defaults
 
     def __getstate__(self) -> dict[str, Any]:
         """Without hooks, as in torch, and without the `step` that a scheduler has bound to this very object."""

@@ -3,10 +3,10 @@
 import shlex
 from typing import Any
 
-from ..plan.planning import plan
 from ..spec.case import display_path, source_file
 from ..spec.option_text import spelled
 from ..spec.options import RUNNING, Options
+from ..spec.vocabulary import DEFAULT_DEVICES, DEFAULT_DTYPES
 from .tasks import Task, VerifyTask
 
 
@@ -21,10 +21,9 @@ def command_for(task: Task[Any], options: Options) -> str:
         words = ["run", display_path(file), "-k", check.id]
         if check.backend != check.stated_backend:
             words += ["--backend", check.backend]
-        usual = plan(check.case, Options(backend=(check.backend,), depth=check.depth))
-        if check.dtype not in {other.dtype for other in usual}:
+        if check.dtype not in (check.case.dtypes or DEFAULT_DTYPES):
             words += ["--dtype", check.dtype]
-        if check.device not in {other.device for other in usual}:
+        if check.device not in (check.case.devices or DEFAULT_DEVICES):
             words += ["--device", check.device]
         words += spelled(Options(depth=check.depth, seed=check.seed), ("depth", "seed"))
     return shlex.join(["harness", *words, *spelled(options, RUNNING)])

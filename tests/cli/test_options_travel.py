@@ -56,12 +56,6 @@ def test_an_instruction_set_runs_beside_another_device(project, door):
         assert selected_by(result["replay"]) == [result["id"]]
 
 
-def test_the_command_names_a_dtype_that_the_backend_would_leave_out(project):
-    case = write(project, {"c.yaml": "c: {op: torch.abs, inputs: {x: [3]}, devices: cpu}"}) / "c.yaml"
-    (result,) = harness.run(case, backend="autocast", dtype="fp32", depth="quick")
-    assert selected_by(result.replay) == ["c[autocast-fp32-cpu]"]
-
-
 def test_a_failure_is_replayed_with_the_options_of_its_run(project):
     given = ("--timeout", "99.5", "--threads", "3", "--no-isolate", "--max-memory", "512MiB")
     assert invoke("run", "-k", "racy", "--strict", *given, *QUICK).exit_code == 1

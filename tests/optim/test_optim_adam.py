@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch.nn import Parameter
 
-from harness.optim import Adam
-from harness.optim import Precision
+from harness.optim import Adam, Precision
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 HALF_MODES = ["mixed", "memory_efficient", "pure_fp16"]

@@ -4,9 +4,7 @@ from torch import nn
 from torch.optim import SGD
 
 from harness import check_parameters
-from harness.optim import LARS
-from harness.optim import Adam
-from harness.optim import MasterWeights
+from harness.optim import LARS, Adam, MasterWeights
 
 FIRST = "optimizer.param_groups[0]['params'][0]"
 

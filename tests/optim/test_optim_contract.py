@@ -9,10 +9,8 @@ import torch
 from torch.nn import Parameter
 from torch.optim import SGD, AdamW
 
+from harness.optim import LARS, Adam, MasterWeights
 from harness.subjects.devices import problem
-from harness.optim import LARS
-from harness.optim import Adam
-from harness.optim import MasterWeights
 
 WITH_MASTERS = {
     "mixed": lambda params: Adam(params, lr=0.01, weight_decay=0.1),

@@ -6,9 +6,7 @@ import torch
 from torch.nn import Parameter
 from torch.optim import SGD
 
-from harness.optim import LARS
-from harness.optim import MasterWeights
-from harness.optim import compute_adaptive_lr
+from harness.optim import LARS, MasterWeights, compute_adaptive_lr
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 ADAPTED = [2.99700000002, 4.001333333324]

@@ -5,10 +5,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from harness.optim import LARS
-from harness.optim import Adam
-from harness.optim import LossScaler
-from harness.optim import MasterWeights
+from harness.optim import LARS, Adam, LossScaler, MasterWeights
 
 both_forms = pytest.mark.parametrize("flat", [False, True])
 ROUNDED = [(torch.float16, [3.099609375, 5.1015625]), (torch.bfloat16, [3.09375, 5.09375])]

@@ -4,9 +4,7 @@ import pytest
 import torch
 from support import randn
 
-from harness.references.rules import adaptive
-from harness.references.rules import descent
-from harness.references.rules import layerwise
+from harness.references.rules import adaptive, descent, layerwise
 from harness.spec.symbols import built_in_rules
 
 
