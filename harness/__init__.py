@@ -5,18 +5,15 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import optim
-    from . import strategies
+    from . import optim, strategies
     from .api.cases import run
-    from .api.tensors import assert_accurate
-    from .api.tensors import check
-    from .api.tensors import check_optimizer
-    from .tools.scan import scan
+    from .api.tensors import assert_accurate, check, check_optimizer
+    from .errors import CaseError
     from .optim.identity import check_parameters
     from .oracle.marker import low
     from .results.result import Result
     from .spec.case import Case
-    from .errors import CaseError
+    from .tools.scan import scan
 
 __all__ = [
     "Case",

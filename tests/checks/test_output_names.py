@@ -67,7 +67,9 @@ def test_a_result_that_is_named_like_a_mutated_input_is_judged_beside_it():
     assert faults(run_one(op=with_total(2), **keys)) == {("returned.out", "accuracy")}
 
 
-@pytest.mark.parametrize("returns", [lambda out: out, lambda out: None, torch.clone], ids=["itself", "nothing", "a copy"])
+@pytest.mark.parametrize(
+    "returns", [lambda out: out, lambda out: None, torch.clone], ids=["itself", "nothing", "a copy"]
+)
 def test_an_op_may_return_the_buffer_that_it_filled(returns):
     keys = {"inputs": {"x": [33], "out": [33]}, "mutates": "out"}
     for reference in (lambda x, out: 2 * x, lambda x, out: out.copy_(2 * x)):
