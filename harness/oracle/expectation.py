@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
+from .findings import Observer
 from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
@@ -134,7 +135,9 @@ class Expectation(Generic[Key]):
         self, roundoff: Roundoff, inputs: dict[str, Tensor], noise: Noise | None = None
     ) -> tuple[dict[Key, Tensor], Tracker]:
         self._prepare()
-        tracker = Tracker(roundoff, self._scalar_slack, noise)
+        # Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias.
+        may_lean = self._typical and roundoff.tested.bits <= 16 and not roundoff.us and noise is None
+        tracker = Tracker(roundoff, Observer(roundoff.tested if may_lean else None), self._scalar_slack, noise)
         for name in self._hyper:
             tracker.shadow.mark_hyper(inputs[name])
         token = ACTIVE.set((tracker, self.dtype))

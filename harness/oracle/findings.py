@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from torch import Tensor
+
+from ..numerics.formats import Format, flat_array
 
 _ORACLE = os.path.dirname(__file__) + os.sep
 _CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
+_LEAN_ELEMENTS = 2**10
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -36,8 +41,10 @@ class Findings:
 class Observer:
     """Gathers the findings of one run. It hears of every op, so it makes a new record only when something changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, tested: Format | None = None) -> None:
+        """Given the `tested` format, a step counts for fewer roundings if its values all round one way in it."""
         self.findings = Findings()
+        self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
 
     def note(self, text: str) -> None:
@@ -83,12 +90,15 @@ class Observer:
     def saw_depth(self, steps: int) -> None:
         self.findings = replace(self.findings, depth=self.findings.depth + steps)
 
-    def saw_rounding(self, elements: int, *, backward: bool) -> None:
-        count = elements * self._tiles
-        if count < self.findings.fewest_with_backward:
-            self.findings = replace(self.findings, fewest_with_backward=count)
+    def saw_rounding(self, values: Tensor, *, backward: bool) -> None:
+        count: float = values.numel() * self._tiles
         if count < self.findings.fewest_roundings and not backward:
             self.findings = replace(self.findings, fewest_roundings=count)
+        # Equal values give equal outputs, which count once. Their gradients differ, and still share the rounding.
+        if self._tested is not None:
+            count = min(count, _independent(values, self._tested))
+        if count < self.findings.fewest_with_backward:
+            self.findings = replace(self.findings, fewest_with_backward=count)
 
     @contextmanager
     def tile(self, position: int, count: int) -> Iterator[None]:
@@ -112,3 +122,12 @@ def _calling_line() -> str:
             return f" in {frame.f_code.co_name}, at {os.path.basename(file)}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def _independent(values: Tensor, fmt: Format) -> float:
+    """How many independent roundings would lean as far by chance as theirs do. Few, if most are equal or nearly so."""
+    sizes = np.abs(flat_array(values.detach())[:: values.numel() // _LEAN_ELEMENTS | 1])
+    steps = sizes / fmt.ulp(sizes)
+    errors = (np.rint(steps) - steps)[(sizes >= fmt.tiny) & (sizes <= fmt.max)]
+    lean = abs(float(errors.mean())) if errors.size else 0.0
+    return (0.5 / lean) ** 2 if lean else math.inf

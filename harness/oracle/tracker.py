@@ -30,13 +30,15 @@ _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 
 
 class Tracker(private.OpMode):
-    def __init__(self, roundoff: Roundoff, scalar_slack: float = 0.0, noise: Noise | None = None) -> None:
+    def __init__(
+        self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0, noise: Noise | None = None
+    ) -> None:
         """With `noise`, each op's error is added to its values at random, and is not carried on."""
         super().__init__()
         self._noise = noise
         self.roundoff = roundoff
         self.shadow = Shadow()
-        self.observer = Observer()
+        self.observer = observer
         self._hyper_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
@@ -179,7 +181,7 @@ class Tracker(private.OpMode):
         """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
         op, out, observer = call.op, call.out, self.observer
         if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
-            observer.saw_rounding(out.numel(), backward=call.backward)
+            observer.saw_rounding(out, backward=call.backward)
         if call.backward:
             return
         if rule in _DEPTHS:

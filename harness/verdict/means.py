@@ -148,14 +148,17 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
         return _stochastic_biases(samples)
     weights = _Weights(samples, BIAS_LIMIT, _SIGMAS)
     outward, chance = weights.mean(sample.outward for sample in samples), weights.standard_error()
+    unsigned = weights.mean(sample.unsigned for sample in samples)
+    # Under `low`, a result may lie further from its reference than one rounding puts it.
     if len(samples) > 2:
-        # Under `low`, a result may lie further from its reference than one rounding puts it.
         scatter = weights.mean((sample.outward - outward) ** 2 for sample in samples)
         chance = max(chance, math.sqrt(scatter / (len(samples) - 1)))
+    elif gradient:
+        # The two upstream gradients of `harness.check` meet the same rounded forward values.
+        chance = weights.standard_error(repeated_spread=unsigned)
     limit = max(BIAS_LIMIT, _SIGMAS * chance)
     if gradient:
         # Truncation makes all of the error. One that is only a part of a larger error has another cause.
-        unsigned = weights.mean(sample.unsigned for sample in samples)
         limit = max(limit, _GRADIENT_LIMIT, unsigned / 2) if outward < 0 else math.inf
     # Where the values do not lie evenly between their neighbours, as in `x + 0.001`, even exact rounding leans.
     if (if_exact := weights.mean(sample.outward_if_exact for sample in samples)) * outward > 0:

@@ -153,3 +153,11 @@ def test_an_optimizer_is_judged_by_its_large_parameters(params):
     assert check(at_random, rounding="stochastic").status == check(to_nearest, intermediates="low").status == "passed"
     assert ("param", "bias") in faults(check(to_nearest, rounding="stochastic"))
     assert ("param", "bias") in faults(check(truncated, intermediates="low"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("op", "value"), [(torch.sin, 1.0), (torch.sigmoid, 1.5625), (torch.tanh, 0.75), (torch.exp, 3.0)]
+)
+def test_equal_inputs_share_one_rounding(op, value, dtype):
+    assert harness.check(op, torch.full((3, 70), value, dtype=dtype)).status == "passed"
