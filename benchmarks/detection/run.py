@@ -20,9 +20,9 @@ from tabulate import tabulate
 
 from harness.checks.cases import execute_case
 from harness.checks.common.execution import Execution
-from harness.checks.common.stages import Stop
 from harness.checks.op import reference_cache
 from harness.checks.op.case import OpCaseCheck
+from harness.checks.result.faults import Stop
 from harness.plan.planning import plan
 from harness.spec.load import load
 from harness.spec.options import Options

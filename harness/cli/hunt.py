@@ -1,6 +1,5 @@
 """`harness hunt`."""
 
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from ruamel.yaml import YAML
 from typer import Argument, Option
 
 from ..errors import CaseError, Problem, show, unknown
@@ -26,7 +24,7 @@ from ..spec.case import display_path, source_file
 from ..spec.document import parse
 from ..spec.option_text import parse_options, spelled
 from ..spec.options import RUNNING, Options
-from ..spec.text import read_text
+from ..spec.text import as_yaml, read_text
 from .arguments import Keyword, Paths, command
 from .driving import project_driver
 from .project import case_paths
@@ -121,7 +119,7 @@ def _outcome(check: CaseCheck, result: Result, find: Find | None, options: Optio
         prepare_folder(out)
         (out / f"{name}.safetensors").write_bytes(find.tensors)
         lines.append(f"# and move {display_path(out / f'{name}.safetensors')} beside that file.")
-    return "\n".join([*lines, _yaml({name: _pinned(check, find, home, options)})])
+    return "\n".join([*lines, as_yaml({name: _pinned(check, find, home, options)})])
 
 
 def _pinned(check: CaseCheck, find: Find, home: Path, options: Options) -> dict[str, Any]:
@@ -141,18 +139,3 @@ def _pinned(check: CaseCheck, find: Find, home: Path, options: Options) -> dict[
     if words := spelled(options, ("seed", *RUNNING)):
         keys["description"] = f"This fails with {' '.join(words)}."
     return keys
-
-
-def _yaml(data: Any) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {plain(key): plain(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        # The writer knows no subclasses, such as NumPy's float.
-        return next((kind(value) for kind in (bool, int, float, str) if isinstance(value, kind)), value)
-
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.width, writer.sort_base_mapping_type_on_output = 120, False  # type: ignore[assignment]
-    writer.dump(plain(data), text)
-    return re.sub(r" +\n", "\n", text.getvalue())

@@ -81,14 +81,8 @@ def _findings(tasks: list[MutateTask], answers: list[Answer[bool]]) -> list[str]
         rows.append([name, len(mutants[name, _Fate.CAUGHT]), survived, ", ".join(mutants[name, _Fate.NO_EFFECT])])
         if survived:
             survivors.append(f"SURVIVED {name}: {survived}; {_advice(check)}")
-    if not rows:
-        return []
-    return [
-        tabulate(rows, ["check", "caught", "survived", "changed nothing"], maxcolwidths=50),
-        "",
-        *survivors,
-        *not_tried,
-    ]
+    table = tabulate(rows, ["check", "caught", "survived", "changed nothing"], maxcolwidths=50) if rows else ""
+    return [table, "", *survivors, *not_tried] if table else []
 
 
 def _advice(check: CaseCheck) -> str:

@@ -1,7 +1,7 @@
 """The tensors of one input, from its description in the case."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def drawn(
 
     def one() -> Tensor:
         if spec.make is not None:
-            return _made(spec, shape, names, folder, rng, own, dtype)
+            return converted(_made(resolve.target(spec.make, folder), shape, names, rng), own, dtype)
         if not takes_suite(spec):
             low, high = grid.integer_range(spec.integers or (0, 2), names)
             values = domains.integers(rng, shape, low, high, SUITES[suite].integers)
@@ -111,16 +111,7 @@ def _stored(file: str, folder: Path) -> Tensor:
     return tensors[key[1:]] if key else next(iter(tensors.values()))
 
 
-def _made(
-    spec: Input,
-    shape: tuple[int, ...],
-    names: Mapping[str, Any],
-    folder: Path,
-    rng: RandomState,
-    own: torch.dtype | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    make = resolve.target(spec.make, folder)
+def _made(make: Callable[..., Any], shape: Shape, names: Mapping[str, Any], rng: RandomState) -> Tensor:
     sizes = {name: value for name, value in names.items() if name not in ("shape", "rng") and resolve.takes(make, name)}
     with torch.random.fork_rng(devices=[]):
         # A function that draws from torch in place of `rng` is repeatable too.
@@ -128,7 +119,7 @@ def _made(
         made = make(shape, rng, **sizes)
     if not isinstance(made, Tensor | np.ndarray):
         raise TypeError(f"make must return a tensor, not {type(made).__name__}")
-    return converted(torch.as_tensor(made), own, dtype)
+    return torch.as_tensor(made)
 
 
 def parameter(shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:

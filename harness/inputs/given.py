@@ -83,8 +83,5 @@ def _start(tensor: Tensor) -> int:
 
 def _end(tensor: Tensor) -> int:
     """The position after its last element."""
-    return (
-        _start(tensor)
-        + 1
-        + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    )
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return _start(tensor) + reach + 1

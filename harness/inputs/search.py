@@ -44,11 +44,8 @@ def floats(
     values = np.ones(shape) if suite == "constant" else np.array(SUITES[suite].floats(request), dtype=np.float64)
     # These two have their scale already.
     if extreme or suite not in ("offset", "wide"):
-        values = (
-            values
-            * 2.0 ** draw(st.integers(low, high) | st.sampled_from((0, high, low)))
-            * draw(st.integers(-16, 15).map(lambda n: 1 + n % 16 / 16))
-        )
+        power = draw(st.integers(low, high) | st.sampled_from((0, high, low)))
+        values = values * 2.0**power * draw(st.integers(-16, 15).map(lambda n: 1 + n % 16 / 16))
     values = np.array(np.clip(values * draw(st.sampled_from((1, -1))), -fmt.max, fmt.max))
     single = st.builds(math.ldexp, st.integers(-16, 16).map(lambda n: n / 8), st.integers(low, high - 1))
     single = st.one_of(single, st.sampled_from((math.inf, -math.inf, math.nan))) if extreme else single

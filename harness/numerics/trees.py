@@ -6,9 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree
 
-# The indices, dict keys and field names that lead to a leaf.
-TreePath = tuple[Any, ...]
-
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
@@ -23,17 +20,3 @@ def flattened(value: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
     """The leaves, and a function that nests other leaves in the same way."""
     leaves, structure = _pytree.tree_flatten(value)
     return leaves, structure.unflatten
-
-
-def flatten_with_paths(value: Any) -> list[tuple[TreePath, Any]]:
-    """Every leaf beside its path: `{"a": [x]}` gives `[(("a", 0), x)]`. None is a leaf too."""
-    entries, _ = _pytree.tree_flatten_with_path(value)
-    return [(tuple(map(_plain_key, path)), leaf) for path, leaf in entries]
-
-
-def _plain_key(key: _pytree.KeyEntry) -> Any:
-    if isinstance(key, _pytree.SequenceKey):
-        return key.idx
-    if isinstance(key, _pytree.GetAttrKey):
-        return key.name
-    return key.key if isinstance(key, _pytree.MappingKey) else str(key)

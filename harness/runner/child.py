@@ -9,7 +9,7 @@ import signal
 import sys
 from dataclasses import replace
 
-from .messages import Done, Relay, Reply, Request
+from .messages import Done, Reply, Request
 
 _PR_SET_PDEATHSIG = 1
 
@@ -54,5 +54,5 @@ def main(parent: int, instruction_set: str | None) -> None:
             request: Request = pickle.load(requests)
         except EOFError:
             return
-        how = replace(request.how, listener=Relay(send))
+        how = replace(request.how, listener=send)
         send(Done(*request.task.perform(how, cache)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
-from ..checks.common.execution import Execution
+from ..checks.common.execution import Execution, News, Spent
 from ..plan.recorded import on_this_machine
 from ..plan.stage import Actor, Stage
 from ..results import failures
@@ -21,7 +21,7 @@ from ..spec.case import source_file
 from ..spec.fields import leaves
 from ..spec.options import Options
 from .command import command_for
-from .messages import Done, Relay, Reply, Request, Spent
+from .messages import Done, Request
 from .process import PACKAGE, Child, Died
 from .recordings import unjudgeable
 from .tasks import Extra, SaveTask, Task, VerifyTask
@@ -93,12 +93,12 @@ class Runner:
             self._cache = ReferenceCache()
         # A debugger's prompt must still be seen.
         with contextlib.nullcontext() if echo else contextlib.redirect_stdout(sys.stderr):
-            result, extra = task.perform(replace(self._how, listener=Relay(self._note_environment)), self._cache)
+            result, extra = task.perform(replace(self._how, listener=self._note_environment), self._cache)
         return Answer(result, self._environment, extra)
 
-    def _note_environment(self, reply: Reply) -> None:
-        if isinstance(reply, Environment):
-            self._environment = reply
+    def _note_environment(self, news: News) -> None:
+        if isinstance(news, Environment):
+            self._environment = news
 
     def _in_child(self, task: Task[Extra], how: Execution, echo: bool) -> Answer[Extra]:
         key = _instruction_set(task)

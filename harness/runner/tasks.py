@@ -107,7 +107,6 @@ class SaveTask(Task[dict[str, bytes]]):
     def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, dict[str, bytes]]:
         from ..tools.repro.capture import try_capture
 
-        if how.listener is not None:
-            # From here on the timeout applies, since the user's code may hang again.
-            how.listener.at(Stage(Actor.DRAWING))
+        # From here on the timeout applies, since the user's code may hang again.
+        how.tell(Stage(Actor.DRAWING))
         return self.result, try_capture(self.check, self.result, self.target, self.options)

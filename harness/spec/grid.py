@@ -62,8 +62,9 @@ def free_names(case: Case, row: Mapping[str, Any]) -> tuple[str, ...]:
     seen: dict[str, None] = {}
 
     def visit(value: Any) -> None:
-        for _, item in leaves(value):
-            for name in names_in(item) if isinstance(item, str) else ():
+        expressions = [item for _, item in leaves(value) if isinstance(item, str)]
+        for expression in expressions:
+            for name in names_in(expression):
                 if name not in seen:
                     seen[name] = None
                     visit(row.get(name))

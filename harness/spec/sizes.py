@@ -47,8 +47,8 @@ def size_problems(case: Case, max_memory: int) -> Iterator[Problem]:
             sampled = True
             if oversize := too_large(sum(grid.input_elements(case, point.names)), point, max_memory):
                 found[()] = oversize.under("params" if case.params else "inputs")
-            for problem in _misspelled_sizes(case, row, point) if point.free and position < 100 else ():
-                found.setdefault(problem.path, problem)
+            if point.free and position < 100:
+                found |= {problem.path: problem for problem in _misspelled_sizes(case, row, point)}
         except ExpressionError as error:
             found.setdefault(("sweep",), Problem(str(error), ("sweep",)))
     yield from found.values()

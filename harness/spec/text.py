@@ -1,8 +1,13 @@
 """A case file's bytes to text that the YAML parser accepts, with the line numbers unchanged."""
 
+import io
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
 
 from ..errors import CaseError, Problem
 
@@ -47,3 +52,12 @@ def _expand_indents(text: str) -> str:
         message = f"this line is indented with a tab, and line {spaced[0]} with spaces; use spaces throughout"
         raise CaseError([Problem(message, line=tabbed[0])])
     return re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
+
+
+def as_yaml(cases: Mapping[str, Any]) -> str:
+    """The text of a case file, with the keys in their order."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.width, writer.sort_base_mapping_type_on_output = 120, False  # type: ignore[assignment]
+    # The writer knows no subclasses, such as NumPy's float, and would make an alias of a list that occurs twice.
+    writer.dump(json.loads(json.dumps(cases)), text)
+    return re.sub(r" +\n", "\n", text.getvalue())

@@ -90,11 +90,9 @@ class GuardedCopy:
 
     def holds(self, tensor: Tensor | None) -> bool:
         """Whether `tensor` equals what was placed."""
-        return (
-            tensor is not None
-            and tensor.dtype == self._values.dtype
-            and torch.equal(tensor.detach().cpu(), self._values)
-        )
+        if tensor is None or tensor.dtype != self._values.dtype:
+            return False
+        return torch.equal(tensor.detach().cpu(), self._values)
 
     def written(self, writable: Iterable["GuardedCopy"] = ()) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around the inputs did.

@@ -56,11 +56,8 @@ def settings(device: str, *, threads: int | None = None, worker: int | None = No
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
-        strict, warn_only = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        stack.callback(_set_deterministic, strict, warn_only)
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(_set_deterministic, torch.are_deterministic_algorithms_enabled(), warn_only)
         # The oracle's own arithmetic needs subnormals.
         torch.set_flush_denormal(False)
         if threads is not None:

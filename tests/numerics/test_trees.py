@@ -19,8 +19,3 @@ def test_tensors_are_found_in_order_and_mapped_in_place_of_themselves():
 def test_other_leaves_can_be_nested_in_the_same_shape():
     leaves, nest = trees.flattened(NESTED)
     assert nest(range(len(leaves))) == {"pair": Pair(0, 1), 3: [(2, 3)]}
-
-
-def test_a_path_is_the_keys_fields_and_indices_that_lead_to_a_leaf():
-    paths = [path for path, _ in trees.flatten_with_paths(NESTED)]
-    assert paths == [("pair", "first"), ("pair", "second"), (3, 0, 0), (3, 0, 1)]

@@ -14,9 +14,9 @@ from support import DTYPES, randn
 
 import harness
 from harness.checks.cases import execute_case
-from harness.checks.common.execution import Execution, Listener
-from harness.checks.common.stages import Stop
+from harness.checks.common.execution import Execution
 from harness.checks.op.case import OpCaseCheck
+from harness.checks.result.faults import Stop
 from harness.plan.planning import plan
 from harness.spec.options import Options
 from harness.tools.hunt import hunt
@@ -258,17 +258,6 @@ REBUILT = {
 }
 
 
-class StopsAt(Listener):
-    """At the first failure of one output."""
-
-    def __init__(self, output):
-        self.output = output
-
-    def found(self, result):
-        if any(failure.output == self.output for failure in result.failures):
-            raise Stop
-
-
 def first_failure(row):
     """By a hunt, or at full depth."""
     case = harness.Case(name="field", op=row.op, inputs=row.inputs, **row.keys)
@@ -276,11 +265,15 @@ def first_failure(row):
     if row.by_hunt:
         return hunt(check, Execution(threads=1), 300)[0]
 
+    def stop_at_its_output(news):
+        if isinstance(news, harness.Result) and any(failure.output == row.output for failure in news.failures):
+            raise Stop
+
     def body(context):
         with contextlib.suppress(Stop):
             OpCaseCheck(context, check).run()
 
-    return execute_case(check, body, Execution(listener=StopsAt(row.output)))
+    return execute_case(check, body, Execution(listener=stop_at_its_output))
 
 
 @pytest.mark.parametrize("name", [*LIVE, *REBUILT])

@@ -1,4 +1,4 @@
-"""One output against its reference, the same subject on the CPU, and its fp32 control. Ops and optimizers share this."""
+"""One output against its reference, the same subject on the CPU, its fp32 control, or a second run."""
 
 import os
 import sys

@@ -13,8 +13,7 @@ from ...spec.case import Case
 from ...spec.parts import Example
 from ...verdict.ratios import same
 from ..result.builder import ResultBuilder
-from ..result.faults import Fault
-from .stages import StageError
+from ..result.faults import Fault, StageError
 
 # A bound for fp32 arithmetic, scaled to float64's.
 _TO_FLOAT64 = 2.0**-29

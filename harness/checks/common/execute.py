@@ -15,9 +15,10 @@ from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unrecorded
 from ..result.builder import ResultBuilder
+from ..result.faults import StageError
 from .context import Context
-from .execution import Execution, Listener
-from .stages import StageError, Stages
+from .execution import Execution, Spent
+from .stages import Stages
 
 # It hands what it finds to the context's builder, unless it has a result of its own.
 Body = Callable[[Context], Result | None]
@@ -30,8 +31,8 @@ class _Skip(Exception):
 
 def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *, needs_subject: bool = True) -> Result:
     """A recording may be judged without its subject, and so without the modules and the backend that it needs."""
-    device, listener = on_this_machine(check, how.recorded).device, how.listener or Listener()
-    builder, stages = ResultBuilder(check, how), Stages(check.id, device, listener)
+    device = on_this_machine(check, how.recorded).device
+    builder, stages = ResultBuilder(check, how), Stages(check.id, device, how)
     with settings.settings(device, threads=how.threads, worker=how.worker):
         start = time.perf_counter()
         try:
@@ -48,8 +49,8 @@ def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *
         result = result.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
         if how.listener is not None:
             if result.status != "skipped" and devices.problem(device) is not None:
-                listener.spent(Stage(Actor.SUBJECT))
-            listener.ended(settings.environment(device))
+                how.tell(Spent(Stage(Actor.SUBJECT)))
+            how.tell(settings.environment(device))
     return result
 
 
@@ -67,7 +68,7 @@ def _after_error(check: Check, builder: ResultBuilder, error: StageError, needs_
     if isinstance(cause, ImportError) and not needs_subject:
         # A module's parameters come from its code, so that was needed after all.
         try:
-            _require_modules(check, Stages(check.id, "cpu", Listener()))
+            _require_modules(check, Stages(check.id, "cpu", Execution()))
         except StageError as missing:
             cause = missing.cause
     if isinstance(cause, _Skip):

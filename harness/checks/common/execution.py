@@ -1,5 +1,6 @@
 """How a check is to be run in this process, and who hears of its progress."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,20 +11,16 @@ from ...results.run import Environment
 from ...spec.options import Options
 
 
-class Listener:
-    """Hears what would be lost if the process crashed. This one keeps nothing."""
+@dataclass(frozen=True)
+class Spent:
+    """That stage has left the device unusable for this process."""
 
-    def at(self, stage: Stage) -> None:
-        """That stage is about to run."""
+    stage: Stage
 
-    def found(self, result: Result) -> None:
-        """There is a new kind of failure, and this is the result so far."""
 
-    def spent(self, stage: Stage) -> None:
-        """That stage has left the device unusable for this process."""
-
-    def ended(self, environment: Environment) -> None:
-        """The check is over, and this is what it ran on."""
+# What would be lost if the process crashed: the stage that is about to run, the result so far after each new kind of
+# failure, a spent device, and at the end what the check ran on.
+News = Stage | Result | Spent | Environment
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,11 @@ class Execution:
     threads: int | None = None  # None leaves torch's setting alone
     worker: int | None = None  # this process's number among those that share the machine's GPUs
     max_memory: int = Options.max_memory
-    listener: Listener | None = None
+    listener: Callable[[News], None] | None = None
     control: bool = True  # whether a 16-bit subject also runs in fp32
     record_to: Path | None = None  # where to write a call log
     recorded: Recorded | None = None  # what stands in for the subject
+
+    def tell(self, news: News) -> None:
+        if self.listener is not None:
+            self.listener(news)

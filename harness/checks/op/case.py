@@ -17,7 +17,7 @@ from ...spec.parts import Example
 from ...subjects.default_device import default_device
 from ..common import examples
 from ..common.context import Context
-from ..common.stages import StageError
+from ..result.faults import StageError
 from .from_case import op_of
 from .loop import OpCheck
 from .reference import OpExpectation

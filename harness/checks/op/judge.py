@@ -16,8 +16,7 @@ from ..common import compare
 from ..common.compare import Observed
 from ..common.context import Context
 from ..common.repeats import same_bits
-from ..common.stages import StageError
-from ..result.faults import Fault
+from ..result.faults import Fault, StageError
 from .indices import judge_indices
 from .reference import OpExpectation
 from .subject import OpSubject, Outputs

@@ -9,8 +9,7 @@ from ...plan.outputs import GRADIENTS, OutputKey
 from ...plan.stage import Actor
 from ...spec import grid, vocabulary
 from ..common.context import Context
-from ..common.stages import StageError
-from ..result.faults import Fault
+from ..result.faults import Fault, StageError
 from .calling import Op
 from .judge import Comparand, OpJudge
 from .probes import PROBES
@@ -54,7 +53,7 @@ class OpCheck:
             return next(remaining, None)
 
     def run_sample(self, sample: Sample) -> Outputs | None:
-        """The reference's forward outputs, or None after an exception that has a meaning of its own. Any other is raised."""
+        """The reference's forward outputs, or None after an exception that has a meaning. Any other is raised."""
         self._context.begin(sample.where)
         try:
             judged = self._run_and_judge(sample if self._has_autodiff else sample.forward_only())

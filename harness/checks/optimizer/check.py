@@ -11,8 +11,7 @@ from ...spec import grid
 from ...subjects.devices import is_fatal
 from ...subjects.kernels import is_missing_kernel, refuses_strides
 from ..common.context import Context
-from ..common.stages import StageError
-from ..result.faults import Fault
+from ..result.faults import Fault, StageError
 from .drift import measure_drift
 from .examples import check_example
 from .resume import check_resume

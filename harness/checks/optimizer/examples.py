@@ -14,8 +14,7 @@ from ...plan.stage import Actor
 from ...spec.parts import Example
 from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
 from ..common import examples
-from ..common.stages import StageError
-from ..result.faults import Fault
+from ..result.faults import Fault, StageError
 from .rule import master_of
 from .setup import Setup
 from .steps import Steps

@@ -19,8 +19,7 @@ from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
 from ...verdict.records import Verdict
 from ..common import compare
 from ..common.compare import Observed
-from ..common.stages import StageError
-from ..result.faults import Fault
+from ..result.faults import Fault, StageError
 from .expectation import Grads, StepExpectation
 from .hyper import Hyper
 from .setup import Setup

@@ -13,9 +13,8 @@ from ...results.records import Drift, plain
 from ...results.result import Result
 from ...subjects.devices import is_fatal
 from ..common.execution import Execution
-from ..common.stages import StageError, Stop
 from . import status
-from .faults import Fault, Judgement
+from .faults import Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
 from .known import KnownFailures
 from .plots import describe_typical, free_sizes
@@ -100,7 +99,7 @@ class ResultBuilder:
         is_new = self._groups.add(fault, where, self._samples, entry)
         if is_new and self._how.listener is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.
-            self._how.listener.found(self.result())
+            self._how.tell(self.result())
         if entry is None and self._stop_at_failure:
             raise Stop
 

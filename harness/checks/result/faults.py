@@ -1,13 +1,24 @@
-"""What judging hands to the result builder."""
+"""What the result builder is handed: judgements, faults and exceptions."""
 
+import os
+import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+import torch
+
 from ...numerics.formats import Mask
+from ...plan.check import Check
 from ...plan.outputs import OutputKey
+from ...plan.stage import Actor, Stage
 from ...results.records import Control, Sides
+from ...subjects.kernels import is_missing_kernel
 from ...verdict.records import Verdict
 from ...verdict.symptoms import Symptoms
+
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent))
+_MOST_FRAMES = 6
 
 
 @dataclass(frozen=True)
@@ -40,3 +51,39 @@ class Judgement:
     telling: Mask | None = None
     control: Control | None = None
     sides: Sides | None = None
+
+
+class Stop(BaseException):
+    """The harness itself ends a check early. Not an `Exception`, so that nothing takes it for the subject's."""
+
+
+class StageError(Exception):
+    def __init__(self, stage: Stage, cause: BaseException) -> None:
+        super().__init__(str(stage))
+        self.stage, self.actor, self.cause = stage, stage.actor, cause
+
+    def missing_kernel(self, check: Check) -> str | None:
+        """In words, if that is why the subject raised."""
+        device = check.device if self.actor is Actor.SUBJECT else "cpu"
+        if self.actor.is_subject and is_missing_kernel(self.cause, check.dtype, device):
+            return f"no kernel for {check.dtype} on {device}: {self.summary}"
+        return None
+
+    @property
+    def summary(self) -> str:
+        """The exception's type and first line."""
+        lines = str(self.cause).strip().splitlines()
+        return type(self.cause).__name__ + (f": {lines[0][:400]}" if lines else "")
+
+    @property
+    def reason(self) -> str:
+        return self.stage.describe(f"raised {self.summary}")
+
+    @property
+    def trace(self) -> str:
+        """The frames in the user's code; those of torch and the harness only where there is no other."""
+        frames = traceback.extract_tb(self.cause.__traceback__)
+        own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES) and frame.name != "__exit__"]
+        shown = own[-_MOST_FRAMES:] or (frames[-_MOST_FRAMES:] if self.actor is Actor.HARNESS else [])
+        lines = [f"{os.path.basename(f.filename)}:{f.lineno} in {f.name}: {f.line}" for f in shown]
+        return "\n".join([*lines, *str(self.cause).strip()[:2000].splitlines()[1:10]])

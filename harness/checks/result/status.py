@@ -11,7 +11,7 @@ from ...results.message import headline
 from ...results.records import Failure, Status
 from ...spec.resolve import UnknownName
 from ...spec.validate import targets
-from ..common.stages import StageError
+from .faults import StageError
 from .summary import Summary
 
 

@@ -18,7 +18,7 @@ class Backend(ABC):
         """Why it cannot run this dtype on this device."""
         return None
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> None:  # noqa: B027
         """Slow first steps that are no fault of the subject, so that they do not count against its timeout."""
 
     def session(self) -> AbstractContextManager[object]:

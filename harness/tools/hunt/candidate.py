@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...checks.common.context import Context
 from ...checks.common.execution import Execution
-from ...checks.common.stages import StageError
 from ...checks.op.case import OpCaseCheck
 from ...checks.op.sizing import work_at
 from ...checks.result.builder import ResultBuilder
+from ...checks.result.faults import StageError
 from ...inputs.schedule import Schedule
 from ...numerics.formats import widened
 from ...plan.check import CaseCheck

@@ -11,7 +11,7 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from ...checks.common.stages import Stop
+from ...checks.result.faults import Stop
 from ...results.result import Result
 from .candidate import fails
 
@@ -47,7 +47,7 @@ def smallest_failure(
     deadline: float,
     shrink_seconds: float,
 ) -> Drawn | None:
-    """`strategy` is told whether the round is one of long candidates. `run` gives None for a candidate that does not apply."""
+    """`strategy` is told whether the round is of long candidates. `run` gives None for one that does not apply."""
     found: list[Drawn] = []
     limit, has_run = deadline, False
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from ...checks.cases import execute_case
 from ...checks.common.context import Context
 from ...checks.common.execution import Execution
-from ...checks.common.stages import Stop
 from ...checks.op.case import OpCaseCheck
 from ...checks.op.from_case import op_of
 from ...checks.op.reference_cache import ReferenceCache
 from ...checks.optimizer.check import OptimizerCheck
 from ...checks.result.builder import ResultBuilder
+from ...checks.result.faults import Stop
 from ...plan.check import CaseCheck
 from ...results.result import Result
 from .names import Mutant, OptimizerMutant

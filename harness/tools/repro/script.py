@@ -86,12 +86,11 @@ class Script:
             self.lines.append(_LOADER)
         self.lines.append("t = {")
         for name, tensor in tensors.items():
-            values = (
-                f"torch.tensor({tensor.tolist()}, dtype={tensor.dtype})"
-                if is_small
-                else f"load({name!r}, {tensor.dtype})"
-            )
-            values = values if tensor.numel() else f"torch.empty({list(tensor.shape)}, dtype={tensor.dtype})"
+            values = f"load({name!r}, {tensor.dtype})"
+            if not tensor.numel():
+                values = f"torch.empty({list(tensor.shape)}, dtype={tensor.dtype})"
+            elif is_small:
+                values = f"torch.tensor({tensor.tolist()}, dtype={tensor.dtype})"
             self.lines.append(f"    {name!r}: {values},")
         self.lines.append("}")
         if self.check.device != "cpu":

@@ -51,7 +51,9 @@ def stray_casts(casts: Mapping[str, torch.dtype], low: torch.dtype) -> dict[str,
 
 
 def notes(model: torch.nn.Module, emitter: Emitter | None) -> list[str]:
-    notes = ["the model ran in evaluation mode"] * any(module.training for module in model.modules())
+    notes = []
+    if any(module.training for module in model.modules()):
+        notes.append("the model ran in evaluation mode")
     if emitter is not None and emitter.left_out:
         notes.append(f"no case was written for {', '.join(emitter.left_out)}: YAML cannot hold the call")
     return notes

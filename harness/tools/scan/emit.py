@@ -1,6 +1,5 @@
 """A model's distinct ops, as a case file."""
 
-import io
 import math
 import re
 from collections import Counter
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ruamel.yaml import YAML
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
@@ -21,6 +19,7 @@ from ...numerics.formats import dtype_name
 from ...reports.files import prepare_folder
 from ...results.files import replace_file
 from ...spec.case import display_path
+from ...spec.text import as_yaml
 from . import trees
 from .sites import Arguments, function_name
 
@@ -92,10 +91,7 @@ class Emitter:
         return spec
 
     def write(self) -> None:
-        writer, text = YAML(typ="safe", pure=True), io.StringIO()
-        writer.width, writer.sort_base_mapping_type_on_output = 120, False  # type: ignore[assignment]
-        writer.dump(self._cases, text)
-        replace_file(self._folder / FILE, text.getvalue())
+        replace_file(self._folder / FILE, as_yaml(self._cases))
 
 
 def _written(value: Any, inputs: dict[str, Tensor] | None) -> Any:

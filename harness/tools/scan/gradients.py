@@ -58,8 +58,9 @@ def _backward(
     with subject.held_in(dtype), torch.enable_grad():
         # These are copies.
         floats = [parameter for parameter in subject.model.parameters() if parameter.is_floating_point()]
-        for frozen in () if any(parameter.requires_grad for parameter in floats) else floats:
-            frozen.requires_grad_()
+        if not any(parameter.requires_grad for parameter in floats):
+            for frozen in floats:
+                frozen.requires_grad_()
         value = loss(trees.mapped(lambda tensor: trees.cast(tensor, subject.wide), walk(subject, watch, grad=True)))
         if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
             message = "it must return one number, as a tensor that depends on the model's output"

@@ -87,7 +87,9 @@ def _smallest(ranked: list[str], meets: Callable[[Sequence[str]], bool]) -> list
     if (enough := next((count for count in counts if meets(ranked[:count])), None)) is None:
         return None
     chosen = ranked[: bisect.bisect_left(range(enough), True, enough // 2, key=lambda count: meets(ranked[:count]))]
-    for name in chosen[-2::-1] if len(chosen) <= _MOST_THINNED else ():
+    if len(chosen) > _MOST_THINNED:
+        return chosen
+    for name in reversed(chosen[:-1]):
         if meets(fewer := [other for other in chosen if other != name]):
             chosen = fewer
     return chosen
