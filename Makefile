@@ -32,6 +32,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 third-party: $(READY)
 	$(BIN)/pip install --quiet --no-compile --no-deps $(THIRD_PARTY)

@@ -19,10 +19,10 @@ from rules import RULES
 from tabulate import tabulate
 
 from harness.checks.cases import execute_case
-from harness.checks.common.execution import Execution
-from harness.checks.op import reference_cache
+from harness.checks.op import reference
 from harness.checks.op.case import OpCaseCheck
 from harness.checks.result.faults import Stop
+from harness.plan.execution import Execution
 from harness.plan.planning import plan
 from harness.spec.load import load
 from harness.spec.options import Options
@@ -36,7 +36,7 @@ class Shared:
     """What all implementations of an op have in common. Sharing it saves time, and changes no verdict."""
 
     def __init__(self):
-        self.samples, self.references, self.eager = None, reference_cache.ReferenceCache(), {}
+        self.samples, self.references, self.eager = None, reference.ReferenceCache(), {}
 
 
 class Scored:
@@ -74,7 +74,7 @@ def score(job):
     """For one op, dtype and seed: each implementation's id, the inputs, the rules that reject it, and our message."""
     file, dtype, seed, rules = job
     torch.set_num_threads(1)
-    reference_cache._BYTES = 2**33
+    reference._BYTES = 2**33
     logging.disable(logging.WARNING)
     (case,) = load([file], Options.max_memory)
     plain = case.model_copy(update={"values": ("normal",), "layouts": ("contiguous",)})

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from ..checks.cases import run_case
-from ..checks.common.execution import Execution
 from ..checks.op.from_python import DirectCall, run_call
 from ..errors import CaseError, Problem, show
 from ..inputs.sample import Given
 from ..numerics.formats import Format, dtype_name
 from ..plan.check import CaseCheck, Check
+from ..plan.execution import Execution
 from ..results.result import Result
 from ..spec import resolve, validate
-from ..spec.case import Case, locate
+from ..spec.case import Case, Settings, locate
 from ..spec.fields import listed
 from ..spec.option_text import parse_options
-from ..spec.settings import Settings
 from ..spec.vocabulary import Comparison, float_dtype, split_instruction_sets
 
 

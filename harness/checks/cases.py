@@ -3,18 +3,17 @@
 from ..inputs.protocol import CheckProtocol, first_protocol, latest_protocol
 from ..inputs.scenarios import SCENARIOS
 from ..plan.check import CaseCheck
+from ..plan.execution import Execution
 from ..results.result import Result
 from ..spec import grid, resolve
 from ..spec.case import folder
 from ..spec.layouts import LAYOUTS
 from ..spec.suites import SUITES
 from ..subjects.call_log import stored_protocol
-from .common.context import Context
-from .common.execute import Body, execute
-from .common.execution import Execution
+from .common.execute import Body, Context, execute
 from .op.case import OpCaseCheck
 from .op.probes import PROBES
-from .op.reference_cache import ReferenceCache
+from .op.reference import ReferenceCache
 from .optimizer.check import OptimizerCheck
 
 

@@ -9,24 +9,22 @@ import typer
 from typer import Argument, Option
 
 from ..errors import CaseError, Problem
-from ..plan.planning import plan_all
-from ..plan.shards import share
+from ..plan.planning import plan_all, shard_of
 from ..results import outcome
-from ..spec import load, resolve, validate
-from ..spec.case import Case, folder, locate
+from ..spec import load, resolve
+from ..spec.case import Case, folder, locate, targets
 from ..spec.option_text import parse_options
 from ..spec.schema import case_file_schema
-from ..spec.symbols import is_library_name
+from ..spec.sources import is_library_name
 from .arguments import Keyword, Paths, command
-from .project import case_paths
-from .selection import selected_checks
+from .selection import case_paths, selected_checks
 
 
 @command("dtype", "device", "backend", "depth", "shard", "max_memory")
 def list_checks(paths: Paths = None, keyword: Keyword = None, **flags: Any) -> int:
     """Print the id of every check, one to a line."""
     options = parse_options(**flags)
-    for check in share(selected_checks(paths, options, keyword), options.shard):
+    for check in shard_of(selected_checks(paths, options, keyword), options.shard):
         typer.echo(check.id)
     return outcome.OK
 
@@ -49,7 +47,7 @@ def lint(paths: Paths = None, **flags: Any) -> int:
 
 def _unknown_library_names(case: Case) -> Iterator[Problem]:
     """Importing these runs none of the user's code."""
-    for path, target in validate.targets(case):
+    for path, target in targets(case):
         if is_library_name(target):
             try:
                 resolve.target(target, folder(case))

@@ -13,7 +13,7 @@ from ..errors import CaseError, Problem, show
 from ..plan.check import CaseCheck
 from ..runner.driver import Driver
 from ..spec.options import Options
-from .project import configured_paths
+from .selection import configured_paths
 
 
 def worker_count(workers: str, checks: Sequence[CaseCheck], options: Options) -> int:

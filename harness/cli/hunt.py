@@ -16,7 +16,6 @@ from ..reports.files import prepare_folder
 from ..reports.tables import lacks_device
 from ..reports.terminal import printable
 from ..results import outcome
-from ..results.find import Find
 from ..results.result import Result
 from ..runner.tasks import HuntTask, ReadinessTask
 from ..spec import load
@@ -25,10 +24,10 @@ from ..spec.document import parse
 from ..spec.option_text import parse_options, spelled
 from ..spec.options import RUNNING, Options
 from ..spec.text import as_yaml, read_text
+from ..tools.records import Find
 from .arguments import Keyword, Paths, command
 from .driving import project_driver
-from .project import case_paths
-from .selection import matching
+from .selection import case_paths, matching
 
 Choice = TypeVar("Choice")
 _SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}

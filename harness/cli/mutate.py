@@ -7,15 +7,14 @@ from typing import Any
 import typer
 from tabulate import tabulate
 
-from ..plan.check import CaseCheck
-from ..plan.outputs import gradient_key, output_key
+from ..plan.check import CaseCheck, gradient_key, output_key
 from ..reports.tables import lacks_device
 from ..reports.terminal import printable
 from ..results import outcome
 from ..runner.runner import Answer
 from ..runner.tasks import MutateTask, RunTask
 from ..spec.option_text import parse_options
-from ..tools.mutate.names import OpMutant, OptimizerMutant
+from ..tools.records import OpMutant, OptimizerMutant
 from .arguments import Keyword, Paths, Workers, command
 from .driving import counting, project_driver, worker_count
 from .selection import selected_checks

@@ -11,9 +11,8 @@ from ..errors import CaseError, Problem
 from ..reports import changes, markdown, page, sheet, terminal, tolerances
 from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
 from ..results import failures, outcome
-from ..results.files import RESULTS, read_results, replace_file
-from ..results.merge import merged
-from ..results.run import Run
+from ..results.outcome import merged
+from ..results.run import RESULTS, Run, read_results, replace_file
 from ..spec import vocabulary
 from ..spec.case import display_path
 from ..spec.load import absolute

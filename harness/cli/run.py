@@ -11,17 +11,14 @@ import typer
 from typer import Argument, Option
 
 from ..errors import CaseError, Problem
-from ..plan import shards
 from ..plan.check import CaseCheck
-from ..plan.planning import deferred, plan_all
+from ..plan.planning import deferred, plan_all, shard_of
 from ..reports import terminal
-from ..reports.baseline import against
-from ..reports.changes import as_text
+from ..reports.changes import against, as_text
 from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
 from ..results import failures, outcome
-from ..results.files import read_results
 from ..results.recording import read_manifest
-from ..results.run import Run
+from ..results.run import Run, read_results
 from ..runner import recordings
 from ..runner.collector import Collector
 from ..runner.runner import Answer
@@ -33,8 +30,7 @@ from ..spec.options import FLAGS, RUNNING, Options
 from ..spec.vocabulary import device_type
 from .arguments import Keyword, Out, Paths, Workers, command
 from .driving import counting, project_driver, worker_count
-from .project import case_paths
-from .selection import matching
+from .selection import case_paths, matching
 
 
 @command(*FLAGS)
@@ -153,7 +149,7 @@ class _Job:
         workers: str,
         out: Path | None,
     ) -> None:
-        self.checks = shards.share(matching(planned, keyword), options.shard)
+        self.checks = shard_of(matching(planned, keyword), options.shard)
         self.report = Run(complete=False)
         self._options, self._out = options, out
         self._workers = worker_count(workers, self.checks, options)

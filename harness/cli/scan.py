@@ -16,7 +16,7 @@ from ..results import outcome
 from ..spec import resolve
 from ..spec.case import display_path
 from ..spec.load import absolute
-from ..spec.symbols import split_target
+from ..spec.sources import split_target
 from .arguments import command
 from .driving import progress_bars
 

@@ -17,7 +17,7 @@ from ..spec import load, resolve
 from ..spec.case import display_path
 from ..spec.expressions import substitute
 from ..spec.fields import NAME
-from ..spec.symbols import built_in_rules, split_target
+from ..spec.sources import built_in_rules, split_target
 
 _SIZES = {"B": 3, "D": 5, "N": 4}
 _SHAPES = (("B", "D"), ("D",), ("D", "N"), ("N", "D"), ("B", "D", "N"), ("B", "N", "D"))

@@ -1,25 +1,37 @@
 """The tensors of one input, from its description in the case."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.random import RandomState
+from numpy.random import MT19937, RandomState
+from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 from ..errors import CaseError, Problem
-from ..numerics.formats import Format, flat_array, rounded_tensor, torch_dtype
+from ..numerics.formats import Array, Format, flat_array, rounded_tensor, torch_dtype
 from ..spec import grid, resolve
 from ..spec.expressions import substitute
 from ..spec.fields import leaves
 from ..spec.layouts import Shape
 from ..spec.parts import Input
 from ..spec.suites import SUITES, FormatRange, Request
-from . import domains
 from .sample import Value
+
+
+class _NoEntropy(ISeedSequence):
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.zeros(n_words, dtype)
+
+
+def stream(seed: Sequence[int]) -> RandomState:
+    """`RandomState(seed)`, which spends most of its time on a first state that the seed then replaces."""
+    rng = RandomState(MT19937(_NoEntropy()))  # type: ignore[arg-type]
+    rng.seed(list(seed))
+    return rng
 
 
 def takes_suite(spec: Input) -> bool:
@@ -54,12 +66,12 @@ def drawn(
             return converted(_made(resolve.target(spec.make, folder), shape, names, rng), own, dtype)
         if not takes_suite(spec):
             low, high = grid.integer_range(spec.integers or (0, 2), names)
-            values = domains.integers(rng, shape, low, high, SUITES[suite].integers)
+            values = integers(rng, shape, low, high, SUITES[suite].integers)
             return rounded_tensor(values, own or torch.int64)
         request = request_for(rng, shape, own or dtype, part, first)
         floats = np.asarray(SUITES[suite].floats(request))
         if spec.range is not None:
-            floats = domains.within(floats, request, Format.of(own or dtype), *substitute(spec.range, names))
+            floats = in_range(floats, request, Format.of(own or dtype), *substitute(spec.range, names))
         return rounded_tensor(floats, own or dtype)
 
     return one() if spec.count is None else [one() for _ in range(grid.size_of(spec.count, names))]
@@ -134,3 +146,31 @@ def parameter(shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> T
 
 def upstream(suite: str, shape: tuple[int, ...], dtype: torch.dtype, rng: RandomState) -> Tensor:
     return rounded_tensor(np.asarray(SUITES[suite].floats(request_for(rng, shape, dtype))), dtype)
+
+
+def in_range(values: Array, request: Request, fmt: Format, low: float, high: float) -> Array:
+    """`values` rounded to the format, with those outside [low, high] drawn again inside it."""
+    if np.isfinite(low) and np.isfinite(high):
+        again = request.uniform(low, high)
+    else:
+        distance = np.abs(np.where(np.isfinite(values), values, request.normal()))
+        again = low + distance if np.isfinite(low) else high - distance if np.isfinite(high) else distance
+    values = fmt.round(np.where((values >= low) & (values <= high), values, again))
+    # Rounding may carry a value over an end, such as 1e-9 to 0, so the ends move inwards to values of the format.
+    ends = np.clip([low, high], -fmt.max, fmt.max)
+    gaps = fmt.ulp(ends)
+    lowest, highest = np.ceil(ends[0] / gaps[0]) * gaps[0], np.floor(ends[1] / gaps[1]) * gaps[1]
+    if lowest > highest:
+        return values
+    return np.where(values < low, lowest, np.where(values > high, highest, values))
+
+
+def integers(rng: RandomState, shape: Shape, low: int, high: int, style: str) -> np.ndarray:
+    """From `low` up to, but without, `high`."""
+    if 0 in shape:
+        return np.zeros(shape, dtype=np.int64)
+    if style == "equal":
+        return np.full(shape, rng.randint(low, high, dtype=np.int64))
+    if style == "ends":
+        return np.where(rng.randint(0, 2, shape, dtype=np.int64) == 0, low, high - 1)
+    return np.asarray(rng.randint(low, high, shape, dtype=np.int64))

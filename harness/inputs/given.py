@@ -8,10 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..spec.case import Settings
 from ..spec.layouts import Layout
-from ..spec.settings import Settings
-from .sample import Given, Sample, Upstream, assemble
-from .where import GIVEN, Where
+from .sample import GIVEN, Given, Sample, Upstream, Where, assemble
 
 # Of a larger storage offset, only the effect on alignment matters.
 _ALIGNMENT = 64

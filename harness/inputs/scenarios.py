@@ -16,8 +16,8 @@ from ..spec.layouts import LAYOUTS, Shape, layout_of
 from ..spec.suites import SUITES
 from ..spec.validate import example_input
 from . import draw
-from .streams import stream
-from .where import MAIN_SCENARIO, Where
+from .draw import stream
+from .sample import MAIN_SCENARIO, Where
 
 # Each has a vector body and a tail. The scenario `ranks` has those that are shorter than any vector.
 _MAIN_SHAPES = ((16, 67), (130,))

@@ -1,4 +1,4 @@
-"""The samples of a case's op: which sizes, values and layouts, and their tensors."""
+"""The samples of a case's op: which sizes it can afford, with which values and layouts."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,31 +8,34 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from ..errors import CaseError
 from ..numerics.formats import torch_dtype
-from ..plan.check import CaseCheck
-from ..plan.outputs import GRADIENTS, gradient_key, result_names
+from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
 from ..spec import grid
-from ..spec.case import folder
+from ..spec.case import Case, folder
 from ..spec.fields import listed
 from ..spec.layouts import CONTIGUOUS, LAYOUTS, fitted, layout_of
 from ..spec.parts import Input
+from ..spec.sizes import BYTES_PER_ELEMENT, too_large
 from ..spec.suites import SUITES
 from ..spec.validate import example_input
-from . import budget, draw
+from . import draw
+from .draw import stream
 from .protocol import CheckProtocol
-from .sample import Given, Sample, Upstream, Value, assemble
-from .streams import stream
-from .where import GIVEN, UPSTREAM, Where, upstream_name
+from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, assemble, upstream_name
 
 # Long enough for a vector body, so that a layout meets more than a kernel's scalar tail.
 _LAYOUT_LENGTH = 67
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
+# The largest tensor that the reference makes at a point, and whether it ran to its end there.
+Work = Callable[[grid.Point], tuple[int, bool]]
+
 
 class Schedule:
     def __init__(
-        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: budget.Work, max_memory: int
+        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work, max_memory: int
     ) -> None:
         self._check, self._case, self._protocol = check, check.case, protocol
         self._module_at, self._work, self._max_memory = module_at, work, max_memory
@@ -88,10 +91,10 @@ class Schedule:
             if not points:
                 continue
             short, for_layouts = points[0], _layout_point(points)
-            budget.require_memory(self._case, short, self._work, self._max_memory)
+            require_memory(self._case, short, self._work, self._max_memory)
             seen = []
             for wanted in points:
-                point = budget.affordable(self._case, wanted, short, self._work, self._protocol.max_elements)
+                point = affordable(self._case, wanted, short, self._work, self._protocol.max_elements)
                 if point is None:
                     continue
                 if self._protocol.number == 1:
@@ -235,3 +238,43 @@ def _with_layouts(sample: Sample, layouts: Mapping[str, str]) -> Sample:
             tensors[key] = fitted(tensors[key], layout)
             arranged[key] = layout_of(layout, tensors[key].shape)
     return replace(sample, tensors=tensors, layouts=arranged)
+
+
+def require_memory(case: Case, point: grid.Point, work: Work, max_memory: int) -> None:
+    """Small inputs can make a huge result, as in an outer product, which reading the case alone cannot tell."""
+    if sum(grid.input_elements(case, point.names)) ** 2 * BYTES_PER_ELEMENT > max_memory:
+        problem = too_large(work(point)[0], point, max_memory)
+        if problem is not None:
+            raise CaseError([problem.under("inputs")])
+
+
+def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, limit: int) -> grid.Point | None:
+    """The point with its other sizes dropped to 3 or 2, then its long size halved, until the work is within `limit`.
+
+    None if it cannot stay longer than the short point.
+    """
+    focus = point.focus
+    if focus is None or point.names[focus] <= short.names[focus]:
+        return point
+    elements, completed = work(point)
+
+    def attempt(candidate: grid.Point | None) -> None:
+        nonlocal point, elements
+        if candidate is not None and candidate != point and not grid.violations(case, candidate):
+            size, ran = work(candidate)
+            # A reference that stops working, say on an image smaller than its kernel, rules that size out.
+            if size < elements and (ran or not completed):
+                point, elements = candidate, size
+
+    for size in (3, 2):
+        for name in point.free:
+            if elements > limit and name != focus:
+                attempt(point.resized({name: grid.limits(case, name).fit(size)}))
+    length = point.names[focus]
+    while elements > limit:
+        # An odd length keeps a tail after the vector body.
+        length = length // 2 | 1
+        if length <= short.names[focus]:
+            return None
+        attempt(grid.with_size(case, point, focus, length))
+    return point

@@ -11,8 +11,7 @@ from torch import Tensor
 from ..numerics.formats import Format, rounded_tensor
 from ..spec.layouts import Shape
 from ..spec.suites import SUITES
-from . import domains
-from .draw import request_for
+from .draw import in_range, request_for
 
 _SUITES = ("constant", "positive", "normal", "offset", "wide", "zeros")
 # The powers of two that training meets. Beyond them only the forward is judged, as in the `extreme` suite.
@@ -51,4 +50,4 @@ def floats(
     single = st.one_of(single, st.sampled_from((math.inf, -math.inf, math.nan))) if extreme else single
     for position, value in draw(st.lists(st.tuples(st.integers(-8, 64), single), max_size=3 if values.size else 0)):
         values.flat[position % values.size] = value
-    return rounded_tensor(values if within is None else domains.within(values, request, fmt, *within), dtype)
+    return rounded_tensor(values if within is None else in_range(values, request, fmt, *within), dtype)

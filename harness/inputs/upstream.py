@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import torch_dtype
-from ..plan.check import Check
-from ..plan.outputs import OutputKey
+from ..plan.check import Check, OutputKey
 from ..spec.layouts import fitted
 from . import draw
+from .draw import stream
 from .sample import Sample
-from .streams import stream
 
 
 def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:

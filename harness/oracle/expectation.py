@@ -13,13 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
-from .findings import Observer
+from .findings import ExitWatch, Observer
 from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
 from .roundoff import UNVERIFIED_ABOVE, Roundoff
 from .tracker import Tracker
-from .watch import ExitWatch
 
 # Two matmuls, or six sums.
 _DEEP = 6

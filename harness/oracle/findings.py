@@ -6,17 +6,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from ..numerics.formats import Format, flat_array
+from ..numerics.formats import Format, flat_array, is_narrow
 
 _ORACLE = os.path.dirname(__file__) + os.sep
 _CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
 _LEAN_ELEMENTS = 2**10
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+
+_EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
 
 
 @dataclass(frozen=True)
@@ -131,3 +135,22 @@ def _independent(values: Tensor, fmt: Format) -> float:
     errors = (np.rint(steps) - steps)[(sizes >= fmt.tiny) & (sizes <= fmt.max)]
     lean = abs(float(errors.mean())) if errors.size else 0.0
     return (0.5 / lean) ** 2 if lean else math.inf
+
+
+class ExitWatch(TorchFunctionMode):
+    """Notices values that leave torch without passing the dispatcher, and casts to fp8."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXITS and args[0].is_floating_point():
+            self._observer.saw_exit()
+        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
+            # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.
+            for value in (*args, *(kwargs or {}).values()):
+                if is_narrow(value) and value.itemsize == 1:
+                    result.register_hook(lambda grad, dtype=value: grad.to(dtype))
+        return result

@@ -1,15 +1,18 @@
-"""A `Case` to its checks, and the order in which to run them."""
+"""A `Case` to its checks: which there are, in which order they run, and on which machine."""
 
+import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..results.result import Result
+from ..results.run import Shard
 from ..spec import vocabulary
 from ..spec.case import Case
 from ..spec.options import Options
-from ..spec.symbols import is_library_name
-from ..spec.vocabulary import Comparison
+from ..spec.sources import digest, is_library_name
+from ..spec.vocabulary import Comparison, device_type
 from .check import CaseCheck
 
 
@@ -89,3 +92,32 @@ def check_of(result: Result, case: Case, seed: int, depth: str) -> CaseCheck:
     """The check that gave a stored result."""
     comparison = Comparison(result.comparison)
     return CaseCheck(case, result.dtype, result.device, result.backend, comparison, seed, result.variant, depth)
+
+
+def shard_of(checks: Sequence[CaseCheck], shard: tuple[int, int] | None) -> list[CaseCheck]:
+    """Dealt in turn, one kind after another, so that no shard gets only the checks of a missing device."""
+    if shard is None:
+        return list(checks)
+    dealt = sorted(
+        checks, key=lambda check: (device_type(check.device) != "cpu", check.device, check.comparison, check.id)
+    )
+    own = {check.id for check in dealt[shard[0] - 1 :: shard[1]]}
+    return [check for check in checks if check.id in own]
+
+
+def describe_shard(
+    checks: Sequence[CaseCheck], results: Sequence[Result], options: Options, keyword: str
+) -> Shard | None:
+    """`checks` are those of all shards."""
+    if options.shard is None:
+        return None
+    cases = sorted(map(digest, {check.case.name: check.case for check in checks}.values()))
+    positions = {check.id: position for position, check in enumerate(checks)}
+    plan = json.dumps([sorted(positions), cases, keyword])
+    return Shard(
+        index=options.shard[0],
+        count=options.shard[1],
+        plan=hashlib.sha256(plan.encode()).hexdigest()[:16],
+        strict=options.strict,
+        positions=[positions[result.id] for result in results],
+    )

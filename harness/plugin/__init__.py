@@ -6,8 +6,7 @@ from ..errors import CaseError
 from ..plan.planning import deferred, plan_all
 from ..reports.files import DEFAULT_OUT
 from ..reports.terminal import printable
-from ..results.files import read_results
-from ..results.run import Run
+from ..results.run import Run, read_results
 from ..runner.collector import Collector
 from ..spec import load
 from ..spec.option_text import parse_options

@@ -12,9 +12,8 @@ from typing import Any
 import pytest
 
 from ..errors import Problem
-from ..plan import shards
 from ..plan.check import CaseCheck
-from ..plan.planning import families
+from ..plan.planning import families, shard_of
 from ..reports.terminal import printable
 from ..results import failures
 from ..results.result import Result
@@ -22,9 +21,9 @@ from ..results.run import Environment
 from ..runner.runner import Answer, Runner
 from ..runner.tasks import RunTask
 from ..spec.case import source_file
-from ..spec.digest import digest
 from ..spec.load import absolute
 from ..spec.options import Options
+from ..spec.sources import digest
 
 # The attribute of a test report that holds a check's answer.
 PAYLOAD = "harness_result"
@@ -127,7 +126,7 @@ class Collection:
         if self._shard is not None:
             # After `-k`, so that the chosen checks are spread evenly.
             checks = [item.check for item in items if isinstance(item, CheckItem)]
-            own = {check.id for check in shards.share(checks, self._shard)}
+            own = {check.id for check in shard_of(checks, self._shard)}
             others = {item for item in items if isinstance(item, CheckItem) and item.check.id not in own}
             self._config.hook.pytest_deselected(items=list(others))
             items[:] = [item for item in items if item not in others]

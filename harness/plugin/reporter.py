@@ -8,8 +8,7 @@ import pytest
 
 from ..errors import CaseError
 from ..reports import tables, terminal
-from ..reports.baseline import against
-from ..reports.changes import Changes, as_text
+from ..reports.changes import Changes, against, as_text
 from ..reports.files import PAGE, prepare_folder
 from ..results import outcome
 from ..results.result import Result
@@ -17,8 +16,8 @@ from ..results.run import Run
 from ..runner.collector import Collector
 from ..runner.runner import Answer
 from ..spec.case import display_path
-from ..spec.digest import digest
 from ..spec.load import SUFFIXES
+from ..spec.sources import digest
 from .collection import DIGESTS, LACKING, PAYLOAD, unpacked
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ..results import outcome
-from ..results.message import headline
 from ..results.records import GRADES, OutputSummary
-from ..results.result import Result
+from ..results.result import Result, headline
 from ..results.run import Environment, Run
+from ..spec.options import Options
+from ..spec.vocabulary import device_type, split_instruction_sets
 from . import markdown, tables
 from .terminal import printable
 
@@ -156,3 +157,24 @@ def as_markdown(found: Changes) -> str:
     for heading, lines in found.found.items():
         parts += [f"## {heading}", "\n".join(markdown.table(["check", "change"], map(list, lines)))]
     return "\n\n".join(parts) + "\n"
+
+
+def against(baseline: Run, run: Run, options: Options, selected: Collection[str] | None) -> Changes:
+    """What the command line left out is not lost coverage. `selected` is given if `-k` or a shard chose the checks."""
+    asked_for = []
+    for result in baseline.results:
+        is_selected = selected is None or result.id in selected
+        if is_selected and result.dtype in (options.dtype or [result.dtype]) and _runs_as_asked(result, options):
+            asked_for.append(result)
+    return changes(baseline.model_copy(update={"results": asked_for}), run)
+
+
+def _runs_as_asked(result: Result, options: Options) -> bool:
+    devices, instruction_sets = split_instruction_sets(options.device)
+    if result.backend in instruction_sets:
+        return True
+    if options.backend and result.backend not in options.backend:
+        return False
+    if instruction_sets and options.backend:
+        devices.append("cpu")
+    return not options.device or device_type(result.device) in map(device_type, devices)

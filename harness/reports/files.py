@@ -4,8 +4,7 @@ import tempfile
 from pathlib import Path
 
 from ..errors import CaseError, Problem
-from ..results.files import RESULTS, replace_file, results_text
-from ..results.run import Run
+from ..results.run import RESULTS, Run, replace_file, results_text
 from ..spec.case import display_path
 from . import markdown, page
 

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from ..results.files import replace_file
+from ..results.run import replace_file
 from ..results.scan import Layer, Range, ScanFields
 from . import terminal
 from .page import filled

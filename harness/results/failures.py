@@ -12,9 +12,9 @@ from pydantic import Field
 
 from ..errors import CaseError, Problem
 from ..spec.case import display_path
-from .files import read_json, validated
 from .records import Record
 from .result import Result
+from .run import read_json, validated
 
 FORMAT = 1
 FOLDER = "failures"

@@ -14,10 +14,9 @@ from pydantic import Field
 
 from ..errors import CaseError, Problem
 from ..spec.case import display_path
-from .files import read_json, replace_file, validated
 from .records import Record
 from .result import Result
-from .run import Environment, Shard
+from .run import Environment, Shard, read_json, replace_file, validated
 
 FORMAT = 1
 MANIFEST = "recording.json"

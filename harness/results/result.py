@@ -1,7 +1,84 @@
-"""`harness.Result`: the stored fields of a check, and their message."""
+"""`harness.Result`, and the text that a failing test shows of it."""
 
-from .message import describe
-from .records import ResultFields
+from collections.abc import Mapping
+from typing import Any
+
+from ..spec.vocabulary import Comparison
+from .records import Failure, ResultFields
+
+_MOST_FAILURES = 6
+_CONTROL = {
+    "passes": "passes, so the formula is right and precision is lost on the way",
+    "fails": "fails too, so the cause is not the 16-bit format",
+}
+_NEARER = {
+    "cpu": "cpu is nearer the reference",
+    "device": "{device} is nearer the reference",
+    "equal": "both sides are equally far from the reference",
+}
+
+
+def describe_sample(sample: Mapping[str, Any]) -> str:
+    """A sample's coordinates in words: `B=4099 D=7, positive, x transposed`."""
+    parts = []
+    if "example" in sample:
+        parts.append(f"example {sample['example']}")
+    parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
+    parts.append(sample.get("values", ""))
+    parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
+    if sample.get("amplified"):
+        parts.append("amplified hyper-parameters")
+    if sample.get("scenario", "main") != "main":
+        parts.append(f"scenario {sample['scenario']}")
+    parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "dtype", "shape") if key in sample]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def headline(failure: Failure, samples: int) -> str:
+    """One line that says what is wrong."""
+    is_mean = failure.kind == "bias" or failure.pooled
+    count = f" in {failure.samples} of {samples} samples" if samples > 1 and not is_mean else ""
+    if failure.detail:
+        return f"{failure.detail}{count}"
+    if failure.kind == "nonfinite":
+        return f"{failure.output} is {failure.got:.6g} where the reference is {failure.want:.6g}{count}"
+    if failure.ratio == float("inf"):
+        return f"{failure.output} differs where no error is allowed{count}"
+    return f"{failure.output} is {failure.ratio:.3g}x its bound{count}"
+
+
+def _details(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
+    worst = describe_sample(failure.sample)
+    if failure.got is not None and failure.want is not None:
+        digits = next((n for n in range(6, 17) if f"{failure.got:.{n}g}" != f"{failure.want:.{n}g}"), 17)
+        other = "cpu gives" if result.comparison == Comparison.DEVICE else "want"
+        worst += f"{', ' if worst else ''}at {failure.index}: got {failure.got:.{digits}g}"
+        worst += f", {other} {failure.want:.{digits}g}"
+        worst += "" if failure.allowed is None else f", allowed +-{failure.allowed:.3g}"
+    sides = next((output.sides for output in result.outputs if output.name == failure.output), None)
+    return [
+        ("worst", worst),
+        ("fp32", _CONTROL[failure.control] if failure.control else ""),
+        ("nearer", _NEARER[sides.nearer].format(device=result.device) if sides else ""),
+        ("pattern", failure.pattern),
+        ("known", " ".join(filter(None, (failure.known, failure.link)))),
+    ]
+
+
+def describe(result: ResultFields) -> str:
+    lines: list[tuple[str, str]] = []
+    for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
+        if position or headline(failure, result.samples) != result.reason:
+            lines.append(("also" if position else "fault", headline(failure, result.samples)))
+        lines += _details(result, failure)
+    if len(result.failures) > _MOST_FAILURES:
+        lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
+    lines += [("note", note) for note in result.notes if note != result.reason]
+    lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
+    lines += [("saved", result.saved)]
+    title = f"{result.status.upper()} {result.id}" + (f": {result.reason}" if result.reason else "")
+    body = [f"  {label:<8}" + text.rstrip().replace("\n", "\n" + " " * 10) for label, text in lines if text]
+    return "\n".join([title, *body])
 
 
 class Result(ResultFields):

@@ -8,10 +8,26 @@ import pickle
 import signal
 import sys
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from .messages import Done, Reply, Request
+from ..plan.execution import Execution, News
+from ..results.result import Result
+from .tasks import Task
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Request(NamedTuple):
+    task: Task[Any]
+    how: Execution
+
+
+class Done(NamedTuple):
+    result: Result
+    extra: Any
+
+
+Reply = News | Done
 
 
 def main(parent: int, instruction_set: str | None) -> None:
@@ -38,7 +54,7 @@ def main(parent: int, instruction_set: str | None) -> None:
     if instruction_set is not None:
         choose(instruction_set)
 
-    from ..checks.op.reference_cache import ReferenceCache
+    from ..checks.op.reference import ReferenceCache
     from ..subjects import private
     from ..subjects.settings import environment
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..plan import shards
 from ..plan.check import CaseCheck
+from ..plan.planning import describe_shard
 from ..reports.files import write_reports
 from ..results import failures, outcome
 from ..results.result import Result
@@ -55,7 +55,7 @@ class Collector:
         environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
         for seen in self.environments.values():
             environment = environment.merged(seen)
-        shard = shards.describe(list(self.checks.values()), results, options, self._keyword) or self._scope.shard
+        shard = describe_shard(list(self.checks.values()), results, options, self._keyword) or self._scope.shard
         complete = self._scope.complete and self.selected <= self.results.keys()
         update = {"complete": complete, "shard": shard, "environment": environment, "results": results}
         run = self._scope.model_copy(update=update)

@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from .messages import Reply, Request
+from .child import Reply, Request
 
 PACKAGE = Path(__file__).parent.parent
 # `multiprocessing` would import the user's main script again in the child. This loads the very package that the

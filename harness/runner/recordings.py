@@ -11,15 +11,15 @@ from pathlib import Path
 
 from ..errors import CaseError, Problem
 from ..plan.check import CaseCheck
+from ..plan.execution import Recorded
 from ..plan.planning import check_of
-from ..plan.recorded import Recorded
 from ..results import recording
 from ..results.recording import CaseEntry, CheckEntry, Manifest
 from ..results.result import Result
 from ..results.run import Environment, Run
 from ..spec import load
 from ..spec.case import Case, display_path, source_file
-from ..spec.digest import digest
+from ..spec.sources import digest
 from ..spec.vocabulary import Comparison
 from .tasks import RecordTask, RunTask, VerifyTask
 

@@ -10,9 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
-from ..checks.common.execution import Execution, News, Spent
-from ..plan.recorded import on_this_machine
-from ..plan.stage import Actor, Stage
+from ..plan.execution import Actor, Execution, News, Spent, Stage, on_this_machine
 from ..results import failures
 from ..results.records import Failure
 from ..results.result import Result
@@ -20,14 +18,13 @@ from ..results.run import Environment
 from ..spec.case import source_file
 from ..spec.fields import leaves
 from ..spec.options import Options
-from .command import command_for
-from .messages import Done, Request
+from .child import Done, Request
 from .process import PACKAGE, Child, Died
 from .recordings import unjudgeable
-from .tasks import Extra, SaveTask, Task, VerifyTask
+from .tasks import Extra, SaveTask, Task, VerifyTask, command_for
 
 if TYPE_CHECKING:
-    from ..checks.op.reference_cache import ReferenceCache
+    from ..checks.op.reference import ReferenceCache
 
 # Starting torch, a device or a backend from a cold disk is slow, and no fault of the subject.
 _START_TIMEOUT = 600.0
@@ -87,7 +84,7 @@ class Runner:
     def _perform(self, task: Task[Extra], echo: bool) -> Answer[Extra]:
         if (self._isolates or _instruction_set(task)) and _can_be_sent(task):
             return self._in_child(task, self._how, echo)
-        from ..checks.op.reference_cache import ReferenceCache
+        from ..checks.op.reference import ReferenceCache
 
         if self._cache is None:
             self._cache = ReferenceCache()

@@ -1,21 +1,22 @@
 """The things that can be done with a check. Each imports its code where it runs, since that code needs torch."""
 
+import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from ..checks.common.execution import Execution
 from ..plan.check import CaseCheck
-from ..plan.recorded import Recorded
-from ..plan.stage import Actor, Stage
-from ..results.find import Find
+from ..plan.execution import Actor, Execution, Recorded, Stage
 from ..results.result import Result
-from ..spec.options import Options
-from ..tools.mutate.names import Mutant
+from ..spec.case import display_path, source_file
+from ..spec.option_text import spelled
+from ..spec.options import RUNNING, Options
+from ..spec.vocabulary import DEFAULT_DEVICES, DEFAULT_DTYPES
+from ..tools.records import Find, Mutant
 
 if TYPE_CHECKING:
-    from ..checks.op.reference_cache import ReferenceCache
+    from ..checks.op.reference import ReferenceCache
 
 # What a kind of task brings back beside its result.
 Extra = TypeVar("Extra")
@@ -69,7 +70,7 @@ class ReplayTask(Task[None]):
     folder: Path  # of a saved failure, whose inputs take the place of the case's
 
     def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
-        from ..tools.repro.rerun import rerun
+        from ..tools.repro.stored import rerun
 
         return rerun(self.check, how, self.folder), None
 
@@ -91,7 +92,7 @@ class MutateTask(Task[bool]):
     mutant: Mutant
 
     def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, bool]:
-        from ..tools.mutate.run import run_mutant
+        from ..tools.mutate import run_mutant
 
         return run_mutant(self.check, how, self.mutant, cache)
 
@@ -110,3 +111,22 @@ class SaveTask(Task[dict[str, bytes]]):
         # From here on the timeout applies, since the user's code may hang again.
         how.tell(Stage(Actor.DRAWING))
         return self.result, try_capture(self.check, self.result, self.target, self.options)
+
+
+def command_for(task: Task[Any], options: Options) -> str:
+    """The command line that runs a check again. Empty for a case that has no file."""
+    check, file = task.check, source_file(task.check.case)
+    if file is None:
+        return ""
+    if isinstance(task, VerifyTask):
+        words = ["verify", display_path(task.recorded.log.parent), display_path(file), "-k", check.id]
+    else:
+        words = ["run", display_path(file), "-k", check.id]
+        if check.backend != check.stated_backend:
+            words += ["--backend", check.backend]
+        if check.dtype not in (check.case.dtypes or DEFAULT_DTYPES):
+            words += ["--dtype", check.dtype]
+        if check.device not in (check.case.devices or DEFAULT_DEVICES):
+            words += ["--device", check.device]
+        words += spelled(Options(depth=check.depth, seed=check.seed), ("depth", "seed"))
+    return shlex.join(["harness", *words, *spelled(options, RUNNING)])

@@ -1,5 +1,6 @@
 """The `Case`: everything that a user says about one op, module or optimizer."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,10 +9,47 @@ from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationErr
 from ..errors import CaseError, KeyPath, Problem, show
 from . import fields, parts, vocabulary
 from .explain import explained
-from .fields import Arguments, Many, Some, key
-from .settings import Settings
+from .fields import Arguments, Many, Model, Some, key
 
 SUBJECT_KEYS = ("op", "optimizer", "module")
+
+
+def _outputs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    names = [] if value is None else fields.listed(value)
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"expected distinct names, or a mapping from names to settings, got {show(value)}")
+    return {name: {} for name in names}
+
+
+_OutputForms = tuple[str, ...] | dict[str, parts.Output]
+_Outputs = Annotated[dict[str, parts.Output], BeforeValidator(_outputs, json_schema_input_type=_OutputForms)]
+
+
+class Settings(Model):
+    """How a subject is judged, wherever its inputs come from. A case file shares these keys with `harness.check`."""
+
+    name: fields.Name
+    backend: fields.Backend = key("eager", "How the subject is called")
+    backward: bool = key(True, "Whether gradients are checked")
+    intermediates: parts.Intermediates = key(
+        parts.Intermediates(), "The accuracy that is promised between inputs and outputs"
+    )
+    rounding: fields.Rounding = key("nearest", "How a 16-bit output is rounded")
+    summation: fields.Summation = key("usual", "textbook allows sums their worst-case error")
+    tolerance: parts.Tolerances = key({}, "derived, exact, {rtol, atol} or {ulp}; or a mapping from dtype to these")
+    outputs: _Outputs = key({}, "Names, or settings by name")
+    known: Many[parts.Known] = key((), "Accepted failures")
+    mutates: Many[str] = key((), "Inputs that the op may overwrite")
+    requires: Many[str] = key((), "Modules without which the case is skipped")
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            name = str(keys.get("name", "case"))
+            raise CaseError(problem.under(name) for problem in explained(error, type(self))) from None
 
 
 def _groups(value: Any) -> Any:
@@ -124,3 +162,14 @@ def subject_key(case: Case) -> str | None:
             if getattr(holder, name) is not None:
                 return name
     return None
+
+
+def targets(case: Case) -> Iterator[tuple[KeyPath, str]]:
+    """Every piece of code that the case names."""
+    found: list[tuple[KeyPath, Any]] = [((key,), getattr(case, key)) for key in SUBJECT_KEYS]
+    for name, variant in case.variants.items():
+        found += [(("variants", name, key), getattr(variant, key)) for key in SUBJECT_KEYS]
+    found += [(("inputs", name, "make"), spec.make) for name, spec in case.inputs.items()]
+    found.append((("reference",), case.reference and case.reference.rule))
+    found.append((("wraps", "optimizer"), case.wraps and case.wraps.optimizer))
+    return ((path, target) for path, target in found if isinstance(target, str))

@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from ..errors import CaseError, KeyPath, Problem, show
-from .scalars import read_scalar
+from .text import read_scalar
 
 MAX_NESTING = 32
 MAX_NODES = 100_000

@@ -11,8 +11,8 @@ from ..errors import CaseError, KeyPath, Problem, show
 from . import vocabulary
 from .expressions import is_template, names_in
 from .layouts import LAYOUTS
-from .scalars import YesOrNo
 from .suites import SUITES
+from .text import YesOrNo
 
 T = TypeVar("T")
 NAME = re.compile(r"[A-Za-z0-9_]+")

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import unknown
-from .symbols import imported_names, split_target
+from .sources import imported_names, split_target
 
 ALIASES = {"F": "torch.nn.functional", "nn": "torch.nn"}
 # The harness itself runs on these.

@@ -7,15 +7,14 @@ from typing import Any
 
 import pydantic
 
-from ..errors import CaseError, KeyPath, Problem, nearest, show, unknown
+from ..errors import CaseError, Problem, nearest, show, unknown
 from . import grid, vocabulary
-from .case import SUBJECT_KEYS, Case, folder, subject_key
+from .case import SUBJECT_KEYS, Case, Settings, folder, subject_key, targets
 from .expressions import ExpressionError, is_template, names_in
 from .fields import leaves
 from .parts import Input
-from .settings import Settings
 from .sizes import MAX_CHECKS, literal_shape, size_problems
-from .symbols import built_in_rules, defined_names, split_target
+from .sources import built_in_rules, defined_names, split_target
 
 # Names that `known.where` may use in an optimizer case, beside those of the sweep.
 OPTIMIZER_NAMES = ("step", "numel", "rank", "amplified", "scenario", "input")
@@ -40,17 +39,6 @@ def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> l
         (size_problems(case, max_memory), ("inputs", "sweep", "params", "where")),
     ]
     return [problem for found, keys in rules if not any(key in unreadable for key in keys) for problem in found]
-
-
-def targets(case: Case) -> Iterator[tuple[KeyPath, str]]:
-    """Every piece of code that the case names."""
-    found: list[tuple[KeyPath, Any]] = [((key,), getattr(case, key)) for key in SUBJECT_KEYS]
-    for name, variant in case.variants.items():
-        found += [(("variants", name, key), getattr(variant, key)) for key in SUBJECT_KEYS]
-    found += [(("inputs", name, "make"), spec.make) for name, spec in case.inputs.items()]
-    found.append((("reference",), case.reference and case.reference.rule))
-    found.append((("wraps", "optimizer"), case.wraps and case.wraps.optimizer))
-    return ((path, target) for path, target in found if isinstance(target, str))
 
 
 def example_input(case: Case, name: str, literal: Any) -> Input:

@@ -11,7 +11,7 @@ from ..inputs.search import sizes
 from ..numerics.formats import torch_dtype
 from ..spec import vocabulary
 from ..spec.layouts import LAYOUTS, fitted, layout_of
-from ..subjects.placed import GuardedCopy
+from ..subjects.guards import GuardedCopy
 
 __all__ = ["sizes", "tensors"]
 

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from ..inputs.protocol import CheckProtocol
 from ..numerics.formats import flat_array
-from ..results.message import describe_sample
 from ..results.records import plain
-from .placed import bits
+from ..results.result import describe_sample
+from .guards import bits
 
 T = TypeVar("T")
 # The coordinates of the sample that is running.

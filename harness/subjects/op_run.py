@@ -1,20 +1,23 @@
 """One run of an op's subject, forward and then backward, on private copies of a sample."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..inputs.sample import Sample
-from ..inputs.where import upstream_name
-from ..plan.outputs import gradient_key
+from ..inputs.sample import Sample, upstream_name
+from ..plan.check import gradient_key
 from ..spec.layouts import layout_of
-from .junk import guarded
-from .outputs import RETURNED
-from .placed import Damage, GuardedCopy, guarded_copies, to_cpu
+from .guards import Damage, GuardedCopy, guarded, guarded_copies, to_cpu
 
 # Tensors by name to outputs by name.
 Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+
+# In front of a name that is taken, as `out` is if the op may also overwrite an input called so.
+RETURNED = "returned."
 
 
 class OpRun:
@@ -84,3 +87,43 @@ def gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: lis
     for (name, leaf), grad in zip(leaves.items(), found, strict=True):
         grads[name] = torch.zeros_like(leaf) if grad is None else grad.to_dense()
     return grads
+
+
+def named_outputs(returned: Any, names: Sequence[str], taken: Collection[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    """`out`, or `out.0`, `out.1`, unless they have `names`. A mapping's or a dataclass's keys are names too.
+
+    A Python float counts as a value of `dtype`.
+    """
+    if dataclasses.is_dataclass(returned) and not isinstance(returned, type):
+        returned = {field.name: getattr(returned, field.name) for field in dataclasses.fields(returned)}
+    if isinstance(returned, Mapping):
+        top = returned
+    elif len(names) < 2 or returned is None:
+        top = {names[0] if names else "out": returned}
+    elif isinstance(returned, list | tuple) and len(returned) == len(names):
+        top = dict(zip(names, returned, strict=True))
+    else:
+        count = len(returned) if isinstance(returned, list | tuple) else 1
+        raise ValueError(f"outputs names {len(names)} results ({', '.join(names)}), but it returned {count}")
+    outputs = {}
+    for key, value in top.items():
+        for name, tensor in _flatten(str(key), value, dtype):
+            while name in outputs or name in taken:
+                name = RETURNED + name
+            outputs[name] = tensor
+    return outputs
+
+
+def _flatten(name: str, value: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """torch's pytree would not do: it takes a subclass of dict or tuple for a leaf."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, np.ndarray | np.generic):
+        yield name, torch.from_numpy(np.array(value))
+    elif isinstance(value, int | float):
+        yield name, torch.tensor(value, dtype=dtype if isinstance(value, float) else None)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flatten(f"{name}.{key}", item, dtype)
+    elif value is not None:
+        raise TypeError(f"it returned a {type(value).__name__} as {name}, which is not a tensor")

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..inputs.scenarios import Scenario
-from ..plan.outputs import OutputKey, Role, output_key
+from ..plan.check import OutputKey, Role, output_key
 from ..spec import resolve
 from ..spec.layouts import layout_of
-from .junk import guarded
-from .placed import Damage, GuardedCopy, to_cpu
+from .guards import Damage, GuardedCopy, guarded, to_cpu
 from .settings import seed_global_generators
 
 # A parameter's tensors: "param", each state tensor as "state.<name>", and "scale" if the state is stored scaled.

@@ -15,9 +15,8 @@ from ..numerics.formats import Array, Format, Mask, dtype_name
 from ..numerics.pieces import Pieces
 from ..oracle.expectation import Expectation
 from . import ratios
-from .block import Block
 from .means import Shares
-from .profile import Distances, Profile
+from .profile import Block, Distances, Profile
 from .records import Verdict
 
 

@@ -13,8 +13,7 @@ from ..oracle.roundoff import LOW_WITHOUT_UNDERFLOW
 from ..spec.parts import Tolerance
 from . import means, ratios
 from .profile import distances, profile
-from .records import Miss, Verdict
-from .symptoms import symptoms
+from .records import Miss, Verdict, symptoms
 
 
 class WholeArrayJudge:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from harness.checks.cases import run_case
-from harness.checks.common.execution import Execution
-from harness.checks.op.reference_cache import ReferenceCache
+from harness.checks.op.reference import ReferenceCache
+from harness.plan.execution import Execution
 from harness.plan.planning import plan
 from harness.spec.load import load
 from harness.spec.options import Options

@@ -4,12 +4,11 @@ import pytest
 from support import write
 
 from harness.checks.cases import run_case
-from harness.checks.common.execution import Execution
 from harness.checks.op.probes import PROBES
 from harness.checks.op.probes.base import Probe
 from harness.checks.result.faults import Fault
+from harness.plan.execution import Execution, Recorded
 from harness.plan.planning import plan
-from harness.plan.recorded import Recorded
 from harness.results.recording import LATEST_PROTOCOL
 from harness.results.run import Environment
 from harness.spec.layouts import LAYOUTS, Layout, LayoutKind

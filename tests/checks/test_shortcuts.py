@@ -13,9 +13,8 @@ from support import DTYPES, randn, run_all, truncated
 from torch.nn import functional as F
 
 import harness
-from harness.checks.op import reference_cache
 from harness.checks.op.judge import OpJudge
-from harness.inputs.streams import stream
+from harness.inputs.draw import stream
 from harness.numerics import formats, pieces
 from harness.oracle import tiling
 from harness.oracle.expectation import Expectation
@@ -127,7 +126,7 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
         return [result.model_dump(exclude={"seconds"}) for result in found], calls.count("cpu")
 
     shared, few = results()
-    monkeypatch.setattr(reference_cache, "_BYTES", 0)
+    monkeypatch.setattr("harness.checks.op.reference._BYTES", 0)
     monkeypatch.setattr(OpJudge, "_recall", lambda self, key, got: None)
     apart, many = results()
     assert [result["status"] for result in shared] == ["passed"] * 4 + ["failed"] * 2

@@ -14,9 +14,9 @@ from support import DTYPES, randn
 
 import harness
 from harness.checks.cases import execute_case
-from harness.checks.common.execution import Execution
 from harness.checks.op.case import OpCaseCheck
 from harness.checks.result.faults import Stop
+from harness.plan.execution import Execution
 from harness.plan.planning import plan
 from harness.spec.options import Options
 from harness.tools.hunt import hunt

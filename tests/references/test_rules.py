@@ -5,7 +5,7 @@ import torch
 from support import randn
 
 from harness.references.rules import adaptive, descent, layerwise
-from harness.spec.symbols import built_in_rules
+from harness.spec.sources import built_in_rules
 
 
 def trajectory(rule, param, grads, counts_steps=True, **hyper):

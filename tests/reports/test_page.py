@@ -11,9 +11,8 @@ from support import HOSTILE, ROOT, made_once, result
 import harness
 from harness.reports import files, page
 from harness.reports.scan import write_scan
-from harness.results.files import read_results
 from harness.results.records import Failure
-from harness.results.run import Run
+from harness.results.run import Run, read_results
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

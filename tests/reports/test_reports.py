@@ -15,9 +15,8 @@ from support import HOSTILE, ROOT, invoke, output, result, run_one, stored
 
 import harness
 from harness.reports import files, markdown, sheet, terminal
-from harness.results.files import read_results, results_text
 from harness.results.records import Failure
-from harness.results.run import Run
+from harness.results.run import Run, read_results, results_text
 
 
 def test_the_file_is_strict_json_with_the_fields_of_the_contract(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from support import DTYPES, faults, output, randn, run_one
 
 import harness
-from harness.subjects import junk, private
+from harness.subjects import guards, private
 
 
 def double(x):
@@ -136,7 +136,7 @@ def test_junk_leaves_the_kernels_as_they_are(either_filling):
         near_one = (1 + randn(130) / 8).bfloat16().requires_grad_()
         return out, *torch.autograd.grad(out.square().sum(), x), *torch.autograd.grad(near_one.prod(), near_one)
 
-    with junk.guarded("cpu"):
+    with guards.guarded("cpu"):
         assert not torch.are_deterministic_algorithms_enabled()
         poisoned = work()
     assert all(map(torch.equal, poisoned, work()))

@@ -294,6 +294,6 @@ def test_reading_back_the_products_before_a_layer_changes_no_impact(monkeypatch)
     torch.manual_seed(0)
     model, x = Twice(), torch.randn(2, 3, 8, 8)
     quick = [layer.impact for layer in harness.scan(model, x).layers]
-    monkeypatch.setattr("harness.tools.scan.prefix._COSTLY", ())
+    monkeypatch.setattr("harness.tools.scan.impact._COSTLY", ())
     assert quick == [layer.impact for layer in harness.scan(model, x).layers]
     assert len(set(quick)) == 4

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inputs.where import Where
+from ...inputs.sample import Where
 from ...numerics.formats import Format, dtype_name, flat_array, torch_dtype
 from ...oracle.expectation import Expectation
-from ...plan.check import Check
-from ...plan.outputs import OutputKey
+from ...plan.check import Check, OutputKey
 from ...results.records import Control, Sides
 from ...spec.parts import Tolerance
-from ...subjects.junk import holds_junk
+from ...subjects.guards import bits, holds_junk
 from ...verdict.judge import judge
 from ...verdict.profile import furthest
+from ...verdict.ratios import same
 from ...verdict.records import Verdict
 from ..result.faults import Fault, Judgement
 
@@ -126,3 +126,31 @@ def _hints(check: Check, seen: Observed) -> list[str]:
             "rely on fp16 and fp32 there"
         )
     return hints
+
+
+def differences(first: Mapping[OutputKey, Tensor], second: Mapping[OutputKey, Tensor]) -> dict[OutputKey, float]:
+    """The largest in each output of a second run. It is reported, and is no failure: atomics add in any order."""
+    found = {}
+    for key, tensor in first.items():
+        if key not in second or tensor.shape != second[key].shape:
+            found[key] = np.inf
+        elif not identical(tensor, second[key]):
+            ours, theirs = flat_array(tensor), flat_array(second[key])
+            with np.errstate(invalid="ignore"):
+                gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
+            found[key] = float(gaps[~same(ours, theirs)].max(initial=0.0))
+    return found
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    is_alike = first.shape == second.shape and first.dtype == second.dtype
+    return is_alike and np.array_equal(bits(first).numpy(), bits(second).numpy())
+
+
+def identical(first: Tensor, second: Tensor) -> bool:
+    """All NaNs are alike here, and so are both zeros."""
+    if same_bits(first, second):
+        return True
+    is_float = first.is_floating_point() or first.is_complex()
+    is_alike = is_float and first.shape == second.shape and first.dtype == second.dtype
+    return is_alike and bool(same(flat_array(first), flat_array(second)).all())

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import CaseError, Problem, unknown
 from ...inputs.upstream import by_output
 from ...numerics.formats import Array, flat_array
-from ...plan.outputs import OutputKey, output_key
+from ...plan.check import OutputKey, output_key
 from ...spec.case import Case
 from ...spec.parts import Example
 from ...verdict.ratios import same

@@ -3,22 +3,83 @@
 import importlib
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from ...inputs.protocol import CheckProtocol
-from ...plan.check import Check
-from ...plan.recorded import on_this_machine
-from ...plan.stage import Actor, Stage
+from ...inputs.sample import Where
+from ...numerics.formats import torch_dtype
+from ...plan.check import Check, output_key
+from ...plan.execution import Actor, Execution, Spent, Stage, on_this_machine
 from ...results.result import Result
 from ...subjects import devices, flags, settings
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unrecorded
+from ...subjects.settings import default_device
 from ..result.builder import ResultBuilder
-from ..result.faults import StageError
-from .context import Context
-from .execution import Execution, Spent
-from .stages import Stages
+from ..result.faults import StageError, Stop
+
+
+class Stages:
+    def __init__(self, check_id: str, device: str, how: Execution) -> None:
+        self._id, self._device, self._how = check_id, device, how
+        self.where = Where()
+
+    @contextmanager
+    def running(self, actor: Actor, what: str = "") -> Iterator[None]:
+        """Whatever is raised inside comes out as a `StageError`."""
+        stage = Stage(actor, what, self.where.coordinates)
+        self._how.tell(stage)
+        device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
+        try:
+            with devices.annotated(f"{self._id} {stage}", self._device), default_device(device):
+                yield
+        except (KeyboardInterrupt, StageError, StaleRecording, Stop):
+            raise
+        except BaseException as error:
+            if devices.is_fatal(error):
+                self._how.tell(Spent(stage))
+            devices.forget_error(self._device)
+            raise StageError(replace(stage, sample=self.where.coordinates), error) from error
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the parts of a running check share."""
+
+    check: Check
+    how: Execution
+    protocol: CheckProtocol
+    builder: ResultBuilder
+    stages: Stages
+    backend: Backend
+    log: CallLog
+
+    @property
+    def has_control(self) -> bool:
+        """Whether the subject also runs in fp32."""
+        is_alone = self.how.recorded is None and not self.check.compares_devices
+        return self.how.control and is_alone and torch_dtype(self.check.dtype).itemsize == 2
+
+    def begin(self, where: Where, *, new_sample: bool = True) -> None:
+        self.stages.where = where
+        self.builder.begin(where, new_sample=new_sample)
+
+    def note_own_reference(self, *, has_examples: bool) -> None:
+        check = self.check
+        blind_to = "formula" if check.is_optimizer else "formula or backward"
+        self.builder.note(f"the reference is the subject itself in float64, which cannot see a wrong {blind_to}")
+        self.builder.hint(
+            "if one of its defaults depends on the dtype, as the eps of rms_norm and Adafactor do, give it in args"
+        )
+        is_plain = check.device == "cpu" and not has_examples and not check.tolerance(output_key("out")).exact
+        if check.dtype == "fp64" and is_plain:
+            self.builder.cannot_pass(
+                "in fp64 on the CPU the subject is its own reference; give a reference or examples"
+            )
+
 
 # It hands what it finds to the context's builder, unless it has a result of its own.
 Body = Callable[[Context], Result | None]

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
-from ...plan.check import Check
-from ...plan.outputs import gradient_key, result_names
+from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
-from ...subjects.outputs import named_outputs
+from ...subjects.op_run import named_outputs
 
 
 class Caller(ABC):

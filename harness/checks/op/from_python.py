@@ -9,11 +9,10 @@ from ...inputs.given import given_samples
 from ...inputs.protocol import latest_protocol
 from ...inputs.sample import Given, Sample
 from ...plan.check import Check
+from ...plan.execution import Execution
 from ...results.result import Result
 from ...spec import resolve
-from ..common.context import Context
-from ..common.execute import execute
-from ..common.execution import Execution
+from ..common.execute import Context, execute
 from .calling import Caller, Op, is_module_class
 from .loop import OpCheck
 from .probes import PROBES

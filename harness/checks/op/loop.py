@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...inputs.sample import Sample
+from ...inputs.sample import Sample, Where
 from ...inputs.upstream import takes_upstream, upstream_for
-from ...inputs.where import Where
-from ...plan.outputs import GRADIENTS, OutputKey
-from ...plan.stage import Actor
+from ...plan.check import GRADIENTS, OutputKey
+from ...plan.execution import Actor
 from ...spec import grid, vocabulary
-from ..common.context import Context
+from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from .calling import Op
 from .judge import Comparand, OpJudge
 from .probes import PROBES
 from .probes.base import Judged, Probe
-from .reference import OpExpectation, OpReference
-from .reference_cache import ReferenceCache
+from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.

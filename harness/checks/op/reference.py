@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -10,12 +11,16 @@ from ...numerics.formats import torch_dtype, widened
 from ...oracle import private
 from ...oracle.expectation import Expectation, float64_by_default
 from ...oracle.gradients import attach, before_backward
-from ...plan.check import Check
-from ...plan.outputs import OutputKey, gradient_key, output_key
+from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
-from ...subjects.op_run import gradients
-from ...subjects.outputs import RETURNED
+from ...subjects.op_run import RETURNED, gradients
+from ..common.compare import same_bits
 from .calling import Op
+
+# Once this is spent nothing is dropped, since each check asks in the same order, and would always come too late.
+_BYTES = 2**28
+# For each element of an output: its value and two bounds in float64, and the upstream gradient.
+_PER_OUTPUT = 28
 
 
 class OpReference:
@@ -107,3 +112,37 @@ class OpExpectation(Expectation[OutputKey]):
         if self._reference.is_module:
             with float64_by_default():
                 self._reference.module(self._sample.names)
+
+
+class ReferenceCache:
+    """Keeps one check's references for the next ones that have the same: other variants, devices and mutants.
+
+    It lasts for one run, in which a name stands for one case.
+    """
+
+    def __init__(self) -> None:
+        self._owner: tuple[Any, ...] = ()
+        self._kept: dict[str, tuple[Sample, OpExpectation]] = {}
+        self._bytes = 0
+
+    def open_for(self, check: CaseCheck, *, is_mutant: bool = False) -> "ReferenceCache | None":
+        """None if no other check is likely to ask for the same."""
+        owner = (*check.family, check.seed, check.depth, check.tf32, check.reference, check.reference_backend)
+        if owner != self._owner:
+            self._owner, self._kept, self._bytes = owner, {}, 0
+        has_kin = len(check.case.variants) > 1 or check.device != "cpu" or is_mutant
+        return self if has_kin or self._kept else None
+
+    def find(self, key: object, sample: Sample) -> OpExpectation | None:
+        """The tensors are compared too, since a variant's module brings its own buffers."""
+        earlier, expected = self._kept.get(repr(key), (None, None))
+        if earlier is None or earlier.signature != sample.signature:
+            return None
+        return expected if all(map(same_bits, earlier.tensors.values(), sample.tensors.values())) else None
+
+    def keep(self, key: object, sample: Sample, expected: OpExpectation) -> None:
+        size = sum(tensor.nbytes for tensor in sample.tensors.values())
+        size += _PER_OUTPUT * sum(values.size for values in expected.values.values())
+        if self._bytes + size <= _BYTES:
+            self._bytes += size
+            self._kept[repr(key)] = sample, expected

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...plan.check import Check
-from ...plan.outputs import OutputKey, Role, gradient_key, output_key
-from ...plan.recorded import on_this_machine
-from ...plan.stage import Actor
+from ...plan.check import Check, OutputKey, Role, gradient_key, output_key
+from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import OpRun
-from ..common.context import Context
+from ..common.execute import Context
 from ..result.faults import Fault
 from .calling import Caller, Op
 

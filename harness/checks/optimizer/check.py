@@ -1,23 +1,22 @@
 """Runs an optimizer through its scenarios, a resume, its examples and a measure of drift."""
 
 from ...errors import CaseError, Problem, unknown
+from ...inputs.sample import MAIN_SCENARIO
 from ...inputs.scenarios import RESUME, Scenario, Scenarios
-from ...inputs.where import MAIN_SCENARIO
 from ...numerics.formats import dtype_name
 from ...plan.check import CaseCheck
-from ...plan.stage import Actor
+from ...plan.execution import Actor
 from ...results.records import Drift
 from ...spec import grid
 from ...subjects.devices import is_fatal
 from ...subjects.kernels import is_missing_kernel, refuses_strides
-from ..common.context import Context
+from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from .drift import measure_drift
 from .examples import check_example
+from .reference import RuleReference
 from .resume import check_resume
-from .rule import RuleReference
-from .setup import Setup
-from .steps import Steps
+from .steps import Setup, Steps
 
 
 class OptimizerCheck:

@@ -10,12 +10,12 @@ import numpy as np
 
 from ...inputs.scenarios import Scenario
 from ...numerics.formats import Array, flat_array
-from ...plan.stage import Actor
+from ...plan.execution import Actor
 from ...results.records import Drift
 from ...subjects.optimizer_run import Snapshot
 from ..result.plots import short
-from .rule import master_of
-from .setup import Setup
+from .reference import master_of
+from .steps import Setup
 
 # A state that has decayed to this share of its peak has no effect any more, so its relative error means nothing.
 _SPENT = 1e-6

@@ -9,15 +9,14 @@ from ...errors import CaseError, Problem, unknown
 from ...inputs import draw
 from ...inputs.scenarios import Scenario, example_scenario
 from ...numerics.formats import torch_dtype, widened
-from ...plan.outputs import output_key
-from ...plan.stage import Actor
+from ...plan.check import output_key
+from ...plan.execution import Actor
 from ...spec.parts import Example
 from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
 from ..common import examples
 from ..result.faults import Fault, StageError
-from .rule import master_of
-from .setup import Setup
-from .steps import Steps
+from .reference import master_of
+from .steps import Setup, Steps
 
 
 def check_example(setup: Setup, index: int) -> None:

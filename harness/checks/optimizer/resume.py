@@ -9,15 +9,15 @@ from torch import Tensor
 
 from ...inputs.scenarios import RESUME_AFTER, Scenario
 from ...numerics.formats import dtype_name, flat_array
-from ...plan.outputs import OutputKey
-from ...plan.stage import Actor
+from ...plan.check import OutputKey
+from ...plan.execution import Actor
 from ...spec.vocabulary import device_type
 from ...subjects.optimizer_run import Snapshot, snapshot_key
 from ...verdict.ratios import same
-from ..common.repeats import differences
+from ..common.compare import differences
 from ..result.faults import Fault
 from .hyper import Hyper
-from .setup import Setup
+from .steps import Setup
 
 
 def check_resume(setup: Setup, scenario: Scenario) -> None:

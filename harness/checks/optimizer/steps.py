@@ -1,4 +1,4 @@
-"""Each step is judged from the subject's own parameters and state before it.
+"""Sets up a scenario, and judges each step from the subject's own parameters and state before it.
 
 A bound on a whole trajectory would grow until it hid real faults.
 """
@@ -10,19 +10,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...inputs.sample import ParameterPlace
 from ...inputs.scenarios import Scenario
-from ...inputs.where import ParameterPlace
 from ...numerics.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
-from ...plan.outputs import OutputKey, Role
-from ...plan.stage import Actor
+from ...plan.check import CaseCheck, OutputKey, Role
+from ...plan.execution import Actor
+from ...subjects.call_log import CallLog
 from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
 from ...verdict.records import Verdict
 from ..common import compare
 from ..common.compare import Observed
+from ..common.execute import Context
 from ..result.faults import Fault, StageError
-from .expectation import Grads, StepExpectation
 from .hyper import Hyper
-from .setup import Setup
+from .reference import Float64Reference, Grads, RuleReference, StepExpectation, StepReference, hyper_defaults, rule_of
+
+
+class Setup:
+    """How a scenario's subject and reference are made."""
+
+    def __init__(self, context: Context, check: CaseCheck) -> None:
+        self.check, self._context = check, context
+        self.builder, self.stages, self.log = context.builder, context.stages, context.log
+        with self.stages.running(Actor.REFERENCE):
+            self.rule = rule_of(check)
+        self.wanted = None if self.rule is None else list(hyper_defaults(self.rule))
+
+    def begin(self, scenario: Scenario, step: int, parameter: ParameterPlace | None = None) -> None:
+        """A step is one sample for all its parameters."""
+        self._context.begin(replace(scenario.where, step=step, parameter=parameter), new_sample=parameter is None)
+
+    def hyper(self, scenario: Scenario, *, logged: bool = True) -> Hyper:
+        with self.stages.running(Actor.SUBJECT):
+            return Hyper(self.check, scenario, self.wanted, self.log if logged else CallLog())
+
+    def reference(self, scenario: Scenario, hyper: Hyper) -> StepReference:
+        with self.stages.running(Actor.REFERENCE):
+            if self.rule is None:
+                return Float64Reference(self.check, scenario, hyper)
+            return RuleReference(self.check, scenario, hyper, self.rule)
+
+    def subject(self, scenario: Scenario, hyper: Hyper) -> OptimizerRun:
+        """The subject on the tested device, or its recording."""
+        inputs = [parameter.values for parameter in scenario.parameters]
+        return self.log.run("subject", inputs, lambda: self.live(scenario, hyper))
+
+    def step(self, run: OptimizerRun, step: int, grads: Grads) -> None:
+        """A step that will be judged. A mutant changes it."""
+        run.step(step, grads)
+
+    def live(
+        self, scenario: Scenario, hyper: Hyper, device: str | None = None, dtype: torch.dtype | None = None
+    ) -> OptimizerRun:
+        scale = self.check.case.state_scale
+        return OptimizerRun(hyper.subject, scenario, device or self.check.device, dtype=dtype, lr=hyper.lr, scale=scale)
 
 
 class Steps:

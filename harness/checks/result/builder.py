@@ -4,23 +4,20 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...errors import CaseError, Problem, unknown
-from ...inputs.where import Where, upstream_name
+from ...inputs.sample import Where, upstream_name
 from ...oracle.expectation import Expectation
-from ...plan.check import Check
-from ...plan.outputs import GRADIENTS, OutputKey, is_within
-from ...results.message import describe_sample
+from ...plan.check import GRADIENTS, Check, OutputKey, is_within
+from ...plan.execution import Execution
 from ...results.records import Drift, plain
-from ...results.result import Result
+from ...results.result import Result, describe_sample
 from ...subjects.devices import is_fatal
-from ..common.execution import Execution
 from . import status
 from .faults import Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
 from .known import KnownFailures
 from .plots import describe_typical, free_sizes
-from .pooled import LEAN, SCATTER
 from .status import Standing
-from .summary import Summary
+from .summary import LEAN, SCATTER, Summary
 
 
 class ResultBuilder:

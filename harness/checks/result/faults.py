@@ -9,13 +9,11 @@ from typing import Literal
 import torch
 
 from ...numerics.formats import Mask
-from ...plan.check import Check
-from ...plan.outputs import OutputKey
-from ...plan.stage import Actor, Stage
+from ...plan.check import Check, OutputKey
+from ...plan.execution import Actor, Stage
 from ...results.records import Control, Sides
 from ...subjects.kernels import is_missing_kernel
-from ...verdict.records import Verdict
-from ...verdict.symptoms import Symptoms
+from ...verdict.records import Symptoms, Verdict
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent))
 _MOST_FRAMES = 6

@@ -1,18 +1,26 @@
-"""A check's faults, with those that are alike made into one failure."""
+"""A check's faults, with those that are alike made into one failure that says what they have in common."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any
 
-from ...inputs.where import Where
-from ...plan.outputs import OutputKey
+from ...inputs.sample import MAIN_SCENARIO, Where
+from ...plan.check import OutputKey
 from ...results.records import Failure
+from ...spec.layouts import CONTIGUOUS
 from ...spec.parts import Known
-from ...verdict.symptoms import Symptoms
+from ...verdict.records import Symptoms
 from .faults import Fault
-from .patterns import pattern
 
 # The later tensors of a long list share one name.
 _NAMED_ITEMS = 16
+
+_SIGNS = {1: "always too large in magnitude", -1: "always too small in magnitude"}
+# A loop's remainder is shorter than its widest vector.
+_LONGEST_TAIL = 64
 
 
 def folded(key: OutputKey) -> OutputKey:
@@ -72,3 +80,102 @@ class FaultGroups:
 
 
 _SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "ratio", "control", "pooled")
+
+
+def pattern(failing: Sequence[Where], ran: Sequence[Where], symptoms: Sequence[Symptoms]) -> str:
+    """A statement that holds for every failing sample, and not for every sample that ran."""
+    failing = [where for where in failing if where.example is None]
+    ran = [where for where in ran if where.example is None]
+    if not failing:
+        return ""
+    conditions = [*_by_size(failing, ran), *_by_kind(failing, ran)]
+    scope = " and ".join(filter(None, conditions)).replace("and where ", "and ").replace("and with ", "and ")
+    return "; ".join(filter(None, (scope and f"fails only {scope}", _tail(symptoms), _manner(symptoms))))
+
+
+def _by_size(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
+    # A size that never ran in a failing layout has not been cleared.
+    layouts = {where.layout for where in failing}
+    alike = [where for where in ran if where.layout in layouts]
+    free = {name for where in ran for name in where.free}
+    found, pinned = [], []
+    for name in dict.fromkeys(name for where in ran for name in where.sizes or ()):
+        bad, every = [where.size(name) for where in failing], [where.size(name) for where in alike]
+        if name in free:
+            found.append(_threshold(name, bad, every))
+        else:
+            pinned.append(_subset(f"where {name} is", bad, every))
+    # The names in a row of the sweep go together, so one of them says it all.
+    return [*found, min(filter(None, pinned), key=len, default="")]
+
+
+def _by_kind(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
+    found = []
+    is_special = all(where.scenario not in (None, MAIN_SCENARIO) for where in failing)
+    for name in ("scenario" if is_special else "values", "layout"):
+        bad, every = [getattr(where, name) for where in failing], [getattr(where, name) for where in ran]
+        if CONTIGUOUS not in bad:
+            found.append(_subset(f"with {name}", bad, every))
+    if all(where.other_dtype for where in failing):
+        found.append(f"in the group's {failing[0].other_dtype} parameter")
+    if all(where.parameter for where in failing) and not is_special:
+        bad_sizes, sizes = _parameter_sizes(failing), _parameter_sizes(ran)
+        if min(sizes) < min(bad_sizes) and bad_sizes == {size for size in sizes if size >= min(bad_sizes)}:
+            found.append(f"where numel >= {min(bad_sizes)}")
+        if all(where.amplified for where in failing):
+            found.append("with amplified hyper-parameters")
+    return found
+
+
+def _parameter_sizes(places: Sequence[Where]) -> set[int]:
+    return {math.prod(where.parameter.shape) for where in places if where.parameter}
+
+
+def _tail(symptoms: Sequence[Symptoms]) -> str:
+    if not all(one.tails for one in symptoms):
+        return ""
+    for position, phrase in enumerate(("of each row", "in all")):
+        tails = [one.tails[position] for one in symptoms]
+        longest = max(tail for tail, _ in tails)
+        # In a short tensor, or in a single sample, an element may lie at the end by chance.
+        evidence = math.prod(length / tail for tail, length in tails if length >= 2 * longest)
+        if longest < _LONGEST_TAIL and evidence >= 30:
+            return f"only in the tail: the last {f'{longest} elements' if longest > 1 else 'element'} {phrase}"
+    return ""
+
+
+def _manner(symptoms: Sequence[Symptoms]) -> str:
+    if all(one.overflow for one in symptoms):
+        return "overflow: it is infinite where the reference is finite"
+    factors = [one.factor for one in symptoms if one.factor is not None]
+    if len(factors) == len(symptoms) and sum(one.elements for one in symptoms) >= 4:
+        factor = median(factors)
+        if max(factors) - min(factors) <= 0.5 * min(abs(factor - 1), 0.1 * abs(factor)) or not any(factors):
+            digits = max(3, 2 - math.floor(math.log10(abs(factor - 1)))) if factor != 1 else 3
+            return f"a constant factor: {factor:.{digits}g} times the reference" if factor else "always zero"
+    signs = {one.sign for one in symptoms} if sum(one.elements for one in symptoms) >= 4 else set()
+    return _SIGNS.get(signs.pop(), "") if len(signs) == 1 else ""
+
+
+def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
+    if None in bad:
+        return ""
+    # Most samples hold a size at its short value, and a threshold there would say nothing.
+    usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
+    if min(bad) > usual:
+        return f"where {name} >= {min(bad)}"
+    if max(bad) < usual:
+        return f"where {name} <= {max(bad)}"
+    # Whole vectors pass, while shorter and longer sizes fail.
+    passing = {size for size in every if size is not None and usual < size < max(bad)} - set(bad)
+    is_remainder = passing and not any(size % 8 for size in passing) and all(size % 8 for size in bad)
+    # An error that grows with the length may touch the usual size now and then. A wrong remainder fails there as often.
+    shares = [bad.count(size) / every.count(size) for size in (usual, max(bad))]
+    is_remainder = is_remainder and shares[0] >= shares[1] / 4
+    return f"where {name} is not a multiple of {math.gcd(*passing)}" if is_remainder else ""
+
+
+def _subset(phrase: str, bad: list[Any], every: list[Any]) -> str:
+    failing = list(dict.fromkeys(map(str, bad)))
+    is_telling = None not in bad and len(failing) <= min(3, len({str(v) for v in every if v is not None}) / 2)
+    return f"{phrase} {' or '.join(failing)}" if is_telling else ""

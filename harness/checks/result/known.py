@@ -6,11 +6,10 @@ import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ...inputs.sample import Where
 from ...inputs.scenarios import RESUME
-from ...inputs.where import Where
-from ...plan.check import Check
-from ...plan.outputs import OutputKey
-from ...plan.recorded import Recorded, on_this_machine
+from ...plan.check import Check, OutputKey
+from ...plan.execution import Recorded, on_this_machine
 from ...results.records import KnownUse
 from ...results.run import Environment
 from ...spec import grid

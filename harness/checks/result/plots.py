@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ...inputs.where import GIVEN, Where
+from ...inputs.sample import GIVEN, Where
 from ...results.records import Pair
 from ...verdict.records import Verdict
 

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...errors import CaseError, Problem
-from ...plan.check import CaseCheck, Check
-from ...plan.outputs import Role
-from ...plan.stage import Actor
-from ...results.message import headline
+from ...plan.check import CaseCheck, Check, Role
+from ...plan.execution import Actor
 from ...results.records import Failure, Status
+from ...results.result import headline
+from ...spec.case import targets
 from ...spec.resolve import UnknownName
-from ...spec.validate import targets
 from .faults import StageError
 from .summary import Summary
 

@@ -3,8 +3,7 @@
 import importlib
 
 from ...spec import vocabulary
-from .base import Backend
-from .plugin import Plugin
+from .base import Backend, Plugin
 
 
 def load_backend(name: str, dtype: str, device: str) -> Backend:

@@ -1,4 +1,4 @@
-"""What a backend may change about a call, and the plain call."""
+"""What a backend may change about a call, with the plain call and that of another package."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...numerics.formats import torch_dtype
+from ...spec import vocabulary
 
 
 class Backend(ABC):
@@ -41,3 +42,17 @@ class Backend(ABC):
 class Eager(Backend):
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return function(*args, **kwargs)
+
+
+class Plugin(Backend):
+    """Its entry point is a function that wraps a subject, as `torch.compile` does."""
+
+    def __init__(self, name: str, dtype: str, device: str) -> None:
+        super().__init__(name, dtype, device)
+        self._wrap = vocabulary.plugin_backends()[name].load()
+        self._wrapped: dict[int, tuple[object, Callable[..., Any]]] = {}
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if id(function) not in self._wrapped:
+            self._wrapped[id(function)] = function, self._wrap(function)
+        return self._wrapped[id(function)][1](*args, **kwargs)

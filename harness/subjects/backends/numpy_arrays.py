@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from .. import junk
+from .. import guards
 from .framework import Flat, Framework, Pullback
 
 # NumPy lacks these, so they cross as integers of their size, and ml_dtypes gives the bits their meaning.
@@ -56,7 +56,7 @@ class NumPy(Framework):
     def run(self, function: Flat, leaves: Sequence[Any], wanted: Sequence[bool]) -> tuple[list[Any], Pullback]:
         arrays = [_array(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         # Numba compiles a call of the real `np.empty` only.
-        with nullcontext() if "numba" in sys.modules else junk.filling(np, _fill):
+        with nullcontext() if "numba" in sys.modules else guards.filling(np, _fill):
             returned = function(arrays)
         outputs = [_tensor(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf for leaf in returned]
         return outputs, lambda upstream: [None] * len(leaves)

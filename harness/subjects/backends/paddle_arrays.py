@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ...spec.vocabulary import device_type
-from .. import junk
+from .. import guards
 from .framework import Flat, Framework, Pullback
 
 # Its handlers would take over from the ones that name a crash, and from the caller's for SIGTERM.
@@ -46,7 +46,7 @@ class Paddle(Framework):
     def run(self, function: Flat, leaves: Sequence[Any], wanted: Sequence[bool]) -> tuple[list[Any], Pullback]:
         pairs = zip(leaves, wanted, strict=True)
         arrays = [_array(leaf, wants) if isinstance(leaf, Tensor) else leaf for leaf, wants in pairs]
-        with junk.filling(paddle, _fill):
+        with guards.filling(paddle, _fill):
             returned = function(arrays)
 
         def pullback(upstream: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -58,7 +58,7 @@ class Paddle(Framework):
             chosen = [at for at, wants in enumerate(wanted) if wants]
             if not live:
                 return [None] * len(leaves)
-            with junk.filling(paddle, _fill):
+            with guards.filling(paddle, _fill):
                 sources = [arrays[at] for at in chosen]
                 found = paddle.grad([returned[at] for at in live], sources, list(live.values()), allow_unused=True)
             grads = {at: _tensor(grad) for at, grad in zip(chosen, found, strict=True) if grad is not None}

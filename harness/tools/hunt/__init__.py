@@ -1,20 +1,41 @@
-"""`harness hunt`: searches for inputs on which a subject fails, and shrinks them."""
+"""`harness hunt`: Hypothesis draws candidates, is steered towards the worst ratio, and shrinks a failure."""
 
+import contextlib
 import functools
+import itertools
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol, TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
 
 from ...checks.cases import execute_case
-from ...checks.common.context import Context
-from ...checks.common.execution import Execution
+from ...checks.common.execute import Context
+from ...checks.result.faults import Stop
 from ...plan.check import CaseCheck
-from ...results.find import Find
+from ...plan.execution import Execution
 from ...results.result import Result
+from ..records import Find
 from .candidate import OpHunt, fails
-from .driver import smallest_failure
 from .exhaustive import try_every_length, try_every_value
 from .optimizer import OptimizerHunt, runs
 from .search import candidates, pin
+
+# Rounds of many short candidates take turns with rounds of a few long ones.
+_SHORT_CANDIDATES, _LONG_CANDIDATES = 100, 25
+_SETTINGS = hypothesis.settings(
+    database=None,
+    deadline=None,
+    derandomize=False,
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.target, hypothesis.Phase.shrink],
+    report_multiple_bugs=False,
+    suppress_health_check=list(hypothesis.HealthCheck),
+    verbosity=hypothesis.Verbosity.quiet,
+)
 
 
 def hunt(check: CaseCheck, how: Execution, seconds: float) -> tuple[Result, Find | None]:
@@ -56,3 +77,56 @@ def _of_op(context: Context, check: CaseCheck, seconds: float) -> tuple[Find, Re
 
 def _to_shrink(seconds: float) -> float:
     return max(10.0, seconds / 2)
+
+
+class _Sized(Protocol):
+    @property
+    def elements(self) -> int: ...
+
+
+Drawn = TypeVar("Drawn", bound=_Sized)
+
+
+class _Fails(Exception):
+    pass
+
+
+def smallest_failure(
+    strategy: Callable[[bool], st.SearchStrategy[Drawn]],
+    run: Callable[[Drawn], Result | None],
+    seed: int,
+    deadline: float,
+    shrink_seconds: float,
+) -> Drawn | None:
+    """`strategy` is told whether the round is of long candidates. `run` gives None for one that does not apply."""
+    found: list[Drawn] = []
+    limit, has_run = deadline, False
+
+    def attempt(candidate: Drawn) -> None:
+        nonlocal limit, has_run
+        # A first candidate always runs.
+        if time.monotonic() > limit and has_run:
+            raise Stop
+        result = run(candidate)
+        hypothesis.assume(result is not None and result.status != "skipped")
+        assert result is not None
+        has_run = True
+        if fails(result):
+            limit = limit if found else time.monotonic() + shrink_seconds
+            found.append(candidate)
+            raise _Fails
+        if result.status != "known":
+            hypothesis.target(max((output.ratio for output in result.outputs), default=0.0))
+
+    with tempfile.TemporaryDirectory() as home:
+        # Or it leaves a folder in the user's project.
+        set_hypothesis_home_dir(home)
+        for round in itertools.count():
+            is_long = round % 2 == 1
+            settings = hypothesis.settings(_SETTINGS, max_examples=_LONG_CANDIDATES if is_long else _SHORT_CANDIDATES)
+            test = hypothesis.seed(seed * 10**6 + round)(settings(hypothesis.given(strategy(is_long))(attempt)))
+            with contextlib.suppress(_Fails, Stop, hypothesis.errors.Flaky, hypothesis.errors.Unsatisfiable):
+                test()
+            if found or time.monotonic() > deadline:
+                break
+    return min(reversed(found), key=lambda candidate: candidate.elements, default=None)

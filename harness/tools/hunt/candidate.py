@@ -6,16 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ...checks.common.context import Context
-from ...checks.common.execution import Execution
-from ...checks.op.case import OpCaseCheck
-from ...checks.op.sizing import work_at
+from ...checks.common.execute import Context
+from ...checks.op.case import OpCaseCheck, work_at
 from ...checks.result.builder import ResultBuilder
 from ...checks.result.faults import StageError
 from ...inputs.schedule import Schedule
 from ...numerics.formats import widened
 from ...plan.check import CaseCheck
-from ...plan.stage import Actor
+from ...plan.execution import Actor, Execution
 from ...results.result import Result
 from ...spec import grid
 from ...spec.fields import listed

@@ -12,13 +12,13 @@ from torch import Tensor, stack
 from ...inputs import draw, search
 from ...numerics.formats import torch_dtype
 from ...plan.check import CaseCheck
-from ...results.find import Find
 from ...spec import grid
 from ...spec.case import folder
 from ...spec.expressions import substitute
 from ...spec.fields import listed
 from ...spec.layouts import LAYOUTS, layout_of
 from ...spec.parts import Input
+from ..records import Find
 from .candidate import Candidate, OpHunt
 
 _SHORT_INPUT, _LONG_INPUT, _MOST_WORK = 2**10, 2**18, 2**20

@@ -11,23 +11,20 @@ from typing import Any, NamedTuple
 from safetensors.torch import save
 from torch import Tensor
 
-from ...checks.op.from_case import op_of
+from ...checks.op.case import op_of, work_at
 from ...checks.op.probes import PROBES
 from ...checks.op.reference import OpExpectation, OpReference
-from ...checks.op.sizing import work_at
 from ...checks.op.subject import gradient_keys
 from ...checks.optimizer.hyper import Hyper
-from ...checks.optimizer.rule import hyper_defaults, rule_of
+from ...checks.optimizer.reference import hyper_defaults, rule_of
 from ...inputs.protocol import CheckProtocol, latest_protocol
-from ...inputs.sample import Sample
+from ...inputs.sample import Sample, Where
 from ...inputs.scenarios import Scenario, Scenarios
 from ...inputs.schedule import Schedule
 from ...inputs.upstream import takes_upstream, upstream_for
-from ...inputs.where import Where
 from ...numerics.formats import torch_dtype
-from ...plan.check import CaseCheck
-from ...plan.outputs import OutputKey, Role, output_key
-from ...plan.stage import Actor
+from ...plan.check import CaseCheck, OutputKey, Role, output_key
+from ...plan.execution import Actor
 from ...results import failures
 from ...results.records import Failure
 from ...results.result import Result
@@ -38,8 +35,7 @@ from ...spec.options import RUNNING, Options
 from ...subjects import settings
 from ...subjects.call_log import CallLog
 from . import stored
-from .all_elements import right_values
-from .op_script import op_script
+from .op_script import op_script, right_values
 from .optimizer_script import optimizer_script
 from .script import Script
 

@@ -11,17 +11,16 @@ from torch import Tensor
 
 from ...checks.result.groups import folded
 from ...numerics.formats import torch_dtype
-from ...plan.check import CaseCheck
-from ...plan.outputs import OutputKey, output_key
+from ...plan.check import CaseCheck, OutputKey, output_key
 from ...results import failures
 from ...results.records import Failure
 from ...results.result import Result
 from ...spec.case import folder
 from ...spec.layouts import Layout
 from ...spec.resolve import ALIASES
-from ...spec.symbols import split_target
+from ...spec.sources import split_target
 from ...spec.vocabulary import device_type
-from ...subjects.placed import GuardedCopy
+from ...subjects.guards import GuardedCopy
 
 # Up to this many values are written into the script, which then stands alone.
 _MOST_LITERALS = 256

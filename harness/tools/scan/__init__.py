@@ -18,14 +18,13 @@ from ...spec.option_text import parse_options
 from ...spec.vocabulary import split_instruction_sets
 from ...subjects import devices, flags, settings
 from . import caveats, trees
-from .defaults import SameEps
 from .emit import Emitter
 from .gradients import Loss, gradients
 from .impact import METRICS, Metric, distance, impacts, in_float64
 from .keep import keep
 from .passes import LowPass, run_high
 from .sites import walk
-from .subject import Subject
+from .subject import SameEps, Subject
 
 # Told of the stage, how many of its steps are done, and of how many if that is known.
 Progress = Callable[[str, int, int | None], None]

@@ -17,7 +17,7 @@ from torch.overrides import resolve_name
 from ...errors import CaseError, Problem
 from ...numerics.formats import dtype_name
 from ...reports.files import prepare_folder
-from ...results.files import replace_file
+from ...results.run import replace_file
 from ...spec.case import display_path
 from ...spec.text import as_yaml
 from . import trees

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ...plan.outputs import is_within
+from ...plan.check import is_within
 from ...results.scan import Keep
 from . import trees
 from .subject import Subject, put

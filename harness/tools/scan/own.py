@@ -15,14 +15,13 @@ from ...numerics.formats import Format, widened
 from ...oracle.expectation import Expectation, Program
 from ...results.records import GRADES
 from ...spec.parts import Tolerance
-from ...subjects.default_device import default_device
+from ...subjects.settings import default_device
 from ...verdict import means
 from ...verdict.judge import judge
 from ...verdict.records import Verdict
 from . import trees
-from .defaults import limits_of
 from .sites import Arguments, Site
-from .subject import Slot, holding
+from .subject import Slot, holding, limits_of
 
 # The oracle makes several float64 copies of a weight, so a large one is judged in slices of this many elements.
 _SLICE = 2**21

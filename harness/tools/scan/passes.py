@@ -13,8 +13,8 @@ from torch.nn import Parameter
 from ...oracle import private
 from ...results.scan import Range
 from . import trees
+from .gradients import Spread
 from .own import Own, own_error
-from .ranges import Spread
 from .sites import Arguments, Site, Visitor, function_name, walk
 from .subject import Slot, Subject, Widening, attributes, slots
 

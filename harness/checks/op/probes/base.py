@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ....inputs.sample import Sample
-from ....plan.outputs import OutputKey
-from ...common.context import Context
+from ....plan.check import OutputKey
+from ...common.execute import Context
 from ..judge import Comparand, OpJudge
 from ..subject import OpSubject
 

@@ -5,7 +5,7 @@ import math
 import torch
 
 from ....numerics.formats import flat_array
-from ....plan.stage import Actor
+from ....plan.execution import Actor
 from ....verdict.ratios import same
 from ...result.faults import Fault
 from .base import Judged, Probe

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ....inputs.where import Where
-from ....plan.stage import Actor
-from ...common.context import Context
-from ...common.repeats import differences
+from ....inputs.sample import Where
+from ....plan.execution import Actor
+from ...common.compare import differences
+from ...common.execute import Context
 from ..judge import OpJudge
 from ..subject import OpSubject
 from .base import Judged, Probe

@@ -1,12 +1,19 @@
-"""What a Python file defines, read from its source without running it."""
+"""The code that a case names, read without running it: what it defines and imports, and its hash."""
 
 import ast
 import functools
+import hashlib
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from .case import Case, folder, targets
+
 _RULES = Path(__file__).parent.parent / "references" / "rules"
+
+# These do not change what a subject computes. A failure that a recording shows can be accepted without making another.
+_INCIDENTAL = {"known", "description", "tags"}
 
 
 def split_target(target: str) -> tuple[str | None, str]:
@@ -79,3 +86,37 @@ def imported_names(source: bytes) -> list[str]:
         elif isinstance(node, ast.ImportFrom):
             names += [f"{node.module or ''}.{alias.name}" for alias in node.names]
     return names
+
+
+def digest(case: Case) -> str:
+    """A hash by which another machine can tell that it has the same case and code. Recordings store it.
+
+    Comments, layout and line endings of the YAML play no part.
+    """
+    keys = case.model_dump(exclude=_INCIDENTAL, exclude_unset=True, warnings=False)
+    # A list, since the order of the inputs matters and that of the case's keys does not.
+    text = json.dumps([sorted(keys.items()), sorted(_sources(case).values())], default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _sources(case: Case) -> dict[Path, str]:
+    """The hashes of the Python files that the case names, and of the neighbours that those import."""
+    home, pending = folder(case), []
+    for _, target in targets(case):
+        file, _ = split_target(target)
+        pending += [home / file] if file else _modules(target.partition(":")[0], home)
+    found: dict[Path, str] = {}
+    while pending:
+        if (path := pending.pop().resolve()) not in found:
+            source = path.read_bytes().replace(b"\r\n", b"\n")
+            found[path] = hashlib.sha256(source).hexdigest()
+            for name in imported_names(source):
+                pending += _modules(name, home) + _modules(name, path.parent)
+    return found
+
+
+def _modules(name: str, base: Path) -> list[Path]:
+    """The files under `base` that importing a dotted name would run."""
+    parts = [part for part in name.split(".") if part]
+    stems = [base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
+    return [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]

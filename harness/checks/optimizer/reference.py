@@ -1,11 +1,12 @@
-"""An update rule as the reference."""
+"""What one step should give, by an update rule or by an optimizer in float64, from the subject's state before it."""
 
+import copy
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,18 +14,53 @@ from torch import Tensor
 from ...errors import CaseError, Problem
 from ...inputs.scenarios import Scenario
 from ...numerics.formats import Format, widened
-from ...oracle.expectation import float64_by_default
+from ...oracle.expectation import Expectation, float64_by_default
 from ...plan.check import CaseCheck
 from ...references import rules
 from ...spec import resolve
 from ...spec.case import folder
 from ...spec.fields import leaves
-from ...spec.symbols import built_in_rules
-from ...subjects.optimizer_run import LR_FACTOR, Snapshot
-from .expectation import Grads, StepExpectation, StepKey, dtypes_of, named_inputs
+from ...spec.sources import built_in_rules
+from ...subjects.optimizer_run import LR_FACTOR, OptimizerRun, Snapshot, change_lr, states_of
 from .hyper import Hyper
 
+Grads = Sequence[Tensor | None]
+# A parameter's position, and the name of a tensor in its snapshot.
+StepKey = tuple[int, str]
+
 _USUAL_MASTERS = ("master", "master_param", "master_weight", "fp32_param")
+
+
+class StepExpectation(Expectation[StepKey]):
+    @property
+    def spreads_nan(self) -> bool:
+        # A NaN that the subject made at an earlier step was judged then; how it spreads is of no interest.
+        return False
+
+    def names_of(self, index: int) -> list[str]:
+        return [name for position, name in self.outputs if position == index]
+
+
+class StepReference(Protocol):
+    def expect(
+        self, step: int, before: Sequence[Snapshot], grads: Grads, after: Sequence[Snapshot]
+    ) -> dict[torch.dtype, StepExpectation]:
+        """For the parameters of each dtype. Called once for each step, in order.
+
+        `after` tells only how the subject keeps its state: whether it has a master, and at what scale.
+        """
+
+    def trajectory(self) -> Iterator[list[Snapshot]]:
+        """The whole scenario in float64, step by step, without a bound."""
+
+
+def named_inputs(before: Sequence[Snapshot], grads: Grads) -> dict[str, Tensor]:
+    tensors = {f"{index}/{name}": tensor for index, snapshot in enumerate(before) for name, tensor in snapshot.items()}
+    return tensors | {f"{index}/grad": grad for index, grad in enumerate(grads) if grad is not None}
+
+
+def dtypes_of(scenario: Scenario) -> list[torch.dtype]:
+    return list(dict.fromkeys(parameter.values.dtype for parameter in scenario.parameters))
 
 
 def rule_of(check: CaseCheck) -> Callable[..., Any] | None:
@@ -170,3 +206,78 @@ class RuleReference:
                 return new, dict(after)
             case _:
                 raise TypeError("a rule returns (param, state), where state is a dict of tensors")
+
+
+class Float64Reference:
+    """If it is the subject itself, it cannot see a wrong formula."""
+
+    def __init__(self, check: CaseCheck, scenario: Scenario, hyper: Hyper) -> None:
+        self._check, self._scenario, self._lr = check, scenario, hyper.lr
+        self._build = functools.partial(hyper.reference, resolve.target(check.reference, folder(check.case)))
+        self._latest: tuple[list[Any], list[Tensor]] | None = None
+        # These hyper-parameters are plain numbers, so the error of `1 - beta` in fp32 must be allowed for by hand.
+        decays = [value for _, value in leaves(hyper.stated(0)) if isinstance(value, float) and 0.5 < value < 1]
+        self._slack = 2.0**-24 / (1 - max(decays, default=0.0))
+
+    def expect(
+        self, step: int, before: Sequence[Snapshot], grads: Grads, after: Sequence[Snapshot]
+    ) -> dict[torch.dtype, StepExpectation]:
+        previous = self._latest
+
+        def program(inputs: dict[str, Tensor]) -> dict[StepKey, Tensor]:
+            params = [inputs[f"{index}/param"].requires_grad_() for index in range(len(before))]
+            optimizers = self._build(params)
+            if previous is not None:
+                _carry_over(*previous, optimizers, params, inputs)
+            if step == self._scenario.lr_change:
+                change_lr(optimizers[0], self._lr)
+            for index, param in enumerate(params):
+                param.grad = inputs.get(f"{index}/grad")
+            optimizers[0].step()
+            self._latest = optimizers, params
+            outputs = {(index, "param"): param for index, param in enumerate(params)}
+            for index, param in enumerate(params):
+                found = {name: value for state in states_of(optimizers, param) for name, value in state.items()}
+                # Another implementation may keep other state, and only the parameter can be compared then.
+                shared = {n: v for n, v in found.items() if _is_data(n, v) and f"state.{n}" in after[index]}
+                outputs |= {(index, f"state.{name}"): value for name, value in shared.items()}
+            return outputs
+
+        inputs = named_inputs(before, grads)
+        return {
+            dtype: StepExpectation(program, inputs, dtype, tf32=self._check.tf32, scalar_slack=self._slack)
+            for dtype in dtypes_of(self._scenario)
+        }
+
+    def trajectory(self) -> Iterator[list[Snapshot]]:
+        with float64_by_default():
+            run = OptimizerRun(self._build, self._scenario, "cpu", dtype=torch.float64, lr=self._lr)
+        for step in range(1, self._scenario.steps + 1):
+            with float64_by_default():
+                run.step(step, self._scenario.gradients(step))
+            yield run.snapshots()
+
+
+def _is_data(name: str, value: Any) -> bool:
+    """The step count is left to the reference, so that a subject which miscounts cannot pass its count on."""
+    return isinstance(value, Tensor) and value.is_floating_point() and name != "step"
+
+
+def _carry_over(
+    old: list[Any], old_params: list[Tensor], new: list[Any], params: list[Tensor], inputs: Mapping[str, Tensor]
+) -> None:
+    """Gives a fresh optimizer the counters of its predecessor, and the subject's state tensors."""
+
+    def carried(key: str, name: str, value: Any) -> Any:
+        return inputs[key] if key in inputs and _is_data(name, value) else _copy(value)
+
+    for source, target in zip(old, new, strict=True):
+        for theirs, ours in zip(source.param_groups, target.param_groups, strict=True):
+            ours.update({key: _copy(value) for key, value in theirs.items() if key != "params"})
+        for index, (old_param, param) in enumerate(zip(old_params, params, strict=True)):
+            for state in states_of([source], old_param):
+                target.state[param] = {n: carried(f"{index}/state.{n}", n, value) for n, value in state.items()}
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
