@@ -8,7 +8,7 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run run-all test lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
+.PHONY: run run-all test test-fast lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
 
 FAMILIES := $(patsubst %,cases/%.yaml,stack unstack weight_norm adam lars)
 DEPTH ?= quick
@@ -27,6 +27,14 @@ ifeq ($(DEPTH),quick)
 else
 	$(BIN)/pytest -n auto --harness-depth $(DEPTH) $(ARGS)
 endif
+
+# These start no child process, and run only small checks.
+FAST := $(addprefix tests/,spec inputs numerics references optim api verdict/test_bias.py oracle/test_bound.py \
+	oracle/test_reference_findings.py subjects/test_guards.py reports/test_reports.py reports/test_tolerances.py \
+	checks/test_checks.py checks/test_output_names.py checks/test_protocols.py)
+
+test-fast: $(READY)
+	$(BIN)/pytest -n auto $(FAST) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import run_one
 
+from harness.plan.check import output_key
 from harness.plan.planning import plan
 from harness.spec.case import source_file
 from harness.spec.load import load, shipped_registry
@@ -23,8 +24,10 @@ def test_it_has_120_ops_and_30_independent_references():
 
 
 def test_no_tolerance_is_set_by_hand():
-    tolerances = (check.tolerance(name) for check in CHECKS for name in ("out", "param", *check.case.outputs))
-    assert all(tolerance.derived or tolerance.exact for tolerance in tolerances)
+    for check in CHECKS:
+        for name in ("out", "param", *check.case.outputs):
+            tolerance = check.tolerance(output_key(name))
+            assert tolerance.derived or tolerance.exact, check.id
 
 
 DENSE = [kind.__name__ for kind in torch.optim.Optimizer.__subclasses__() if kind.__name__ in dir(torch.optim)]

@@ -234,3 +234,10 @@ def test_the_command_verifies_a_recording_of_format_1(tmp_path):
     done = cli(tmp_path, "verify", folder, folder / "cases.yaml", "-n", "1", "--timeout", "300")
     assert (done.returncode, list(statuses(tmp_path).values())) == (0, ["passed"] * 6), done.output
     assert all(result["replay"].endswith(" --timeout 300") for result in stored(tmp_path)["results"])
+
+
+def test_a_recording_of_protocol_2_still_verifies():
+    folder = ROOT / "tests/stored/recording_2"
+    results = verified(folder, folder / "cases.yaml")
+    assert recording.read_manifest(folder).protocol == 2
+    assert [result.status for result in results.values()] == ["passed"] * 4, results

@@ -11,6 +11,7 @@ from support import command, randn, run_all, run_one, write
 import harness
 from harness.plan.planning import plan
 from harness.runner.runner import Runner
+from harness.runner.tasks import RunTask
 from harness.spec.options import Options
 from harness.subjects import devices
 
@@ -58,7 +59,7 @@ def test_workers_take_the_devices_in_turn(gpus):
     case = harness.Case(name="c", op=lambda x: seen.append(gpus.index) or x * 2, reference=lambda x: x * 2, **X)
     options = Options(device=("lazy",), dtype=("fp32",))
     for worker in range(5):
-        assert Runner(options, worker).run(plan(case, options)[0]).status == "passed"
+        assert Runner(options, worker).run(RunTask(plan(case, options)[0])).result.status == "passed"
     assert seen[::2] == [0, 1, 2, 0, 1]
     assert gpus.index == 0
     with devices.selected("lazy:2", worker=1):
