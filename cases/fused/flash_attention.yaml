@@ -1,0 +1,10 @@
+fused_flash_attention:
+  description: Causal attention with an online softmax, and a backward that computes the probabilities again.
+  op: flash_attention.py:flash_attention
+  reference: flash_attention.py:flash_attention_reference
+  inputs: {q: [1, 2, T, 16], k: [1, 2, T, 16], v: [1, 2, T, 16]}
+  sweep: {T: {max: 67}}
+  intermediates: low
+  values: [normal, positive]
+  layouts: [contiguous, transposed]
+  tags: [fused]

@@ -1,0 +1,15 @@
+fused_linear_cross_entropy:
+  description: The output projection and the mean loss, a chunk of rows at a time.
+  op: linear_cross_entropy.py:linear_cross_entropy
+  reference: linear_cross_entropy.py:linear_cross_entropy_reference
+  inputs:
+    x: [T, 24]
+    # Weights within about 1 / sqrt(fan-in) keep the logits near 1.
+    weight: {shape: [37, 24], range: [-0.2, 0.2]}
+    # A row whose target is -1 is ignored.
+    target: {shape: [T], integers: [-1, 37]}
+  sweep: {T: {max: 67}}
+  intermediates: low
+  values: [normal, positive]
+  layouts: [contiguous, transposed]
+  tags: [fused]

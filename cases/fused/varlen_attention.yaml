@@ -1,0 +1,14 @@
+fused_varlen_attention:
+  description: Causal flash attention over three packed sequences of random lengths.
+  op: varlen_attention.py:varlen_attention
+  reference: varlen_attention.py:varlen_attention_reference
+  inputs:
+    q: [T, 2, 16]
+    k: [T, 2, 16]
+    v: [T, 2, 16]
+    cu_seqlens: {shape: [4], dtype: int32, make: varlen_attention.py:random_cu_seqlens}
+  sweep: {T: {max: 67}}
+  intermediates: low
+  values: [normal, positive]
+  layouts: [contiguous, transposed]
+  tags: [fused]
