@@ -13,11 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
+from .ensemble import Spread, emulate
 from .findings import ExitWatch, Observer
 from .marker import ACTIVE
 from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
-from .roundoff import UNVERIFIED_ABOVE, Roundoff
+from .roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .tracker import Tracker
 
 # Two matmuls, or six sums.
@@ -25,6 +26,8 @@ _DEEP = 6
 # A bound of this share of the values would hide a fault of a few times that.
 _LOOSE_IN_FP32 = 2e-3
 
+# How many of the ensemble's standard deviations one element may be off.
+_SIGMAS = 12.0
 # What tells one output from another. It means nothing here.
 Key = TypeVar("Key", bound=Hashable)
 # The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.
@@ -72,7 +75,7 @@ class Expectation(Generic[Key]):
         self.findings = tracker.observer.findings
         self.values = {key: flat_array(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
-        self._bounds = {"fp32": self._tightened("fp32", bounds)}
+        self._bounds = {"fp32": self._adjusted(self._tightened("fp32", bounds))}
 
     @cached_property
     def spreads_nan(self) -> bool:
@@ -92,8 +95,26 @@ class Expectation(Generic[Key]):
     def bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         if level not in self._bounds:
-            self._bounds[level] = self._tightened(level, self._trace(level)[1])
+            self._bounds[level] = self._adjusted(self._tightened(level, self._trace(level)[1]))
         return self._bounds[level][key]
+
+    @cached_property
+    def spreads(self) -> dict[Key, Spread]:
+        """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
+        findings = self.findings
+        is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
+        if not (self._typical and is_followed and self.dtype.itemsize == 2):
+            return {}
+        with np.errstate(all="ignore"):
+            return emulate(self._run, self.outputs, self._roundoff("low"))
+
+    def _adjusted(self, bounds: dict[Key, Array]) -> dict[Key, Array]:
+        """For a subclass that knows what the outputs are."""
+        return bounds
+
+    @property
+    def is_deep(self) -> bool:
+        return self.findings.depth >= _DEEP
 
     def _roundoff(self, level: str) -> Roundoff:
         return Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
@@ -101,17 +122,20 @@ class Expectation(Generic[Key]):
     def _tightened(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         findings = self.findings
-        applies = not self.special and (findings.has_complex or (self._typical and findings.depth >= _DEEP))
+        applies = not self.special and (findings.has_complex or (self._typical and self.is_deep))
         loose = [key for key in bounds if applies and self._is_loose(key, bounds[key], level)]
-        if not loose or findings.left_torch:
+        if not loose or findings.left_torch or level == OPERANDS:
             return bounds
         roundoff = self._roundoff(level)
 
         def run(noise: Noise) -> dict[Key, Tensor]:
-            return self._run(roundoff, self._wide_inputs(), noise)[0]
+            return self._run(Tracker(roundoff, Observer(), self._scalar_slack, noise))
 
         with np.errstate(all="ignore"):
-            sampled = sampled_bounds(run, {key: self.values[key] for key in loose})
+            if level in ("low", LOW_WITHOUT_UNDERFLOW) and self.spreads.keys() >= set(loose):
+                sampled = {key: _SIGMAS * self.spreads[key].sigma.reshape(-1) for key in loose}
+            else:
+                sampled = sampled_bounds(run, {key: self.values[key] for key in loose})
         kind = "complex" if findings.has_complex else "deep"
         self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
         floor = 2 * roundoff.sub * max(1.0, self._largest_input) + roundoff.tiny
@@ -130,13 +154,9 @@ class Expectation(Generic[Key]):
     def _prepare(self) -> None:
         """Before each run of the program, for work that is not to be followed."""
 
-    def _run(
-        self, roundoff: Roundoff, inputs: dict[str, Tensor], noise: Noise | None = None
-    ) -> tuple[dict[Key, Tensor], Tracker]:
+    def _run(self, tracker: Tracker, inputs: dict[str, Tensor] | None = None) -> dict[Key, Tensor]:
         self._prepare()
-        # Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias.
-        may_lean = self._typical and roundoff.tested.bits <= 16 and not roundoff.us and noise is None
-        tracker = Tracker(roundoff, Observer(roundoff.tested if may_lean else None), self._scalar_slack, noise)
+        inputs = inputs or self._wide_inputs()
         for name in self._hyper:
             tracker.shadow.mark_hyper(inputs[name])
         token = ACTIVE.set((tracker, self.dtype))
@@ -145,11 +165,14 @@ class Expectation(Generic[Key]):
                 outputs = self._program(inputs)
         finally:
             ACTIVE.reset(token)
-        return {key: out.detach() for key, out in outputs.items()}, tracker
+        return {key: out.detach() for key, out in outputs.items()}
 
     def _trace(self, level: str) -> tuple[dict[Key, Tensor], dict[Key, Array], Tracker]:
         roundoff = self._roundoff(level)
-        outputs, tracker = self._run(roundoff, self._wide_inputs())
+        # Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias.
+        may_lean = self._typical and roundoff.tested.bits <= 16 and level == "fp32"
+        tracker = Tracker(roundoff, Observer(roundoff.tested if may_lean else None), self._scalar_slack)
+        outputs = self._run(tracker)
         errors = {key: tracker.shadow.dense(out) for key, out in outputs.items()}
         if tracker.observer.findings.left_torch:
             tracker.observer.note("the reference computes outside torch, so its bound is sampled and may be too small")
@@ -177,7 +200,8 @@ class Expectation(Generic[Key]):
         inputs = self._wide_inputs()
 
         def run(shake: Callable[[Tensor], Tensor]) -> list[Tensor]:
-            return list(self._run(roundoff, {name: shake(t) for name, t in inputs.items()})[0].values())
+            shaken = {name: shake(tensor) for name, tensor in inputs.items()}
+            return list(self._run(Tracker(roundoff, Observer(), self._scalar_slack), shaken).values())
 
         errors, narrow = sampled_bound(run, [*inputs.values()], [*outputs.values()], tracker.shadow.dense, roundoff)
         if narrow:

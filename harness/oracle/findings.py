@@ -36,6 +36,8 @@ class Findings:
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
+    matmuls: int = 0  # in its forward, with convolutions
+    has_marker: bool = False  # it says itself where a kernel may round
     selected_dim: int | None = None  # along which dimension it last picked indices
 
     def with_note(self, text: str) -> "Findings":
@@ -87,6 +89,12 @@ class Observer:
 
     def saw_fixed_weights(self) -> None:
         self.findings = replace(self.findings, has_fixed_weights=True)
+
+    def saw_matmul(self) -> None:
+        self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1)
+
+    def saw_marker(self) -> None:
+        self.findings = replace(self.findings, has_marker=True)
 
     def saw_selection(self, dim: int | None) -> None:
         self.findings = replace(self.findings, selected_dim=dim)

@@ -15,6 +15,8 @@ UNVERIFIED_ABOVE = 0.1
 LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
+# The bound of `fp32`, but a matmul may round an operand that was computed to the tested dtype, as tensor cores need.
+OPERANDS = "operands"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Roundoff:
     limit: float = 2.0**120  # above this, a kernel may have overflowed
     masks: bool = True  # whether a huge negative operand is taken for an attention mask
     tf32: bool = False
+    operands: bool = False
     textbook: bool = False  # whether sums may err as in the worst case
 
     @classmethod
@@ -42,8 +45,8 @@ class Roundoff:
         if tested.bits == 64:
             # Twice the usual, since the reference then rounds as much as the subject does.
             return replace(base, u=32 * 2.0**-53, tiny=16 * tested.tiny, limit=2.0**1000, tf32=False)
-        if level in ("fp32", "tf32"):
-            return base
+        if level in ("fp32", "tf32", OPERANDS):
+            return replace(base, operands=level == OPERANDS)
         sub = 0.0 if level == LOW_WITHOUT_UNDERFLOW else tested.tiny * tested.eps
         return replace(base, us=tested.eps, sub=sub, limit=tested.max / 256 if special else base.limit)
 

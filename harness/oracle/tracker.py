@@ -15,7 +15,8 @@ from .noise import Noise, complex_step
 from .opaque import sampled_bound
 from .private import Function, Op
 from .roundoff import Roundoff, magnitude
-from .rules import EXACT, RULES, Rule, decisions, linear, movement, ordering, pointwise
+from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
+from .rules.registry import rule_for
 from .shadow import Shadow
 
 Args = tuple[Any, ...]
@@ -112,7 +113,7 @@ class Tracker(private.OpMode):
         operands = tensors_in([*args, *kwargs.values()])
         if any(tensor.layout != torch.strided for tensor in operands):
             raise TypeError("it uses sparse tensors, whose errors cannot be followed")
-        rule = RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)
+        rule = rule_for(op)
         if "upsample" in op.name and "nearest" not in op.name:
             self.observer.saw_fixed_weights()
         is_complex = any(tensor.is_complex() for tensor in operands)
@@ -186,6 +187,10 @@ class Tracker(private.OpMode):
             return
         if rule in _DEPTHS:
             observer.saw_depth(_DEPTHS[rule])
+        if rule in (linear.matmul, linear.convolution):
+            observer.saw_matmul()
+        if self.marker is not None:
+            observer.saw_marker()
         if not (
             self._decomposing or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
         ):

@@ -11,7 +11,7 @@ from .terminal import printable
 
 _OF_CHECK = ("id", "case", "variant", "backend", "dtype", "device", "comparison", "status", "kind", "reason", "samples")
 _OF_OUTPUT = ("grade", "ratio", "error", "max_ulp", "max_abs", "max_rel", "bias_ulp", "unverified", "rtol", "atol")
-_COLUMNS = [*_OF_CHECK, "output", *_OF_OUTPUT, "allowed_rtol", "allowed_atol", "inputs"]
+_COLUMNS = [*_OF_CHECK, "output", *_OF_OUTPUT, "allowed_rtol", "allowed_atol", "inputs", "resolution"]
 
 
 def _cell(value: object) -> object:
@@ -31,7 +31,13 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _row(result: Result, output: OutputSummary | None) -> list[object]:
     figures = [getattr(output, name, None) for name in ("name", *_OF_OUTPUT)]
     allowed = [getattr(output and output.allowed, name, None) for name in ("rtol", "atol")]
-    return [*(getattr(result, name) for name in _OF_CHECK), *figures, *allowed, result.typical]
+    return [
+        *(getattr(result, name) for name in _OF_CHECK),
+        *figures,
+        *allowed,
+        result.typical,
+        output and output.resolution,
+    ]
 
 
 def render(run: Run) -> str:

@@ -104,7 +104,16 @@ def check_row(result: Result) -> Row:
     ]
 
 
-OUTPUT_COLUMNS = ["output", "grade", "error / bound", "correctly rounded", "99% within", "scaled error", "unverified"]
+OUTPUT_COLUMNS = [
+    "output",
+    "grade",
+    "error / bound",
+    "correctly rounded",
+    "99% within",
+    "scaled error",
+    "unverified",
+    "resolution",
+]
 
 
 def output_row(output: OutputSummary) -> Row:
@@ -115,7 +124,7 @@ def output_row(output: OutputSummary) -> Row:
         edges = zip(ULP_EDGES, itertools.accumulate(output.ulps), strict=False)
         within = next((f"{edge:g} ulp" for edge, count in edges if count >= 0.99 * total), f"over {ULP_EDGES[-1]} ulp")
     figures = number(output.ratio), rounded, within, number(output.error), f"{output.unverified:.1%}"
-    return [output.name, output.grade, *figures]
+    return [output.name, output.grade, *figures, "" if output.resolution is None else f"{output.resolution:.2%}"]
 
 
 SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
@@ -190,10 +199,13 @@ def _cell(result: Result | None) -> str:
     if result.status != "passed" or worst is None:
         return result.status.upper() if result.status in ("failed", "error") else result.status
     grade = worst_grade(result)
-    return "passed exact" if grade == "exact" else f"passed {grade} {worst.ratio:.2f}"
+    if grade == "exact":
+        return "passed exact"
+    resolution = max(output.resolution or 0.0 for output in result.outputs)
+    return f"passed {grade} {worst.ratio:.2f}" + (f" (sees {resolution:.1%})" if resolution else "")
 
 
-CELL_LEGEND = "after 'passed': the grade, and the worst error as a share of its bound"
+CELL_LEGEND = "after 'passed': the grade, the worst error as a share of its bound, and the smallest gain that fails"
 
 
 def some(names: Sequence[str], most: int | None) -> str:

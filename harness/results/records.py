@@ -71,6 +71,7 @@ class OutputSummary(Record):
     bias_ulp: float | None = None
     unverified: float = 0.0
     conclusive: bool = True
+    resolution: float | None = None  # the smallest relative error that would have failed, if it needed `low`
     rtol: float | None = None
     atol: float | None = None
     allowed: Pair | None = None  # what the bound admits, on the samples that `rtol` and `atol` are from
@@ -99,7 +100,7 @@ class Failure(Record):
     samples: int = 1  # how many samples fail in this way
     detail: str = ""
     pattern: str = ""
-    pooled: str | None = None  # if it is a mean over samples: "lean" with its sign, or "scatter" without
+    pooled: str | None = None  # if it is a figure of many elements: lean, scatter, rms, slice or gain
     control: Literal["passes", "fails"] | None = None
     known: str | None = None  # the reason of the entry that accepts it
     link: str | None = None

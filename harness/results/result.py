@@ -73,6 +73,9 @@ def describe(result: ResultFields) -> str:
         lines += _details(result, failure)
     if len(result.failures) > _MOST_FAILURES:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
+    if result.status == "passed":
+        gains = [f"{output.resolution:.2%} in {output.name}" for output in result.outputs if output.resolution]
+        lines.append(("sees", f"an error of {', '.join(gains)}, or more, would have failed" if gains else ""))
     lines += [("note", note) for note in result.notes if note != result.reason]
     lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
     lines += [("saved", result.saved)]

@@ -39,15 +39,17 @@ def symptoms(y: Array, r: Array, failing: Mask, slack: Array, shape: tuple[int, 
 
 @dataclass(frozen=True)
 class Miss:
-    """The worst element that fails in one way."""
+    """The worst element that fails in one way, or a statistic of all elements that is over its limit."""
 
     kind: str
-    index: list[int]
-    got: float
-    want: float
+    index: list[int] | None
+    got: float | None
+    want: float | None
     allowed: float | None
     ratio: float
     symptoms: Symptoms = field(default_factory=Symptoms)
+    pooled: str | None = None  # the statistic's name
+    detail: str = ""
 
 
 @dataclass
@@ -63,3 +65,5 @@ class Verdict:
     bias: means.Bias | None = None
     profile: Profile | None = None
     shares: means.Shares | None = None
+    resolution: float | None = None  # under `low`: the smallest relative error that would have failed
+    is_statistical: bool = False  # it was also compared with the ensemble

@@ -55,11 +55,11 @@ def test_a_whole_block_is_conclusive_and_a_fault_of_one_percent_fails(kind):
 @pytest.mark.parametrize("kind", [Mlp, Attention])
 def test_a_block_in_16_bits_raises_no_alarm(kind, dtype):
     result = block(kind, dtype, intermediates="low")
-    assert result.status == "passed" or (dtype, result.status) == ("bf16", "inconclusive"), result
+    assert result.status == "passed", result
 
 
-@pytest.mark.parametrize(("dtype", "status"), [(torch.bfloat16, "inconclusive"), (torch.float32, "passed")])
-def test_kinks_in_a_deep_graph_raise_no_alarm(dtype, status):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_kinks_in_a_deep_graph_raise_no_alarm(dtype):
     def layers(x, *weights):
         for weight in weights:
             x = (x @ weight).relu()
@@ -67,7 +67,7 @@ def test_kinks_in_a_deep_graph_raise_no_alarm(dtype, status):
 
     tensors = [(randn(64, 64, seed=seed) / (6 if seed else 1)).to(dtype) for seed in range(6)]
     result = harness.check(layers, *tensors, intermediates="low")
-    assert result.status == status, result
+    assert result.status == "passed", result
     assert len(result.outputs) == 1 + len(tensors)
 
 

@@ -69,8 +69,11 @@ def _is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def assess(check: Check, where: Where, seen: Observed, expected: Expectation[Any], *, bias: bool) -> Verdict:
-    tolerance, promise = check.tolerance(seen.output), check.promise(seen.output)
+def assess(
+    check: Check, where: Where, seen: Observed, expected: Expectation[Any], *, bias: bool, promise: str | None = None
+) -> Verdict:
+    """`promise` takes the place of the check's."""
+    tolerance, promise = check.tolerance(seen.output), promise or check.promise(seen.output)
     if where.other_dtype is not None:
         # A case of fp32 alone says nothing of how its subject computes in 16 bits.
         tolerance, promise = _DERIVED, "low"

@@ -19,6 +19,7 @@ from ..common import compare
 from ..common.compare import Observed, same_bits
 from ..common.execute import Context
 from ..result.faults import Fault, StageError
+from . import roundings
 from .reference import OpExpectation
 from .subject import OpSubject, Outputs
 
@@ -38,7 +39,8 @@ class Comparand:
 
 
 class OpJudge:
-    def __init__(self, context: Context, subject: OpSubject) -> None:
+    def __init__(self, context: Context, subject: OpSubject, *, has_reference: bool) -> None:
+        self._has_reference = has_reference
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
@@ -107,7 +109,7 @@ class OpJudge:
         sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
-            return compare.assess(self._check, sample.where, seen, found.expected, bias=bias)
+            return self._assess_values(found, seen, bias)
         want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu
         dim = found.expected.findings.selected_dim
         if settings.dim is not None:
@@ -115,6 +117,20 @@ class OpJudge:
         if dim is None and want.numel() > 1:
             dim = -1
         return judge_indices(seen.got, want, sample.tensors[settings.indexes], dim)
+
+    def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
+        key, where, expected = seen.output, found.sample.where, found.expected
+        verdict = compare.assess(self._check, where, seen, expected, bias=bias)
+        is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
+        if not is_excusable:
+            return verdict
+        for rounding in roundings.usual_roundings(seen.got, key, expected, has_reference=self._has_reference):
+            allowed = compare.assess(self._check, where, seen, expected, bias=bias, promise=rounding.promise)
+            if not allowed.misses:
+                self._builder.allow_rounding(key, rounding.where)
+            if not allowed.misses or rounding.promise == "low":
+                return allowed
+        return verdict
 
     def _run_control(self, found: Comparand) -> Outputs:
         upstream = found.expected.upstream

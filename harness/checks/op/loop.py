@@ -29,7 +29,7 @@ class OpCheck:
         self.subject = subject or OpSubject(context, op)
         with self._running(Actor.REFERENCE):
             self.reference = OpReference(op)
-        self._judge = OpJudge(context, self.subject)
+        self._judge = OpJudge(context, self.subject, has_reference=op.has_reference)
         self._probes: list[Probe] = []
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]

@@ -4,10 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...numerics.formats import torch_dtype, widened
+from ...numerics.formats import Array, torch_dtype, widened
 from ...oracle import private
 from ...oracle.expectation import Expectation, float64_by_default
 from ...oracle.gradients import attach, before_backward
@@ -107,11 +109,41 @@ class OpExpectation(Expectation[OutputKey]):
         )
         self.upstream = program.upstream  # for the outputs that the reference can differentiate
 
+    def eager(self) -> dict[OutputKey, Tensor]:
+        """The reference's forward in the sample's own dtypes. Empty if it cannot run so."""
+        tensors = {name: tensor.clone() for name, tensor in self._sample.tensors.items()}
+        try:
+            with torch.no_grad():
+                return {output_key(name): out for name, out in self._reference(self._sample, tensors).items()}
+        except Exception:
+            return {}
+
+    def _adjusted(self, bounds: dict[OutputKey, Array]) -> dict[OutputKey, Array]:
+        """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
+
+        So it may err there as much as it usually may elsewhere. If all of it is zero, the other outputs set the scale.
+        """
+        if self.findings.is_elementwise or self.findings.only_moves:
+            return bounds
+        adjusted = dict(bounds)
+        for key, bound in bounds.items():
+            if key.is_gradient and not bound.all():
+                usual = _usual(bound)
+                if not usual and self.is_deep:
+                    usual = max(map(_usual, bounds.values()))
+                adjusted[key] = np.where((bound == 0) & (self.values[key] == 0), usual, bound)
+        return adjusted
+
     def _prepare(self) -> None:
         """The module is built ahead, or its random initial values would count as a part of the reference."""
         if self._reference.is_module:
             with float64_by_default():
                 self._reference.module(self._sample.names)
+
+
+def _usual(bound: Array) -> float:
+    finite = bound[(bound > 0) & np.isfinite(bound)]
+    return float(np.median(finite)) if finite.size else 0.0
 
 
 class ReferenceCache:

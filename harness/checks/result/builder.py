@@ -27,6 +27,7 @@ class ResultBuilder:
         self._groups = FaultGroups(self._known.entries)
         self._summaries: dict[OutputKey, Summary] = {}
         self._covered: set[OutputKey] = set()
+        self._rounding: set[OutputKey] = set()  # allowed 16-bit intermediates that the case did not promise
         self._ran: list[Where] = []
         self._samples = 0
         self._has_outputs = False  # of the current sample
@@ -137,6 +138,10 @@ class ResultBuilder:
         self.note(*findings.notes)
         self._narrowing = self._narrowing or next(iter(findings.narrowings), "")
 
+    def allow_rounding(self, output: OutputKey, where: str) -> None:
+        self._rounding.add(folded(output))
+        self.note(f"the subject may round to 16 bits {where}; to forbid that, write intermediates: fp32")
+
     def add_drift(self, drift: Drift | None) -> None:
         self._drift = drift
 
@@ -152,7 +157,8 @@ class ResultBuilder:
         """The `low` bound is wide enough to admit a truncating cast, and so is stochastic rounding's."""
         check = self._check
         for key, summary in self._summaries.items():
-            is_wide = check.promise(key) == "low" or (check.stochastic and not key.is_gradient)
+            is_low = check.promise(key) == "low" or key in self._rounding
+            is_wide = is_low or (check.stochastic and not key.is_gradient)
             if is_wide and check.tolerance(key).derived:
                 for fault in summary.judge_bias(stochastic=check.stochastic):
                     self.fail(fault, Where())

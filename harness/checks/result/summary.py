@@ -1,12 +1,14 @@
 """One output's figures and mean errors, gathered over the samples of a check."""
 
+import math
 import statistics
 from typing import NamedTuple
 
 import numpy as np
 
 from ...inputs.sample import GIVEN, Where
-from ...plan.check import OutputKey
+from ...oracle.roundoff import UNVERIFIED_ABOVE
+from ...plan.check import OutputKey, Role
 from ...results.records import GRADES, Control, OutputSummary, Sides
 from ...verdict import means
 from ...verdict.means import MEAN_SHARE_LIMIT
@@ -78,6 +80,7 @@ class Summary:
         self.ratios: dict[str, float] = {}  # the worst ratio against each bound that was used
         self._dtype = ""
         self._unverified = 0
+        self._resolution: float | None = None
         self._max_abs = self._max_rel = self._max_ulp = 0.0
         self._control: Control | None = None
         self._sides: Sides | None = None
@@ -105,11 +108,14 @@ class Summary:
         # A sample that is plainly wrong says nothing of how it was rounded.
         if verdict.bias is not None and not verdict.misses:
             self._biases.append(verdict.bias)
+        if verdict.resolution is not None and self.key.role in (Role.OUTPUT, Role.GRADIENT):
+            self._resolution = min(verdict.resolution, self._resolution or math.inf)
         if size := verdict.verified.size:
             self.elements += size
             self._unverified += size - int(np.count_nonzero(verdict.verified))
             telling = verdict.verified if judgement.telling is None else verdict.verified & judgement.telling
             is_telling = bool(np.count_nonzero(telling) / size >= CONCLUSIVE_SHARE)
+            is_telling |= verdict.is_statistical and (verdict.resolution or math.inf) <= UNVERIFIED_ABOVE
             self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
 
     def _add_sides(self, sides: Sides) -> None:
@@ -158,6 +164,7 @@ class Summary:
             bias_ulp=means.biases(self._biases)[0].mean if self._biases else None,
             unverified=self._unverified / self.elements if self.elements else 0.0,
             conclusive=self.conclusive,
+            resolution=self._resolution,
             **self._plots.fields(),
             control=self._control,
             sides=self._sides,

@@ -114,6 +114,9 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
 
     def with_error(tensor: Tensor) -> Tensor:
         size, error = _absolute(tensor), call.shadow.get(tensor)
+        if error is not None and products and roundoff.operands:
+            fmt = roundoff.tested
+            error = error + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
         return size if error is None else size.add_(error)
 
     positive = _factors(call, abs)

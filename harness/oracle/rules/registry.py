@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..call import Call, Errors
+from ..private import Op
 
 Rule = Callable[[Call], Errors]
 RULES: dict[str, Rule] = {}
@@ -20,3 +21,7 @@ def rule(names: str, *, exact: bool = False) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def rule_for(op: Op) -> Rule | None:
+    return RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)

@@ -21,11 +21,12 @@ from ...spec.vocabulary import device_type
 from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
 from ...verdict.ratios import verified
+from ...verdict.statistics import CLIP, GAIN, LEAST_SLICE, RMS, SLICE
 from .script import Script
 from .stored import UPSTREAM_PREFIX
 
 # No input can have such a name.
-_WANT, _BOUND, _ULP = "right/want", "right/bound", "right/ulp"
+_WANT, _BOUND, _ULP, _SIGMA = "right/want", "right/bound", "right/ulp", "right/sigma"
 # Over so many roundings, chance moves a mean by less than a seventh of the limit for stochastic rounding.
 _ROUNDINGS, _LEAST_RUNS = 2**14, 16
 
@@ -147,6 +148,9 @@ def right_values(script: Script, expected: OpExpectation, output: OutputKey) -> 
     """The reference, its ulps and its bound, which is NaN for the elements that do not count."""
     failure, values = script.failure, expected.values[output]
     fmt = Format.of(script.dtype_of(output))
+    if failure.pooled in (RMS, SLICE, GAIN):
+        arrays = {_WANT: values.reshape(expected.outputs[output].shape), _SIGMA: expected.spreads[output].sigma}
+        return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
     level = {LEAN: "fp32", SCATTER: "low"}.get(str(failure.pooled), script.check.promise(output))
     bound, ulp = expected.bound(output, "fp32" if failure.kind == "bias" else level), fmt.ulp(values)
     counts = (np.abs(values) <= fmt.max) & np.isfinite(bound)
@@ -168,6 +172,8 @@ def assert_all_right(script: Script, got: str, first_line: int, tensors: Mapping
     """
     failure, add = script.failure, script.lines.append
     add(f"got = {got}.detach()")
+    if failure.pooled in (RMS, SLICE, GAIN):
+        return _assert_statistic(script)
     if script.check.stochastic:
         counted = max(1, int(tensors[_BOUND].isfinite().sum()))
         _repeat(script, first_line, max(_LEAST_RUNS, _ROUNDINGS // counted))
@@ -202,3 +208,19 @@ def _repeat(script: Script, first_line: int, runs: int) -> None:
         "    runs.append(got)",
         "got = torch.stack(runs)",
     ]
+
+
+def _assert_statistic(script: Script) -> None:
+    failure, add = script.failure, script.lines.append
+    add("# sigma is the standard deviation of a correct kernel's error in each element.")
+    add(f"want, sigma = t[{_WANT!r}], t[{_SIGMA!r}]")
+    add(f"z = ((got.double() - want) / sigma).nan_to_num(0, 0, 0).clamp(-{CLIP}, {CLIP})")
+    if failure.pooled == GAIN:
+        add("weights = (want / sigma).nan_to_num(0, 0, 0)")
+        add("score = ((z * weights).sum() / weights.square().sum()).item()")
+    elif failure.pooled == RMS:
+        add("score = z.square().mean().sqrt().item()")
+    else:
+        add("slices = [z.movedim(dim, 0).reshape(length, -1) for dim, length in enumerate(z.shape)]")
+        add(f"score = max(s.square().mean(1).sqrt().max().item() for s in slices if s.shape[1] >= {LEAST_SLICE})")
+    add(f'assert abs(score) <= {failure.allowed!r}, f"the {failure.pooled} of the error is {{score:.3g}}"')

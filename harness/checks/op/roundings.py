@@ -1,0 +1,43 @@
+"""The roundings to 16 bits that good kernels make, which a case that states no promise is allowed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...oracle.roundoff import OPERANDS
+from ...plan.check import Check, OutputKey
+from .reference import OpExpectation
+
+# Attention is one kernel, and has two.
+_MATMULS_OF_A_BLOCK = 3
+# Another order of a sum in fp32 moves a few results by an ulp.
+_SAME_SHARE = 0.99
+
+
+class Rounding(NamedTuple):
+    promise: str  # whose bound allows it
+    where: str
+
+
+def is_fp32_by_default(check: Check, key: OutputKey) -> bool:
+    is_stated = "forward" in check.intermediates.model_fields_set
+    return not is_stated and check.promise(key) == "fp32" and check.tolerance(key).derived
+
+
+def usual_roundings(got: Tensor, key: OutputKey, expected: OpExpectation, *, has_reference: bool) -> Iterator[Rounding]:
+    """Those that the reference gives a reason for, the narrowest first. One with a marker has named its own."""
+    findings = expected.findings
+    if findings.has_marker:
+        return
+    if findings.matmuls >= _MATMULS_OF_A_BLOCK:
+        yield Rounding("low", "between the steps of a whole block")
+        return
+    if findings.matmuls:
+        yield Rounding(OPERANDS, "in a matmul's operands, as tensor cores need")
+    eager = expected.eager().get(key) if has_reference else None
+    if eager is not None and eager.shape == got.shape:
+        is_same = torch.isclose(eager.to(got.dtype), got, rtol=0, atol=0, equal_nan=True)
+        if is_same.double().mean() >= _SAME_SHARE:
+            yield Rounding("low", "as the reference does in this dtype")
