@@ -1,6 +1,6 @@
 """Scores the harness, and four rules in common use, on labelled implementations.
 
-Run: python benchmarks/detection/run.py [--seeds 101 102] [-k softmax] [--harness-only]
+Run: python benchmarks/detection/run.py [--seeds 101 102] [-k softmax] [--harness-only] [--fused]
 
 A variant named `ok_*` is correct. One named `bad_*` is faulty, in the dtypes that its suffix names or else in all.
 """
@@ -11,6 +11,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import statistics
 import sys
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from harness.plan.planning import plan
 from harness.spec.load import load
 from harness.spec.options import Options
 
-SUBJECTS = Path(__file__).parent / "subjects"
+HERE = Path(__file__).parent
 OURS = "**This harness**"
 ONLY_IN = {"16bit": ("fp16", "bf16"), "fp16": ("fp16",), "bf16": ("bf16",), "fp32": ("fp32",)}
 
@@ -89,8 +90,13 @@ def score(job):
             rejecting = rules.keys() - scored.accepting.keys()
             if result.status == "failed":
                 rejecting.add(OURS)
-            rows.append((check.id, seed, inputs, rejecting, result.status, str(result)))
+            rows.append((check.id, seed, inputs, rejecting, result.status, str(result), resolution(result)))
     return rows
+
+
+def resolution(result):
+    """The coarsest among the outputs that have one."""
+    return max((output.resolution or 0 for output in result.outputs), default=0)
 
 
 def main():
@@ -98,10 +104,12 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
     parser.add_argument("-k", nargs="+", default=[""], help="only the ops whose names hold one of these")
     parser.add_argument("--harness-only", action="store_true", help="skip the other rules, which is quicker")
+    parser.add_argument("--fused", action="store_true", help="score the fused kernels in place of the single ops")
     args = parser.parse_args()
     rules = {} if args.harness_only else RULES
-    files = [file for file in sorted(SUBJECTS.glob("*.yaml")) if any(word in file.stem for word in args.k)]
-    jobs = [(file, dtype, seed, rules) for seed in args.seeds for file in files for dtype in ("fp16", "bf16", "fp32")]
+    folder, dtypes = ("fused", ("fp16", "bf16")) if args.fused else ("subjects", ("fp16", "bf16", "fp32"))
+    files = [file for file in sorted((HERE / folder).glob("*.yaml")) if any(word in file.stem for word in args.k)]
+    jobs = [(file, dtype, seed, rules) for seed in args.seeds for file in files for dtype in dtypes]
     rows = []
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
         for done, found in enumerate(pool.imap_unordered(score, jobs), 1):
@@ -113,7 +121,7 @@ def main():
 
 def report(rows, names):
     wrong = collections.defaultdict(list)
-    for name, seed, inputs, rejecting, _, message in rows:
+    for name, seed, inputs, rejecting, _, message, _ in rows:
         if inputs == "suites" and (OURS in rejecting) != ("[bad_" in name):
             wrong[name].append((seed, message))
     for name, found in wrong.items():
@@ -127,6 +135,10 @@ def report(rows, names):
     faults = sum("[bad_" in row[0] for row in runs)
     vague = sum(row[4] == "inconclusive" for row in runs if "[ok_" in row[0])
     print(f"\nFaults caught of {faults} / alarms on {len(runs) - faults} correct runs, {vague} of them inconclusive\n")
+    if found := [row[6] for row in runs if "[ok_" in row[0] and "-bf16-" in row[0] and row[6]]:
+        print(
+            f"Median resolution of the {len(found)} correct bf16 runs that have one: {statistics.median(found):.2%}\n"
+        )
     print(
         tabulate(
             [[name, cell(name, "randn"), cell(name, "suites")] for name in names],

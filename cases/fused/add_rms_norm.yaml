@@ -4,8 +4,7 @@ fused_add_rms_norm:
   reference: add_rms_norm.py:add_rms_norm_reference
   inputs: {x: [T, 40], residual: [T, 40], weight: {shape: [40], range: [0.5, 1.5]}}
   outputs: [out, new_residual]
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""The chunked delta rule (Yang et al. 2024, "Parallelizing Linear Transformers with the Delta Rule", arXiv:2406.06484).
+"""The chunked delta rule (Yang et al. 2024, "Parallelizing Linear Transformers with the Delta Rule").
 
 Each step moves the value that the state holds for its key towards the new value. A chunk's corrections depend on one
 another through a triangular system, whose inverse gives them all at once: the paper's UT transform.

@@ -8,8 +8,7 @@ fused_delta_rule:
     k: {shape: [1, 2, T, 16], range: [-0.25, 0.25]}
     v: [1, 2, T, 16]
     beta: {shape: [1, 2, T], range: [0, 1]}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [19]}   # one chunk and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""Causal flash attention (Dao 2023, "FlashAttention-2", arXiv:2307.08691).
+"""Causal flash attention (Dao 2023, "FlashAttention-2").
 
 The forward keeps a running maximum and sum for each query, so it never stores the matrix of scores. The backward
 computes each tile of probabilities again from the saved log-sum-exp. The grouped-query, sliding-window and

@@ -1,4 +1,4 @@
-"""Chunked gated linear attention (Yang et al. 2023, "Gated Linear Attention Transformers", arXiv:2312.06635).
+"""Chunked gated linear attention (Yang et al. 2023, "Gated Linear Attention Transformers").
 
 Within a chunk, the outputs come from a small attention matrix. Between chunks, an fp32 state carries the past. Every
 decay is the exponential of a difference that is at most zero, so none can overflow.

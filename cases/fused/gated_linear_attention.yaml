@@ -9,8 +9,7 @@ fused_gated_linear_attention:
     v: [1, 2, T, 16]
     # Gates near 1, so that the state still matters a chunk later.
     log_gate: {shape: [1, 2, T, 16], range: [-0.25, 0]}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention (Ainslie et al. 2023, "GQA", arXiv:2305.13245), on flash attention's loops.
+"""Causal grouped-query attention (Ainslie et al. 2023, "GQA"), on flash attention's loops.
 
 Neighbouring query heads share one head of keys and values, which they read in place. Its gradient is summed over the
 group in fp32 and rounded once.

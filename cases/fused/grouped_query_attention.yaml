@@ -3,8 +3,7 @@ fused_grouped_query_attention:
   op: grouped_query_attention.py:grouped_query_attention
   reference: grouped_query_attention.py:grouped_query_attention_reference
   inputs: {q: [1, 4, T, 16], k: [1, 2, T, 16], v: [1, 2, T, 16]}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

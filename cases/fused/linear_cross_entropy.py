@@ -1,4 +1,4 @@
-"""A linear layer fused with cross entropy (Hsu et al. 2024, "Liger Kernel", arXiv:2410.10989).
+"""A linear layer fused with cross entropy (Hsu et al. 2024, "Liger Kernel").
 
 Only one chunk of rows has logits at any time. The forward computes the gradients while it has them, and the backward
 only scales those. The loss is the mean over the rows whose target is not negative, or zero if there are none.

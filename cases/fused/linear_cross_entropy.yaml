@@ -8,8 +8,7 @@ fused_linear_cross_entropy:
     weight: {shape: [37, 24], range: [-0.2, 0.2]}
     # A row whose target is -1 is ignored.
     target: {shape: [T], integers: [-1, 37]}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

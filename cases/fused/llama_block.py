@@ -1,6 +1,6 @@
-"""A Llama-style transformer block (Touvron et al. 2023, "Llama 2", arXiv:2307.09288), built from the kernels beside it.
+"""A Llama-style transformer block (Touvron et al. 2023, "Llama 2"), built from the kernels beside it.
 
-It runs RMSNorm, grouped-query attention with rotary positions (Su et al. 2021, "RoFormer", arXiv:2104.09864), RMSNorm
+It runs RMSNorm, grouped-query attention with rotary positions (Su et al. 2021, "RoFormer"), RMSNorm
 again and a SwiGLU MLP. Each kernel rounds its result to the input's dtype, as it does when it writes to GPU memory.
 """
 

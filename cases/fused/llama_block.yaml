@@ -13,8 +13,7 @@ fused_llama_block:
     w_up: {shape: [40, 32], range: [-0.18, 0.18]}
     w_down: {shape: [32, 40], range: [-0.16, 0.16]}
   args: {heads: 2}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""A mixture of SwiGLU experts with renormalised top-k routing (Jiang et al. 2024, "Mixtral", arXiv:2401.04088).
+"""A mixture of SwiGLU experts with renormalised top-k routing (Jiang et al. 2024, "Mixtral").
 
 As in a grouped matmul, each expert gathers its own tokens and runs on tiles of them. No token is dropped. The router's
 logits stay in fp32, since rounding them to 16 bits would make ties and change which experts are chosen.

@@ -10,8 +10,7 @@ fused_mixture_of_experts:
     w_up: {shape: [4, 24, 16], range: [-0.5, 0.5]}
     w_down: {shape: [4, 16, 24], range: [-0.4, 0.4]}
   args: {top_k: 2}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

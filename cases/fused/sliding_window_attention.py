@@ -1,4 +1,4 @@
-"""Causal sliding-window attention (Beltagy et al. 2020, "Longformer", arXiv:2004.05150), on flash attention's loops.
+"""Causal sliding-window attention (Beltagy et al. 2020, "Longformer"), on flash attention's loops.
 
 A query sees the last `window` keys, its own included. The loops skip the tiles that lie wholly outside the window.
 """

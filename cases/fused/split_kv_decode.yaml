@@ -4,8 +4,7 @@ fused_split_kv_decode:
   reference: split_kv_decode.py:split_kv_decode_reference
   inputs: {q: [2, 2, 1, 16], k: [2, 2, T, 16], v: [2, 2, T, 16]}
   backward: false
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""Mamba-2's chunked scan (Dao and Gu 2024, "Transformers are SSMs", arXiv:2405.21060).
+"""Mamba-2's chunked scan (Dao and Gu 2024, "Transformers are SSMs").
 
 Each head runs `state = exp(dt * a) * state + dt * outer(b, x)` and outputs `c @ state + skip * x`. Within a chunk this
 is a masked matmul. Between chunks, an fp32 state carries the past. All heads share `b` and `c`.

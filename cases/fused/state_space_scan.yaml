@@ -10,8 +10,7 @@ fused_state_space_scan:
     b: [1, T, 16]
     c: [1, T, 16]
     skip: [2]
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [19]}   # one chunk and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

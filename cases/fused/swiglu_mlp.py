@@ -1,4 +1,4 @@
-"""A fused SwiGLU MLP (Shazeer 2020, "GLU Variants Improve Transformer", arXiv:2002.05202).
+"""A fused SwiGLU MLP (Shazeer 2020, "GLU Variants Improve Transformer").
 
 Each tile of hidden units goes straight into the down projection, so the hidden activations are never stored. The
 backward computes them again. Weights are [outputs, inputs], as in `torch.nn.Linear`.

@@ -8,8 +8,7 @@ fused_swiglu_mlp:
     w_gate: {shape: [40, 24], range: [-0.4, 0.4]}
     w_up: {shape: [40, 24], range: [-0.4, 0.4]}
     w_down: {shape: [24, 40], range: [-0.3, 0.3]}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]

@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences (Krell et al. 2021, "Efficient Sequence Packing", arXiv:2107.02027).
+"""Causal attention over packed sequences (Krell et al. 2021, "Efficient Sequence Packing").
 
 The layout is FlashAttention's: sequence `i` holds the tokens `cu_seqlens[i]:cu_seqlens[i + 1]`, and may be empty. The
 tiles start afresh with each sequence, so none holds tokens of two.

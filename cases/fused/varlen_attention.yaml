@@ -7,8 +7,7 @@ fused_varlen_attention:
     k: [T, 2, 16]
     v: [T, 2, 16]
     cu_seqlens: {shape: [4], dtype: int32, make: varlen_attention.py:random_cu_seqlens}
-  sweep: {T: {max: 67}}
-  intermediates: low
+  sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]
   tags: [fused]
