@@ -1,6 +1,7 @@
 fused_delta_rule:
   description: DeltaNet's recurrence, in chunks.
   op: delta_rule.py:delta_rule
+  backend: eager
   reference: delta_rule.py:delta_rule_reference
   inputs:
     q: [1, 2, T, 16]

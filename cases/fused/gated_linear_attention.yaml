@@ -1,6 +1,7 @@
 fused_gated_linear_attention:
   description: Linear attention with a forget gate for each key channel, in chunks.
   op: gated_linear_attention.py:gated_linear_attention
+  backend: eager
   reference: gated_linear_attention.py:gated_linear_attention_reference
   inputs:
     q: [1, 2, T, 16]

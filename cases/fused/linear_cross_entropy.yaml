@@ -1,6 +1,7 @@
 fused_linear_cross_entropy:
   description: The output projection and the mean loss, a chunk of rows at a time.
   op: linear_cross_entropy.py:linear_cross_entropy
+  backend: eager
   reference: linear_cross_entropy.py:linear_cross_entropy_reference
   inputs:
     x: [T, 24]

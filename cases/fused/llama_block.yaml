@@ -1,6 +1,7 @@
 fused_llama_block:
   description: A whole transformer block, with two query heads that share one head of keys and values.
   op: llama_block.py:llama_block
+  backend: eager
   reference: llama_block.py:llama_block_reference
   inputs:
     x: [T, 32]

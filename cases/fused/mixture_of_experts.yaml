@@ -1,6 +1,7 @@
 fused_mixture_of_experts:
   description: Each token goes to two of four SwiGLU experts.
   op: mixture_of_experts.py:mixture_of_experts
+  backend: eager
   reference: mixture_of_experts.py:mixture_of_experts_reference
   inputs:
     x: [T, 16]

@@ -1,6 +1,7 @@
 fused_state_space_scan:
   description: Mamba-2's scan, in chunks.
   op: state_space_scan.py:state_space_scan
+  backend: eager
   reference: state_space_scan.py:state_space_scan_reference
   inputs:
     x: [1, 2, T, 16]

@@ -1,6 +1,7 @@
 fused_swiglu_mlp:
   description: A SwiGLU MLP that never stores its hidden activations.
   op: swiglu_mlp.py:swiglu_mlp
+  backend: eager
   reference: swiglu_mlp.py:swiglu_mlp_reference
   inputs:
     x: [T, 24]

@@ -1,6 +1,7 @@
 fused_varlen_attention:
   description: Causal flash attention over three packed sequences of random lengths.
   op: varlen_attention.py:varlen_attention
+  backend: eager
   reference: varlen_attention.py:varlen_attention_reference
   inputs:
     q: [T, 2, 16]

@@ -22,6 +22,7 @@ from .decompositions import decomposition
 from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
+from .rules import resampling
 from .rules.registry import EXACT, rule_for
 from .tracker import Args, Kwargs, Tracker
 
@@ -38,6 +39,7 @@ class Emulator(Tracker):
     def __init__(self, roundoff: Roundoff, seed: int, opposite: "Emulator | None" = None) -> None:
         super().__init__(roundoff, Observer())
         self._rng, self._opposite = random.Random(seed), opposite
+        self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
         self.errors: list[NDArray[np.int8]] = []  # of each step, in 254ths of an ulp
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -49,6 +51,9 @@ class Emulator(Tracker):
         if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
             return result
         formula = None if rule or op.written or op in self._decomposing else decomposition(op)
+        is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
+        if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
+            self.is_faithful = False
         stepwise = NotImplemented if formula is None else self._decompose(op, formula, args, kwargs)
         mirrors = [] if stepwise is NotImplemented else tensors_in(stepwise)
         for position, out in enumerate(outputs):
@@ -117,7 +122,10 @@ def _pooled(variance: Array) -> Array:
 def emulate(
     run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], roundoff: Roundoff
 ) -> dict[Key, Spread]:
-    """The spread of each float output. `run` runs the reference under a tracker, and `exact` is what it gave."""
+    """The spread of each float output, or nothing if the reference cannot be emulated.
+
+    `run` runs the reference under a tracker, and `exact` is what it gave.
+    """
     wanted = {key: out.numpy() for key, out in exact.items() if out.dtype == torch.float64 and out.numel()}
 
     def deviations(emulator: Emulator) -> dict[Key, Array]:
@@ -136,7 +144,10 @@ def emulate(
     jumps = {key: np.zeros(want.shape) for key, want in wanted.items()}
     for seed in range(PAIRS):
         first = Emulator(roundoff, seed)
-        up, down = deviations(first), deviations(Emulator(roundoff, seed, first))
+        up = deviations(first)
+        if not first.is_faithful:
+            return {}
+        down = deviations(Emulator(roundoff, seed, first))
         for key in wanted:
             errors[key].append((up[key] - down[key]) / (2 * _MAGNIFIED))
             jumps[key] += (up[key] + down[key]) ** 2 / PAIRS

@@ -60,15 +60,12 @@ def judge(
                 _add_statistics(found, got, other, key, expected)
             if not found.is_statistical and other is None:
                 found.resolution = _resolution_of_bound(found.allowed, expected.values[key], Format.of(got.dtype))
+        bias = bias and not (found.is_statistical and _is_noisy(key, expected))
         if bias and is_narrow and other is None and not (findings := expected.findings).has_fixed_weights:
             fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
             # Only under `low` can outputs share the rounding of a step before the last.
             is_independent = stochastic and promise != "low"
             bound = expected.bound(key, "fp32")
-            if found.is_statistical:
-                # Half an ulp of bias cannot show among errors of many ulps.
-                is_noisy = expected.spreads[key].sigma.reshape(-1) > 4 * Format.of(got.dtype).ulp(expected.values[key])
-                bound = np.where(is_noisy, np.inf, bound)
             found.bias = means.bias_of(got, expected.values[key], bound, np.inf if is_independent else fewest)
     return found
 
@@ -77,6 +74,12 @@ def _is_loose(found: Verdict, key: Key, expected: Expectation[Key]) -> bool:
     """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
     sizes = np.abs(expected.values[key])
     return bool((found.allowed > _LOOSE * sizes).mean() > 0.9)
+
+
+def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:
+    """Half an ulp of bias cannot show among errors of many ulps."""
+    ulps = expected.spreads[key].sigma.reshape(-1) / Format.of(expected.dtype).ulp(expected.values[key])
+    return bool(np.median(ulps) > 4)
 
 
 def _resolution_of_bound(bound: Array, reference: Array, fmt: Format) -> float | None:

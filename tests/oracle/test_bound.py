@@ -139,7 +139,9 @@ def test_grades_name_the_best_promise_that_was_met(dtype):
 
     assert grade(lambda x: rounded_tensor(rms_norm(x.double()).numpy(), dtype)) == ("passed", "exact")
     assert grade(in_fp32(lambda x: rms_norm(x) * (1 + 2.0**-20))) in (("passed", "fp32"), ("passed", "exact"))
-    assert grade(rms_norm) == ("failed", "low")
+    assert grade(rms_norm, intermediates="fp32") == ("failed", "low")
+    # With no promise stated, it may round as its reference does.
+    assert grade(rms_norm) == ("passed", "low")
     assert grade(rms_norm, intermediates="low") == ("passed", "low")
     assert grade(lambda x: rms_norm(x) * 1.1, intermediates="low") == ("failed", "outside")
 
