@@ -73,7 +73,8 @@ def judge(
 def _is_loose(found: Verdict, key: Key, expected: Expectation[Key]) -> bool:
     """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
     sizes = np.abs(expected.values[key])
-    return bool((found.allowed > _LOOSE * sizes).mean() > 0.9)
+    is_loose = (found.allowed > _LOOSE * sizes)[sizes > 0]
+    return bool(is_loose.size and is_loose.mean() > 0.9)
 
 
 def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:

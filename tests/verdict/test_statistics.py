@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, output, randn, truncated, write
+from support import faults, output, randn, run_all, truncated, write
 
 import harness
 
@@ -69,6 +69,34 @@ def test_twice_the_resolution_fails(dtype, sign):
     assert f"an error of {resolution:.2%} in out" in str(result)
     planted = harness.check(times(block, 1 + 2 * sign * resolution), *weights(dtype), reference=block, backward=False)
     assert faults(planted) == {("out", "accuracy")}
+
+
+def test_a_gain_shows_in_an_output_that_is_half_zeros():
+    def rectified(*inputs):
+        return block(*inputs).relu()
+
+    inputs, keys = weights(torch.bfloat16), {"reference": rectified, "backward": False}
+    assert harness.check(rectified, *inputs, **keys).status == "passed"
+    assert faults(harness.check(times(rectified, 1.02), *inputs, **keys)) == {("out", "accuracy")}
+
+
+def test_two_devices_are_compared_by_the_same_statistics():
+    def run(gain):
+        def kernel(*inputs):
+            return times(attention, gain if inputs[0].device.type == "lazy" else 1)(*inputs)
+
+        keys = {"inputs": dict.fromkeys("qkv", (40, 16)), "values": "normal", "layouts": "contiguous"}
+        return run_all("bf16", "lazy", op=kernel, reference=attention, intermediates="low", backward=False, **keys)[1]
+
+    assert run(1).status == "passed"
+    assert [failure.pooled for failure in run(1.03).failures] == ["gain"]
+
+
+def test_an_unused_input_of_a_block_is_conclusive():
+    result = harness.check(
+        lambda unused, *inputs: block(*inputs), randn(4, dtype=torch.bfloat16), *weights(torch.bfloat16)
+    )
+    assert (result.status, output(result, "grad.unused").grade) == ("passed", "exact")
 
 
 def test_a_gain_in_one_gradient_is_named():

@@ -129,7 +129,8 @@ class OpExpectation(Expectation[OutputKey]):
         for key, bound in bounds.items():
             if key.is_gradient and not bound.all():
                 usual = _usual(bound)
-                if not usual and self.is_deep:
+                # At a length of 1, say. On an ordinary sample the input is unused, and zero is the only right answer.
+                if not usual and self.is_deep and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
                 adjusted[key] = np.where((bound == 0) & (self.values[key] == 0), usual, bound)
         return adjusted
