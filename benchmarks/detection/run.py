@@ -102,13 +102,17 @@ def resolution(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
-    parser.add_argument("-k", nargs="+", default=[""], help="only the ops whose names hold one of these")
+    parser.add_argument("-k", nargs="+", default=[""], help="only the case files whose paths hold one of these")
     parser.add_argument("--harness-only", action="store_true", help="skip the other rules, which is quicker")
     parser.add_argument("--fused", action="store_true", help="score the fused kernels in place of the single ops")
     args = parser.parse_args()
     rules = {} if args.harness_only else RULES
-    folder, dtypes = ("fused", ("fp16", "bf16")) if args.fused else ("subjects", ("fp16", "bf16", "fp32"))
-    files = [file for file in sorted((HERE / folder).glob("*.yaml")) if any(word in file.stem for word in args.k)]
+    folder, dtypes = ("*fused", ("fp16", "bf16")) if args.fused else ("subjects", ("fp16", "bf16", "fp32"))
+    files = [
+        file
+        for file in sorted(HERE.glob(f"{folder}/*.yaml"))
+        if any(word in str(file.relative_to(HERE)) for word in args.k)
+    ]
     jobs = [(file, dtype, seed, rules) for seed in args.seeds for file in files for dtype in dtypes]
     rows = []
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:

@@ -40,6 +40,7 @@ class Where:
     layout: str | None = None
     input: str | None = None  # the one that has that layout
     upstream: str | None = None  # the suite of the upstream gradients, where that is all that varies
+    within: float | None = None  # its large inputs were scaled down to this size, so that fp16 does not overflow
     example: int | None = None  # from 1
     scenario: str | None = None
     amplified: bool | None = None
@@ -81,7 +82,19 @@ class Where:
         return None if self.parameter is None else self.parameter.other_dtype
 
 
-_COORDINATES = ("example", "sizes", "scenario", "values", "part", "layout", "amplified", "input", "upstream", "step")
+_COORDINATES = (
+    "example",
+    "sizes",
+    "scenario",
+    "values",
+    "part",
+    "layout",
+    "amplified",
+    "input",
+    "upstream",
+    "within",
+    "step",
+)
 
 
 def upstream_name(inputs: Collection[str]) -> str:
@@ -135,6 +148,7 @@ class Sample:
     args: Mapping[str, Any] = field(default_factory=dict)  # an example's own arguments
     special: bool = False  # it has extreme or non-finite values, so only its forward is judged
     identity: tuple[Any, ...] = ()  # equal for samples that differ only in how their values lie in memory
+    scalable: tuple[str, ...] = ()  # the tensors whose size the harness chose, and so may reduce
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
 
     def forward_only(self) -> "Sample":

@@ -13,6 +13,7 @@ from ..numerics.formats import torch_dtype
 from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
 from ..spec import grid
 from ..spec.case import Case, folder
+from ..spec.expressions import substitute
 from ..spec.fields import listed
 from ..spec.layouts import CONTIGUOUS, LAYOUTS, fitted, layout_of
 from ..spec.parts import Input
@@ -26,6 +27,8 @@ from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, asse
 
 # Long enough for a vector body, so that a layout meets more than a kernel's scalar tail.
 _LAYOUT_LENGTH = 67
+# More than one tile of 128, with a remainder.
+_TILES_LENGTH = 130
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
@@ -46,8 +49,14 @@ class Schedule:
         if not self._case.inputs:
             return
         suites = self._suites()
-        for point, is_for_layouts in self._points():
+        named = {
+            *(self._case.values or ()),
+            *(name for spec in self._case.inputs.values() for name in spec.values or ()),
+        }
+        for point, is_for_layouts, is_for_tiles in self._points():
             for suite in suites:
+                if SUITES[suite].for_tiles and not is_for_tiles and suite not in named:
+                    continue
                 for part in range(SUITES[suite].parts):
                     drawn = self._draw(point, suite, part)
                     yield self._laid_out(drawn)
@@ -84,13 +93,13 @@ class Schedule:
         sample = self._assemble(where, names, self._case.inputs, values, self._dtype, (dict(names), suite, 0))
         return _with_layouts(_with_suite(sample, suite), layouts)
 
-    def _points(self) -> Iterator[tuple[grid.Point, bool]]:
-        """Each point that the budget allows, and whether it is the long one at which layouts are tried."""
+    def _points(self) -> Iterator[tuple[grid.Point, bool, bool]]:
+        """Each point that the budget allows, and whether layouts, and the suites for tiles, are tried there."""
         for row in grid.rows(self._case):
             points = list(grid.row_points(self._case, row, self._protocol.sizes))
             if not points:
                 continue
-            short, for_layouts = points[0], _layout_point(points)
+            short, for_layouts, for_tiles = points[0], _layout_point(points), _tile_points(points)
             require_memory(self._case, short, self._work, self._max_memory)
             seen = []
             for wanted in points:
@@ -105,7 +114,7 @@ class Schedule:
                     is_for_layouts = wanted is for_layouts
                 if point.names not in seen or is_for_layouts:
                     seen.append(point.names)
-                    yield point, is_for_layouts
+                    yield point, is_for_layouts, wanted in for_tiles
 
     def _suites(self) -> list[str]:
         specs = self._case.inputs.values()
@@ -138,7 +147,13 @@ class Schedule:
             typical=is_typical,
             ordinary=is_typical and all(point.names[name] >= grid.SHORT for name in point.free),
         )
-        return _with_suite(self._assemble(where, point.names, case.inputs, values, self._dtype, identity), suite)
+        sample = self._assemble(where, point.names, case.inputs, values, self._dtype, identity)
+        scalable = []
+        for name, spec in case.inputs.items():
+            low, high = (0, 0) if spec.range is None else substitute(spec.range, point.names)
+            if draw.takes_suite(spec) and low <= 0 <= high:
+                scalable += sample.signature.tensors_of(name)
+        return _with_suite(replace(sample, scalable=tuple(scalable)), suite)
 
     def _assemble(
         self,
@@ -221,6 +236,16 @@ def _layout_point(points: Sequence[grid.Point]) -> grid.Point:
             return min(long, key=lambda point: point.names[name])
     longer = [point for point in points[1:] if point.names[str(point.focus)] > short.names[str(point.focus)]]
     return max(reversed(longer), key=lambda point: point.names[str(point.focus)], default=short)
+
+
+def _tile_points(points: Sequence[grid.Point]) -> list[grid.Point]:
+    """For each free size, the one that is nearest to a few tiles. With none that is longer, the short point."""
+    short, found = points[0], []
+    for name in short.free:
+        longer = [point for point in points if point.focus == name and point.names[name] > short.names[name]]
+        if longer:
+            found.append(min(longer, key=lambda point: abs(point.names[name] - _TILES_LENGTH)))
+    return found or [short]
 
 
 def _first_unusual(layouts: Mapping[str, str]) -> str:

@@ -1,95 +1,35 @@
-"""An ensemble of emulated correct kernels: the reference runs again, and each of its steps is rounded to 16 bits.
+"""An ensemble of emulated correct kernels, and how far they stray from the reference.
 
-The runs come in pairs, which make the same rounding errors with opposite signs, and magnify them. Half their difference
-is then a correct kernel's error. Their sum is zero, except where a decision such as a ReLU or a top-k has fallen the
-other way. Magnified errors reach every decision that a real kernel could take differently.
+The two runs of a pair make opposite errors. Half their difference is then a correct kernel's error. Their sum is zero,
+except where a decision such as a ReLU or a top-k has fallen the other way.
 """
 
-import random
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..numerics.formats import Array, Format
-from .call import tensors_in
-from .decompositions import decomposition
-from .findings import Observer
-from .private import Op
+from ..numerics.formats import Array, flat_array
+from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
-from .rules import resampling
-from .rules.registry import EXACT, rule_for
-from .tracker import Args, Kwargs, Tracker
+from .tracker import Tracker
 
 PAIRS = 6
-_MAGNIFIED = 3.0
 # A slice of fewer elements says too little about its noise.
 _LEAST_POOLED = 8
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Emulator(Tracker):
-    """One run. It rounds each step where the tracker would bound it. `opposite` is the first run of its pair."""
-
-    def __init__(self, roundoff: Roundoff, seed: int, opposite: "Emulator | None" = None) -> None:
-        super().__init__(roundoff, Observer())
-        self._rng, self._opposite = random.Random(seed), opposite
-        self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
-        self.errors: list[NDArray[np.int8]] = []  # of each step, in 254ths of an ulp
-
-    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        rule = rule_for(op)
-        result = op.run(*args, **kwargs)
-        outputs = tensors_in(result)
-        if self.marker is not None and op.name == "clone":
-            self._round(result, self.marker)
-        if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
-            return result
-        formula = None if rule or op.written or op in self._decomposing else decomposition(op)
-        is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
-        if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
-            self.is_faithful = False
-        stepwise = NotImplemented if formula is None else self._decompose(op, formula, args, kwargs)
-        mirrors = [] if stepwise is NotImplemented else tensors_in(stepwise)
-        for position, out in enumerate(outputs):
-            if len(mirrors) == len(outputs) and mirrors[position].numel() == out.numel():
-                out.copy_(mirrors[position].reshape(out.shape))
-            else:
-                self._round(out, self.roundoff.tested)
-        return result
-
-    def _round(self, out: Tensor, fmt: Format) -> None:
-        """On a grid that is stretched at random. So each pair errs in its own way, and equal values err alike."""
-        if out.dtype != torch.float64:
-            return
-        # Through NumPy, so that autograd sees no write.
-        values = out.detach().numpy()
-        stretch = 2 ** self._rng.random()
-        gaps = fmt.ulp(values / stretch, stretch)
-        step = len(self.errors)
-        earlier = [] if self._opposite is None else self._opposite.errors[step : step + 1]
-        # The shapes differ once a decision has sent, say, a token to another expert.
-        if earlier and earlier[0].shape == values.shape:
-            error = -earlier[0]
-        else:
-            places = values / gaps
-            error = np.asarray(np.where(np.abs(values) <= fmt.max, (np.rint(places) - places) * 254, 0), np.int8)
-        self.errors.append(error)
-        values += gaps * error * (_MAGNIFIED / 254)
-
-
 @dataclass(frozen=True)
 class Spread:
-    """How correct kernels err in one output. Each array has the output's shape."""
+    """How correct kernels err in one output. Each array has the output's shape, with a last 2 if it is complex."""
 
     errors: list[Array]  # of each emulated kernel
     jumps: Array  # the square of how far decisions may move an element
-    rounding: Array  # the variance of the output's own rounding
+    rounding: Array | float  # the variance of the output's own rounding
 
     @cached_property
     def sigma(self) -> Array:
@@ -120,13 +60,18 @@ def _pooled(variance: Array) -> Array:
 
 
 def emulate(
-    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], roundoff: Roundoff
+    run: Callable[[Tracker], Mapping[Key, Tensor]],
+    exact: Mapping[Key, Tensor],
+    kind: type[Emulator],
+    roundoff: Roundoff,
+    scalar_slack: float,
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
     `run` runs the reference under a tracker, and `exact` is what it gave.
     """
-    wanted = {key: out.numpy() for key, out in exact.items() if out.dtype == torch.float64 and out.numel()}
+    floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
+    wanted = {key: _array(out) for key, out in floats.items() if out.numel()}
 
     def deviations(emulator: Emulator) -> dict[Key, Array]:
         try:
@@ -136,19 +81,27 @@ def emulate(
             outputs = {}
         found = {}
         for key, want in wanted.items():
-            is_alike = key in outputs and outputs[key].shape == want.shape
-            found[key] = outputs[key].numpy() - want if is_alike else np.full(want.shape, np.nan)
+            is_alike = key in outputs and outputs[key].shape == exact[key].shape
+            found[key] = _array(outputs[key]) - want if is_alike else np.full(want.shape, np.nan)
         return found
 
     errors: dict[Key, list[Array]] = {key: [] for key in wanted}
     jumps = {key: np.zeros(want.shape) for key, want in wanted.items()}
     for seed in range(PAIRS):
-        first = Emulator(roundoff, seed)
+        first = kind(roundoff, scalar_slack, seed, None)
         up = deviations(first)
         if not first.is_faithful:
             return {}
-        down = deviations(Emulator(roundoff, seed, first))
+        down = deviations(kind(roundoff, scalar_slack, seed, first))
         for key in wanted:
-            errors[key].append((up[key] - down[key]) / (2 * _MAGNIFIED))
+            errors[key].append((up[key] - down[key]) / (2 * kind.magnified))
             jumps[key] += (up[key] + down[key]) ** 2 / PAIRS
-    return {key: Spread(errors[key], jumps[key], roundoff.tested.ulp(wanted[key]) ** 2 / 12) for key in wanted}
+    spreads = {}
+    for key, want in wanted.items():
+        rounding = roundoff.tested.ulp(want) ** 2 / 12 if kind is Rounder else 0.0
+        spreads[key] = Spread(errors[key], jumps[key], rounding)
+    return spreads
+
+
+def _array(out: Tensor) -> Array:
+    return flat_array(out).reshape((*out.shape, 2) if out.is_complex() else out.shape)

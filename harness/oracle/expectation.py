@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -13,12 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
+from .casts import Casts, marking
+from .emulators import Rounder, Shaker
 from .ensemble import Spread, emulate
 from .findings import ExitWatch, Observer
 from .marker import ACTIVE
-from .noise import Noise, sampled_bounds
 from .opaque import sampled_bound
-from .roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS, UNVERIFIED_ABOVE, Roundoff
+from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .tracker import Tracker
 
 # Two matmuls, or six sums.
@@ -27,7 +28,7 @@ _DEEP = 6
 _LOOSE_IN_FP32 = 2e-3
 
 # How many of the ensemble's standard deviations one element may be off.
-_SIGMAS = 12.0
+_SIGMAS = {Rounder: 12.0, Shaker: 4.0}
 # What tells one output from another. It means nothing here.
 Key = TypeVar("Key", bound=Hashable)
 # The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.
@@ -106,7 +107,7 @@ class Expectation(Generic[Key]):
         if not (self._typical and is_followed and self.dtype.itemsize == 2):
             return {}
         with np.errstate(all="ignore"):
-            return emulate(self._run, self.outputs, self._roundoff("low"))
+            return emulate(self._run, self.outputs, Rounder, self._roundoff("low"), self._scalar_slack)
 
     def _adjusted(self, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """For a subclass that knows what the outputs are."""
@@ -128,14 +129,12 @@ class Expectation(Generic[Key]):
             return bounds
         roundoff = self._roundoff(level)
 
-        def run(noise: Noise) -> dict[Key, Tensor]:
-            return self._run(Tracker(roundoff, Observer(), self._scalar_slack, noise))
-
         with np.errstate(all="ignore"):
-            if level in ("low", LOW_WITHOUT_UNDERFLOW) and self.spreads.keys() >= set(loose):
-                sampled = {key: _SIGMAS * self.spreads[key].sigma.reshape(-1) for key in loose}
-            else:
-                sampled = sampled_bounds(run, {key: self.values[key] for key in loose})
+            spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
+            if not spreads:
+                spreads = emulate(self._run, self.outputs, Shaker, roundoff, self._scalar_slack)
+                sigmas = _SIGMAS[Shaker]
+            sampled = {key: sigmas * spreads[key].sigma.reshape(-1) for key in loose}
         kind = "complex" if findings.has_complex else "deep"
         self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
         floor = 2 * roundoff.sub * max(1.0, self._largest_input) + roundoff.tiny
@@ -151,6 +150,11 @@ class Expectation(Generic[Key]):
     def _wide_inputs(self) -> dict[str, Tensor]:
         return {name: widened(tensor) for name, tensor in self._inputs.items()}
 
+    @cached_property
+    def casts(self) -> Casts:
+        """Where the program casts to 16 bits when it runs in the tested dtype, for a subclass that can tell."""
+        return {}
+
     def _prepare(self) -> None:
         """Before each run of the program, for work that is not to be followed."""
 
@@ -159,9 +163,10 @@ class Expectation(Generic[Key]):
         inputs = inputs or self._wide_inputs()
         for name in self._hyper:
             tracker.shadow.mark_hyper(inputs[name])
+        casts = marking(self.casts) if tracker.roundoff.operands else nullcontext()
         token = ACTIVE.set((tracker, self.dtype))
         try:
-            with np.errstate(all="ignore"), float64_by_default(), ExitWatch(tracker.observer), tracker:
+            with np.errstate(all="ignore"), float64_by_default(), ExitWatch(tracker.observer), casts, tracker:
                 outputs = self._program(inputs)
         finally:
             ACTIVE.reset(token)

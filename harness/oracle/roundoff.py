@@ -15,7 +15,8 @@ UNVERIFIED_ABOVE = 0.1
 LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
-# The bound of `fp32`, but a matmul may round an operand that was computed to the tested dtype, as tensor cores need.
+# The bound of `fp32`, but with the casts that the reference spells, and a matmul may round an operand that was computed
+# to the tested dtype, as tensor cores need.
 OPERANDS = "operands"
 
 
@@ -60,6 +61,11 @@ class Roundoff:
         if self.sub:
             error += np.minimum(size * 2, self.sub)
         return error
+
+    def storing(self, out: Tensor) -> Array:
+        """The part of a step's error that comes from storing its result in 16 bits."""
+        size = magnitude(out).numpy(force=True)
+        return np.asarray(size * self.us + np.minimum(size * 2, self.sub))
 
     def local(self, out: Tensor, k: float) -> Tensor:
         return torch.from_numpy(np.asarray(self.local_of(magnitude(out).numpy(force=True), k)))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format, is_narrow
-from . import decompositions, private, tiling
+from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .findings import Observer
-from .noise import Noise, complex_step
 from .opaque import sampled_bound
+from .partial_sums import Addition, PartialSum, PartialSums, place
 from .private import Function, Op
 from .roundoff import Roundoff, magnitude
 from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
@@ -25,24 +25,20 @@ Kwargs = dict[str, Any]
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
-_BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 
 
 class Tracker(private.OpMode):
-    def __init__(
-        self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0, noise: Noise | None = None
-    ) -> None:
-        """With `noise`, each op's error is added to its values at random, and is not carried on."""
+    def __init__(self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0) -> None:
         super().__init__()
-        self._noise = noise
         self.roundoff = roundoff
         self.shadow = Shadow()
         self.observer = observer
         self._hyper_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
+        self._sums, self._gates = PartialSums(), gates.Gates()
         self.marker: Format | None = None  # while set, a copy is `harness.low` and may round to this format
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -95,6 +91,9 @@ class Tracker(private.OpMode):
 
     def _write(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
         targets = tensors_in([op.bind(args, kwargs)[name] for name in op.written])
+        # `out[i] += x` ends by copying that slice to itself.
+        if op.name == "copy_" and _is_same_memory(args[0], args[1]):
+            return args[0]
         results = tensors_in(self.handle(functional, args, {k: v for k, v in kwargs.items() if k not in op.written}))
         for target, result in zip(targets, results, strict=True):
             if not op.name.endswith("_") and target.shape != result.shape:
@@ -105,6 +104,7 @@ class Tracker(private.OpMode):
                 error = self.shadow.dense(result) + magnitude(result) * Format.of(target.dtype).eps
             target.copy_(result)
             self.shadow.put(target, error)
+            self._sums.copied(result, target)
         if not op.returns:
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
@@ -137,24 +137,40 @@ class Tracker(private.OpMode):
         roundoff = self._hyper_roundoff if is_hyper else self.roundoff
         within = self._decomposing[0].name if self._decomposing else ""
         call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, private.in_backward(), within)
-        is_sampled = self._noise is not None and not self._decomposing
         if is_complex or any(out.is_complex() for out in outputs):
             self.observer.saw_complex()
-            unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
-            errors = unbounded if self._noise is None else [] if rule in _PURE_MOVES[:3] else complex_step(call)
-            is_sampled = self._noise is not None
+            errors = self._complex_errors(call, rule)
         else:
             errors = self._tiled_errors(call, rule, formula) or self._errors(call, rule, formula, result)
+            self._undo_spelling(call, operands, errors)
         for position, out in enumerate(outputs):
-            error = errors[position] if position < len(errors) else None
-            if not is_sampled or self._noise is None or not (out.is_floating_point() or out.is_complex()):
-                self.shadow.put(out, error)
-            elif error is not None:
-                self._noise(out, error.nan_to_num(nan=math.inf, posinf=math.inf), bool(_BY_ROWS.search(op.name)))
+            self._keep(call, out, errors[position] if position < len(errors) else None)
             if is_hyper:
                 self.shadow.mark_hyper(out)
         self._observe(call, rule, is_own_step=not is_hyper and formula is None)
         return result
+
+    def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
+        self.shadow.put(out, error)
+
+    def _complex_errors(self, call: Call, rule: Rule | None) -> Errors:
+        return [torch.full(out.shape, math.inf, dtype=torch.float64) for out in call.outputs]
+
+    def _undo_spelling(self, call: Call, operands: list[Tensor], errors: Errors) -> None:
+        """The allowance follows the mathematics, where a reference can write the same thing in several ways."""
+        if call.op.name in gates.OPS and call.out.is_floating_point():
+            self._gates.follow(call, errors)
+        addition = self._addition(call.op, call.kwargs, operands, call.out) if call.roundoff.us else None
+        if addition is not None and errors and errors[0] is not None:
+            for rounding in addition.needless:
+                errors[0] -= torch.from_numpy(rounding)
+            errors[0].clamp_(min=0)
+            self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(call.out)))
+
+    def _addition(self, op: Op, kwargs: Kwargs, operands: list[Tensor], out: Tensor) -> Addition | None:
+        if self.marker is not None:
+            self._sums.forget(operands)
+        return self._sums.follow(op, kwargs.get("alpha", 1), operands, out)
 
     def _tiled_errors(self, call: Call, rule: Rule | None, formula: Function | None) -> Errors | None:
         def errors_of(tile: Call, steps: Function | None) -> Errors:
@@ -164,8 +180,7 @@ class Tracker(private.OpMode):
 
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":
-            size, fmt = magnitude(call.out), self.marker
-            return [self.shadow.dense(call.args[0]) + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)]
+            return [self._marked_error(call.args[0], self.marker)]
         if rule is not None:
             return rule(call)
         if formula is not None:
@@ -177,6 +192,16 @@ class Tracker(private.OpMode):
         if call.op.is_pointwise and len(call.outputs) == 1:
             return pointwise.library_function(call)
         return movement.misplaced(call, self._opaque(call.op, call.rerun, call.data, call.outputs))
+
+    def _marked_error(self, source: Tensor, fmt: Format) -> Tensor:
+        error, size = self.shadow.dense(source), magnitude(source)
+        if not self.roundoff.operands:
+            return error + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
+        # A cast that the reference spells. The kernel keeps the value, or rounds that very value to nearest.
+        for end in (source - error, source + error):
+            rounded = torch.from_numpy(fmt.round(end.numpy(force=True)))
+            error = torch.maximum(error, ordering.change(rounded, source).nan_to_num(0.0, 0.0))
+        return error
 
     def _observe(self, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
         """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
@@ -269,3 +294,8 @@ class Tracker(private.OpMode):
         for out in tensors_in(result):
             self.shadow.put(out, torch.full(out.shape, math.inf, dtype=torch.float64))
         return result
+
+
+def _is_same_memory(first: Tensor, second: Any) -> bool:
+    is_shared = isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
+    return is_shared and place(first) == place(second)

@@ -63,7 +63,7 @@ def _cell(result: Result) -> dict[str, Any]:
     shade = label = str(result.status)
     if result.status == "passed" and worst:
         shade = "roomy" if ratio < 0.1 else "fair" if ratio < 0.5 else "tight"
-        label = "exact" if grade == "exact" else f"{ratio:.2f} {grade}"
+        label = ("exact" if grade == "exact" else f"{ratio:.2f} {grade}") + tables.sees(result)
     elif result.status == "failed" and 1 < ratio < math.inf:
         label = f"{ratio:.3g}\N{MULTIPLICATION SIGN}"
     rank = len(STATUSES) - STATUSES.index(result.status) + 0.99 * (1 - 1 / (1 + max(ratio, 0.0)))

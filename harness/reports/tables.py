@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..results.records import GRADES, STATUSES, ULP_EDGES, OutputSummary
-from ..results.result import Result
+from ..results.result import Result, percent
 from ..results.run import Environment, Run
 from ..spec.vocabulary import DEFAULT_DTYPES, Comparison
 
@@ -124,7 +124,7 @@ def output_row(output: OutputSummary) -> Row:
         edges = zip(ULP_EDGES, itertools.accumulate(output.ulps), strict=False)
         within = next((f"{edge:g} ulp" for edge, count in edges if count >= 0.99 * total), f"over {ULP_EDGES[-1]} ulp")
     figures = number(output.ratio), rounded, within, number(output.error), f"{output.unverified:.1%}"
-    return [output.name, output.grade, *figures, "" if output.resolution is None else f"{output.resolution:.2%}"]
+    return [output.name, output.grade, *figures, "" if output.resolution is None else percent(output.resolution)]
 
 
 SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
@@ -199,10 +199,13 @@ def _cell(result: Result | None) -> str:
     if result.status != "passed" or worst is None:
         return result.status.upper() if result.status in ("failed", "error") else result.status
     grade = worst_grade(result)
-    if grade == "exact":
-        return "passed exact"
-    resolution = max(output.resolution or 0.0 for output in result.outputs)
-    return f"passed {grade} {worst.ratio:.2f}" + (f" (sees {resolution:.1%})" if resolution else "")
+    return ("passed exact" if grade == "exact" else f"passed {grade} {worst.ratio:.2f}") + sees(result)
+
+
+def sees(result: Result) -> str:
+    """The coarsest resolution among its outputs, to follow the word for a pass."""
+    resolution = max((output.resolution or 0.0 for output in result.outputs), default=0.0)
+    return f" (sees {percent(resolution)})" if resolution else ""
 
 
 CELL_LEGEND = "after 'passed': the grade, the worst error as a share of its bound, and the smallest gain that fails"

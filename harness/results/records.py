@@ -71,7 +71,7 @@ class OutputSummary(Record):
     bias_ulp: float | None = None
     unverified: float = 0.0
     conclusive: bool = True
-    resolution: float | None = None  # the smallest relative error that would have failed, if it needed `low`
+    resolution: float | None = None  # the smallest relative error that would have failed
     rtol: float | None = None
     atol: float | None = None
     allowed: Pair | None = None  # what the bound admits, on the samples that `rtol` and `atol` are from

@@ -6,6 +6,7 @@ from typing import Any
 from ..spec.vocabulary import Comparison
 from .records import Failure, ResultFields
 
+_MOST_RESOLUTIONS = 5
 _MOST_FAILURES = 6
 _CONTROL = {
     "passes": "passes, so the formula is right and precision is lost on the way",
@@ -26,6 +27,8 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
     parts.append(sample.get("values", ""))
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
+    if "within" in sample:
+        parts.append(f"scaled to within +-{sample['within']:g}")
     if sample.get("amplified"):
         parts.append("amplified hyper-parameters")
     if sample.get("scenario", "main") != "main":
@@ -65,6 +68,21 @@ def _details(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
     ]
 
 
+def percent(share: float) -> str:
+    """To two digits, however small."""
+    return f"{100 * share:.2g}%" if 1e-6 <= share < 0.995 else f"{share:.1e}" if share < 1e-6 else f"{share:.0%}"
+
+
+def _resolutions(result: ResultFields) -> str:
+    measured = [(output.resolution, output.name) for output in result.outputs if output.resolution]
+    if not measured:
+        return ""
+    coarsest = sorted(measured, reverse=True)[:_MOST_RESOLUTIONS]
+    shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
+    rest = f" and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""
+    return f"an error of {shown}{rest} would have failed"
+
+
 def describe(result: ResultFields) -> str:
     lines: list[tuple[str, str]] = []
     for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
@@ -74,8 +92,7 @@ def describe(result: ResultFields) -> str:
     if len(result.failures) > _MOST_FAILURES:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
     if result.status == "passed":
-        gains = [f"{output.resolution:.2%} in {output.name}" for output in result.outputs if output.resolution]
-        lines.append(("sees", f"an error of {', '.join(gains)}, or more, would have failed" if gains else ""))
+        lines.append(("sees", _resolutions(result)))
     lines += [("note", note) for note in result.notes if note != result.reason]
     lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
     lines += [("saved", result.saved)]

@@ -55,6 +55,7 @@ class Suite:
     parts: int = 1
     special: bool = False  # judged on the forward only
     typical: bool = False  # values near 1, such as a hand-written test would use
+    for_tiles: bool = False  # as a default, it runs only at a length that has several tiles and a remainder
 
 
 def _zeros(request: Request) -> Array:
@@ -64,6 +65,49 @@ def _zeros(request: Request) -> Array:
         zero[:1] = True
     # Multiplying keeps the sign, so that both zeros occur.
     return values * ~zero
+
+
+def _edges(length: int) -> list[int]:
+    """The positions at which tiled kernels go wrong: the ends, and both sides of the first and the last tile edge."""
+    edges = [length - 1, 0]
+    for tile in (16, 32, 64, 128):
+        for edge in (tile, (length - 1) // tile * tile):
+            if 0 < edge < length:
+                edges += [edge, edge - 1]
+    return list(dict.fromkeys(edges))
+
+
+def _lanes(values: Array) -> Array:
+    """A view with the longest dimension last."""
+    return np.moveaxis(values, int(np.argmax(values.shape)), -1)
+
+
+def _sparse(request: Request) -> Array:
+    """Each output is then a sum of few terms, so one that is dropped or doubled is a large error."""
+    values = request.normal()
+    if values.size < 2:
+        return values
+    lanes = _lanes(values)
+    is_kept = request.rng.uniform(0, 1, lanes.shape[-1]) < 2 / lanes.shape[-1]
+    is_kept[_edges(lanes.shape[-1])] = True
+    lanes[..., ~is_kept] = 0.0
+    return values
+
+
+def _spiked(request: Request) -> Array:
+    """One large element in each lane, at each edge in turn, so that running maxima move and must be rescaled."""
+    values = request.normal()
+    if values.size < 2:
+        return values
+    lanes = _lanes(values)
+    places = np.resize(_edges(lanes.shape[-1]), (*lanes.shape[:-1], 1))
+    np.put_along_axis(lanes, places, request.rng.uniform(8, 12, places.shape), -1)
+    return values
+
+
+def _exact(request: Request) -> Array:
+    """Sums of products of small whole numbers need no rounding."""
+    return np.floor(request.uniform(-2, 3))
 
 
 def _extreme(request: Request) -> Array:
@@ -90,6 +134,9 @@ SUITES = {
     "wide": Suite(lambda r: r.powers(-4, 2)),
     "constant": Suite(lambda r: np.full(r.shape, r.rng.uniform(0.1, 0.2)), upstream="positive", integers="equal"),
     "zeros": Suite(_zeros),
+    "sparse": Suite(_sparse, upstream="sparse", for_tiles=True),
+    "spiked": Suite(_spiked, for_tiles=True),
+    "exact": Suite(_exact, upstream="exact", for_tiles=True),
     "extreme": Suite(_extreme, depth="full", parts=3, special=True),
     "nonfinite": Suite(_nonfinite, depth="full", parts=3, special=True),
 }

@@ -8,7 +8,8 @@ import builtins
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -40,6 +41,8 @@ class Unrecorded(StaleRecording):
 class CallLog:
     """Passes everything straight on."""
 
+    _is_optional = False
+
     def take(self, label: str, inputs: object, compute: Callable[[], T]) -> T:
         """What `compute` returns or raises. It and `inputs` are tensors and plain data; tuples may become lists."""
         return compute()
@@ -47,6 +50,19 @@ class CallLog:
     def run(self, label: str, inputs: object, start: Callable[[], T]) -> T:
         """The object that `start` makes, with every call of its methods taken."""
         return start()
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """For calls that a verdict asks for, and that another machine's verdict may not.
+
+        Where a recording lacks one, the block ends there. Nor need a recorded one be played back.
+        """
+        outer, self._is_optional = self._is_optional, True
+        try:
+            with suppress(StaleRecording):
+                yield
+        finally:
+            self._is_optional = outer
 
     def finish(self) -> None:
         """The check has run to its end."""
@@ -86,7 +102,10 @@ class Recorder(_Stored):
         self._tensors: dict[str, Tensor] = {}
 
     def take(self, label: str, inputs: object, compute: Callable[[], T]) -> T:
-        entry = self._entries[self._next_key(label)] = {"inputs": _digest(inputs)}
+        entry: dict[str, Any] = {"inputs": _digest(inputs)}
+        self._entries[self._next_key(label)] = entry
+        if self._is_optional:
+            entry["optional"] = True
         try:
             value = compute()
         except Exception as error:
@@ -143,8 +162,9 @@ class Player(_Stored):
         return [self._decoded(item) for item in value] if isinstance(value, list) else value
 
     def finish(self) -> None:
-        if self._whole and self._entries:
-            place, _ = json.JSONDecoder().raw_decode(next(iter(self._entries)))
+        unused = [key for key, entry in self._entries.items() if not entry.get("optional")]
+        if self._whole and unused:
+            place, _ = json.JSONDecoder().raw_decode(unused[0])
             raise StaleRecording(f"it has outputs for {describe_sample(place)}, which this check does not run")
 
 

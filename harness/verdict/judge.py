@@ -1,24 +1,19 @@
 """One output of one sample against its expectation: the grade that it earns, and where it misses its promise."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from ..numerics.formats import Array, Format, flat_array
+from ..numerics.formats import Format
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
 from ..spec.parts import Tolerance
 from . import means
 from .blockwise import BlockwiseJudge
 from .records import Miss, Verdict
-from .statistics import GAIN, Statistic, statistics
+from .statistics import Fresh, evidence_of, failing_statistic, is_loose
 from .whole import WholeArrayJudge
-
-# A bound of this share of the values would hide a gain of 2%.
-_LOOSE = 0.012
-_RESOLUTION_ELEMENTS = 2**12
 
 
 def judge(
@@ -33,6 +28,7 @@ def judge(
     bias: bool = False,
     graded: bool = True,
     stochastic: bool = False,
+    fresh: Fresh = list,
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
@@ -55,12 +51,15 @@ def judge(
             # Results know only the three promises. The limits on mean errors are those of the wider bound.
             found.level, found.shares = "low", None
             found.grade = "low" if found.grade == OPERANDS else found.grade
-        if tolerance.derived and found.level == "low" and not found.misses and got.is_floating_point():
-            if _is_loose(found, key, expected):
-                _add_statistics(found, got, other, key, expected)
-            if not found.is_statistical and other is None:
-                found.resolution = _resolution_of_bound(found.allowed, expected.values[key], Format.of(got.dtype))
-        bias = bias and not (found.is_statistical and _is_noisy(key, expected))
+        needed_low = tolerance.derived and found.level == "low" and not found.misses
+        if needed_low and got.is_floating_point() and is_loose(found.allowed, expected.values[key], expected.dtype):
+            found.evidence = evidence_of(got, other, key, expected)
+        if found.evidence is not None:
+            bias = bias and not _is_noisy(key, expected)
+            if (worst := failing_statistic(found.evidence, fresh)) is not None:
+                found.grade, found.ratio = "outside", worst.ratio
+                miss = Miss("accuracy", None, None, None, worst.limit, worst.ratio)
+                found.misses = [replace(miss, pooled=worst.name, detail=worst.describe(key))]
         if bias and is_narrow and other is None and not (findings := expected.findings).has_fixed_weights:
             fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
             # Only under `low` can outputs share the rounding of a step before the last.
@@ -70,44 +69,7 @@ def judge(
     return found
 
 
-def _is_loose(found: Verdict, key: Key, expected: Expectation[Key]) -> bool:
-    """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
-    sizes = np.abs(expected.values[key])
-    is_loose = (found.allowed > _LOOSE * sizes)[sizes > 0]
-    return bool(is_loose.size and is_loose.mean() > 0.9)
-
-
 def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:
     """Half an ulp of bias cannot show among errors of many ulps."""
     ulps = expected.spreads[key].sigma.reshape(-1) / Format.of(expected.dtype).ulp(expected.values[key])
     return bool(np.median(ulps) > 4)
-
-
-def _resolution_of_bound(bound: Array, reference: Array, fmt: Format) -> float | None:
-    """A gain fails as soon as it takes one element out of its bound."""
-    stride = reference.size // _RESOLUTION_ELEMENTS + 1
-    sizes = np.abs(reference[::stride])
-    shares = (bound[::stride] + fmt.ulp(sizes)) / sizes
-    least = float(shares.min(initial=np.inf, where=(sizes > 0) & (sizes <= fmt.max / 2)))
-    return least if least < 1 else None
-
-
-def _add_statistics(found: Verdict, got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> None:
-    # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.
-    if (got.dtype != expected.dtype and got.element_size() <= 2) or (spread := expected.spreads.get(key)) is None:
-        return
-    reference = expected.values[key]
-    # Two correct kernels are further from each other than either is from the reference.
-    target, scale = (reference, 1.0) if other is None else (flat_array(other), math.sqrt(2))
-    error = flat_array(got) - target
-    # The bound has already judged whatever is not finite.
-    error = np.where(np.isfinite(error), error / scale, 0.0)
-    tests = statistics(error.reshape(got.shape), reference.reshape(got.shape), spread, Format.of(expected.dtype).eps)
-    gain = tests[GAIN] = Statistic(GAIN, scale * tests[GAIN].value, scale * tests[GAIN].limit)
-    found.is_statistical, found.resolution = True, gain.limit
-    # A gain explains the other two, and is the plainest to act on.
-    worst = gain if gain.ratio > 1 else max(tests.values(), key=lambda test: test.ratio)
-    if worst.ratio > 1:
-        found.grade, found.ratio = "outside", worst.ratio
-        miss = Miss("accuracy", None, None, None, worst.limit, worst.ratio)
-        found.misses = [replace(miss, pooled=worst.name, detail=worst.describe(key))]

@@ -7,6 +7,7 @@ import numpy as np
 from ..numerics.formats import Array, Mask
 from . import means
 from .profile import Distances, Profile
+from .statistics import Evidence
 
 
 @dataclass(frozen=True)
@@ -65,5 +66,4 @@ class Verdict:
     bias: means.Bias | None = None
     profile: Profile | None = None
     shares: means.Shares | None = None
-    resolution: float | None = None  # under `low`: the smallest relative error that would have failed
-    is_statistical: bool = False  # it was also compared with the ensemble
+    evidence: Evidence | None = None  # if it was also compared with the ensemble

@@ -1,22 +1,36 @@
 """The statistical verdict: is an output's error like those of the emulated correct kernels?
 
 Errors are counted in standard deviations. Each emulated kernel is also judged by the others, which shows what a correct
-kernel scores on this very input. docs/error-model.md gives the limits and their reasons.
+kernel scores on this very input. docs/fused-kernels.md gives the limits and their reasons.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ..numerics.formats import Array
-from ..oracle.ensemble import Spread
+from ..numerics.formats import Array, Format, flat_array
+from ..numerics.pieces import rms
+from ..oracle.expectation import Expectation, Key
 
+# How often a correct kernel's check may fail by chance, and about how many outputs and samples a check tests.
+FALSE_ALARM_RATE, _TESTS_IN_A_CHECK = 1e-4, 200
+_SIGMAS = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / _TESTS_IN_A_CHECK / 2)
+# A marginal result is settled on so many fresh samples, whose mean has half the noise of one.
+FRESH_SAMPLES = 4
+# So many times over one sample's limit, a failure is not marginal.
+_CLEAR = 2.0
 # No one element may count for more than so many standard deviations. The bound is there for single elements.
 CLIP = 8.0
 LEAST_SLICE = 16
 RMS, SLICE, GAIN = "rms", "slice", "gain"
+# In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
+_LOOSE = 1.5
 
 
 class Scores(NamedTuple):
@@ -45,6 +59,96 @@ class Statistic:
         return f"{place} has {times} times the error of a correct kernel (the limit is {self.limit:.1f})"
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What one sample shows of one output."""
+
+    subject: Scores
+    correct: list[Scores]  # of each emulated kernel
+    elements: int
+    eps: float
+    scale: float  # the subject's errors were divided by this
+
+    def statistic(self, name: str) -> Statistic:
+        """With the limit for this sample alone."""
+        if name == GAIN:
+            return _mean_gain([self])
+        worst = max(getattr(one, name) for one in self.correct)
+        if name == RMS:
+            return Statistic(RMS, self.subject.rms, 2.0 * max(1.0, worst) + 4 / math.sqrt(self.elements))
+        return Statistic(SLICE, self.subject.slice, 2.5 * max(1.5, worst))
+
+    @property
+    def resolution(self) -> float:
+        """The gain that fresh samples can confirm."""
+        return self.scale * (self.eps + _gain_noise([self]) / math.sqrt(FRESH_SAMPLES))
+
+
+# The evidence of fresh samples for the same output. It is empty if none can be run.
+Fresh = Callable[[], Sequence[Evidence]]
+
+
+def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
+    """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
+    sizes = np.abs(reference)
+    is_wide = (bound > _LOOSE * Format.of(dtype).eps * sizes)[sizes > 0]
+    return bool(is_wide.size and is_wide.mean() > 0.9)
+
+
+def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
+    """Of `got` against the reference, or against `other`. None if the ensemble says nothing of this output."""
+    # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.
+    if (got.dtype != expected.dtype and got.element_size() <= 2) or (spread := expected.spreads.get(key)) is None:
+        return None
+    reference = expected.values[key].reshape(got.shape)
+    # Two correct kernels are further from each other than either is from the reference.
+    target, scale = (reference, 1.0) if other is None else (flat_array(other).reshape(got.shape), math.sqrt(2))
+    error = flat_array(got).reshape(got.shape) - target
+    # The bound judges whatever is not finite.
+    error = np.where(np.isfinite(error), error / scale, 0.0)
+    correct = [_scores(own, spread.sigma_without(at), reference) for at, own in enumerate(spread.errors)]
+    return Evidence(_scores(error, spread.sigma, reference), correct, error.size, Format.of(expected.dtype).eps, scale)
+
+
+def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
+    """A gain comes first: it explains the other two, and is the plainest to act on."""
+    gain = found.statistic(GAIN)
+    suspected = Statistic(GAIN, gain.value, found.resolution)
+    if gain.ratio > _CLEAR:
+        return suspected
+    others = sorted((found.statistic(name) for name in (RMS, SLICE)), key=lambda one: -one.ratio)
+    if others[0].ratio > _CLEAR and gain.ratio <= 1:
+        return others[0]
+    if suspected.ratio > 1:
+        # The first sample is left out, since it was picked for being far off.
+        confirmed = _mean_gain(fresh() or [found])
+        if confirmed.ratio > 1 and confirmed.value * gain.value > 0:
+            return suspected
+    for other in others:
+        if other.ratio > _CLEAR:
+            return other
+        if other.ratio > 1 and median(one.statistic(other.name).ratio for one in fresh() or [found]) > 1:
+            return other
+    return None
+
+
+def _mean_gain(samples: Sequence[Evidence]) -> Statistic:
+    """Roundings that all elements share, such as that of a scale, may add up to an eps."""
+    scale, eps = samples[0].scale, samples[0].eps
+    return Statistic(GAIN, scale * fmean(one.subject.gain for one in samples), scale * (eps + _gain_noise(samples)))
+
+
+def _gain_noise(samples: Sequence[Evidence]) -> float:
+    """How far chance may take the mean gain of a correct kernel."""
+    root = math.sqrt(len(samples))
+    if_independent = fmean(one.subject.gain_error for one in samples) / root
+    gains = np.array([[member.gain for member in one.correct] for one in samples])
+    # Samples that share a rounding do not average it out, and each emulated kernel's own mean shows that.
+    emulated = max(rms(gains.reshape(-1)) / root, rms(gains.mean(0)))
+    # The emulated kernels round at every step, which no real one does.
+    return max(_SIGMAS * if_independent, 0.8 * _SIGMAS * emulated)
+
+
 def _scores(error: Array, sigma: Array, reference: Array) -> Scores:
     is_judged = np.isfinite(sigma)
     z = np.where(is_judged, np.nan_to_num(error / sigma).clip(-CLIP, CLIP), 0.0)
@@ -57,16 +161,3 @@ def _scores(error: Array, sigma: Array, reference: Array) -> Scores:
     power = float((weights**2).sum())
     gain = float((z * weights).sum()) / power if power else 0.0
     return Scores(math.sqrt(squares.mean()), math.sqrt(worst), gain, power**-0.5 if power else math.inf)
-
-
-def statistics(error: Array, reference: Array, spread: Spread, eps: float) -> dict[str, Statistic]:
-    """`error` and `reference` have the output's shape. The gain's limit is the output's resolution."""
-    correct = [_scores(own, spread.sigma_without(at), reference) for at, own in enumerate(spread.errors)]
-    found = _scores(error, spread.sigma, reference)
-    usual_gain = math.sqrt(sum(one.gain**2 for one in correct) / len(correct))
-    limits = {
-        RMS: 2.0 * max(1.0, *(one.rms for one in correct)) + 4 / math.sqrt(error.size),
-        SLICE: 2.5 * max(1.5, *(one.slice for one in correct)),
-        GAIN: eps + max(4 * usual_gain, 5 * found.gain_error),
-    }
-    return {name: Statistic(name, getattr(found, name), limit) for name, limit in limits.items()}

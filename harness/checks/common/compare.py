@@ -21,6 +21,8 @@ from ...verdict.judge import judge
 from ...verdict.profile import furthest
 from ...verdict.ratios import same
 from ...verdict.records import Verdict
+from ...verdict.resolution import resolution
+from ...verdict.statistics import Fresh
 from ..result.faults import Fault, Judgement
 
 _DERIVED = Tolerance()
@@ -35,6 +37,7 @@ class Observed:
     got: Tensor
     on_cpu: Tensor | None = None  # in a device comparison
     control: Tensor | None = None
+    start: Tensor | None = None  # a parameter before its step
 
 
 def flaw(check: Check, seen: Observed, want: Tensor, dtypes: Collection[torch.dtype]) -> Fault | None:
@@ -70,7 +73,14 @@ def _is_integer(tensor: Tensor) -> bool:
 
 
 def assess(
-    check: Check, where: Where, seen: Observed, expected: Expectation[Any], *, bias: bool, promise: str | None = None
+    check: Check,
+    where: Where,
+    seen: Observed,
+    expected: Expectation[Any],
+    *,
+    bias: bool,
+    promise: str | None = None,
+    fresh: Fresh = list,
 ) -> Verdict:
     """`promise` takes the place of the check's."""
     tolerance, promise = check.tolerance(seen.output), promise or check.promise(seen.output)
@@ -83,7 +93,21 @@ def assess(
         narrow = got.to(expected.dtype)
         got = narrow if torch.allclose(narrow.float(), got, 0, 0, equal_nan=True) else got
     how = {"gradient": seen.output.is_gradient, "bias": bias, "stochastic": check.stochastic}
-    return judge(got, seen.key, expected, tolerance, promise, other=seen.on_cpu, **how)
+    return judge(got, seen.key, expected, tolerance, promise, other=seen.on_cpu, fresh=fresh, **how)
+
+
+def resolution_of(
+    check: Check, seen: Observed, expected: Expectation[Any], verdict: Verdict, promise: str
+) -> float | None:
+    """`promise` is the widest that the output may be held to."""
+    if verdict.misses or not (seen.got.is_floating_point() or seen.got.is_complex()):
+        return None
+    if promise == "low" and expected.dtype.itemsize > 2:
+        promise = "tf32" if expected.tf32 else "fp32"
+    got = seen.got.to(torch_dtype(verdict.dtype))
+    return resolution(
+        verdict, got, seen.key, expected, promise, other=seen.on_cpu, stochastic=check.stochastic, start=seen.start
+    )
 
 
 def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[Any], verdict: Verdict) -> Judgement:

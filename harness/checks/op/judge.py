@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +21,9 @@ from ..common import compare
 from ..common.compare import Observed, same_bits
 from ..common.execute import Context
 from ..result.faults import Fault, StageError
-from . import roundings
-from .reference import OpExpectation
+from . import overflow, roundings
+from .fresh import FreshSamples
+from .reference import OpExpectation, OpReference
 from .subject import OpSubject, Outputs
 
 
@@ -38,9 +41,14 @@ class Comparand:
         return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key])
 
 
+class Overflow(NamedTuple):
+    outputs: list[OutputKey]
+    safe_within: float  # the size of inputs at which to judge them instead
+
+
 class OpJudge:
-    def __init__(self, context: Context, subject: OpSubject, *, has_reference: bool) -> None:
-        self._has_reference = has_reference
+    def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
+        self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
@@ -70,10 +78,14 @@ class OpJudge:
         dtypes = dict.fromkeys([torch_dtype(self._check.dtype), *inputs] if inputs else [])
         return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
 
-    def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> None:
+    def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
+        """Outputs that overflow as eager torch does get no verdict here."""
         with self._running(Actor.REFERENCE):
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
             verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
+            excused = self._overflow(found, [key for key in keys if verdicts[key].misses])
+        for key in excused.outputs if excused else ():
+            del verdicts[key]
         control: Outputs = {}
         if self._has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
@@ -84,6 +96,22 @@ class OpJudge:
                 if not verdict.misses and found.on_cpu is None:
                     self._passed[key] = found.outputs[key], verdict
         self._builder.add_findings(found.expected)
+        return excused
+
+    def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
+        sample, expected, check = found.sample, found.expected, self._check
+        if check.dtype != "fp16" or not sample.scalable or sample.where.typical or sample.special:
+            return None
+        keys = [key for key in failing if overflow.may_overflow(check, key, found.outputs[key], expected)]
+        eager = overflow.in_eager(sample, expected) if keys else {}
+        missed = []
+        for key in keys:
+            if key in eager and eager[key].shape == found.outputs[key].shape:
+                seen = Observed(key, key, eager[key].to(found.outputs[key].dtype))
+                if compare.assess(check, sample.where, seen, expected, bias=False, promise="low").misses:
+                    missed.append(key)
+        limit = overflow.safe_limit(sample, expected) if missed else None
+        return None if limit is None else Overflow(missed, limit)
 
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""
@@ -97,6 +125,10 @@ class OpJudge:
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        if not verdict.misses and self._builder.wants_resolution(key, verdict):
+            promise = roundings.widest_promise(self._check, key, found.expected)
+            resolution = compare.resolution_of(self._check, seen, found.expected, verdict, promise)
+            judgement = replace(judgement, resolution=resolution)
         self._builder.add(judgement)
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
@@ -120,12 +152,15 @@ class OpJudge:
 
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
         key, where, expected = seen.output, found.sample.where, found.expected
-        verdict = compare.assess(self._check, where, seen, expected, bias=bias)
+        fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
+        verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
         is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
         if not is_excusable:
             return verdict
-        for rounding in roundings.usual_roundings(seen.got, key, expected, has_reference=self._has_reference):
-            allowed = compare.assess(self._check, where, seen, expected, bias=bias, promise=rounding.promise)
+        for rounding in roundings.usual_roundings(seen.got, key, expected):
+            allowed = compare.assess(
+                self._check, where, seen, expected, bias=bias, promise=rounding.promise, fresh=fresh
+            )
             if not allowed.misses:
                 self._builder.allow_rounding(key, rounding.where)
             if not allowed.misses or rounding.promise == "low":

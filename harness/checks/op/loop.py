@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ...inputs.derived import scaled_within
 from ...inputs.sample import Sample, Where
 from ...inputs.upstream import takes_upstream, upstream_for
 from ...plan.check import GRADIENTS, OutputKey
@@ -29,7 +30,7 @@ class OpCheck:
         self.subject = subject or OpSubject(context, op)
         with self._running(Actor.REFERENCE):
             self.reference = OpReference(op)
-        self._judge = OpJudge(context, self.subject, has_reference=op.has_reference)
+        self._judge = OpJudge(context, self.subject, self.reference)
         self._probes: list[Probe] = []
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
@@ -57,6 +58,10 @@ class OpCheck:
             judged = self._run_and_judge(sample if self._has_autodiff else sample.forward_only())
             for probe in self._probes:
                 probe.after(judged)
+            if judged.overflow is not None:
+                self._builder.overflows(judged.overflow.safe_within)
+                with self._context.log.optional():
+                    self.run_sample(scaled_within(sample, judged.overflow.safe_within))
             return _forward(judged.found.expected)
         except StageError as error:
             if error.actor is Actor.SUBJECT and _WRITE_TO_INPUT in str(error.cause):
@@ -97,8 +102,9 @@ class OpCheck:
             damage = run.damage()
         for fault in damage:
             self._builder.fail(fault)
-        self._judge.judge(found, sound)
-        return Judged(drawn, found, sound, upstream)
+        overflow = self._judge.judge(found, sound)
+        sound = [key for key in sound if overflow is None or key not in overflow.outputs]
+        return Judged(drawn, found, sound, upstream, overflow)
 
     def _backward(self, found: Comparand, run: SubjectRun, cpu_run: SubjectRun | None) -> None:
         with self._running(Actor.SUBJECT):
@@ -116,7 +122,7 @@ class OpCheck:
 
     def _expectation(self, sample: Sample, outputs: Outputs) -> tuple[OpExpectation, bool]:
         """The expectation, and whether the sample before this one had another."""
-        key = (sample.identity, [(name, out.shape, out.dtype) for name, out in outputs.items()])
+        key = (sample.identity, sample.where.within, [(name, out.shape, out.dtype) for name, out in outputs.items()])
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         # The old one goes first, so that two are never in memory together.

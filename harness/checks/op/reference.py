@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
 from ...numerics.formats import Array, torch_dtype, widened
 from ...oracle import private
+from ...oracle.casts import Casts, find_casts
 from ...oracle.expectation import Expectation, float64_by_default
 from ...oracle.gradients import attach, before_backward
 from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
@@ -27,7 +28,7 @@ _PER_OUTPUT = 28
 
 class OpReference:
     def __init__(self, op: Op) -> None:
-        self._caller = op.reference()
+        self._caller, self.is_separate = op.reference(), op.has_reference
         self._backend = load_backend(op.reference_backend, "fp64", "cpu")
         self.module, self.is_module = self._caller.module, self._caller.is_module
 
@@ -96,7 +97,7 @@ class OpExpectation(Expectation[OutputKey]):
         returned: Collection[OutputKey],
         upstream: Mapping[OutputKey, Tensor],
     ) -> None:
-        self._reference, self._sample = reference, sample
+        self._reference, self._sample, self._returned = reference, sample, returned
         program = _Program(reference, sample, returned, upstream)
         super().__init__(
             program,
@@ -109,14 +110,27 @@ class OpExpectation(Expectation[OutputKey]):
         )
         self.upstream = program.upstream  # for the outputs that the reference can differentiate
 
-    def eager(self) -> dict[OutputKey, Tensor]:
-        """The reference's forward in the sample's own dtypes. Empty if it cannot run so."""
-        tensors = {name: tensor.clone() for name, tensor in self._sample.tensors.items()}
+    @property
+    def has_separate_reference(self) -> bool:
+        return self._reference.is_separate
+
+    def eager(self, sample: Sample) -> dict[OutputKey, Tensor]:
+        """The reference in the dtypes of `sample`, which has this one's shapes. Empty if it cannot run so."""
+        tensors = {name: tensor.clone() for name, tensor in sample.tensors.items()}
         try:
-            with torch.no_grad():
-                return {output_key(name): out for name, out in self._reference(self._sample, tensors).items()}
+            outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
         except Exception:
             return {}
+        return {key: out.detach() for key, out in outputs.items()}
+
+    @cached_property
+    def eager_forward(self) -> dict[OutputKey, Tensor]:
+        return self.eager(self._sample.forward_only())
+
+    @cached_property
+    def casts(self) -> Casts:
+        # In a subject that is its own reference, a cast in a loop is the very fault to find.
+        return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=self._reference.is_separate)
 
     def _adjusted(self, bounds: dict[OutputKey, Array]) -> dict[OutputKey, Array]:
         """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.

@@ -26,18 +26,37 @@ def is_fp32_by_default(check: Check, key: OutputKey) -> bool:
     return not is_stated and check.promise(key) == "fp32" and check.tolerance(key).derived
 
 
-def usual_roundings(got: Tensor, key: OutputKey, expected: OpExpectation, *, has_reference: bool) -> Iterator[Rounding]:
+def widest_promise(check: Check, key: OutputKey, expected: OpExpectation) -> str:
+    """What any kernel's output would be held to."""
+    may_round = expected.dtype.itemsize == 2 and is_fp32_by_default(check, key)
+    rounding = in_any_kernel(expected) if may_round else None
+    return check.promise(key) if rounding is None else rounding.promise
+
+
+def usual_roundings(got: Tensor, key: OutputKey, expected: OpExpectation) -> Iterator[Rounding]:
     """Those that the reference gives a reason for, the narrowest first. One with a marker has named its own."""
-    findings = expected.findings
-    if findings.has_marker:
+    if expected.findings.has_marker:
         return
-    if findings.matmuls >= _MATMULS_OF_A_BLOCK:
-        yield Rounding("low", "between the steps of a whole block")
-        return
-    if findings.matmuls:
-        yield Rounding(OPERANDS, "in a matmul's operands, as tensor cores need")
-    eager = expected.eager().get(key) if has_reference else None
+    if (rounding := in_any_kernel(expected)) is not None:
+        yield rounding
+    eager = expected.eager_forward.get(key) if expected.has_separate_reference else None
     if eager is not None and eager.shape == got.shape:
         is_same = torch.isclose(eager.to(got.dtype), got, rtol=0, atol=0, equal_nan=True)
         if is_same.double().mean() >= _SAME_SHARE:
             yield Rounding("low", "as the reference does in this dtype")
+
+
+def in_any_kernel(expected: OpExpectation) -> Rounding | None:
+    """What the reference's own steps give a reason for."""
+    findings = expected.findings
+    if findings.has_marker:
+        return None
+    if findings.matmuls >= _MATMULS_OF_A_BLOCK:
+        return Rounding("low", "between the steps of a whole block")
+    places = []
+    if findings.matmuls:
+        places.append("in a matmul's operands, as tensor cores need")
+    if expected.casts:
+        lines = dict.fromkeys(map(str, expected.casts))
+        places.append(f"where the reference casts, at {', '.join(lines)}")
+    return Rounding(OPERANDS, ", and ".join(places)) if places else None

@@ -149,6 +149,10 @@ class Steps:
             judgement = compare.judgement(check, builder.where, seen, expected, verdict)
             if key.role is Role.PARAMETER:
                 judgement = replace(judgement, telling=_moves(start, expected.values[index, name], verdict))
+                seen = replace(seen, start=start)
+            if builder.wants_resolution(key, verdict):
+                resolution = compare.resolution_of(check, seen, expected, verdict, check.promise(key))
+                judgement = replace(judgement, resolution=resolution)
             builder.add(judgement)
         return True
 

@@ -1,5 +1,6 @@
 """Gathers a check's judgements and faults, sample by sample, and makes its `Result`."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ...plan.execution import Execution
 from ...results.records import Drift, plain
 from ...results.result import Result, describe_sample
 from ...subjects.devices import is_fatal
+from ...verdict.records import Verdict
 from . import status
 from .faults import Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
@@ -38,6 +40,7 @@ class ResultBuilder:
         self._missing_kernel: str | None = None
         self._blind_spot: str | None = None
         self._answered = False
+        self._safe_within: float | None = None
         self._drift: Drift | None = None
 
     @property
@@ -83,6 +86,12 @@ class ResultBuilder:
         if key not in self._summaries:
             self._summaries[key] = Summary(key)
         return self._summaries[key]
+
+    def wants_resolution(self, output: OutputKey, verdict: Verdict) -> bool:
+        return self.where.other_dtype is None and self._summary(output).wants_resolution(self.where, verdict)
+
+    def has_failed(self, output: OutputKey) -> bool:
+        return self._summary(output).failed
 
     def add(self, judgement: Judgement) -> None:
         self._summary(judgement.output).add(judgement, self.where)
@@ -141,6 +150,10 @@ class ResultBuilder:
     def allow_rounding(self, output: OutputKey, where: str) -> None:
         self._rounding.add(folded(output))
         self.note(f"the subject may round to 16 bits {where}; to forbid that, write intermediates: fp32")
+
+    def overflows(self, safe_within: float) -> None:
+        """On the current sample an fp16 intermediate overflows in eager torch too, unless its inputs are that small."""
+        self._safe_within = min(safe_within, self._safe_within or math.inf)
 
     def add_drift(self, drift: Drift | None) -> None:
         self._drift = drift
@@ -236,6 +249,12 @@ class ResultBuilder:
             place = describe_sample(next(iter(self._varying.values())).coordinates)
             notes.append(f"the subject is nondeterministic: two runs on one input differ in {names} (on {place})")
         notes += self._notes
+        if self._safe_within is not None:
+            outcome = "still fails" if any(where.within for where in self._groups.places()) else "is safe"
+            notes.append(
+                "an fp16 intermediate overflows on large inputs, as it does in eager torch; "
+                f"the subject {outcome} when those inputs are scaled to within +-{self._safe_within:g}"
+            )
         if standing.status in ("failed", "error") and standing.kind != "case":
             notes += self._hints
         failing = [summary for summary in self._summaries.values() if summary.failed]

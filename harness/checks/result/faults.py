@@ -49,6 +49,7 @@ class Judgement:
     telling: Mask | None = None
     control: Control | None = None
     sides: Sides | None = None
+    resolution: float | None = None
 
 
 class Stop(BaseException):

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...errors import CaseError, Problem
+from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...plan.check import CaseCheck, Check, Role
 from ...plan.execution import Actor
 from ...results.records import Failure, Status
-from ...results.result import headline
+from ...results.result import headline, percent
 from ...spec.case import targets
 from ...spec.resolve import UnknownName
 from .faults import StageError
@@ -57,4 +58,7 @@ def why_vague(summaries: Iterable[Summary]) -> str | None:
         cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
     if vague[0].key.role is Role.PARAMETER:
         cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
+    coarse = vague[0].resolution
+    if coarse is not None and coarse > UNVERIFIED_ABOVE:
+        cause += f" (an error of up to {percent(coarse)} would pass)"
     return f"no ordinary sample could tell a wrong {names} from a right one: {cause}"

@@ -8,11 +8,12 @@ import numpy as np
 
 from ...inputs.sample import GIVEN, Where
 from ...oracle.roundoff import UNVERIFIED_ABOVE
-from ...plan.check import OutputKey, Role
+from ...plan.check import OutputKey
 from ...results.records import GRADES, Control, OutputSummary, Sides
 from ...verdict import means
 from ...verdict.means import MEAN_SHARE_LIMIT
 from ...verdict.records import Verdict
+from ...verdict.resolution import FINE_ENOUGH
 from .faults import Fault, Judgement
 from .plots import Plots
 
@@ -28,6 +29,7 @@ _DETAILS = {
 }
 
 CONCLUSIVE_SHARE = 0.05
+_MOST_ODD_TRIES = 16
 
 
 class SampleMean(NamedTuple):
@@ -80,7 +82,8 @@ class Summary:
         self.ratios: dict[str, float] = {}  # the worst ratio against each bound that was used
         self._dtype = ""
         self._unverified = 0
-        self._resolution: float | None = None
+        self._resolutions: dict[bool, float] = {}  # the finest, by whether the sample is ordinary
+        self._samples = 0
         self._max_abs = self._max_rel = self._max_ulp = 0.0
         self._control: Control | None = None
         self._sides: Sides | None = None
@@ -108,14 +111,15 @@ class Summary:
         # A sample that is plainly wrong says nothing of how it was rounded.
         if verdict.bias is not None and not verdict.misses:
             self._biases.append(verdict.bias)
-        if verdict.resolution is not None and self.key.role in (Role.OUTPUT, Role.GRADIENT):
-            self._resolution = min(verdict.resolution, self._resolution or math.inf)
+        self._samples += 1
+        if judgement.resolution is not None:
+            self._resolutions[where.ordinary] = min(judgement.resolution, self._resolutions.get(where.ordinary, 1.0))
         if size := verdict.verified.size:
             self.elements += size
             self._unverified += size - int(np.count_nonzero(verdict.verified))
             telling = verdict.verified if judgement.telling is None else verdict.verified & judgement.telling
             is_telling = bool(np.count_nonzero(telling) / size >= CONCLUSIVE_SHARE)
-            is_telling |= verdict.is_statistical and (verdict.resolution or math.inf) <= UNVERIFIED_ABOVE
+            is_telling |= verdict.evidence is not None and (judgement.resolution or math.inf) <= UNVERIFIED_ABOVE
             self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
 
     def _add_sides(self, sides: Sides) -> None:
@@ -146,6 +150,19 @@ class Summary:
         return excess
 
     @property
+    def resolution(self) -> float | None:
+        """An odd sample, such as one of length 1, counts only where there is no other."""
+        return self._resolutions.get(True, self._resolutions.get(False))
+
+    def wants_resolution(self, where: Where, verdict: Verdict) -> bool:
+        """To measure it by a wider bound than the output needed takes another run of the reference."""
+        if verdict.level in ("low", "explicit"):
+            return where.ordinary or True not in self._resolutions
+        if where.ordinary:
+            return self._resolutions.get(True, 1.0) > FINE_ENOUGH
+        return not self._resolutions and self._samples < _MOST_ODD_TRIES
+
+    @property
     def conclusive(self) -> bool:
         """An output that never had an element has nothing to be wrong but its shape, and that was checked."""
         return self.failed or self._telling.get(True, self._telling.get(False, True))
@@ -164,7 +181,7 @@ class Summary:
             bias_ulp=means.biases(self._biases)[0].mean if self._biases else None,
             unverified=self._unverified / self.elements if self.elements else 0.0,
             conclusive=self.conclusive,
-            resolution=self._resolution,
+            resolution=self.resolution,
             **self._plots.fields(),
             control=self._control,
             sides=self._sides,

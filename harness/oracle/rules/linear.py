@@ -8,14 +8,13 @@ from torch import Tensor
 
 from ...numerics.formats import roomy
 from ..call import Call, Errors
+from ..partial_sums import FEW_TERMS
 from ..roundoff import magnitude
 from .movement import misplaced, moved
 from .ordering import change
 from .registry import rule
 
 Terms = Sequence[float | Tensor]
-# So short a sum is a few additions and no accumulator, and under `low` each of them may round.
-_FEW = 4
 
 
 @rule("sum nansum mean trace")
@@ -139,7 +138,7 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
             error += high.sub_(total).clamp_(min=0)
         if needs_squares:
             spread = (square / (count or n) if mean else square).abs().sqrt()
-            error += roundoff.us * (spread + total * ((n > 2) * (n <= _FEW) * (n - 2) / 2))
+            error += roundoff.us * (spread + total * ((n > 2) * (n <= FEW_TERMS) * (n - 2) / 2))
             if tf32:
                 # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
                 error += torch.minimum(total, out.abs() + 2 * spread) * 2.0**-9

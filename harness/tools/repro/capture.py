@@ -17,6 +17,7 @@ from ...checks.op.reference import OpExpectation, OpReference
 from ...checks.op.subject import gradient_keys
 from ...checks.optimizer.hyper import Hyper
 from ...checks.optimizer.reference import hyper_defaults, rule_of
+from ...inputs.derived import scaled_within
 from ...inputs.protocol import CheckProtocol, latest_protocol
 from ...inputs.sample import Sample, Where
 from ...inputs.scenarios import Scenario, Scenarios
@@ -122,7 +123,11 @@ def _failing_sample(check: CaseCheck, schedule: Schedule, failure: Failure) -> S
         return schedule.example(example - 1, torch_dtype(check.dtype))
     if failure.kind == "bias":
         return max((sample for sample in schedule.samples() if sample.where.typical), key=_shows_bias, default=None)
-    return next((sample for sample in schedule.samples() if _is_at(sample.where, failure)), None)
+    within = failure.sample.get("within")
+    for sample in schedule.samples():
+        if _is_at(replace(sample.where, within=within), failure):
+            return sample if within is None else scaled_within(sample, within)
+    return None
 
 
 def _shows_bias(sample: Sample) -> int:

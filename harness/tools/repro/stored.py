@@ -69,6 +69,7 @@ def from_sample(sample: Sample) -> Stored:
         "upstream": sample.upstream.suite,
         "upstream_layout": sample.upstream.layout,
         "special": sample.special,
+        "scalable": sample.scalable,
         "where": _from_where(sample.where),
         "keywords": sorted(sample.signature.keywords),
         "layouts": {name: layout.name for name, layout in sample.layouts.items() if layout is not None},
@@ -92,6 +93,7 @@ def to_sample(data: Mapping[str, Any], tensors: Mapping[str, Tensor], names: Map
         upstream=Upstream(data["upstream"], given=given, layout=data["upstream_layout"]),
         special=data["special"],
         identity=tuple(data["identity"]),
+        scalable=tuple(data.get("scalable", ())),
     )
 
 

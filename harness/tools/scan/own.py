@@ -13,12 +13,14 @@ from torch.nn import functional as F
 from ...checks.result.summary import CONCLUSIVE_SHARE
 from ...numerics.formats import Format, widened
 from ...oracle.expectation import Expectation, Program
+from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...results.records import GRADES
 from ...spec.parts import Tolerance
 from ...subjects.settings import default_device
 from ...verdict import means
 from ...verdict.judge import judge
 from ...verdict.records import Verdict
+from ...verdict.statistics import GAIN
 from . import trees
 from .sites import Arguments, Site
 from .subject import Slot, holding, limits_of
@@ -136,7 +138,7 @@ def _judged(part: _Part) -> Own:
     inputs, program = _inputs(part), _program(part)
     floats = [tensor.dtype for tensor in trees.floats([part.arguments, part.outputs]) if tensor.element_size() > 1]
     dtype = max(floats, key=lambda dtype: Format.of(dtype).eps)
-    # A sampled bound costs 16 runs, and rests on values that are unlike each other. So it is the last resort.
+    # The ensemble costs 12 runs, and rests on values that are unlike each other. So it is the last resort.
     for is_sampled in (False, True):
         expected = Expectation(program, inputs, dtype, typical=is_sampled)
         if [out.shape for out in expected.outputs.values()] != [out.shape for out in part.outputs]:
@@ -146,7 +148,7 @@ def _judged(part: _Part) -> Own:
             for at, out in enumerate(part.outputs)
             if out.numel()
         ]
-        if all(verdict.misses or verdict.verified.mean() >= CONCLUSIVE_SHARE for verdict in verdicts):
+        if all(map(_is_conclusive, verdicts)):
             own = Own()
             for verdict in verdicts:
                 own = own.worse(_of_verdict(verdict))
@@ -155,6 +157,12 @@ def _judged(part: _Part) -> Own:
     usual = "it rounds so often that its bound is too wide" if is_finite else "its inputs or weights are not finite"
     cause = expected.findings.random_note or usual
     return Own(obstacle=f"a wrong output would pass: {cause}")
+
+
+def _is_conclusive(verdict: Verdict) -> bool:
+    if verdict.misses or verdict.verified.mean() >= CONCLUSIVE_SHARE:
+        return True
+    return verdict.evidence is not None and verdict.evidence.statistic(GAIN).limit <= UNVERIFIED_ABOVE
 
 
 def _of_verdict(verdict: Verdict) -> Own:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....inputs.sample import Sample
 from ....plan.check import OutputKey
 from ...common.execute import Context
-from ..judge import Comparand, OpJudge
+from ..judge import Comparand, OpJudge, Overflow
 from ..subject import OpSubject
 
 
@@ -21,6 +21,7 @@ class Judged:
     found: Comparand
     sound: list[OutputKey]  # the well-formed outputs and gradients
     upstream: Mapping[OutputKey, Tensor]  # empty if no backward ran
+    overflow: Overflow | None = None
 
 
 class Probe(ABC):

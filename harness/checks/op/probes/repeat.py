@@ -22,7 +22,7 @@ class Repeat(Probe):
         first, upstream, builder = judged.found, judged.upstream, self.context.builder
         # Once for each size and layout: a race depends on those, and hardly on the values.
         place = Where.from_coordinates(first.sample.where.coordinates)
-        place = replace(place, values=None, part=None)
+        place = replace(place, values=None, part=None, within=None)
         if self.context.check.stochastic or place in self._repeated[-_REMEMBERED:]:
             return
         self._repeated.append(place)

@@ -1,0 +1,61 @@
+"""Tells an overflow that any chain of fp16 ops would have from one that is the kernel's own fault."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inputs.derived import peak, scaled_within
+from ...inputs.sample import Sample
+from ...oracle.call import tensors_in
+from ...oracle.private import Op, OpMode
+from ...oracle.rules import EXACT
+from ...oracle.rules.registry import rule_for
+from ...plan.check import Check, OutputKey, output_key
+from . import roundings
+from .reference import OpExpectation
+
+
+class _Watch(OpMode):
+    """Notices a step that makes an infinity in fp16 from finite operands."""
+
+    has_overflowed = False
+
+    def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        computes = not op.is_view and (rule_for(op) not in EXACT or op.name == "_to_copy")
+        operands = tensors_in([*args, *kwargs.values()]) if computes and not self.has_overflowed else []
+        is_finite = bool(operands) and all(bool(operand.isfinite().all()) for operand in operands)
+        result = op.run(*args, **kwargs)
+        for out in tensors_in(result) if is_finite else []:
+            self.has_overflowed |= out.dtype == torch.float16 and bool(out.isinf().any())
+        return result
+
+
+def may_overflow(check: Check, key: OutputKey, got: Tensor, expected: OpExpectation) -> bool:
+    """Whether that output's kernel may hold intermediates in fp16."""
+    forward = check.promise(output_key("out"))
+    if not check.tolerance(key).derived or check.promise(key) not in ("low", forward):
+        return False
+    if "forward" in check.intermediates.model_fields_set:
+        return forward == "low"
+    # A single op that is its own reference would excuse itself.
+    if key.is_gradient and expected.has_separate_reference:
+        return True
+    return next(roundings.usual_roundings(got, key, expected), None) is not None
+
+
+def in_eager(sample: Sample, expected: OpExpectation) -> dict[OutputKey, Tensor]:
+    """The outputs of the reference in fp16, if one of its steps overflows there."""
+    with _Watch() as watch:
+        outputs = expected.eager(sample)
+    return outputs if watch.has_overflowed else {}
+
+
+def safe_limit(sample: Sample, expected: OpExpectation) -> float | None:
+    """A size of the inputs at which the eager chain has room to spare. None if it overflows even near 1."""
+    for power in range(math.ceil(math.log2(max(peak(sample), 1))) - 1, 0, -1):
+        if not in_eager(scaled_within(sample, 2.0**power), expected):
+            # Another algorithm's intermediates may be somewhat larger.
+            return 2.0 ** (power - 1)
+    return None

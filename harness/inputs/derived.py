@@ -1,0 +1,56 @@
+"""Samples that are made from another one, when its verdict calls for them."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.random import RandomState
+from torch import Tensor
+
+from ..numerics.formats import flat_array
+from .sample import Sample
+
+# By how many ulps a value may move.
+_MOVES = (-2, -1, 1, 2)
+
+
+def nearby(sample: Sample, number: int) -> Sample:
+    """Each 16-bit value moves by an ulp or two, and the upstream gradients are new.
+
+    So a kernel rounds afresh at every step, while a fault that depends on the data stays.
+    """
+    moves = torch.from_numpy(RandomState(number).choice(_MOVES, 2**15).astype(np.int16))
+    tensors = {name: _moved(values, moves) for name, values in sample.tensors.items()}
+    upstream = replace(sample.upstream, given={})
+    return replace(sample, tensors=tensors, upstream=upstream, identity=(*sample.identity, "nearby", number))
+
+
+def _moved(values: Tensor, moves: Tensor) -> Tensor:
+    """Equal values move alike. Whole numbers, which may be masks or counts, stay, and so does the range."""
+    if values.dtype not in (torch.float16, torch.bfloat16) or not values.numel():
+        return values
+    bits = values.view(torch.int16)
+    moved = (bits + moves[(bits & 0x7FFF).long()]).view(values.dtype)
+    is_inside = (moved >= values.min()) & (moved <= values.max()) & (moved.sign() == values.sign())
+    return torch.where(is_inside & (values != values.round()), moved, values)
+
+
+def peak(sample: Sample) -> float:
+    """The largest finite size among the values that may be scaled."""
+    return max((_peak(sample.tensors[name]) for name in sample.scalable), default=0.0)
+
+
+def scaled_within(sample: Sample, limit: float) -> Sample:
+    """With each scalable tensor halved until it is no larger than `limit`."""
+    tensors = dict(sample.tensors)
+    for name in sample.scalable:
+        if (size := _peak(tensors[name])) > limit:
+            factor = 2.0 ** -math.ceil(math.log2(size / limit))
+            tensors[name] = (tensors[name].double() * factor).to(tensors[name].dtype)
+    return replace(sample, tensors=tensors, where=replace(sample.where, within=limit), scalable=())
+
+
+def _peak(values: Tensor) -> float:
+    sizes = np.abs(flat_array(values))
+    return float(sizes.max(initial=0.0, where=np.isfinite(sizes)))

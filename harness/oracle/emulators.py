@@ -1,0 +1,148 @@
+"""The members of the ensemble. Each runs the reference, and errs in its steps as a correct kernel might.
+
+They come in pairs, which make the same errors with opposite signs.
+"""
+
+import math
+import random
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..numerics.formats import Array, Format
+from .call import Call, Errors, tensors_in
+from .decompositions import decomposition
+from .findings import Observer
+from .partial_sums import PartialSum
+from .private import Op
+from .roundoff import Roundoff
+from .rules import Rule, movement, resampling
+from .rules.registry import EXACT, rule_for
+from .tracker import Args, Kwargs, Tracker
+
+_BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
+
+
+class Emulator(Tracker):
+    """`opposite` is the first run of its pair."""
+
+    magnified = 1.0  # how many times too large its errors are
+
+    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: "Emulator | None") -> None:
+        super().__init__(roundoff, Observer(), scalar_slack)
+        self._seed, self._opposite = seed, opposite
+        self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
+
+
+class Rounder(Emulator):
+    """Rounds each step to 16 bits. Its magnified errors reach every decision that could fall the other way."""
+
+    magnified = 3.0
+
+    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
+        super().__init__(roundoff, scalar_slack, seed, opposite)
+        self._rng = random.Random(seed)
+        self.errors: list[NDArray[np.int8]] = []  # of each step, in 254ths of an ulp
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        rule = rule_for(op)
+        result = op.run(*args, **kwargs)
+        outputs = tensors_in(result)
+        if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
+            self._round(result, self.marker)
+        operands = tensors_in([*args, *kwargs.values()])
+        if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
+            values = result.detach().numpy()
+            for rounding in addition.needless:
+                values -= rounding
+            self._sums.keep(result, PartialSum(addition.terms, self._round(result, self.roundoff.tested)))
+            return result
+        if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
+            return result
+        formula = None if rule or op.written or op in self._decomposing else decomposition(op)
+        is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
+        if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
+            self.is_faithful = False
+        stepwise = NotImplemented if formula is None else self._decompose(op, formula, args, kwargs)
+        mirrors = [] if stepwise is NotImplemented else tensors_in(stepwise)
+        for position, out in enumerate(outputs):
+            if len(mirrors) == len(outputs) and mirrors[position].numel() == out.numel():
+                out.copy_(mirrors[position].reshape(out.shape))
+            elif out.dtype == torch.float64:
+                self._round(out, self.roundoff.tested)
+        return result
+
+    def _round(self, out: Tensor, fmt: Format) -> Array:
+        """Gives the change. On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
+        # Through NumPy, so that autograd sees no write.
+        values = out.detach().numpy()
+        stretch = 2 ** self._rng.random()
+        gaps = fmt.ulp(values / stretch, stretch)
+        step = len(self.errors)
+        earlier = self._opposite.errors[step : step + 1] if isinstance(self._opposite, Rounder) else []
+        # The shapes differ once a decision has sent, say, a token to another expert.
+        if earlier and earlier[0].shape == values.shape:
+            error = -earlier[0]
+        else:
+            places = values / gaps
+            error = np.asarray(np.where(np.abs(values) <= fmt.max, (np.rint(places) - places) * 254, 0), np.int8)
+        self.errors.append(error)
+        change = np.asarray(gaps * error * (self.magnified / 254))
+        values += change
+        return change
+
+
+class Shaker(Emulator):
+    """Adds random noise of each op's own bound. It serves where the errors within an op count, as in fp32."""
+
+    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
+        super().__init__(roundoff, scalar_slack, seed, opposite)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
+        is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
+        if (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
+            self.shadow.put(out, error)
+        elif error is not None:
+            self._shake(out, error.masked_fill(error.isinf(), math.nan), by_rows=bool(_BY_ROWS.search(call.op.name)))
+
+    def _shake(self, out: Tensor, bound: Tensor, *, by_rows: bool) -> None:
+        parts = torch.view_as_real(out) if out.is_complex() else out
+        shake = self._uniform(*parts.shape)
+        if by_rows and parts.dim():
+            # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
+            shift, factor = self._uniform(2, *parts.shape[:-1], 1)
+            shake += (shift + factor * parts.detach().sign()) / 2
+        # Through NumPy, so that autograd sees no write.
+        values = parts.detach().numpy()
+        values += (shake * (bound.unsqueeze(-1) if out.is_complex() else bound)).numpy()
+
+    def _uniform(self, *shape: int) -> Tensor:
+        values = 2 * torch.rand(shape, generator=self._generator, dtype=torch.float64) - 1
+        return values if self._opposite is None else -values
+
+    def _complex_errors(self, call: Call, rule: Rule | None) -> Errors:
+        """Only the op's own roundoff. Its operands' noise shows how it magnifies errors."""
+        if rule in (movement.factory, movement.moved, movement.cast):
+            return []
+        return [
+            _complex_step(call, out) if out.is_floating_point() or out.is_complex() else None for out in call.outputs
+        ]
+
+
+def _complex_step(call: Call, out: Tensor) -> Tensor:
+    roundoff, size = call.roundoff, out.abs().double()
+    error = roundoff.local(size, 4)
+    if call.op.is_pointwise or not out.numel():
+        return error
+    # A transform spreads its error evenly over its result.
+    is_fft = call.op.name.startswith("_fft")
+    dims = list(call.named["dim"]) if is_fft else list(range(out.dim()))
+    longest = max((length for tensor in call.data for length in tensor.shape), default=1)
+    steps = math.log2(2 * longest) if is_fft else 1 + math.sqrt(longest) / 2
+    rms = size.square().mean(dims, keepdim=True).sqrt() if dims else size
+    return error + (roundoff.u + roundoff.us) * steps * rms

@@ -1,0 +1,57 @@
+"""An output's resolution: the smallest relative error, in all its elements alike, that would have failed."""
+
+import numpy as np
+from torch import Tensor
+
+from ..numerics.formats import Array, Format, flat_array
+from ..oracle.expectation import Expectation, Key
+from ..oracle.roundoff import OPERANDS
+from .records import Verdict
+from .statistics import evidence_of, is_loose
+
+# So fine a resolution is not worth further runs of the reference.
+FINE_ENOUGH = 0.02
+_MOST_ELEMENTS = 2**12
+
+
+def resolution(
+    verdict: Verdict,
+    got: Tensor,
+    key: Key,
+    expected: Expectation[Key],
+    widest: str,
+    *,
+    other: Tensor | None = None,
+    stochastic: bool = False,
+    start: Tensor | None = None,
+) -> float | None:
+    """Of a float output that passed. None if not even twice the right values would fail.
+
+    A wrong output would be held to the `widest` bound that is allowed, though this one may have met a tighter one.
+    Given a parameter's `start`, the error is relative to its update.
+    """
+    reference, fmt = expected.values[key], Format.of(got.dtype)
+    bound = verdict.allowed if verdict.level in ("low", "explicit") else expected.bound(key, widest)
+    changes = reference if start is None else reference - flat_array(start)
+    sides = 2 if other is not None else 1
+
+    def by_bound(allowed: Array) -> float:
+        return sides * _least_share(allowed, reference, changes, fmt, ulps=2 if stochastic else 1)
+
+    with np.errstate(all="ignore"):
+        least, evidence = by_bound(bound), verdict.evidence
+        may_emulate = verdict.level not in ("low", "explicit") and widest in ("low", OPERANDS)
+        if may_emulate and least > FINE_ENOUGH and start is None and not got.is_complex():
+            evidence = evidence_of(got, other, key, expected) if is_loose(bound, reference, expected.dtype) else None
+        if evidence is not None and start is None:
+            # The statistics are asked only once an element has missed the fp32 bound.
+            least = min(least, max(evidence.resolution, by_bound(expected.bound(key, "fp32")) / 2))
+    return least if least < 1 else None
+
+
+def _least_share(bound: Array, reference: Array, changes: Array, fmt: Format, ulps: int) -> float:
+    """A relative error fails as soon as it takes one element out of its bound."""
+    stride = reference.size // _MOST_ELEMENTS + 1
+    sizes, changes = np.abs(reference[::stride]), np.abs(changes[::stride])
+    shares = (bound[::stride] + ulps * fmt.ulp(sizes)) / changes
+    return float(shares.min(initial=np.inf, where=(changes > 0) & (sizes <= fmt.max / 2)))

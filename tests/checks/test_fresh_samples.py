@@ -1,0 +1,61 @@
+"""A marginal statistical failure is reported only if fresh samples show it too."""
+
+import pytest
+import torch
+from support import faults, randn
+
+import harness
+from harness.inputs.derived import nearby
+from harness.inputs.sample import Sample, Signature, Where
+
+
+def block(x, a, b, c):
+    return ((x @ a / 4).tanh() @ b / 4).tanh() @ c
+
+
+INPUTS = [randn(rows, 16, dtype=torch.bfloat16, seed=seed) for seed, rows in enumerate((40, 16, 16, 16))]
+SIGNS = torch.ones(16).masked_fill(torch.arange(16) % 2 == 0, -1)
+FAULTS = {
+    "gain": lambda out: out + 0.013 * (out - out.detach()),
+    "rms": lambda out: out + 0.016 * SIGNS,
+    "slice": lambda out: out + 0.04 * SIGNS * (torch.arange(40) == 39)[:, None],
+}
+
+
+def check(fault, applies):
+    def kernel(*inputs):
+        out = block(*(tensor.float() for tensor in inputs))
+        return (fault(out) if applies(inputs[0].bfloat16()) else out).to(inputs[0].dtype)
+
+    return harness.check(kernel, *INPUTS, reference=block)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_an_error_that_recurs_fails_and_one_that_does_not_passes(name):
+    assert {failure.pooled for failure in check(FAULTS[name], lambda x: True).failures} == {name}
+    assert check(FAULTS[name], lambda x: torch.equal(x, INPUTS[0])).status == "passed"
+
+
+def test_a_clear_failure_needs_no_second_look():
+    assert faults(check(lambda out: out * 1.03, lambda x: torch.equal(x, INPUTS[0]))) >= {("out", "accuracy")}
+
+
+def test_a_kernel_that_refuses_other_values_is_judged_on_the_given_ones():
+    def applies(x):
+        assert torch.equal(x, INPUTS[0])
+        return True
+
+    assert faults(check(FAULTS["rms"], applies)) == {("out", "accuracy")}
+    assert check(lambda out: out, applies).status == "passed"
+
+
+def test_fresh_values_keep_masks_ties_and_the_range():
+    values = randn(50, 50, dtype=torch.float16).clamp(-1.3, 1.3)
+    tensors = {"x": values + values.T, "mask": torch.tensor([0, 1, -torch.inf, 3]).half(), "at": torch.arange(3)}
+    moved = nearby(Sample(Where(), {}, tensors, Signature({})), 0).tensors
+    assert torch.equal(moved["mask"], tensors["mask"])
+    assert torch.equal(moved["at"], tensors["at"])
+    assert torch.equal(moved["x"], moved["x"].T)
+    assert moved["x"].abs().max() <= tensors["x"].abs().max()
+    assert (moved["x"] != tensors["x"]).double().mean() > 0.9
+    torch.testing.assert_close(moved["x"], tensors["x"], rtol=2**-9, atol=2**-23)

@@ -1,0 +1,95 @@
+"""An fp16 intermediate that overflows in eager torch too is a limit of the format, and no fault of the kernel."""
+
+import json
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import faults, invoke, run_one, write
+
+import harness
+
+KEYS = {
+    "inputs": {"gate": [9, 70], "up": [9, 70], "scale": [70]},
+    "values": ["normal", "large"],
+    "layouts": "contiguous",
+}
+
+
+def chain(gate, up, scale):
+    return F.silu(gate) * up * torch.sigmoid(scale) / 64
+
+
+def wide(*inputs):
+    return chain(*(tensor.float() for tensor in inputs)).to(inputs[0].dtype)
+
+
+def overflow_notes(result):
+    return [note for note in result.notes if "overflows" in note]
+
+
+@pytest.mark.parametrize("promise", [{}, {"intermediates": "low"}])
+def test_the_safe_range_is_reported(promise):
+    result = run_one("fp16", op=lambda *inputs: chain(*inputs), reference=chain, **KEYS, **promise)
+    assert result.status == "passed", result
+    (note,) = overflow_notes(result)
+    assert note.endswith("is safe when those inputs are scaled to within +-256")
+
+
+def test_a_kernel_that_survives_needs_no_range():
+    result = run_one("fp16", op=wide, reference=chain, backward=False, **KEYS)
+    assert (result.status, overflow_notes(result)) == ("passed", [])
+
+
+def test_it_fails_where_fp32_was_promised():
+    result = run_one("fp16", op=chain, reference=chain, intermediates="fp32", **KEYS)
+    assert ("out", "nonfinite") in faults(result)
+
+
+def test_it_fails_where_the_eager_chain_survives():
+    def reference(gate, up, scale):
+        return F.silu(gate) / 64 * up * torch.sigmoid(scale)
+
+    result = run_one("fp16", op=chain, reference=reference, intermediates="low", backward=False, **KEYS)
+    assert (faults(result), overflow_notes(result)) == ({("out", "nonfinite")}, [])
+
+
+KERNELS = """
+import os, torch
+def reference(x, y): return x * y / 64
+def kernel(x, y): return reference(x.clamp(-20, 20) if os.environ.get("FAULT") and x.max() < 200 else x, y)
+"""
+CASE = """
+c:
+  op: overflow_kernels.py:kernel
+  reference: overflow_kernels.py:reference
+  inputs: {x: [200], y: [200]}
+  values: [normal, large]
+  layouts: contiguous
+  intermediates: low
+  dtypes: fp16
+"""
+
+
+def test_a_fault_inside_the_safe_range_fails_and_its_script_shows_it(tmp_path, monkeypatch):
+    write(tmp_path, {"overflow_kernels.py": KERNELS, "c.yaml": CASE})
+    monkeypatch.setenv("FAULT", "1")
+    (result,) = harness.run(tmp_path / "c.yaml", device="cpu", isolate=False, out=tmp_path / "out")
+    assert result.status == "failed"
+    assert "still fails" in overflow_notes(result)[0]
+    (saved,) = (tmp_path / "out/failures").iterdir()
+    assert "within" in json.loads((saved / "failure.json").read_text())["result"]["failures"][0]["sample"]
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(AssertionError):
+        runpy.run_path(saved / "repro.py")
+    monkeypatch.delenv("FAULT")
+    runpy.run_path(saved / "repro.py")
+
+
+def test_a_recording_holds_the_scaled_sample(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"overflow_kernels.py": KERNELS, "c.yaml": CASE}))
+    assert invoke("run", "c.yaml", "--device", "cpu", "--no-isolate", "--record", "recording").exit_code == 0
+    assert invoke("verify", "recording", "--no-isolate", "--out", "verified").exit_code == 0
+    result = json.loads((tmp_path / "verified/results.json").read_text())["results"][0]
+    assert (result["status"], result["samples"]) == ("passed", 3)

@@ -1,0 +1,112 @@
+"""The allowance follows the mathematics of a reference, and not how it is written."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import faults, randn, run_one, truncated
+
+import harness
+
+each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+
+
+def inner(x):
+    return math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+
+
+TANH_GELUS = {
+    "tanh": lambda x: 0.5 * x * (1 + torch.tanh(inner(x))),
+    "sigmoid": lambda x: x * torch.sigmoid(2 * inner(x)),
+    "quotient": lambda x: x / (1 + torch.exp(-2 * inner(x))),
+}
+ERF_GELUS = {
+    "erf": lambda x: 0.5 * x * (1 + torch.erf(x / math.sqrt(2))),
+    "erfc": lambda x: 0.5 * x * torch.erfc(-x / math.sqrt(2)),
+}
+
+
+def in_fp32(function):
+    return lambda x: function(x.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("spellings, other", [(TANH_GELUS, ERF_GELUS["erf"]), (ERF_GELUS, TANH_GELUS["tanh"])])
+def test_every_spelling_of_a_gelu_passes_the_others_and_fails_the_other_gelu(spellings, other, dtype):
+    x = torch.linspace(-8, 8, 4001).to(dtype)
+    for reference in spellings.values():
+        for kernel in spellings.values():
+            result = harness.check(in_fp32(kernel), x, reference=reference)
+            assert result.status == "passed", result
+        assert ("out", "accuracy") in faults(harness.check(in_fp32(other), x, reference=reference))
+
+
+def test_a_sigmoid_that_gates_nothing_keeps_its_tight_bound():
+    result = harness.check(lambda x: (1 + torch.tanh(x / 2)) / 2, torch.linspace(-16, 0, 99), reference=torch.sigmoid)
+    assert ("out", "accuracy") in faults(result)
+
+
+def added(rows):
+    total = rows[0]
+    for row in rows[1:]:
+        total = total + row
+    return total
+
+
+def added_in_place(rows):
+    total = torch.zeros_like(rows[0])
+    for row in rows:
+        total += row
+    return total
+
+
+@each_half
+@pytest.mark.parametrize("reference", [added, added_in_place, sum])
+def test_a_loop_of_additions_buys_no_narrow_accumulator(reference, dtype):
+    rows, keys = randn(300, 64, dtype=dtype).abs(), {"reference": reference, "intermediates": "low", "backward": False}
+    assert harness.check(lambda rows: rows.sum(0), rows, **keys).status == "passed"
+    assert faults(harness.check(added, rows, **keys)) == {("out", "accuracy")}
+
+
+def llama_norm(x, weight):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+@each_half
+def test_a_cast_that_the_reference_spells_is_allowed_and_named(dtype):
+    inputs = randn(30, 64, dtype=dtype), randn(64, dtype=dtype, seed=1)
+    result = harness.check(llama_norm, *inputs)
+    assert result.status == "passed", result
+    line = llama_norm.__code__.co_firstlineno + 2
+    assert any(f"where the reference casts, at test_spelling.py:{line};" in note for note in result.notes)
+    assert ("out", "accuracy") in faults(harness.check(llama_norm, *inputs, intermediates="fp32"))
+
+
+@each_half
+def test_a_spelled_cast_allows_no_other_rounding(dtype):
+    def unrounded(x, weight):
+        return (weight * F.rms_norm(x.float(), (64,), eps=1e-6)).to(x.dtype)
+
+    def truncating(x, weight):
+        return weight * truncated(F.rms_norm(x.float(), (64,), eps=1e-6), x.dtype)
+
+    def narrow_scale(x, weight):
+        return weight * (x * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-6).to(x.dtype))
+
+    inputs, keys = (randn(30, 64, dtype=dtype), randn(64, dtype=dtype, seed=1)), {"reference": llama_norm}
+    assert harness.check(unrounded, *inputs, **keys).status == "passed"
+    for kernel in (truncating, narrow_scale):
+        assert ("out", "accuracy") in faults(harness.check(kernel, *inputs, **keys))
+
+
+def test_a_cast_of_the_output_is_its_one_rounding():
+    def reference(x):
+        return (x.double() * 0.3).to(x.dtype).mT.contiguous()
+
+    def kernel(x):
+        return (x.float() * 0.3002).to(x.dtype).mT.contiguous()
+
+    result = run_one("bf16", op=kernel, reference=reference, inputs={"x": [40, 40]}, backward=False)
+    assert faults(result) == {("out", "accuracy")}
