@@ -69,4 +69,4 @@ class Gates:
 
 
 def _slack(call: Call, gate: Tensor) -> Tensor:
-    return (gate.abs() * _SHUT).clamp_(max=call.roundoff.u)
+    return (gate.abs() * _SHUT).clamp_(max=call.roundoff.u / 4)

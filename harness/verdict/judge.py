@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from ..numerics.formats import Format
+from ..numerics.formats import Format, flat_array
+from ..numerics.pieces import rms
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
 from ..spec.parts import Tolerance
@@ -52,7 +53,7 @@ def judge(
             found.level, found.shares = "low", None
             found.grade = "low" if found.grade == OPERANDS else found.grade
         needed_low = tolerance.derived and found.level == "low" and not found.misses
-        if needed_low and got.is_floating_point() and is_loose(found.allowed, expected.values[key], expected.dtype):
+        if needed_low and got.is_floating_point() and _needs_ensemble(found, got, other, key, expected):
             found.evidence = evidence_of(got, other, key, expected)
         if found.evidence is not None:
             bias = bias and not _is_noisy(key, expected)
@@ -65,8 +66,20 @@ def judge(
             # Only under `low` can outputs share the rounding of a step before the last.
             is_independent = stochastic and promise != "low"
             bound = expected.bound(key, "fp32")
-            found.bias = means.bias_of(got, expected.values[key], bound, np.inf if is_independent else fewest)
+            fewest = np.inf if is_independent else fewest
+            found.bias = means.bias_of(got, expected.values[key], bound, fewest, is_deep=expected.is_deep)
     return found
+
+
+def _needs_ensemble(found: Verdict, got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> bool:
+    reference = expected.values[key]
+    if not is_loose(found.allowed, reference, expected.dtype):
+        return False
+    if expected.is_deep or found.verified.mean() < 0.5:
+        return True
+    # The bound of a shallow op finds a wrong slice, and neither other statistic fails so small an error.
+    error = flat_array(got) - (reference if other is None else flat_array(other))
+    return rms(error) > Format.of(expected.dtype).eps / 2 * rms(reference)
 
 
 def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:

@@ -63,7 +63,9 @@ class Bias:
     roundings: float
 
 
-def bias_of(got: Tensor, reference: Array, bound: Array, fewest_roundings: float) -> Bias | None:
+def bias_of(
+    got: Tensor, reference: Array, bound: Array, fewest_roundings: float, *, is_deep: bool = False
+) -> Bias | None:
     """Of the distinct values that need rounding, and that `bound` determines to a small part of an ulp.
 
     None for fewer than four of them. `fewest_roundings` is the size of the smallest step that a kernel may round.
@@ -84,6 +86,9 @@ def bias_of(got: Tensor, reference: Array, bound: Array, fewest_roundings: float
         fewest_roundings = math.inf
     else:
         at = at[doubt[at] < 1 / 16]
+        # In a deep graph, the few tight bounds lie together, as in attention's first row, and share their roundings.
+        if is_deep and (doubt < 1 / 16).mean() < 0.25:
+            return None
     if at.size < 4:
         return None
     outward, to_nearest = outward[at].clip(-2, 2), to_nearest[at]

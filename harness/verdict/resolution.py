@@ -40,7 +40,7 @@ def resolution(
 
     with np.errstate(all="ignore"):
         least, evidence = by_bound(bound), verdict.evidence
-        may_emulate = verdict.level not in ("low", "explicit") and widest in ("low", OPERANDS)
+        may_emulate = evidence is None and verdict.level != "explicit" and widest in ("low", OPERANDS)
         if may_emulate and least > FINE_ENOUGH and start is None and not got.is_complex():
             evidence = evidence_of(got, other, key, expected) if is_loose(bound, reference, expected.dtype) else None
         if evidence is not None and start is None:

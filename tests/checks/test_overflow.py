@@ -29,12 +29,30 @@ def overflow_notes(result):
     return [note for note in result.notes if "overflows" in note]
 
 
-@pytest.mark.parametrize("promise", [{}, {"intermediates": "low"}])
-def test_the_safe_range_is_reported(promise):
-    result = run_one("fp16", op=lambda *inputs: chain(*inputs), reference=chain, **KEYS, **promise)
+def same_as_chain(*inputs):
+    return chain(*inputs)
+
+
+@pytest.mark.parametrize("keys", [{"op": same_as_chain, "reference": chain}, {"op": chain, "intermediates": "low"}])
+def test_the_safe_range_is_reported(keys):
+    result = run_one("fp16", **KEYS, **keys)
     assert result.status == "passed", result
     (note,) = overflow_notes(result)
     assert note.endswith("is safe when those inputs are scaled to within +-256")
+
+
+def test_a_block_may_overflow_between_its_matmuls():
+    def mlp(x, gate, up, down):
+        return (F.silu(x @ gate) * (x @ up)) @ down / 2**15
+
+    inputs = {"x": [9, 16], "gate": [16, 16], "up": [16, 16], "down": [16, 16]}
+    result = run_one("fp16", op=lambda *x: mlp(*x), reference=mlp, intermediates="low", **KEYS | {"inputs": inputs})
+    assert (result.status, len(overflow_notes(result))) == ("passed", 1)
+
+
+def test_one_op_that_promises_low_must_keep_the_range_of_its_formula():
+    result = run_one("fp16", op=same_as_chain, reference=chain, intermediates="low", **KEYS)
+    assert ("out", "nonfinite") in faults(result)
 
 
 def test_a_kernel_that_survives_needs_no_range():
@@ -48,10 +66,11 @@ def test_it_fails_where_fp32_was_promised():
 
 
 def test_it_fails_where_the_eager_chain_survives():
-    def reference(gate, up, scale):
-        return F.silu(gate) / 64 * up * torch.sigmoid(scale)
+    def reference(x, y):
+        return (x / 4096) @ y
 
-    result = run_one("fp16", op=chain, reference=reference, intermediates="low", backward=False, **KEYS)
+    keys = KEYS | {"inputs": {"x": [9, 16], "y": [16, 9]}, "intermediates": "low", "backward": False}
+    result = run_one("fp16", op=lambda x, y: x @ y / 4096, reference=reference, **keys)
     assert (faults(result), overflow_notes(result)) == ({("out", "nonfinite")}, [])
 
 
@@ -67,7 +86,6 @@ c:
   inputs: {x: [200], y: [200]}
   values: [normal, large]
   layouts: contiguous
-  intermediates: low
   dtypes: fp16
 """
 

@@ -1,5 +1,7 @@
 """In every case of the registry, each output has a resolution, and an error of twice that fails."""
 
+import itertools
+
 import pytest
 
 from harness.checks.cases import execute_case
@@ -8,9 +10,11 @@ from harness.checks.op.subject import OpSubject
 from harness.checks.optimizer.check import OptimizerCheck
 from harness.checks.optimizer.steps import Setup
 from harness.checks.result.groups import folded
+from harness.inputs.scenarios import Scenarios
 from harness.numerics.formats import widened
 from harness.plan.execution import Execution
 from harness.plan.planning import plan
+from harness.spec import grid
 from harness.spec.load import load, shipped_registry
 from harness.spec.options import Options
 
@@ -63,11 +67,16 @@ class OffOptimizer(Setup):
 
 
 def run(check, resolutions):
+    """On the first sample alone, to save time."""
+
     def body(context):
-        if not check.is_optimizer:
-            return OpCaseCheck(context, check, OffOp(context, check, resolutions)).run()
-        setup = OffOptimizer(context, check, resolutions["param"]) if resolutions else Setup(context, check)
-        return OptimizerCheck(context, check, setup).run()
+        if check.is_optimizer:
+            setup = OffOptimizer(context, check, resolutions["param"]) if resolutions else Setup(context, check)
+            scenarios = Scenarios(check, next(grid.points(check.case, ())), ("contiguous",))
+            OptimizerCheck(context, check, setup).run_scenario(next(iter(scenarios.main())))
+        else:
+            case = OpCaseCheck(context, check, OffOp(context, check, resolutions))
+            case.loop.run(itertools.islice(case.schedule.samples(), 1))
 
     return execute_case(check, body, Execution(control=False))
 

@@ -154,3 +154,25 @@ def test_bad_usage_is_named(args, message, tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"m.py": source}))
     done = invoke("scan", *args)
     assert (done.exit_code, message in done.output) == (2, True), done.output
+
+
+class _SumsInALoop(torch.nn.Module):
+    """Ten per cent off in 16 bits, if it is faulty."""
+
+    def __init__(self, is_faulty):
+        super().__init__()
+        self.is_faulty = is_faulty
+
+    def forward(self, x):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        total = torch.zeros_like(wide[:, 0])
+        for position in range(x.shape[1]):
+            total = total + wide[:, position]
+        return (total * (1.1 if self.is_faulty and x.itemsize == 2 else 1.0)).to(x.dtype)
+
+
+@pytest.mark.parametrize("is_faulty, grades", [(False, ("exact", "fp32")), (True, ("outside",))])
+def test_a_layer_that_sums_in_a_python_loop_is_judged(is_faulty, grades):
+    x = torch.randn(4, 600, 16, generator=torch.Generator().manual_seed(0))
+    scan = harness.scan(torch.nn.Sequential(_SumsInALoop(is_faulty)), x, dtype="bf16")
+    assert scan.layers[0].grade in grades

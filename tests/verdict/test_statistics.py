@@ -192,3 +192,17 @@ def test_each_statistic_fails_and_its_script_shows_that(fault, tmp_path, monkeyp
         runpy.run_path(saved / "repro.py")
     monkeypatch.delenv("FAULT")
     runpy.run_path(saved / "repro.py")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_rounding_that_the_first_row_shares_is_no_bias(seed):
+    def causal(q, k, v):
+        return torch.softmax((q @ k.mT / 8).masked_fill(torch.ones(90, 90).triu(1).bool(), -torch.inf), -1) @ v
+
+    def unshifted(q, k, v):
+        weights = (q.float() @ k.float().mT / 8).exp().tril()
+        return (weights.to(q.dtype).float() @ v.float() / weights.sum(-1, keepdim=True)).to(q.dtype)
+
+    inputs = [randn(90, 64, dtype=torch.float16, seed=3 * seed + position) for position in range(3)]
+    result = harness.check(unshifted, *inputs, reference=causal, backward=False)
+    assert result.status == "passed", result

@@ -51,6 +51,7 @@ class OpJudge:
         self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
+        self._has_rounded = False
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
 
@@ -102,7 +103,7 @@ class OpJudge:
         sample, expected, check = found.sample, found.expected, self._check
         if check.dtype != "fp16" or not sample.scalable or sample.where.typical or sample.special:
             return None
-        keys = [key for key in failing if overflow.may_overflow(check, key, found.outputs[key], expected)]
+        keys = [key for key in failing if overflow.may_overflow(check, key, expected, has_rounded=self._has_rounded)]
         eager = overflow.in_eager(sample, expected) if keys else {}
         missed = []
         for key in keys:
@@ -163,6 +164,7 @@ class OpJudge:
             )
             if not allowed.misses:
                 self._builder.allow_rounding(key, rounding.where)
+                self._has_rounded |= where.typical
             if not allowed.misses or rounding.promise == "low":
                 return allowed
         return verdict

@@ -12,7 +12,7 @@ from ...oracle.call import tensors_in
 from ...oracle.private import Op, OpMode
 from ...oracle.rules import EXACT
 from ...oracle.rules.registry import rule_for
-from ...plan.check import Check, OutputKey, output_key
+from ...plan.check import CaseCheck, Check, OutputKey
 from . import roundings
 from .reference import OpExpectation
 
@@ -32,17 +32,15 @@ class _Watch(OpMode):
         return result
 
 
-def may_overflow(check: Check, key: OutputKey, got: Tensor, expected: OpExpectation) -> bool:
-    """Whether that output's kernel may hold intermediates in fp16."""
-    forward = check.promise(output_key("out"))
-    if not check.tolerance(key).derived or check.promise(key) not in ("low", forward):
+def may_overflow(check: Check, key: OutputKey, expected: OpExpectation, *, has_rounded: bool) -> bool:
+    """Whether the kernel may hold intermediates in fp16. `has_rounded` says that it did on typical values."""
+    if not check.tolerance(key).derived:
         return False
     if "forward" in check.intermediates.model_fields_set:
-        return forward == "low"
-    # A single op that is its own reference would excuse itself.
-    if key.is_gradient and expected.has_separate_reference:
-        return True
-    return next(roundings.usual_roundings(got, key, expected), None) is not None
+        # One op that is given its formula promises that formula's range, however few bits it keeps.
+        is_one_op = isinstance(check, CaseCheck) and check.subject != check.reference and not expected.findings.matmuls
+        return check.intermediates.forward == "low" and not is_one_op
+    return has_rounded or roundings.in_any_kernel(expected) is not None
 
 
 def in_eager(sample: Sample, expected: OpExpectation) -> dict[OutputKey, Tensor]:

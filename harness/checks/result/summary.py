@@ -155,8 +155,8 @@ class Summary:
         return self._resolutions.get(True, self._resolutions.get(False))
 
     def wants_resolution(self, where: Where, verdict: Verdict) -> bool:
-        """To measure it by a wider bound than the output needed takes another run of the reference."""
-        if verdict.level in ("low", "explicit"):
+        """To measure it may take further runs of the reference, unless the verdict has made them."""
+        if verdict.evidence is not None:
             return where.ordinary or True not in self._resolutions
         if where.ordinary:
             return self._resolutions.get(True, 1.0) > FINE_ENOUGH
