@@ -156,23 +156,18 @@ def test_bad_usage_is_named(args, message, tmp_path, monkeypatch):
     assert (done.exit_code, message in done.output) == (2, True), done.output
 
 
-class _SumsInALoop(torch.nn.Module):
-    """Ten per cent off in 16 bits, if it is faulty."""
-
-    def __init__(self, is_faulty):
-        super().__init__()
-        self.is_faulty = is_faulty
-
-    def forward(self, x):
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        total = torch.zeros_like(wide[:, 0])
-        for position in range(x.shape[1]):
-            total = total + wide[:, position]
-        return (total * (1.1 if self.is_faulty and x.itemsize == 2 else 1.0)).to(x.dtype)
+def _summed(x, accumulator, gain):
+    total = torch.zeros_like(x[:, 0], dtype=torch.promote_types(x.dtype, accumulator))
+    for position in range(x.shape[1]):
+        total = total + x[:, position]
+    return (total * (gain if x.itemsize == 2 else 1.0)).to(x.dtype)
 
 
-@pytest.mark.parametrize("is_faulty, grades", [(False, ("exact", "fp32")), (True, ("outside",))])
-def test_a_layer_that_sums_in_a_python_loop_is_judged(is_faulty, grades):
-    x = torch.randn(4, 600, 16, generator=torch.Generator().manual_seed(0))
-    scan = harness.scan(torch.nn.Sequential(_SumsInALoop(is_faulty)), x, dtype="bf16")
-    assert scan.layers[0].grade in grades
+@pytest.mark.parametrize(
+    "accumulator, gain, is_sound",
+    [(torch.float32, 1.0, True), (torch.float32, 1.1, False), (torch.bfloat16, 1.0, False)],
+)
+def test_a_layer_that_sums_in_a_python_loop_is_judged(accumulator, gain, is_sound):
+    model = nn.Sequential(Made(lambda _, x: _summed(x, accumulator, gain)))
+    (layer,) = harness.scan(model, randn(4, 600, 16).abs(), dtype="bf16").layers
+    assert layer.grade in (("exact", "fp32") if is_sound else ("outside",))
