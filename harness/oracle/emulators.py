@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..numerics.formats import Array, Format
+from ..numerics.pieces import pieces_of
 from .call import Call, Errors, tensors_in
 from .decompositions import decomposition
 from .findings import Observer
@@ -81,18 +82,22 @@ class Rounder(Emulator):
         # Through NumPy, so that autograd sees no write.
         values = out.detach().numpy()
         stretch = 2 ** self._rng.random()
-        gaps = fmt.ulp(values / stretch, stretch)
         step = len(self.errors)
         earlier = self._opposite.errors[step : step + 1] if isinstance(self._opposite, Rounder) else []
         # The shapes differ once a decision has sent, say, a token to another expert.
-        if earlier and earlier[0].shape == values.shape:
-            error = -earlier[0]
-        else:
-            places = values / gaps
-            error = np.asarray(np.where(np.abs(values) <= fmt.max, (np.rint(places) - places) * 254, 0), np.int8)
-        self.errors.append(error)
-        change = np.asarray(gaps * error * (self.magnified / 254))
-        values += change
+        is_mirror = bool(earlier) and earlier[0].shape == values.shape
+        errors = np.asarray(-earlier[0]) if is_mirror else np.empty_like(values, np.int8)
+        self.errors.append(errors)
+        change = np.empty_like(values)
+        for piece, error, moved in pieces_of(values, errors, change):
+            places = piece / stretch
+            gaps = fmt.ulp(places, stretch)
+            if not is_mirror:
+                np.divide(piece, gaps, out=places)
+                error[:] = (np.rint(places) - places) * 254
+                error[~(np.abs(piece) <= fmt.max)] = 0
+            gaps *= error
+            piece += np.multiply(gaps, self.magnified / 254, out=moved)
         return change
 
 

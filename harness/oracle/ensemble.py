@@ -17,7 +17,8 @@ from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .tracker import Tracker
 
-PAIRS = 6
+# One pair shows that most correct kernels are well within all limits. Only the whole ensemble may fail one.
+PAIRS, ROUGH_PAIRS = 6, 1
 # A slice of fewer elements says too little about its noise.
 _LEAST_POOLED = 8
 Key = TypeVar("Key", bound=Hashable)
@@ -65,6 +66,7 @@ def emulate(
     kind: type[Emulator],
     roundoff: Roundoff,
     scalar_slack: float,
+    pairs: int,
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
@@ -87,7 +89,7 @@ def emulate(
 
     errors: dict[Key, list[Array]] = {key: [] for key in wanted}
     jumps = {key: np.zeros(want.shape) for key, want in wanted.items()}
-    for seed in range(PAIRS):
+    for seed in range(pairs):
         first = kind(roundoff, scalar_slack, seed, None)
         up = deviations(first)
         if not first.is_faithful:
@@ -95,7 +97,7 @@ def emulate(
         down = deviations(kind(roundoff, scalar_slack, seed, first))
         for key in wanted:
             errors[key].append((up[key] - down[key]) / (2 * kind.magnified))
-            jumps[key] += (up[key] + down[key]) ** 2 / PAIRS
+            jumps[key] += (up[key] + down[key]) ** 2 / pairs
     spreads = {}
     for key, want in wanted.items():
         rounding = roundoff.tested.ulp(want) ** 2 / 12 if kind is Rounder else 0.0

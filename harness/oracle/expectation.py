@@ -1,10 +1,11 @@
 """The reference's values for one sample, and their bounds, each computed when it is first needed."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
 from .casts import Casts, marking
-from .emulators import Rounder, Shaker
-from .ensemble import Spread, emulate
+from .emulators import Emulator, Rounder, Shaker
+from .ensemble import PAIRS, ROUGH_PAIRS, Spread, emulate
 from .findings import ExitWatch, Observer
 from .marker import ACTIVE
 from .opaque import sampled_bound
@@ -52,7 +53,8 @@ class Expectation(Generic[Key]):
 
     `special` marks the `extreme` and `nonfinite` suites, and `hyper` names the inputs that are hyper-parameters.
     `scalar_slack` is a relative error to allow in the program's Python floats. `typical` values are unlike each other
-    enough for their errors to be independent, which a deep graph's sampled bound rests on.
+    enough for their errors to be independent, which a deep graph's sampled bound rests on. A `rough` expectation
+    emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin.
     """
 
     def __init__(
@@ -67,8 +69,10 @@ class Expectation(Generic[Key]):
         scalar_slack: float = 0.0,
         typical: bool = False,
         textbook: bool = False,
+        rough: bool = False,
     ) -> None:
         self._typical, self._textbook = typical, textbook
+        self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
         self.outputs, bounds, tracker = self._trace("fp32")
@@ -76,7 +80,21 @@ class Expectation(Generic[Key]):
         self.findings = tracker.observer.findings
         self.values = {key: flat_array(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
+        self._derived = {"fp32": bounds}
         self._bounds = {"fp32": self._adjusted(self._tightened("fp32", bounds))}
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether anything that it has said rests on less than the whole ensemble."""
+        return self._has_emulated and self._pairs < PAIRS
+
+    @cached_property
+    def thorough(self) -> Self:
+        """It shares this one's values and derived bounds."""
+        twin = copy.copy(self)
+        twin._pairs, twin._bounds = PAIRS, {}
+        vars(twin).pop("spreads", None)
+        return twin
 
     @cached_property
     def spreads_nan(self) -> bool:
@@ -95,8 +113,10 @@ class Expectation(Generic[Key]):
 
     def bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
+        if level not in self._derived:
+            self._derived[level] = self._trace(level)[1]
         if level not in self._bounds:
-            self._bounds[level] = self._adjusted(self._tightened(level, self._trace(level)[1]))
+            self._bounds[level] = self._adjusted(self._tightened(level, self._derived[level]))
         return self._bounds[level][key]
 
     @cached_property
@@ -106,8 +126,12 @@ class Expectation(Generic[Key]):
         is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
         if not (self._typical and is_followed and self.dtype.itemsize == 2):
             return {}
+        return self._emulate(Rounder, self._roundoff("low"))
+
+    def _emulate(self, kind: type[Emulator], roundoff: Roundoff) -> dict[Key, Spread]:
+        self._has_emulated = True
         with np.errstate(all="ignore"):
-            return emulate(self._run, self.outputs, Rounder, self._roundoff("low"), self._scalar_slack)
+            return emulate(self._run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs)
 
     def _adjusted(self, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """For a subclass that knows what the outputs are."""
@@ -132,7 +156,7 @@ class Expectation(Generic[Key]):
         with np.errstate(all="ignore"):
             spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
             if not spreads:
-                spreads = emulate(self._run, self.outputs, Shaker, roundoff, self._scalar_slack)
+                spreads = self._emulate(Shaker, roundoff)
                 sigmas = _SIGMAS[Shaker]
             sampled = {key: sigmas * spreads[key].sigma.reshape(-1) for key in loose}
         kind = "complex" if findings.has_complex else "deep"

@@ -57,7 +57,7 @@ def judge(
             found.evidence = evidence_of(got, other, key, expected)
         if found.evidence is not None:
             bias = bias and not _is_noisy(key, expected)
-            if (worst := failing_statistic(found.evidence, fresh)) is not None:
+            if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
                 found.grade, found.ratio = "outside", worst.ratio
                 miss = Miss("accuracy", None, None, None, worst.limit, worst.ratio)
                 found.misses = [replace(miss, pooled=worst.name, detail=worst.describe(key))]

@@ -67,3 +67,8 @@ class Verdict:
     profile: Profile | None = None
     shares: means.Shares | None = None
     evidence: Evidence | None = None  # if it was also compared with the ensemble
+
+    @property
+    def is_clear_pass(self) -> bool:
+        """Any other verdict on a rough expectation must be made again on its thorough twin."""
+        return not self.misses and (self.evidence is None or self.evidence.is_clearly_fine)

@@ -31,6 +31,8 @@ LEAST_SLICE = 16
 RMS, SLICE, GAIN = "rms", "slice", "gain"
 # In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
 _LOOSE = 1.5
+# Well under the lowest limits that the whole ensemble can give.
+_CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
 
 
 class Scores(NamedTuple):
@@ -68,6 +70,7 @@ class Evidence:
     elements: int
     eps: float
     scale: float  # the subject's errors were divided by this
+    least_noise: float = 0.0  # of the gain, where too few kernels were emulated to show it
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -77,6 +80,13 @@ class Evidence:
         if name == RMS:
             return Statistic(RMS, self.subject.rms, 2.0 * max(1.0, worst) + 4 / math.sqrt(self.elements))
         return Statistic(SLICE, self.subject.slice, 2.5 * max(1.5, worst))
+
+    @property
+    def is_clearly_fine(self) -> bool:
+        """Whether no statistic could fail, whatever further emulated kernels would show."""
+        scores = self.subject
+        is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + 2 * scores.gain_error
+        return is_centred and scores.rms <= _CLEAR_RMS and scores.slice <= _CLEAR_SLICE
 
     @property
     def resolution(self) -> float:
@@ -106,8 +116,14 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     error = flat_array(got).reshape(got.shape) - target
     # The bound judges whatever is not finite.
     error = np.where(np.isfinite(error), error / scale, 0.0)
+    subject, eps = _scores(error, spread.sigma, reference), Format.of(expected.dtype).eps
+    if expected.is_rough:
+        correct = [_scores(own, spread.sigma, reference) for own in spread.errors]
+        # The roundings of a step with few elements are shared by many outputs.
+        shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
+        return Evidence(subject, correct, error.size, eps, scale, shared)
     correct = [_scores(own, spread.sigma_without(at), reference) for at, own in enumerate(spread.errors)]
-    return Evidence(_scores(error, spread.sigma, reference), correct, error.size, Format.of(expected.dtype).eps, scale)
+    return Evidence(subject, correct, error.size, eps, scale)
 
 
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
@@ -146,12 +162,14 @@ def _gain_noise(samples: Sequence[Evidence]) -> float:
     # Samples that share a rounding do not average it out, and each emulated kernel's own mean shows that.
     emulated = max(rms(gains.reshape(-1)) / root, rms(gains.mean(0)))
     # The emulated kernels round at every step, which no real one does.
-    return max(_SIGMAS * if_independent, 0.8 * _SIGMAS * emulated)
+    return max(_SIGMAS * if_independent, 0.8 * _SIGMAS * emulated, samples[0].least_noise)
 
 
 def _scores(error: Array, sigma: Array, reference: Array) -> Scores:
     is_judged = np.isfinite(sigma)
-    z = np.where(is_judged, np.nan_to_num(error / sigma).clip(-CLIP, CLIP), 0.0)
+    z = np.asarray(error / sigma)
+    z[np.isnan(z) | ~is_judged] = 0.0
+    z.clip(-CLIP, CLIP, out=z)
     squares, worst = z**2, 0.0
     for dim, length in enumerate(z.shape):
         if z.size // length >= LEAST_SLICE:

@@ -17,7 +17,6 @@ from harness.checks.op.judge import OpJudge
 from harness.inputs.draw import stream
 from harness.numerics import formats, pieces
 from harness.oracle import tiling
-from harness.oracle.ensemble import Emulator
 from harness.oracle.expectation import Expectation
 from harness.oracle.marker import ACTIVE
 from harness.spec.parts import Tolerance
@@ -113,8 +112,8 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
     calls = []
 
     def reference(x):
-        # The ensemble runs only for the variant that needs it.
-        if (active := ACTIVE.get()) and not isinstance(active[0], Emulator):
+        # The ensemble and the wider bounds are only for the variants that need them.
+        if (active := ACTIVE.get()) and not (active[0].roundoff.us or active[0].roundoff.operands):
             calls.append(x.device.type)
         return x.softmax(-1)
 

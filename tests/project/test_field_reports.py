@@ -219,7 +219,13 @@ LIVE = {
 }
 REBUILT = {
     "RMS norm squares in fp16": Row(
-        "fp16", rms_norm, {"x": ["B", "D"]}, lambda op, dtype: op(full((1, 4), 300, dtype))[0, 0], 1, keys=LOW
+        "fp16",
+        rms_norm,
+        {"x": ["B", "D"]},
+        lambda op, dtype: op(full((1, 4), 300, dtype))[0, 0],
+        1,
+        # As its own reference, it would only be told the range in which it is safe.
+        keys={**LOW, "reference": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6)},
     ),
     "layer norm in one pass": Row(
         "fp32",

@@ -67,13 +67,16 @@ class OffOptimizer(Setup):
 
 
 def run(check, resolutions):
-    """On the first sample alone, to save time."""
+    """On few samples, to save time."""
 
     def body(context):
         if check.is_optimizer:
             setup = OffOptimizer(context, check, resolutions["param"]) if resolutions else Setup(context, check)
             scenarios = Scenarios(check, next(grid.points(check.case, ())), ("contiguous",))
-            OptimizerCheck(context, check, setup).run_scenario(next(iter(scenarios.main())))
+            optimizer = OptimizerCheck(context, check, setup)
+            # A 16-bit parameter may lose its whole update, except in the amplified scenario.
+            for scenario in list(scenarios.main())[::2]:
+                optimizer.run_scenario(scenario)
         else:
             case = OpCaseCheck(context, check, OffOp(context, check, resolutions))
             case.loop.run(itertools.islice(case.schedule.samples(), 1))

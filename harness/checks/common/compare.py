@@ -119,9 +119,7 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
             want = expected.values[seen.key]
             sides = Sides(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
         elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
-            own = judge(
-                seen.control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False
-            )
+            own = _judge_control(seen, seen.control, expected)
             distance, ulps = furthest(seen.got, seen.control)
             control = Control(ratio=own.ratio, max_abs=own.distances.max_abs, distance=distance, distance_ulp=ulps)
             control_did = "fails" if own.misses else "passes"
@@ -132,6 +130,11 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         faults.append(replace(fault, kind="example") if is_example else fault)
     hints = _hints(check, seen) if faults else []
     return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides)
+
+
+def _judge_control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Verdict:
+    verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
+    return _judge_control(seen, control, expected.thorough) if verdict.misses and expected.is_rough else verdict
 
 
 def _distance(got: Tensor, want: np.ndarray) -> float:

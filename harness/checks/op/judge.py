@@ -152,22 +152,31 @@ class OpJudge:
         return judge_indices(seen.got, want, sample.tensors[settings.indexes], dim)
 
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
-        key, where, expected = seen.output, found.sample.where, found.expected
+        verdict, rounding = self._with_roundings(found, found.expected, seen, bias)
+        if found.expected.is_rough and not verdict.is_clear_pass:
+            verdict, rounding = self._with_roundings(found, found.expected.thorough, seen, bias)
+        if rounding is not None:
+            self._builder.allow_rounding(seen.output, rounding.where)
+            self._has_rounded |= found.sample.where.typical
+        return verdict
+
+    def _with_roundings(
+        self, found: Comparand, expected: OpExpectation, seen: Observed, bias: bool
+    ) -> tuple[Verdict, roundings.Rounding | None]:
+        """The verdict, and the rounding that it had to allow in order to pass."""
+        key, where = seen.output, found.sample.where
         fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
         verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
         is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
-        if not is_excusable:
-            return verdict
-        for rounding in roundings.usual_roundings(seen.got, key, expected):
+        for rounding in roundings.usual_roundings(seen.got, key, expected) if is_excusable else ():
             allowed = compare.assess(
                 self._check, where, seen, expected, bias=bias, promise=rounding.promise, fresh=fresh
             )
             if not allowed.misses:
-                self._builder.allow_rounding(key, rounding.where)
-                self._has_rounded |= where.typical
-            if not allowed.misses or rounding.promise == "low":
-                return allowed
-        return verdict
+                return allowed, rounding
+            if rounding.promise == "low":
+                return allowed, None
+        return verdict, None
 
     def _run_control(self, found: Comparand) -> Outputs:
         upstream = found.expected.upstream

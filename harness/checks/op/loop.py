@@ -131,7 +131,7 @@ class OpCheck:
         expected = None if self._cache is None else self._cache.find(key, sample)
         if expected is None:
             upstream = upstream_for(self._check, sample, outputs)
-            expected = OpExpectation(self._check, self.reference, sample, list(outputs), upstream)
+            expected = OpExpectation(self._check, self.reference, sample, list(outputs), upstream, rough=True)
             if self._cache is not None:
                 self._cache.keep(key, sample, expected)
         self._latest = key, expected

@@ -96,6 +96,8 @@ class OpExpectation(Expectation[OutputKey]):
         sample: Sample,
         returned: Collection[OutputKey],
         upstream: Mapping[OutputKey, Tensor],
+        *,
+        rough: bool = False,
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
         program = _Program(reference, sample, returned, upstream)
@@ -107,6 +109,7 @@ class OpExpectation(Expectation[OutputKey]):
             tf32=check.tf32,
             typical=sample.where.typical,
             textbook=check.settings.summation == "textbook",
+            rough=rough,
         )
         self.upstream = program.upstream  # for the outputs that the reference can differentiate
 
