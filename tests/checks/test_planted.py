@@ -8,6 +8,7 @@ from harness.checks.cases import run_case
 from harness.checks.op.reference import ReferenceCache
 from harness.plan.execution import Execution
 from harness.plan.planning import plan
+from harness.results.result import Result
 from harness.spec.load import load
 from harness.spec.options import Options
 
@@ -23,6 +24,21 @@ def checks(folder, depth):
 
 def run(check):
     return run_case(check, Execution(threads=1), CACHE)
+
+
+class Caught(KeyboardInterrupt):
+    """Nothing in a check catches this."""
+
+
+def run_to_first_failure(check):
+    def listener(news):
+        if isinstance(news, Result) and news.status == "failed":
+            raise Caught(news)
+
+    try:
+        return run_case(check, Execution(threads=1, listener=listener), CACHE)
+    except Caught as caught:
+        return caught.args[0]
 
 
 OUTPUTS = {
@@ -50,7 +66,7 @@ def test_the_format_expresses_real_ops(check):
 @checks("planted_optimizers", "standard")
 def test_a_planted_optimizer_fault_fails_and_its_twin_passes(check):
     """Model-written and model-labelled, without sight of the harness's source."""
-    result = run(check)
+    result = run_to_first_failure(check)
     assert result.status == ("passed" if check.variant.startswith("ok_") else "failed"), result
 
 
@@ -61,7 +77,7 @@ def test_a_planted_fault_fails_and_its_twin_passes(check):
     only_in = {"16bit": ("fp16", "bf16"), "fp16": ("fp16",), "bf16": ("bf16",), "fp32": ("fp32",)}.get(suffix)
     if only_in and check.dtype not in only_in:
         pytest.skip("the fault is not labelled for this dtype")
-    result = run(check)
+    result = run(check) if check.variant.startswith("ok_") else run_to_first_failure(check)
     if check.id == "planted_weight_norm[ok_low-fp16-cpu]" and result.status == "failed":
         assert [(f.output, f.sample["values"], f.ratio < 1.5) for f in result.failures] == [("grad.v", "tiny", True)]
         pytest.xfail(

@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from support import DTYPES, ROOT
+from support import ROOT
 
 import harness
 
@@ -15,8 +15,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", MODELS)
+# Where fp16 matmuls are emulated, the language model's head alone takes minutes.
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("distilgpt2", "bf16"), ("distilgpt2", "fp32"), ("resnet50", "bf16"), ("resnet50", "fp16")]
+)
 def test_a_planted_fault_ranks_first(name, dtype):
     pytest.importorskip("transformers")
     size, planted = MODELS[name]
