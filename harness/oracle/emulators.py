@@ -15,13 +15,14 @@ from torch import Tensor
 
 from ..numerics.formats import Array, Format
 from ..numerics.pieces import pieces_of
+from . import private
 from .call import Call, Errors, tensors_in
 from .decompositions import decomposition
 from .findings import Observer
 from .partial_sums import PartialSum
 from .private import Op
 from .roundoff import Roundoff
-from .rules import Rule, movement, resampling
+from .rules import Rule, movement, ordering, resampling
 from .rules.registry import EXACT, rule_for
 from .tracker import Args, Kwargs, Tracker
 
@@ -53,6 +54,8 @@ class Rounder(Emulator):
         rule = rule_for(op)
         result = op.run(*args, **kwargs)
         outputs = tensors_in(result)
+        if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
+            self._break_ties(op, args, kwargs, outputs[-1])
         if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
             self._round(result, self.marker)
         operands = tensors_in([*args, *kwargs.values()])
@@ -64,6 +67,8 @@ class Rounder(Emulator):
             return result
         if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
             return result
+        if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
+            self._round_without(outputs[0], bias)
         formula = None if rule or op.written or op in self._decomposing else decomposition(op)
         is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
         if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
@@ -76,6 +81,21 @@ class Rounder(Emulator):
             elif out.dtype == torch.float64:
                 self._round(out, self.roundoff.tested)
         return result
+
+    def _break_ties(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
+        """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
+        source = args[0].detach()
+        if source.dtype != torch.float64 or private.in_backward():
+            return
+        noise = torch.rand(source.shape, generator=torch.Generator().manual_seed(self._seed), dtype=torch.float64)
+        nudge = noise * (source.abs().clamp(max=1e300) * 2.0**-40 + 1e-300)
+        nudged = source + nudge if self._opposite is None else source - nudge
+        indices.copy_(tensors_in(op.run(nudged, *args[1:], **kwargs))[-1])
+
+    def _round_without(self, out: Tensor, bias: Tensor) -> None:
+        """A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU."""
+        values = out.detach().numpy()
+        values += self._round(out.detach() - bias.detach(), self.roundoff.tested)
 
     def _round(self, out: Tensor, fmt: Format) -> Array:
         """Gives the change. On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
@@ -99,6 +119,16 @@ class Rounder(Emulator):
             gaps *= error
             piece += np.multiply(gaps, self.magnified / 254, out=moved)
         return change
+
+
+def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
+    """What a matmul or a convolution adds to its product, in a shape that broadcasts."""
+    bias: Tensor | None = None
+    if op.name in ("addmm", "addmv", "baddbmm", "addbmm") and kwargs.get("beta", 1) == 1:
+        bias = args[0]
+    elif op.name == "convolution" and args[2] is not None:
+        bias = args[2].reshape(-1, *[1] * (out.dim() - 2))
+    return bias
 
 
 class Shaker(Emulator):

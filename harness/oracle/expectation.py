@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Generic, Self, TypeVar
 
@@ -142,7 +143,8 @@ class Expectation(Generic[Key]):
         return self.findings.depth >= _DEEP
 
     def _roundoff(self, level: str) -> Roundoff:
-        return Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
+        roundoff = Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
+        return replace(roundoff, stored_matmuls=self.findings.stored_matmuls) if level == OPERANDS else roundoff
 
     def _tightened(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""

@@ -37,8 +37,17 @@ class Findings:
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     matmuls: int = 0  # in its forward, with convolutions
+    matmuls_before_activation: int = 0  # those that come before its last step that is not linear
+    exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
+    kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
     has_marker: bool = False  # it says itself where a kernel may round
     selected_dim: int | None = None  # along which dimension it last picked indices
+
+    @property
+    def stored_matmuls(self) -> int:
+        """The first so many may be kernels of their own, with a result in 16 bits. Attention's scores never are."""
+        is_attention = self.matmuls == 2 and self.exponentiates_first_matmul
+        return 0 if is_attention else self.matmuls_before_activation
 
     def with_note(self, text: str) -> "Findings":
         return self if text in self.notes else replace(self, notes=(*self.notes, text))
@@ -52,6 +61,7 @@ class Observer:
         self.findings = Findings()
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
+        self._has_rounded = False  # in the current call to torch
 
     def note(self, text: str) -> None:
         self.findings = self.findings.with_note(text)
@@ -93,6 +103,18 @@ class Observer:
     def saw_matmul(self) -> None:
         self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1)
 
+    def saw_activation(self, *, is_exponential: bool) -> None:
+        matmuls = self.findings.matmuls
+        if matmuls > self.findings.matmuls_before_activation:
+            self.findings = replace(self.findings, matmuls_before_activation=matmuls)
+        if is_exponential and matmuls == 1:
+            self.findings = replace(self.findings, exponentiates_first_matmul=True)
+
+    def saw_call_end(self) -> None:
+        if self._has_rounded:
+            self.findings = replace(self.findings, kernels=self.findings.kernels + 1)
+        self._has_rounded = False
+
     def saw_marker(self) -> None:
         self.findings = replace(self.findings, has_marker=True)
 
@@ -103,6 +125,7 @@ class Observer:
         self.findings = replace(self.findings, depth=self.findings.depth + steps)
 
     def saw_rounding(self, values: Tensor, *, backward: bool) -> None:
+        self._has_rounded |= not backward
         count: float = values.numel() * self._tiles
         if count < self.findings.fewest_roundings and not backward:
             self.findings = replace(self.findings, fewest_roundings=count)
@@ -146,7 +169,7 @@ def _independent(values: Tensor, fmt: Format) -> float:
 
 
 class ExitWatch(TorchFunctionMode):
-    """Notices values that leave torch without passing the dispatcher, and casts to fp8."""
+    """Notices values that leave torch without passing the dispatcher, casts to fp8, and where each call ends."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -156,6 +179,7 @@ class ExitWatch(TorchFunctionMode):
         if func in _EXITS and args[0].is_floating_point():
             self._observer.saw_exit()
         result = func(*args, **(kwargs or {}))
+        self._observer.saw_call_end()
         if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
             # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.
             for value in (*args, *(kwargs or {}).values()):

@@ -16,7 +16,7 @@ LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
 # The bound of `fp32`, but with the casts that the reference spells, and a matmul may round an operand that was computed
-# to the tested dtype, as tensor cores need.
+# to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows.
 OPERANDS = "operands"
 
 
@@ -33,6 +33,7 @@ class Roundoff:
     masks: bool = True  # whether a huge negative operand is taken for an attention mask
     tf32: bool = False
     operands: bool = False
+    stored_matmuls: int = 0  # with `operands`, the results of the forward's first so many may round too
     textbook: bool = False  # whether sums may err as in the worst case
 
     @classmethod

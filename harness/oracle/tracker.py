@@ -27,6 +27,8 @@ _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen,
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
+_MATMULS = (linear.matmul, linear.convolution)
+_ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
 
 
 class Tracker(private.OpMode):
@@ -181,6 +183,8 @@ class Tracker(private.OpMode):
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":
             return [self._marked_error(call.args[0], self.marker)]
+        if rule in _MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
+            return linear.stored(call, rule(call))
         if rule is not None:
             return rule(call)
         if formula is not None:
@@ -212,8 +216,10 @@ class Tracker(private.OpMode):
             return
         if rule in _DEPTHS:
             observer.saw_depth(_DEPTHS[rule])
-        if rule in (linear.matmul, linear.convolution):
+        if rule in _MATMULS:
             observer.saw_matmul()
+        if rule in _ACTIVATIONS:
+            observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
         if self.marker is not None:
             observer.saw_marker()
         if not (

@@ -13,7 +13,7 @@ from ..spec.parts import Tolerance
 from . import means
 from .blockwise import BlockwiseJudge
 from .records import Miss, Verdict
-from .statistics import Fresh, evidence_of, failing_statistic, is_loose
+from .statistics import Fresh, evidence_of, failing_statistic, is_loose, is_unbounded
 from .whole import WholeArrayJudge
 
 
@@ -52,8 +52,8 @@ def judge(
             # Results know only the three promises. The limits on mean errors are those of the wider bound.
             found.level, found.shares = "low", None
             found.grade = "low" if found.grade == OPERANDS else found.grade
-        needed_low = tolerance.derived and found.level == "low" and not found.misses
-        if needed_low and got.is_floating_point() and _needs_ensemble(found, got, other, key, expected):
+        may_emulate = graded and tolerance.derived and got.is_floating_point() and expected.dtype.itemsize == 2
+        if may_emulate and not found.misses and _needs_ensemble(found, got, other, key, expected):
             found.evidence = evidence_of(got, other, key, expected)
         if found.evidence is not None:
             bias = bias and not _is_noisy(key, expected)
@@ -73,6 +73,8 @@ def judge(
 
 def _needs_ensemble(found: Verdict, got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> bool:
     reference = expected.values[key]
+    if found.level != "low":
+        return is_unbounded(found.allowed)
     if not is_loose(found.allowed, reference, expected.dtype):
         return False
     if expected.is_deep or found.verified.mean() < 0.5:

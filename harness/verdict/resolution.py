@@ -7,7 +7,7 @@ from ..numerics.formats import Array, Format, flat_array
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
 from .records import Verdict
-from .statistics import evidence_of, is_loose
+from .statistics import evidence_of, is_loose, is_unbounded
 
 # So fine a resolution is not worth further runs of the reference.
 FINE_ENOUGH = 0.02
@@ -44,8 +44,9 @@ def resolution(
         if may_emulate and least > FINE_ENOUGH and start is None and not got.is_complex():
             evidence = evidence_of(got, other, key, expected) if is_loose(bound, reference, expected.dtype) else None
         if evidence is not None and start is None:
-            # The statistics are asked only once an element has missed the fp32 bound.
-            least = min(least, max(evidence.resolution, by_bound(expected.bound(key, "fp32")) / 2))
+            # The statistics are asked only once an element has missed the fp32 bound, if there is one.
+            tightest = expected.bound(key, "fp32")
+            least = min(least, max(evidence.resolution, 0.0 if is_unbounded(tightest) else by_bound(tightest) / 2))
     return least if least < 1 else None
 
 

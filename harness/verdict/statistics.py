@@ -105,6 +105,11 @@ def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
     return bool(is_wide.size and is_wide.mean() > 0.9)
 
 
+def is_unbounded(bound: Array) -> bool:
+    """After a tie, as in a max-pool of clamped values, even the fp32 bound may say nothing of most elements."""
+    return bool(np.count_nonzero(np.isinf(bound)) > bound.size / 2)
+
+
 def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
     """Of `got` against the reference, or against `other`. None if the ensemble says nothing of this output."""
     # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.

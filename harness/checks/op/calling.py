@@ -82,6 +82,7 @@ class Op:
     reference: Callable[[], Caller]
     reference_backend: str
     has_reference: bool  # the user has given one
+    is_own_reference: bool  # the two are the same code
     fixed_dtypes: Collection[str] = ()  # the inputs whose dtype does not follow the tested one
 
     def in_tested_dtype(self, sample: Sample, dtype: torch.dtype) -> list[str]:

@@ -105,7 +105,14 @@ def op_of(check: CaseCheck, protocol: CheckProtocol) -> Op:
 
     case = check.case
     fixed = [name for name, spec in case.inputs.items() if spec.dtype]
-    return Op(lambda: load(False), lambda: load(True), check.reference_backend, case.reference is not None, fixed)
+    return Op(
+        subject=lambda: load(False),
+        reference=lambda: load(True),
+        reference_backend=check.reference_backend,
+        has_reference=case.reference is not None,
+        is_own_reference=check.subject == check.reference,
+        fixed_dtypes=fixed,
+    )
 
 
 class CaseCaller(Caller):

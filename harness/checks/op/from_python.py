@@ -51,6 +51,7 @@ def run_call(check: Check, call: DirectCall) -> Result:
         # References are torch code, except for another framework's subject that is its own.
         reference_backend=check.backend if check.traits.framework and not has_reference else "eager",
         has_reference=has_reference,
+        is_own_reference=not has_reference or call.reference is call.op,
     )
 
     def body(context: Context) -> None:

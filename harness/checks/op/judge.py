@@ -25,6 +25,7 @@ from . import overflow, roundings
 from .fresh import FreshSamples
 from .reference import OpExpectation, OpReference
 from .subject import OpSubject, Outputs
+from .vanishing import is_surely_zero
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Overflow(NamedTuple):
 
 class OpJudge:
     def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
+        self._is_own = reference.is_the_subject
         self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
@@ -103,7 +105,10 @@ class OpJudge:
         sample, expected, check = found.sample, found.expected, self._check
         if check.dtype != "fp16" or not sample.scalable or sample.where.typical or sample.special:
             return None
-        keys = [key for key in failing if overflow.may_overflow(check, key, expected, has_rounded=self._has_rounded)]
+        if not failing:
+            return None
+        may_round = self._has_rounded or roundings.in_any_kernel(expected, is_own_reference=self._is_own) is not None
+        keys = [key for key in failing if overflow.may_overflow(check, key, expected, may_round=may_round)]
         eager = overflow.in_eager(sample, expected) if keys else {}
         missed = []
         for key in keys:
@@ -127,10 +132,10 @@ class OpJudge:
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
-            promise = roundings.widest_promise(self._check, key, found.expected)
+            promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = compare.resolution_of(self._check, seen, found.expected, verdict, promise)
             judgement = replace(judgement, resolution=resolution)
-        self._builder.add(judgement)
+        self._builder.add(replace(judgement, is_surely_zero=is_surely_zero(verdict, key, found.expected)))
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
         """Without its bias, which counts once."""
@@ -168,7 +173,9 @@ class OpJudge:
         fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
         verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
         is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
-        for rounding in roundings.usual_roundings(seen.got, key, expected) if is_excusable else ():
+        if not is_excusable:
+            return verdict, None
+        for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
             allowed = compare.assess(
                 self._check, where, seen, expected, bias=bias, promise=rounding.promise, fresh=fresh
             )

@@ -13,7 +13,6 @@ from ...oracle.private import Op, OpMode
 from ...oracle.rules import EXACT
 from ...oracle.rules.registry import rule_for
 from ...plan.check import CaseCheck, Check, OutputKey
-from . import roundings
 from .reference import OpExpectation
 
 
@@ -32,15 +31,15 @@ class _Watch(OpMode):
         return result
 
 
-def may_overflow(check: Check, key: OutputKey, expected: OpExpectation, *, has_rounded: bool) -> bool:
-    """Whether the kernel may hold intermediates in fp16. `has_rounded` says that it did on typical values."""
+def may_overflow(check: Check, key: OutputKey, expected: OpExpectation, *, may_round: bool) -> bool:
+    """Whether the kernel may hold intermediates in fp16. `may_round` says so for a case that states no promise."""
     if not check.tolerance(key).derived:
         return False
     if "forward" in check.intermediates.model_fields_set:
         # One op that is given its formula promises that formula's range, however few bits it keeps.
         is_one_op = isinstance(check, CaseCheck) and check.subject != check.reference and not expected.findings.matmuls
         return check.intermediates.forward == "low" and not is_one_op
-    return has_rounded or roundings.in_any_kernel(expected) is not None
+    return may_round
 
 
 def in_eager(sample: Sample, expected: OpExpectation) -> dict[OutputKey, Tensor]:

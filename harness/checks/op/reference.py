@@ -29,6 +29,7 @@ _PER_OUTPUT = 28
 class OpReference:
     def __init__(self, op: Op) -> None:
         self._caller, self.is_separate = op.reference(), op.has_reference
+        self.is_the_subject = op.is_own_reference
         self._backend = load_backend(op.reference_backend, "fp64", "cpu")
         self.module, self.is_module = self._caller.module, self._caller.is_module
 

@@ -26,18 +26,20 @@ def is_fp32_by_default(check: Check, key: OutputKey) -> bool:
     return not is_stated and check.promise(key) == "fp32" and check.tolerance(key).derived
 
 
-def widest_promise(check: Check, key: OutputKey, expected: OpExpectation) -> str:
+def widest_promise(check: Check, key: OutputKey, expected: OpExpectation, *, is_own_reference: bool) -> str:
     """What any kernel's output would be held to."""
     may_round = expected.dtype.itemsize == 2 and is_fp32_by_default(check, key)
-    rounding = in_any_kernel(expected) if may_round else None
+    rounding = in_any_kernel(expected, is_own_reference=is_own_reference) if may_round else None
     return check.promise(key) if rounding is None else rounding.promise
 
 
-def usual_roundings(got: Tensor, key: OutputKey, expected: OpExpectation) -> Iterator[Rounding]:
+def usual_roundings(
+    got: Tensor, key: OutputKey, expected: OpExpectation, *, is_own_reference: bool
+) -> Iterator[Rounding]:
     """Those that the reference gives a reason for, the narrowest first. One with a marker has named its own."""
     if expected.findings.has_marker:
         return
-    if (rounding := in_any_kernel(expected)) is not None:
+    if (rounding := in_any_kernel(expected, is_own_reference=is_own_reference)) is not None:
         yield rounding
     eager = expected.eager_forward.get(key) if expected.has_separate_reference else None
     if eager is not None and eager.shape == got.shape:
@@ -46,16 +48,19 @@ def usual_roundings(got: Tensor, key: OutputKey, expected: OpExpectation) -> Ite
             yield Rounding("low", "as the reference does in this dtype")
 
 
-def in_any_kernel(expected: OpExpectation) -> Rounding | None:
+def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     """What the reference's own steps give a reason for."""
     findings = expected.findings
     if findings.has_marker:
         return None
-    if findings.matmuls >= _MATMULS_OF_A_BLOCK:
+    is_eager_block = is_own_reference and findings.matmuls > 0 and findings.kernels > 1
+    if is_eager_block or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
     places = []
     if findings.matmuls:
         places.append("in a matmul's operands, as tensor cores need")
+    if findings.stored_matmuls:
+        places.append("in a matmul's result before an activation, as a library's matmul does")
     if expected.casts:
         lines = dict.fromkeys(map(str, expected.casts))
         places.append(f"where the reference casts, at {', '.join(lines)}")

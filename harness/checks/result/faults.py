@@ -50,6 +50,7 @@ class Judgement:
     control: Control | None = None
     sides: Sides | None = None
     resolution: float | None = None
+    is_surely_zero: bool = False  # the output is zero by mathematics, and a wrong one would have shown
 
 
 class Stop(BaseException):

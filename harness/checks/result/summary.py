@@ -120,6 +120,7 @@ class Summary:
             telling = verdict.verified if judgement.telling is None else verdict.verified & judgement.telling
             is_telling = bool(np.count_nonzero(telling) / size >= CONCLUSIVE_SHARE)
             is_telling |= verdict.evidence is not None and (judgement.resolution or math.inf) <= UNVERIFIED_ABOVE
+            is_telling |= judgement.is_surely_zero
             self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
 
     def _add_sides(self, sides: Sides) -> None:

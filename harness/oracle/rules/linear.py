@@ -91,6 +91,19 @@ def put(call: Call) -> Errors:
     return accumulation(call) if call.named["accumulate"] else moved(call)
 
 
+def stored(call: Call, errors: Errors) -> Errors:
+    """With the rounding of a matmul's result to the tested dtype."""
+    error = errors[0]
+    if error is None or not call.out.is_floating_point():
+        return errors
+    return [error + _rounding(call, magnitude(call.out))]
+
+
+def _rounding(call: Call, size: Tensor) -> Tensor:
+    fmt = call.roundoff.tested
+    return size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
+
+
 def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
     return {name: change(call.named[name]) for name in ("alpha", "beta") if name in call.named}
 
@@ -114,8 +127,7 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
     def with_error(tensor: Tensor) -> Tensor:
         size, error = _absolute(tensor), call.shadow.get(tensor)
         if error is not None and products and roundoff.operands:
-            fmt = roundoff.tested
-            error = error + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
+            error = error + _rounding(call, size)
         return size if error is None else size.add_(error)
 
     positive = _factors(call, abs)

@@ -1,0 +1,101 @@
+"""Blocks of a few ops, as people write them: each gets a firm verdict, and a small gain in it is caught."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import faults
+
+import harness
+
+
+def drawn(*shapes, dtype=torch.bfloat16):
+    generator = torch.Generator().manual_seed(0)
+    return [(torch.randn(shape, generator=generator) * scale).to(dtype) for shape, scale in shapes]
+
+
+def images():
+    return drawn(((4, 3, 14, 14), 1), ((8, 3, 3, 3), 0.2), ((8,), 0.25))
+
+
+def rows(dtype=torch.bfloat16):
+    return drawn(((64, 64), 1), ((48, 64), 0.125), ((48,), 1), dtype=dtype)
+
+
+def in_fp32(block):
+    return lambda x, w, b: block(x.float(), w.float(), b.float()).to(x.dtype)
+
+
+def with_gradient(tensor, change):
+    copy = tensor.clone()
+    if copy.requires_grad:
+        copy.register_hook(lambda grad: change(grad.float()).to(grad.dtype))
+    return copy
+
+
+def normed(x, w, b):
+    return F.batch_norm(F.conv2d(x, w, b), None, None, training=True)
+
+
+def pooled(x, w, b):
+    return F.max_pool2d(F.hardtanh(F.conv2d(x, w, b)), 2)
+
+
+@pytest.mark.parametrize("block", [normed, pooled])
+def test_a_block_passes_in_eager_and_fused(block):
+    assert harness.check(block, *images()).status == "passed"
+    assert harness.check(in_fp32(block), *images(), reference=block).status == "passed"
+
+
+def test_a_bias_before_a_norm_must_have_no_gradient():
+    def leaks(x, w, b):
+        return normed(x, w, with_gradient(b, lambda grad: grad + 3))
+
+    assert faults(harness.check(leaks, *images(), reference=normed)) == {("grad.b", "accuracy")}
+
+
+def test_a_gain_shows_behind_a_max_pool_with_ties():
+    def steep(x, w, b):
+        return pooled(with_gradient(x, lambda grad: grad * 1.03), w, b)
+
+    assert faults(harness.check(in_fp32(steep), *images(), reference=pooled)) == {("grad.x", "accuracy")}
+
+
+def test_a_max_pool_may_break_its_ties_the_other_way():
+    def reference(x):
+        return F.max_pool2d(x, 2)
+
+    (x,) = drawn(((4, 3, 16, 16), 2))
+    result = harness.check(lambda x: reference(x.flip(2, 3)).flip(2, 3), x.round(), reference=reference)
+    assert result.failures == []
+    assert [output.name for output in result.outputs if output.conclusive] == ["out", "grad.x"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_relu_may_flip_where_the_bias_is_added_later(dtype):
+    def reference(x, w, b):
+        return F.linear(x, w, b).relu()
+
+    def later(x, w, b):
+        return ((x.float() @ w.float().T).to(dtype) + b).relu()
+
+    assert harness.check(later, *rows(dtype), reference=reference, intermediates="low").status == "passed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_matmul_may_store_its_result_and_the_activation_must_still_be_right(dtype):
+    def reference(x, w, b):
+        return F.gelu(F.linear(x, w, b)) * torch.sigmoid(b)
+
+    def two_kernels(approximate):
+        def block(x, w, b):
+            stored = F.linear(x.float(), w.float(), b.float()).to(dtype)
+            return (F.gelu(stored.float(), approximate=approximate) * torch.sigmoid(b.float())).to(dtype)
+
+        return block
+
+    keys = {"reference": reference, "backward": False}
+    result = harness.check(two_kernels("none"), *rows(dtype), **keys)
+    assert result.status == "passed", result
+    assert any("a matmul's result" in note for note in result.notes)
+    assert faults(harness.check(two_kernels("tanh"), *rows(dtype), **keys)) == {("out", "accuracy")}
+    assert harness.check(two_kernels("none"), *rows(dtype), intermediates="fp32", **keys).status == "failed"
