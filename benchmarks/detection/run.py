@@ -1,6 +1,6 @@
 """Scores the harness, and four rules in common use, on labelled implementations.
 
-Run: python benchmarks/detection/run.py [--seeds 101 102] [-k softmax] [--harness-only] [--fused]
+Run: python benchmarks/detection/run.py [--seeds 101 102] [-k softmax] [--harness-only] [--correct-only] [--fused]
 
 A variant named `ok_*` is correct. One named `bad_*` is faulty, in the dtypes that its suffix names or else in all.
 """
@@ -73,7 +73,7 @@ def is_labelled(check):
 
 def score(job):
     """For one op, dtype and seed: each implementation's id, the inputs, the rules that reject it, and our message."""
-    file, dtype, seed, rules = job
+    file, dtype, seed, rules, prefix = job
     torch.set_num_threads(1)
     reference._BYTES = 2**33
     logging.disable(logging.WARNING)
@@ -82,7 +82,8 @@ def score(job):
     rows = []
     for inputs, chosen in {"suites": case, **({"randn": plain} if rules else {})}.items():
         shared = Shared()
-        checks = filter(is_labelled, plan(chosen, Options(dtype=(dtype,), device=("cpu",), seed=seed)))
+        planned = plan(chosen, Options(dtype=(dtype,), device=("cpu",), seed=seed))
+        checks = [check for check in planned if is_labelled(check) and check.variant.startswith(prefix)]
         for check in sorted(checks, key=lambda check: (check.variant != "ok_torch", check.variant.startswith("bad_"))):
             scored = Scored(check, shared, rules)
             result = execute_case(check, scored.run, Execution(control=False))
@@ -104,6 +105,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
     parser.add_argument("-k", nargs="+", default=[""], help="only the case files whose paths hold one of these")
     parser.add_argument("--harness-only", action="store_true", help="skip the other rules, which is quicker")
+    parser.add_argument("--correct-only", action="store_true", help="skip the faults, to count false alarms")
     parser.add_argument("--fused", action="store_true", help="score the fused kernels in place of the single ops")
     args = parser.parse_args()
     rules = {} if args.harness_only else RULES
@@ -113,7 +115,8 @@ def main():
         for file in sorted(HERE.glob(f"{folder}/*.yaml"))
         if any(word in str(file.relative_to(HERE)) for word in args.k)
     ]
-    jobs = [(file, dtype, seed, rules) for seed in args.seeds for file in files for dtype in dtypes]
+    prefix = "ok_" if args.correct_only else ""
+    jobs = [(file, dtype, seed, rules, prefix) for seed in args.seeds for file in files for dtype in dtypes]
     rows = []
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
         for done, found in enumerate(pool.imap_unordered(score, jobs), 1):

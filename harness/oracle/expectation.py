@@ -89,8 +89,13 @@ class Expectation(Generic[Key]):
         """Whether anything that it has said rests on less than the whole ensemble."""
         return self._has_emulated and self._pairs < PAIRS
 
-    @cached_property
+    @property
     def thorough(self) -> Self:
+        """With the whole ensemble."""
+        return self if self._pairs == PAIRS else self._thorough_twin
+
+    @cached_property
+    def _thorough_twin(self) -> Self:
         """It shares this one's values and derived bounds."""
         twin = copy.copy(self)
         twin._pairs, twin._bounds = PAIRS, {}

@@ -44,10 +44,13 @@ class Findings:
     selected_dim: int | None = None  # along which dimension it last picked indices
 
     @property
+    def is_attention(self) -> bool:
+        return self.matmuls == 2 and self.exponentiates_first_matmul
+
+    @property
     def stored_matmuls(self) -> int:
         """The first so many may be kernels of their own, with a result in 16 bits. Attention's scores never are."""
-        is_attention = self.matmuls == 2 and self.exponentiates_first_matmul
-        return 0 if is_attention else self.matmuls_before_activation
+        return 0 if self.is_attention else self.matmuls_before_activation
 
     def with_note(self, text: str) -> "Findings":
         return self if text in self.notes else replace(self, notes=(*self.notes, text))

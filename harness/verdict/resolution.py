@@ -7,7 +7,7 @@ from ..numerics.formats import Array, Format, flat_array
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
 from .records import Verdict
-from .statistics import evidence_of, is_loose, is_unbounded
+from .statistics import LEAST_SLICE, evidence_of, is_loose, is_unbounded
 
 # So fine a resolution is not worth further runs of the reference.
 FINE_ENOUGH = 0.02
@@ -31,7 +31,14 @@ def resolution(
     Given a parameter's `start`, the error is relative to its update.
     """
     reference, fmt = expected.values[key], Format.of(got.dtype)
-    bound = verdict.allowed if verdict.level in ("low", "explicit") else expected.bound(key, widest)
+    evidence, is_rough = verdict.evidence, expected.thorough is not expected
+    is_few = is_rough and reference.size < LEAST_SLICE and verdict.level != "explicit"
+    if is_few:
+        # One emulated kernel may be nearly right in so few elements by chance.
+        expected = expected.thorough
+        evidence = evidence and evidence_of(got, other, key, expected)
+    is_widest = verdict.level in ("low", "explicit") and not is_few
+    bound = verdict.allowed if is_widest else expected.bound(key, widest)
     changes = reference if start is None else reference - flat_array(start)
     sides = 2 if other is not None else 1
 
@@ -39,7 +46,7 @@ def resolution(
         return sides * _least_share(allowed, reference, changes, fmt, ulps=2 if stochastic else 1)
 
     with np.errstate(all="ignore"):
-        least, evidence = by_bound(bound), verdict.evidence
+        least = by_bound(bound)
         may_emulate = evidence is None and verdict.level != "explicit" and widest in ("low", OPERANDS)
         if may_emulate and least > FINE_ENOUGH and start is None and not got.is_complex():
             evidence = evidence_of(got, other, key, expected) if is_loose(bound, reference, expected.dtype) else None

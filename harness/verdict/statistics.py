@@ -71,6 +71,7 @@ class Evidence:
     eps: float
     scale: float  # the subject's errors were divided by this
     least_noise: float = 0.0  # of the gain, where too few kernels were emulated to show it
+    is_shaky: bool = False  # one emulated kernel, and too few elements to tell how large its errors are
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -85,7 +86,8 @@ class Evidence:
     def is_clearly_fine(self) -> bool:
         """Whether no statistic could fail, whatever further emulated kernels would show."""
         scores = self.subject
-        is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + 2 * scores.gain_error
+        chance = 0.0 if self.is_shaky else 2 * scores.gain_error
+        is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + chance
         return is_centred and scores.rms <= _CLEAR_RMS and scores.slice <= _CLEAR_SLICE
 
     @property
@@ -126,7 +128,7 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
         correct = [_scores(own, spread.sigma, reference) for own in spread.errors]
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
-        return Evidence(subject, correct, error.size, eps, scale, shared)
+        return Evidence(subject, correct, error.size, eps, scale, shared, is_shaky=error.size < LEAST_SLICE)
     correct = [_scores(own, spread.sigma_without(at), reference) for at, own in enumerate(spread.errors)]
     return Evidence(subject, correct, error.size, eps, scale)
 

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import faults
 
 import harness
+from harness.oracle import expectation
+from harness.oracle.ensemble import PAIRS, ROUGH_PAIRS
 
 
 def drawn(*shapes, dtype=torch.bfloat16):
@@ -99,3 +101,58 @@ def test_a_matmul_may_store_its_result_and_the_activation_must_still_be_right(dt
     assert any("a matmul's result" in note for note in result.notes)
     assert faults(harness.check(two_kernels("tanh"), *rows(dtype), **keys)) == {("out", "accuracy")}
     assert harness.check(two_kernels("none"), *rows(dtype), intermediates="fp32", **keys).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: torch.nn.Sequential(torch.nn.RMSNorm(64, 1e-6), torch.nn.GELU()), lambda: torch.nn.LSTMCell(64, 8)],
+)
+def test_a_module_of_several_kernels_may_round_between_them(build):
+    torch.manual_seed(0)
+    module, x = build().bfloat16(), rows()[0]
+    assert harness.check(module, x).status == "passed"
+    assert harness.check(module, x, intermediates="fp32", backward=False).status == "failed"
+
+
+def test_an_output_may_be_fp32_if_the_reference_says_so():
+    def loss(x, w, b):
+        return F.linear(x, w, b).float().logsumexp(-1).mean()
+
+    def widened(x):
+        return x.float().exp()
+
+    assert harness.check(loss, *rows()).status == "passed"
+    assert harness.check(widened, rows()[0], reference=lambda x: x.float().exp()).status == "passed"
+    assert faults(harness.check(widened, rows()[0], reference=torch.exp)) == {("out", "dtype")}
+    assert faults(harness.check(widened, rows()[0])) == {("out", "dtype")}
+
+
+def test_a_loss_that_cancels_does_not_claim_a_resolution_that_it_lacks():
+    def cosine(x, y, w):
+        return F.cosine_similarity(x @ w, y @ w).mean()
+
+    inputs = drawn(((24, 32), 1), ((24, 32), 1), ((32, 40), 0.2))
+    resolution = harness.check(cosine, *inputs, backward=False).outputs[0].resolution
+
+    def off(*inputs):
+        return (cosine(*(tensor.float() for tensor in inputs)) * (1 + 2 * resolution)).bfloat16()
+
+    assert faults(harness.check(off, *inputs, reference=cosine, backward=False, intermediates="low")) == {
+        ("out", "accuracy")
+    }
+
+
+def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
+    sizes = []
+    emulate = expectation.emulate
+
+    def counted(*args):
+        sizes.append(args[-1])
+        return emulate(*args)
+
+    monkeypatch.setattr(expectation, "emulate", counted)
+    keys = {"reference": normed, "intermediates": "low", "backward": False}
+    assert harness.check(normed, *images(), **keys).status == "passed"
+    assert set(sizes) == {ROUGH_PAIRS}
+    assert harness.check(lambda *inputs: normed(*inputs) * 1.02, *images(), **keys).status == "failed"
+    assert sizes[-1] == PAIRS

@@ -76,10 +76,21 @@ class OpJudge:
                 others = ", ".join(map(str, list(outputs)[:8])) or "none"
                 return Fault("shape", key, f"the {actor} has no output {key}; it has {others}")
         inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]
-        if self._check.traits.mixes_precision:
+        if self._check.traits.mixes_precision or self._returns_fp32(found, key):
             inputs.append(torch.float32)
         dtypes = dict.fromkeys([torch_dtype(self._check.dtype), *inputs] if inputs else [])
         return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
+
+    def _returns_fp32(self, found: Comparand, key: OutputKey) -> bool:
+        """Whether the reference does so too, in the tested dtype. A subject can vouch for itself only with a loss."""
+        got, expected = found.outputs[key], found.expected
+        if key.is_gradient or got.dtype != torch.float32 or expected.dtype.itemsize != 2:
+            return False
+        if self._check.output(key).dtype or (self._is_own and got.dim() > 0):
+            return False
+        with self._running(Actor.REFERENCE):
+            eager = expected.eager_forward.get(key)
+        return eager is not None and eager.dtype == torch.float32
 
     def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
         """Outputs that overflow as eager torch does get no verdict here."""

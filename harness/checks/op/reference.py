@@ -118,6 +118,12 @@ class OpExpectation(Expectation[OutputKey]):
     def has_separate_reference(self) -> bool:
         return self._reference.is_separate
 
+    @property
+    def has_submodules(self) -> bool:
+        with float64_by_default():
+            module = self._reference.module(self._sample.names)
+        return module is not None and len(list(module.children())) > 1
+
     def eager(self, sample: Sample) -> dict[OutputKey, Tensor]:
         """The reference in the dtypes of `sample`, which has this one's shapes. Empty if it cannot run so."""
         tensors = {name: tensor.clone() for name, tensor in sample.tensors.items()}

@@ -53,8 +53,7 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
     findings = expected.findings
     if findings.has_marker:
         return None
-    is_eager_block = is_own_reference and findings.matmuls > 0 and findings.kernels > 1
-    if is_eager_block or findings.matmuls >= _MATMULS_OF_A_BLOCK:
+    if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
     places = []
     if findings.matmuls:
@@ -65,3 +64,11 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         lines = dict.fromkeys(map(str, expected.casts))
         places.append(f"where the reference casts, at {', '.join(lines)}")
     return Rounding(OPERANDS, ", and ".join(places)) if places else None
+
+
+def _is_several_kernels(expected: OpExpectation) -> bool:
+    """Whether eager torch runs the reference as a block. One formula that is spelled step by step is not a block."""
+    findings = expected.findings
+    if findings.matmuls == 2 and not findings.is_attention:
+        return True
+    return findings.kernels > 1 and (findings.matmuls > 0 or expected.has_submodules)

@@ -21,11 +21,13 @@ def is_surely_zero(verdict: Verdict, key: OutputKey, expected: OpExpectation) ->
     if verdict.misses or verdict.level == "explicit" or verdict.verified.all():
         return False
     others = [other for other, out in expected.outputs.items() if other != key and out.is_floating_point()]
-    alike = [other for other in others if other.is_gradient == key.is_gradient]
-    scale = max((rms(expected.values[other]) for other in alike or others), default=0.0)
     peak = expected.extent(key).peak
-    if not peak < _VANISHES * scale:
+    scales = {other: rms(expected.values[other]) for other in others}
+    larger = [other for other in others if peak < _VANISHES * scales[other]]
+    if not larger:
         return False
+    alike = [other for other in larger if other.is_gradient == key.is_gradient]
+    scale = max(scales[other] for other in alike or larger)
     allowed = float(np.median(verdict.allowed))
     if verdict.evidence is not None:
         sigma = float(np.median(expected.spreads[key].sigma))

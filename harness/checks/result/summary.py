@@ -157,7 +157,7 @@ class Summary:
 
     def wants_resolution(self, where: Where, verdict: Verdict) -> bool:
         """To measure it may take further runs of the reference, unless the verdict has made them."""
-        if verdict.evidence is not None:
+        if verdict.evidence is not None and not verdict.evidence.is_shaky:
             return where.ordinary or True not in self._resolutions
         if where.ordinary:
             return self._resolutions.get(True, 1.0) > FINE_ENOUGH
