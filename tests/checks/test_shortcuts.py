@@ -120,7 +120,8 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
     variants = {
         "right": {"op": lambda x: x.softmax(-1)},
         "low": {"op": lambda x: x.exp() / x.exp().sum(-1, keepdim=True), "intermediates": "low"},
-        "wrong": {"op": lambda x: x.softmax(-1) * 1.02},
+        # By far, since a marginal failure is confirmed on fresh samples, which no other variant needs.
+        "wrong": {"op": lambda x: x.softmax(-1) * 1.2},
     }
 
     def results():
