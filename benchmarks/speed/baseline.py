@@ -1,4 +1,4 @@
-"""Five ops in bf16, and the test that a user writes for them today."""
+"""Five ops and two blocks in bf16, and the test that a user writes for them today."""
 
 import torch
 from torch.nn import functional as F
@@ -38,6 +38,32 @@ def shapes(rows, width):
 def tensors(op, rows, width):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes(rows, width)[op]]
+
+
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def transformer_block(x, qkv, out, up, down):
+    heads = F.linear(F.rms_norm(x, x.shape[-1:]), qkv).view(1, len(x), 3, 4, 64).permute(2, 0, 3, 1, 4)
+    x = x + F.linear(attention(*heads).transpose(1, 2).reshape(x.shape), out)
+    return x + F.linear(F.gelu(F.linear(F.rms_norm(x, x.shape[-1:]), up)), down)
+
+
+BLOCKS = {
+    attention: [(1, 4, 256, 64)] * 3,
+    transformer_block: [(256, 256), (768, 256), (256, 256), (1024, 256), (256, 1024)],
+}
+
+
+def block_tensors(op):
+    """Weights are scaled by their width, as a layer's initial ones are."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in BLOCKS[op]]
+    if op is transformer_block:
+        for weight in inputs[1:]:
+            weight /= weight.shape[1] ** 0.5
+    return [tensor.bfloat16() for tensor in inputs]
 
 
 def guessed(op, inputs):

@@ -18,6 +18,8 @@ OPS = list(baseline.shapes(1, 1))
 SIZES = [(16, 130), (64, 4099), (1024, 1024)]
 # 16M elements, in so few rows that a float64 matmul does not take minutes.
 LARGE = (256, 65536)
+# Enough to judge those whole.
+WHOLE = "16GiB"
 
 
 def alone(function, *args):
@@ -49,7 +51,7 @@ def more_memory(run):
 
 def checked(op, inputs):
     # torch's own layer norm fails, for its bias gradient.
-    assert harness.check(op, *inputs).status in ("passed", "failed")
+    assert harness.check(op, *inputs, max_memory=WHOLE).status in ("passed", "failed")
 
 
 def _one(op, size):
@@ -69,18 +71,32 @@ def _by_size(measure):
     return {size: [measure(op, size) for op in OPS] for size in SIZES}
 
 
-def _rows(label, measure, target):
-    for size, ratios in alone(_by_size, measure).items():
+def _rows(label, measure, targets):
+    for (size, ratios), target in zip(alone(_by_size, measure).items(), targets, strict=True):
         each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
         yield "{}, {}x{}".format(label, *size), statistics.geometric_mean(ratios), target, each
 
 
 def check():
-    yield from _rows("`harness.check`", _one, 3)
+    yield from _rows("`harness.check`", _one, (5, 4, 4))
+
+
+def _block(op):
+    inputs = baseline.block_tensors(op)
+
+    def run():
+        assert harness.check(op, *inputs).status == "passed"
+
+    return seconds(run) / seconds(lambda: baseline.guessed(op, inputs))
+
+
+def blocks():
+    for op in baseline.BLOCKS:
+        yield f"`harness.check`, {op.__name__}", alone(_block, op), 10, "256 tokens, 4 heads of 64"
 
 
 def variants():
-    yield from _rows("Each of 4 variants", _variants, 1.5)
+    yield from _rows("Each of 4 variants", _variants, (2, 2, 2))
 
 
 def _verdict():
@@ -115,11 +131,11 @@ def _cost(run, op, size):
 def memory():
     ratios = [alone(_cost, checked, op, LARGE)[0] / alone(_cost, baseline.guessed, op, LARGE)[0] for op in OPS]
     each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
-    yield "Peak memory at 16M elements, the worst op", max(ratios), 2, each
+    yield "Peak memory at 16M elements, the worst op", max(ratios), 1.5, each
 
 
 def elements():
     costs = [[alone(_cost, checked, op, (256, width)) for width in (4099, 40990)] for op in OPS]
     for at, name in enumerate(("Memory", "Time")):
         ratio = statistics.geometric_mean(large[at] / small[at] for small, large in costs)
-        yield f"{name} at 10 times the elements", ratio, 12, "from 256x4099"
+        yield f"{name} at 10 times the elements", ratio, 11, "from 256x4099"

@@ -8,12 +8,13 @@ import sys
 
 import checks
 import commands
+import large
 from tabulate import tabulate
 
 PARTS = {
     part.__name__: part
     for part in (
-        *(checks.check, checks.variants, checks.verdict, checks.memory, checks.elements),
+        *(checks.check, checks.blocks, checks.variants, checks.verdict, checks.memory, checks.elements, large.large),
         *(commands.cases, commands.start, commands.unrelated, commands.workers),
     )
 }

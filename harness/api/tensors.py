@@ -37,12 +37,14 @@ def check(
     known: Sequence[Mapping[str, Any]] = (),
     name: str | None = None,
     seed: int = 0,
+    max_memory: str | float = "4GiB",
 ) -> Result:
     """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
 
     The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
     parameters of `op`; `mutates` takes those names, or positions. The other arguments are the keys of a case file.
-    The tensors are copied, with their strides and the memory that they share, and never changed.
+    The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
+    large to be judged whole within `max_memory`, some of their rows are.
     """
     keywords = dict(args or {})
     labels = _input_names(op, len(inputs), keywords)
@@ -71,7 +73,8 @@ def check(
     if isinstance(op, torch.nn.Module):
         tensors += op.parameters()
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
-    return run_call(planned, DirectCall(op, reference, positional, keywords, given))
+    limit = parse_options(max_memory=max_memory).max_memory
+    return run_call(planned, DirectCall(op, reference, positional, keywords, given), limit)
 
 
 def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Result:

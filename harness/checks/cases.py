@@ -33,7 +33,7 @@ def readiness(check: CaseCheck, how: Execution) -> Result:
 
 
 def execute_case(check: CaseCheck, body: Body, how: Execution) -> Result:
-    case, protocol = check.case, latest_protocol(check.depth, PROBES)
+    case, protocol = check.case, latest_protocol(check.depth, PROBES, how.max_memory)
     if how.recorded is not None:
         protocol = stored_protocol(how.recorded.log) or first_protocol(check.depth)
     if unknown := _unknown_parts(protocol):

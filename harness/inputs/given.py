@@ -14,6 +14,7 @@ from .sample import GIVEN, Given, Sample, Upstream, Where, assemble
 
 # Of a larger storage offset, only the effect on alignment matters.
 _ALIGNMENT = 64
+_MOST_COPIED = 2**22
 
 
 def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None) -> Iterator[Sample]:
@@ -23,7 +24,9 @@ def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch
     passed = {name: tensor for name, tensor in original.tensors.items() if name not in original.signature.state}
     copies = {}
     for name, tensor in original.tensors.items():
-        copies[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
+        is_small = tensor.numel() <= _MOST_COPIED
+        copies[name] = tensor.detach().to("cpu", copy=is_small).contiguous()
     sample = replace(original, tensors=copies, layouts=_layouts(passed))
     if not sample.signature.gradients:
         yield sample

@@ -26,9 +26,10 @@ class CheckProtocol(Record):
     upstream_layouts: tuple[str, ...]
     probes: tuple[str, ...]  # of ops
     scenarios: tuple[str, ...]  # of optimizers, beside the main one
+    max_memory: int = 2**63  # in bytes; it decides which samples are judged by their rows
 
 
-def latest_protocol(depth: str, probes: Iterable[str]) -> CheckProtocol:
+def latest_protocol(depth: str, probes: Iterable[str], max_memory: int) -> CheckProtocol:
     return CheckProtocol(
         number=LATEST_PROTOCOL,
         sizes=_SIZES[depth],
@@ -38,6 +39,7 @@ def latest_protocol(depth: str, probes: Iterable[str]) -> CheckProtocol:
         upstream_layouts=tuple(name for name, kind in LAYOUTS.items() if kind.upstream),
         probes=tuple(probes),
         scenarios=tuple(SCENARIOS),
+        max_memory=max_memory,
     )
 
 

@@ -13,6 +13,7 @@ from ..plan.check import OutputKey
 from ..results.records import plain
 from ..spec.case import Settings
 from ..spec.layouts import CONTIGUOUS, Layout
+from .rows import Rows
 
 UPSTREAM = "upstream"
 GIVEN = "given"
@@ -150,6 +151,8 @@ class Sample:
     identity: tuple[Any, ...] = ()  # equal for samples that differ only in how their values lie in memory
     scalable: tuple[str, ...] = ()  # the tensors whose size the harness chose, and so may reduce
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
+    rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
+    affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
 
     def forward_only(self) -> "Sample":
         return replace(self, signature=replace(self.signature, gradients=()))

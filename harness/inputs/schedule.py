@@ -8,7 +8,6 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from ..errors import CaseError
 from ..numerics.formats import torch_dtype
 from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
 from ..spec import grid
@@ -17,7 +16,6 @@ from ..spec.expressions import substitute
 from ..spec.fields import listed
 from ..spec.layouts import CONTIGUOUS, LAYOUTS, fitted, layout_of
 from ..spec.parts import Input
-from ..spec.sizes import BYTES_PER_ELEMENT, too_large
 from ..spec.suites import SUITES
 from ..spec.validate import example_input
 from . import draw
@@ -37,11 +35,9 @@ Work = Callable[[grid.Point], tuple[int, bool]]
 
 
 class Schedule:
-    def __init__(
-        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work, max_memory: int
-    ) -> None:
+    def __init__(self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work) -> None:
         self._check, self._case, self._protocol = check, check.case, protocol
-        self._module_at, self._work, self._max_memory = module_at, work, max_memory
+        self._module_at, self._work = module_at, work
         self._dtype = torch_dtype(check.dtype)
 
     def samples(self) -> Iterator[Sample]:
@@ -100,7 +96,6 @@ class Schedule:
             if not points:
                 continue
             short, for_layouts, for_tiles = points[0], _layout_point(points), _tile_points(points)
-            require_memory(self._case, short, self._work, self._max_memory)
             seen = []
             for wanted in points:
                 point = affordable(self._case, wanted, short, self._work, self._protocol.max_elements)
@@ -263,14 +258,6 @@ def _with_layouts(sample: Sample, layouts: Mapping[str, str]) -> Sample:
             tensors[key] = fitted(tensors[key], layout)
             arranged[key] = layout_of(layout, tensors[key].shape)
     return replace(sample, tensors=tensors, layouts=arranged)
-
-
-def require_memory(case: Case, point: grid.Point, work: Work, max_memory: int) -> None:
-    """Small inputs can make a huge result, as in an outer product, which reading the case alone cannot tell."""
-    if sum(grid.input_elements(case, point.names)) ** 2 * BYTES_PER_ELEMENT > max_memory:
-        problem = too_large(work(point)[0], point, max_memory)
-        if problem is not None:
-            raise CaseError([problem.under("inputs")])
 
 
 def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, limit: int) -> grid.Point | None:

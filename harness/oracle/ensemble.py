@@ -39,7 +39,7 @@ class Spread:
 
     def sigma_without(self, member: int | None) -> Array:
         errors = [error for position, error in enumerate(self.errors) if position != member]
-        variance = np.asarray(sum(error**2 for error in errors) / len(errors))
+        variance = np.asarray(sum(np.square(error, dtype=np.float64) for error in errors) / len(errors))
         is_known = np.isfinite(variance + self.jumps)
         # A few runs may agree by chance, so no element counts on much less than its rows and columns show.
         variance = np.maximum(variance, _pooled(np.where(is_known, variance, 0.0)) / 2)
@@ -89,6 +89,8 @@ def emulate(
 
     errors: dict[Key, list[Array]] = {key: [] for key in wanted}
     jumps = {key: np.zeros(want.shape) for key, want in wanted.items()}
+    # These are most of a large check's memory, and the errors of 16 bits need no more.
+    kept_as = np.float32 if kind is Rounder else np.float64
     for seed in range(pairs):
         first = kind(roundoff, scalar_slack, seed, None)
         up = deviations(first)
@@ -96,8 +98,9 @@ def emulate(
             return {}
         down = deviations(kind(roundoff, scalar_slack, seed, first))
         for key in wanted:
-            errors[key].append((up[key] - down[key]) / (2 * kind.magnified))
+            errors[key].append(((up[key] - down[key]) / (2 * kind.magnified)).astype(kept_as))
             jumps[key] += (up[key] + down[key]) ** 2 / pairs
+        del up, down
     spreads = {}
     for key, want in wanted.items():
         rounding = roundoff.tested.ulp(want) ** 2 / 12 if kind is Rounder else 0.0

@@ -21,6 +21,7 @@ from .ensemble import PAIRS, ROUGH_PAIRS, Spread, emulate
 from .findings import ExitWatch, Observer
 from .marker import ACTIVE
 from .opaque import sampled_bound
+from .plain import TooLarge
 from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .tracker import Tracker
 
@@ -55,7 +56,8 @@ class Expectation(Generic[Key]):
     `special` marks the `extreme` and `nonfinite` suites, and `hyper` names the inputs that are hyper-parameters.
     `scalar_slack` is a relative error to allow in the program's Python floats. `typical` values are unlike each other
     enough for their errors to be independent, which a deep graph's sampled bound rests on. A `rough` expectation
-    emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin.
+    emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin. Unless it
+    `affords_ensemble`, whatever needs the whole one raises `TooLarge`.
     """
 
     def __init__(
@@ -71,7 +73,9 @@ class Expectation(Generic[Key]):
         typical: bool = False,
         textbook: bool = False,
         rough: bool = False,
+        affords_ensemble: bool = True,
     ) -> None:
+        self.affords_ensemble = affords_ensemble
         self._typical, self._textbook = typical, textbook
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
@@ -135,6 +139,8 @@ class Expectation(Generic[Key]):
         return self._emulate(Rounder, self._roundoff("low"))
 
     def _emulate(self, kind: type[Emulator], roundoff: Roundoff) -> dict[Key, Spread]:
+        if self._pairs == PAIRS and not self.affords_ensemble:
+            raise TooLarge
         self._has_emulated = True
         with np.errstate(all="ignore"):
             return emulate(self._run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs)

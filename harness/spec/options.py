@@ -24,7 +24,7 @@ class Options:
     timeout: float = _option(120.0, "SECONDS", "Limit for one sample (default 120).")
     threads: int = _option(1, "N", "torch threads in each worker (default 1).")
     isolate: bool = _option(True, None, "Run checks in the worker itself, as for a debugger.")
-    max_memory: int = _option(4 * 2**30, "SIZE", "Refuse a pinned sample that needs more (default 4GiB).")
+    max_memory: int = _option(4 * 2**30, "SIZE", "The memory that one check may take (default 4GiB).")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from .fields import leaves
 from .parts import Input
 
 MAX_CHECKS = 10_000
-# The float64 value and gradient of an input element, and the bound of each.
+# To draw an input element and run the subject on it. What the reference takes is found when the check runs.
 BYTES_PER_ELEMENT = 32
 
 

@@ -109,9 +109,10 @@ class GuardedCopy:
 
         What it shares with one of the `writable` inputs may change.
         """
-        changed = (bits(self._memory) != bits(self._original)).view(len(self._original), -1).any(1)
-        if not changed.any():
+        now, before = bits(self._memory), bits(self._original)
+        if torch.equal(now, before):
             return False, False
+        changed = (now != before).view(len(self._original), -1).any(1)
         for other in writable:
             if other._memory is self._memory:
                 changed[other._positions] = False

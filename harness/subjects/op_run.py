@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..inputs.sample import Sample, upstream_name
-from ..plan.check import gradient_key
+from ..plan.check import OutputKey, gradient_key, output_key
 from ..spec.layouts import layout_of
 from .guards import Damage, GuardedCopy, guarded, guarded_copies, to_cpu
 
@@ -45,7 +45,10 @@ class OpRun:
             self._live[name] = passed[name]
 
     def outputs(self) -> dict[str, Tensor]:
-        return {name: to_cpu(out) for name, out in self._live.items()}
+        return {name: self._fetched(output_key(name), out) for name, out in self._live.items()}
+
+    def _fetched(self, key: OutputKey, tensor: Tensor) -> Tensor:
+        return to_cpu(tensor)
 
     def differentiable(self) -> list[str]:
         return [name for name, out in self._live.items() if out.requires_grad]
@@ -57,7 +60,7 @@ class OpRun:
             self._upstream.append(GuardedCopy(upstream[name].to(out.dtype), layout, str(out.device)))
         with guarded(self._device, self._junk):
             grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
-        return {str(gradient_key(name)): to_cpu(grad) for name, grad in grads.items()}
+        return {str(gradient_key(name)): self._fetched(gradient_key(name), grad) for name, grad in grads.items()}
 
     def damage(self) -> list[Damage]:
         signature, found = self._sample.signature, []

@@ -32,7 +32,7 @@ def resolution(
     """
     reference, fmt = expected.values[key], Format.of(got.dtype)
     evidence, is_rough = verdict.evidence, expected.thorough is not expected
-    is_few = is_rough and reference.size < LEAST_SLICE and verdict.level != "explicit"
+    is_few = is_rough and expected.affords_ensemble and reference.size < LEAST_SLICE and verdict.level != "explicit"
     if is_few:
         # One emulated kernel may be nearly right in so few elements by chance.
         expected = expected.thorough

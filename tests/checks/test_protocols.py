@@ -76,3 +76,16 @@ def test_a_new_probe_can_fail_a_check(check, monkeypatch):
     result = run_case(check, Execution())
     assert result.status == "failed"
     assert result.reason.startswith("the new probe objects")
+
+
+@pytest.mark.parametrize(("recorded_with", "verified_with"), [(2**24, 2**32), (2**32, 2**24)])
+def test_a_recording_is_verified_by_the_rows_that_it_holds(tmp_path, recorded_with, verified_with):
+    write(tmp_path, {"c.yaml": "c: {op: torch.tanh, inputs: {x: [3000, 130]}, values: normal}"})
+    (case,) = load([tmp_path / "c.yaml"], 2**30)
+    check = plan(case, parse_options(dtype="bf16", device="cpu", depth="quick"))[0]
+    result = run_case(check, Execution(record_to=tmp_path / "log", max_memory=recorded_with))
+    recorded = Recorded(tmp_path / "log", LATEST_PROTOCOL, Environment(), result)
+    again = run_case(check, Execution(recorded=recorded, max_memory=verified_with))
+    assert result.status == "passed"
+    assert any("3,000 rows" in note for note in result.notes) == (recorded_with < verified_with)
+    assert extent(again) == extent(result)

@@ -40,7 +40,7 @@ class OpCaseCheck:
         self._context, self._check, self._running = context, check, context.stages.running
         case = check.case
         self.loop = OpCheck(context, op_of(check, context.protocol), subject, cache)
-        self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at, context.how.max_memory)
+        self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at)
         if case.reference is None and check.subject == check.reference and not check.overrides.args:
             context.note_own_reference(has_examples=bool(case.examples))
 

@@ -7,6 +7,7 @@ import numpy as np
 from ...inputs.derived import nearby
 from ...inputs.sample import Sample
 from ...inputs.upstream import upstream_for
+from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...subjects.devices import is_fatal
@@ -29,7 +30,7 @@ class FreshSamples:
 
     def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[Evidence]:
         """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
-        if self._context.builder.has_failed(key):
+        if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
         if sample is not self._sample:
             self._sample, self._found = sample, self._round(sample, keys)
@@ -45,7 +46,7 @@ class FreshSamples:
                 return [self._one(nearby(sample, number), keys) for number in range(FRESH_SAMPLES)]
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
-            if is_fatal(error.cause):
+            if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
                 raise
         return []
 

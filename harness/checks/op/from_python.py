@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...errors import CaseError, Problem
 from ...inputs.given import given_samples
 from ...inputs.protocol import latest_protocol
 from ...inputs.sample import Given, Sample
@@ -12,7 +13,9 @@ from ...plan.check import Check
 from ...plan.execution import Execution
 from ...results.result import Result
 from ...spec import resolve
+from ...spec.fields import listed
 from ..common.execute import Context, execute
+from . import memory
 from .calling import Caller, Op, is_module_class
 from .loop import OpCheck
 from .probes import PROBES
@@ -43,7 +46,7 @@ class _DirectCaller(Caller):
         return args, {name: inputs.get(name, value) for name, value in self._call.keywords.items()}
 
 
-def run_call(check: Check, call: DirectCall) -> Result:
+def run_call(check: Check, call: DirectCall, max_memory: int) -> Result:
     has_reference = call.reference is not None
     op = Op(
         subject=lambda: _DirectCaller(check, call, is_reference=False),
@@ -55,10 +58,19 @@ def run_call(check: Check, call: DirectCall) -> Result:
     )
 
     def body(context: Context) -> None:
+        _require_room(check, call, max_memory)
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)
         loop.run(given_samples(check.settings, call.inputs, loop.subject.module({})))
         context.builder.require_named_outputs(call.inputs)
 
-    return execute(check, body, Execution(), latest_protocol("standard", PROBES))
+    return execute(check, body, Execution(), latest_protocol("standard", PROBES, max_memory))
+
+
+def _require_room(check: Check, call: DirectCall, max_memory: int) -> None:
+    """Before anything is copied, since an expanded tensor is far larger than its memory."""
+    tensors = [tensor for given in call.inputs.values() for tensor in listed(given.value)]
+    if memory.to_run(tensors) > max_memory:
+        why = memory.refusal(check, max_memory, "even to run the subject")
+        raise CaseError([Problem(f"a sample {why}", ("inputs",))])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...inputs.rows import Rows
 from ...inputs.sample import Sample
 from ...numerics.formats import dtype_name, flat_array, torch_dtype
 from ...plan.check import OutputKey
@@ -101,7 +102,8 @@ class OpJudge:
         for key in excused.outputs if excused else ():
             del verdicts[key]
         control: Outputs = {}
-        if self._has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
+        has_control = self._has_control and found.sample.rows is None
+        if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
         with self._running(Actor.REFERENCE):
             for key, verdict in verdicts.items():
@@ -142,6 +144,8 @@ class OpJudge:
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        if (rows := found.sample.rows) is not None:
+            judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = compare.resolution_of(self._check, seen, found.expected, verdict, promise)
@@ -207,6 +211,12 @@ class OpJudge:
                 self._has_control = False
                 self._builder.note(f"the fp32 control did not run: {error.summary}")
             return {}
+
+
+def _in_whole(fault: Fault, key: OutputKey, rows: Rows) -> Fault:
+    """Where only some rows were judged, nothing shows that a fault is confined to a tail."""
+    index = fault.index and rows.in_whole(key, fault.index)
+    return replace(fault, index=index, symptoms=replace(fault.symptoms, tails=()))
 
 
 def judge_indices(got: Tensor, want: Tensor, source: Tensor, dim: int | None) -> Verdict:

@@ -1,31 +1,46 @@
 """The check of an op or a module: draw a sample, run the subject, ask the oracle, judge, and probe."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from ...errors import CaseError, Problem, show
 from ...inputs.derived import scaled_within
 from ...inputs.sample import Sample, Where
-from ...inputs.upstream import takes_upstream, upstream_for
-from ...plan.check import GRADIENTS, OutputKey
+from ...oracle.plain import TooLarge
 from ...plan.execution import Actor
 from ...spec import grid, vocabulary
+from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from .calling import Op
-from .judge import Comparand, OpJudge
+from .judge import OpJudge
+from .memory import refusal
+from .one_sample import SampleCheck
+from .parts import Splitter, Unaffordable
 from .probes import PROBES
-from .probes.base import Judged, Probe
-from .reference import OpExpectation, OpReference, ReferenceCache
-from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
+from .probes.base import Probe
+from .reference import OpReference, ReferenceCache
+from .subject import OpSubject, Outputs
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
+_IF_ROWS_MEET = "if the reference lets rows affect each other only in a larger batch, judging some rows is a mistake"
+
+
+class _Outcome(NamedTuple):
+    """What is kept of a part once it is judged."""
+
+    part: Sample
+    forward: Outputs  # the reference's, if the part is the whole sample
+    safe_within: float | None  # if it overflowed
+    stray_row: int | None = None  # one that no part holds, in which the subject is not finite
 
 
 class OpCheck:
     def __init__(
         self, context: Context, op: Op, subject: OpSubject | None = None, cache: ReferenceCache | None = None
     ) -> None:
-        self._context, self._op, self._cache = context, op, cache
+        self._context, self._op = context, op
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self.subject = subject or OpSubject(context, op)
         with self._running(Actor.REFERENCE):
@@ -34,15 +49,21 @@ class OpCheck:
         self._probes: list[Probe] = []
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
-        self._latest: tuple[object, OpExpectation] | None = None
+        self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
+        self._splitter = Splitter(self._check, self.reference, context.protocol.max_memory)
+        self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
             self._builder.note("NumPy has no autodiff, so no gradient was checked")
 
     def run(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)
-        while (sample := self._draw(remaining)) is not None:
-            self.run_sample(sample)
+        try:
+            while (sample := self._draw(remaining)) is not None:
+                self.run_sample(sample)
+        finally:
+            if self._fewest_rows is not None:
+                self._builder.note(*self._fewest_rows[1])
         self._builder.judge_biases()
         self._builder.judge_pools()
 
@@ -51,19 +72,54 @@ class OpCheck:
         with self._running(Actor.DRAWING):
             return next(remaining, None)
 
-    def run_sample(self, sample: Sample) -> Outputs | None:
+    def run_sample(self, drawn: Sample) -> Outputs | None:
         """The reference's forward outputs, or None after an exception that has a meaning. Any other is raised."""
+        sample = drawn if self._has_autodiff else drawn.forward_only()
+        if (parts := self._parts(sample)) is None:
+            return None
         self._context.begin(sample.where)
         try:
-            judged = self._run_and_judge(sample if self._has_autodiff else sample.forward_only())
-            for probe in self._probes:
-                probe.after(judged)
-            if judged.overflow is not None:
-                self._builder.overflows(judged.overflow.safe_within)
-                with self._context.log.optional():
-                    self.run_sample(scaled_within(sample, judged.overflow.safe_within))
-            return _forward(judged.found.expected)
+            return self._run_parts(sample, parts)
         except StageError as error:
+            if not isinstance(error.cause, TooLarge):
+                raise
+        # It did not clearly pass, and the whole ensemble needs more room.
+        self._sample_check.forget()
+        parts = self._parts(sample, with_ensemble=True)
+        return None if parts is None else self._run_parts(sample, parts)
+
+    def _parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample] | None:
+        """None for a sample that the harness has chosen, and cannot afford."""
+        where = self._context.stages.where = sample.where
+        with self._running(Actor.REFERENCE if self._op.has_reference else Actor.SUBJECT), default_device("cpu"):
+            try:
+                return self._splitter.parts(sample, with_ensemble=with_ensemble)
+            except Unaffordable as error:
+                why = refusal(self._check, self._context.protocol.max_memory, str(error))
+        is_optional = where.focus is not None or (where.example is None and not where.typical)
+        if is_optional and self._builder.has_outputs and not with_ensemble:
+            self._builder.note(f"some samples were left out: one {why}")
+            return None
+        at = f" at {show(dict(where.sizes))}" if where.sizes else ""
+        with self._running(Actor.HARNESS):
+            raise CaseError([Problem(f"a sample{at} {why}", ("inputs",))])
+
+    def _run_parts(self, sample: Sample, parts: Iterator[Sample]) -> Outputs | None:
+        """A sample that fits in memory is its own only part."""
+        try:
+            outcomes = [self._run_part(part) for part in parts]
+            self._note_rows(outcomes[0].part)
+            stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
+            if stray is not None and stray.stray_row is not None and sample.where.typical:
+                outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
+            if limits := [outcome.safe_within for outcome in outcomes if outcome.safe_within is not None]:
+                self._builder.overflows(min(limits))
+                with self._context.log.optional():
+                    self.run_sample(scaled_within(sample, min(limits)))
+            return outcomes[0].forward
+        except StageError as error:
+            if isinstance(error.cause, TooLarge | CaseError):
+                raise
             if error.actor is Actor.SUBJECT and _WRITE_TO_INPUT in str(error.cause):
                 self._builder.fail(Fault("mutation", detail="the op writes to an input that is not listed in mutates"))
             elif not self._builder.accepts(error):
@@ -71,89 +127,24 @@ class OpCheck:
                 raise
         return None
 
-    def _run_and_judge(self, drawn: Sample) -> Judged:
-        sample = drawn.forward_only() if drawn.special else drawn
-        with self._running(Actor.SUBJECT):
-            run = self.subject.start(sample)
-        cpu_run = None
-        if self._check.compares_devices:
-            with self._running(Actor.SUBJECT_ON_CPU):
-                cpu_run = self.subject.start_on_cpu(sample)
-        with self._running(Actor.REFERENCE):
-            expected, is_new = self._expectation(sample, run.outputs)
-            self._require_gradients(sample, run, expected)
-        on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
-        found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
-        forward = list(_forward(expected))
-        sound = self._judge.well_formed(found, dict.fromkeys([*forward, *run.outputs]))
-        # Gradients mean nothing once an output is malformed.
-        upstream = expected.upstream if len(sound) == len(forward) else {}
-        if upstream and self._lacks_recorded_backward(forward):
-            upstream = {}
-        if upstream:
-            try:
-                self._backward(found, run, cpu_run)
-            except StageError:
-                # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
-                self._judge.judge(found, sound)
-                raise
-            sound += self._judge.well_formed(found, gradient_keys(sample, forward))
-        with self._running(Actor.SUBJECT):
-            damage = run.damage()
-        for fault in damage:
-            self._builder.fail(fault)
-        overflow = self._judge.judge(found, sound)
-        sound = [key for key in sound if overflow is None or key not in overflow.outputs]
-        return Judged(drawn, found, sound, upstream, overflow)
+    def _note_rows(self, part: Sample) -> None:
+        """Another layout or a closer look leaves room for fewer rows. The fewest are noted."""
+        if (rows := part.rows) is None:
+            return
+        self._builder.hint(_IF_ROWS_MEET)
+        share = len(rows.chosen) / rows.cut.length
+        if self._fewest_rows is None or share < self._fewest_rows[0]:
+            self._fewest_rows = share, list(rows.notes(part.signature.gradients))
 
-    def _backward(self, found: Comparand, run: SubjectRun, cpu_run: SubjectRun | None) -> None:
-        with self._running(Actor.SUBJECT):
-            found.outputs.update(self.subject.backward(run, found.expected.upstream))
-        if cpu_run is not None and found.on_cpu is not None:
-            with self._running(Actor.SUBJECT_ON_CPU):
-                found.on_cpu.update(cpu_run.backward(found.expected.upstream))
-
-    def _lacks_recorded_backward(self, forward: Sequence[OutputKey]) -> bool:
-        """Protocol 1 ran none where an output had a name that is shown as gradients are."""
-        if self._context.protocol.number > 1 or not any(key.is_named_by(GRADIENTS) for key in forward):
-            return False
-        self._builder.cannot_pass("the recording has no gradients, since an output is called grad; record it again")
-        return True
-
-    def _expectation(self, sample: Sample, outputs: Outputs) -> tuple[OpExpectation, bool]:
-        """The expectation, and whether the sample before this one had another."""
-        key = (sample.identity, sample.where.within, [(name, out.shape, out.dtype) for name, out in outputs.items()])
-        if self._latest is not None and self._latest[0] == key:
-            return self._latest[1], False
-        # The old one goes first, so that two are never in memory together.
-        self._latest = None
-        self._judge.forget(keep_forward=sample.repeats_forward)
-        expected = None if self._cache is None else self._cache.find(key, sample)
-        if expected is None:
-            upstream = upstream_for(self._check, sample, outputs)
-            expected = OpExpectation(self._check, self.reference, sample, list(outputs), upstream, rough=True)
-            if self._cache is not None:
-                self._cache.keep(key, sample, expected)
-        self._latest = key, expected
-        return expected, True
-
-    def _require_gradients(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
-        floats, differentiable = takes_upstream(self._check, run.outputs), run.differentiable()
-        is_alike = all(
-            key in expected.outputs and expected.outputs[key].shape == run.outputs[key].shape for key in floats
-        )
-        if sample.signature.gradients and floats and is_alike and not expected.upstream:
-            if any(key in differentiable for key in floats):
-                raise ValueError(
-                    "it has no gradient, though the subject has; write it in torch, or set backward: false"
-                )
-            self._builder.note("neither the subject nor the reference has a gradient, so none was checked")
-        for key in expected.upstream:
-            if key not in differentiable:
-                fix = f"outputs: {{{key}: {{grad: false}}}}" if differentiable else "backward: false"
-                self._builder.hint(
-                    f"the subject's {key} has no gradient, which counts as zeros; if intended, write {fix}"
-                )
+    def _run_part(self, part: Sample) -> _Outcome:
+        judged = self._sample_check.run(part)
+        for probe in self._probes:
+            probe.after(judged)
+        safe_within = None if judged.overflow is None else judged.overflow.safe_within
+        if part.rows is None:
+            return _Outcome(part, judged.found.expected.forward, safe_within)
+        is_stray = judged.nonfinite_row is not None and judged.nonfinite_row not in part.rows.chosen
+        return _Outcome(part, {}, safe_within, judged.nonfinite_row if is_stray else None)
 
     def _hints_after(self, error: StageError, sample: Sample) -> Iterator[str]:
         if error.actor is Actor.REFERENCE and not self._op.has_reference:
@@ -166,7 +157,3 @@ class OpCheck:
             yield "if the op is not meant for this size, limit it, as in sweep: {N: {min: 3}}, or use where"
         if not sample.where.is_contiguous:
             yield "if the op is not meant for this layout, write layouts: [contiguous]"
-
-
-def _forward(expected: OpExpectation) -> Outputs:
-    return {key: out for key, out in expected.outputs.items() if not key.is_gradient}

@@ -19,6 +19,7 @@ from ...subjects.backends import load_backend
 from ...subjects.op_run import RETURNED, gradients
 from ..common.compare import same_bits
 from .calling import Op
+from .losses import of_all_rows
 
 # Once this is spent nothing is dropped, since each check asks in the same order, and would always come too late.
 _BYTES = 2**28
@@ -76,6 +77,8 @@ class _Program:
         is_pure = writes == [private.write_count(inputs[name]) for name in mutable]
         stand_ins = dict(zip(mutable, results, strict=False)) if is_pure else {}
         outputs = dict(results)
+        if (rows := self._sample.rows) is not None:
+            outputs |= {name: of_all_rows(results[name], loss, rows.cut.length) for name, loss in rows.losses.items()}
         for name in mutable:
             outputs[name] = results[stand_ins[name]] if name in stand_ins else inputs[name]
             # The subject may return a copy of what it wrote, or a view of it.
@@ -111,8 +114,13 @@ class OpExpectation(Expectation[OutputKey]):
             typical=sample.where.typical,
             textbook=check.settings.summation == "textbook",
             rough=rough,
+            affords_ensemble=sample.affords_ensemble,
         )
         self.upstream = program.upstream  # for the outputs that the reference can differentiate
+
+    @property
+    def forward(self) -> dict[OutputKey, Tensor]:
+        return {key: out for key, out in self.outputs.items() if not key.is_gradient}
 
     @property
     def has_separate_reference(self) -> bool:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ...subjects import flags
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import OpRun
+from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
 from ..result.faults import Fault
 from .calling import Caller, Op
@@ -38,6 +39,10 @@ class SubjectRun:
         with nullcontext() if shortcuts == self._check.shortcuts() else flags.shortcuts(**shortcuts):
             grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
         return {key: grads[str(key)] for key in gradient_keys(self._sample, self.outputs)}
+
+    def nonfinite_row(self) -> int | None:
+        """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""
+        return None if self._sample.rows is None else cast(RowsRun, self._run).nonfinite_row()
 
     def damage(self) -> list[Fault]:
         faults = []
@@ -90,11 +95,14 @@ class OpSubject:
         return SubjectRun(self._check, sample, self._run(wide, self._check.device, self._control))
 
     def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
-        tensors = dict(sample.tensors)
+        rows = sample.rows
+        tensors = dict(sample.tensors) if rows is None else rows.put_back(sample.tensors)
         for name in self._op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
         forward = functools.partial(self._caller, sample, backend=backend)
-        return OpRun(replace(sample, tensors=tensors), device, forward, junk)
+        if rows is None:
+            return OpRun(replace(sample, tensors=tensors), device, forward, junk)
+        return RowsRun(replace(sample, tensors=tensors, layouts=rows.layouts, rows=None), rows, device, forward, junk)
 
 
 def _in_fp32(values: Tensor) -> Tensor:

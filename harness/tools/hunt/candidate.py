@@ -36,7 +36,7 @@ class Hunt:
 
     def __init__(self, context: Context, check: CaseCheck) -> None:
         self.check = check
-        self._context = replace(context, how=Execution(control=False, max_memory=context.how.max_memory))
+        self._context = replace(context, how=Execution(control=False))
         self.count, self.worst = 0, 0.0
 
     def _judged(
@@ -63,7 +63,7 @@ class OpHunt(Hunt):
         super().__init__(context, check)
         first = OpCaseCheck(self._context, check)
         self._subject, self._reference = first.loop.subject, first.loop.reference
-        self._schedule = Schedule(check, context.protocol, self._subject.module, self.work, context.how.max_memory)
+        self._schedule = Schedule(check, context.protocol, self._subject.module, self.work)
 
     def work(self, point: grid.Point) -> tuple[int, bool]:
         return work_at(self.check.case, self._reference, self._subject.module, point)

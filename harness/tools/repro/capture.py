@@ -12,6 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...checks.op.case import op_of, work_at
+from ...checks.op.parts import Splitter
 from ...checks.op.probes import PROBES
 from ...checks.op.reference import OpExpectation, OpReference
 from ...checks.op.subject import gradient_keys
@@ -64,10 +65,11 @@ def try_capture(check: CaseCheck, result: Result, target: Path, options: Options
 def _capture(check: CaseCheck, result: Result, target: Path, options: Options) -> dict[str, bytes]:
     """`target` is where the files will lie."""
     failure = Failure(kind=str(result.kind), sample=result.sample) if result.sample else result.failures[0]
-    script, protocol = Script(check, result, failure, target, options.threads), latest_protocol(check.depth, PROBES)
+    script = Script(check, result, failure, target, options.threads)
+    protocol = latest_protocol(check.depth, PROBES, options.max_memory)
     with resolve.importing_from(folder(check.case)), settings.settings(check.device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = _of_optimizer(script, protocol) if check.is_optimizer else _of_op(script, protocol, options.max_memory)
+        found = _of_optimizer(script, protocol) if check.is_optimizer else _of_op(script, protocol)
     if sum(tensor.nbytes for tensor in found.tensors.values()) > _MOST_BYTES:
         found = _NOTHING
     case_file = source_file(check.case) or Path()
@@ -92,12 +94,14 @@ def _is_at(where: Where, failure: Failure) -> bool:
     return where.coordinates == replace(Where.from_coordinates(failure.sample), step=None).coordinates
 
 
-def _of_op(script: Script, protocol: CheckProtocol, max_memory: int) -> Captured:
+def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     check, failure = script.check, script.failure
     op = op_of(check, protocol)
     reference, subject = OpReference(op), op.subject()
     work = functools.partial(work_at, check.case, reference, subject.module)
-    if (sample := _failing_sample(check, Schedule(check, protocol, subject.module, work, max_memory), failure)) is None:
+    if (sample := _failing_sample(check, Schedule(check, protocol, subject.module, work), failure)) is None:
+        return _NOTHING
+    if not Splitter(check, reference, protocol.max_memory).fits(sample, with_ensemble=True):
         return _NOTHING
     output = _output_of(failure, sample)
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):

@@ -22,6 +22,7 @@ class Judged:
     sound: list[OutputKey]  # the well-formed outputs and gradients
     upstream: Mapping[OutputKey, Tensor]  # empty if no backward ran
     overflow: Overflow | None = None
+    nonfinite_row: int | None = None  # outside the judged part of a large sample, and not finite in the subject
 
 
 class Probe(ABC):

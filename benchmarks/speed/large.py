@@ -1,0 +1,85 @@
+"""Kernels at production sizes, forward and backward: each must get a firm verdict within 8 GB."""
+
+import time
+
+import torch
+from checks import alone, more_memory
+from torch.nn import functional as F
+
+import harness
+
+GB = 8
+# Python and torch themselves take the rest.
+MAX_MEMORY = "7GiB"
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def matmul(a, b):
+    return a @ b
+
+
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits.float(), targets)
+
+
+class FusedCrossEntropy(torch.autograd.Function):
+    """A few rows at a time, as a kernel does, so that it never holds all logits in float32."""
+
+    @staticmethod
+    def forward(ctx, logits, targets):
+        normalisers = torch.cat([rows.float().logsumexp(-1) for rows in logits.split(64)])
+        ctx.save_for_backward(logits, targets, normalisers)
+        return (normalisers - logits.gather(1, targets[:, None])[:, 0].float()).mean()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        logits, targets, normalisers = ctx.saved_tensors
+        grad = torch.empty_like(logits)
+        for rows in torch.arange(len(logits)).split(64):
+            shares = (logits[rows].float() - normalisers[rows, None]).exp()
+            shares[torch.arange(len(rows)), targets[rows]] -= 1
+            grad[rows] = (shares * (upstream / len(logits))).to(grad.dtype)
+        return grad, None
+
+
+def fused_cross_entropy(logits, targets):
+    return FusedCrossEntropy.apply(logits, targets)
+
+
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+# The subject, its reference, and what makes the inputs.
+KERNELS = {
+    "A 4096x4096x4096 matmul": (matmul, matmul, lambda: [randn(4096, 4096), randn(4096, 4096)]),
+    "Cross entropy over 4096 x 128,256": (
+        fused_cross_entropy,
+        cross_entropy,
+        lambda: [randn(4096, 128_256), torch.randint(128_256, (4096,))],
+    ),
+    "Causal attention, 8 heads of length 4096": (attention, attention, lambda: [randn(1, 8, 4096, 64) for _ in "qkv"]),
+}
+
+
+def _cost(name):
+    torch.manual_seed(0)
+    op, reference, make = KERNELS[name]
+    results = []
+
+    def run():
+        results.append(harness.check(op, *make(), reference=reference, max_memory=MAX_MEMORY))
+
+    start = time.perf_counter()
+    peak = more_memory(run)
+    return peak, time.perf_counter() - start, results[0]
+
+
+def large():
+    for name in KERNELS:
+        peak, seconds, result = alone(_cost, name)
+        assert result.status == "passed", str(result)
+        yield f"{name}, GB", peak / 1e9, GB, f"passed in {seconds:.0f} s"

@@ -1,0 +1,170 @@
+"""Finds the dimensions along which a sample's rows are independent, by running its reference on some of them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...inputs.rows import Cut
+from ...inputs.sample import Sample
+from ...oracle.plain import TooLarge
+from .losses import relate
+from .memory import PlainResult, run_plainly
+from .reference import OpReference
+
+_MOST_CANDIDATES = 64
+_GROUPS = 3
+# How many rows are tried: the first number that fits in memory. Few rule out most cuts quickly, and many show rows
+# that meet only in a crowd, as tokens do at an expert's capacity.
+_FEW = (12, _GROUPS)
+_MANY = (1024, 256, 64)
+_TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class RowRunner:
+    """Runs the reference on some rows of a sample."""
+
+    reference: OpReference
+    sample: Sample
+    cut: Cut
+    max_memory: int
+
+    def run(self, rows: Tensor) -> PlainResult:
+        part = replace(self.sample, tensors=self.cut.take(self.sample.tensors, rows))
+        return run_plainly(self.reference, part, self.max_memory)
+
+    def losses(self, rows: Tensor) -> dict[str, float]:
+        outputs = replace(self, sample=self.sample.forward_only()).run(rows).outputs
+        return {name: float(outputs[name]) for name in self.cut.losses}
+
+
+def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
+    """Those at which the reference gives the same for some rows together as for groups of them."""
+    for candidate in _candidates(sample):
+        runner = RowRunner(reference, sample, candidate, max_memory)
+        try:
+            cut = _first_that_fits(runner, _FEW)
+            if cut is not None and _holds_in_a_crowd(replace(runner, sample=sample.forward_only())):
+                yield cut
+        except (Exception, TooLarge):
+            # The inputs no longer fit each other, or even the fewest rows are too many.
+            continue
+
+
+def _candidates(sample: Sample) -> list[Cut]:
+    """A module's parameters keep their shapes. A last dimension is seldom a batch, so those come last."""
+    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    found = []
+    for length in {size for shape in shapes.values() for size in shape if size > 1}:
+        choices = []
+        for name, shape in shapes.items():
+            dims = [(name, dim) for dim, size in enumerate(shape) if size == length]
+            choices.append([*dims, None])
+        for choice in itertools.islice(itertools.product(*choices), _MOST_CANDIDATES):
+            if any(choice):
+                found.append(Cut(length, dict(filter(None, choice))))
+
+    def order(cut: Cut) -> tuple[bool, int]:
+        return any(0 < dim == len(shapes[name]) - 1 for name, dim in cut.inputs.items()), -cut.length
+
+    return sorted(found, key=order)
+
+
+def _first_that_fits(runner: RowRunner, counts: Sequence[int]) -> Cut | None:
+    for count in counts[:-1]:
+        try:
+            return _tested(runner, count)
+        except TooLarge:
+            continue
+    return _tested(runner, counts[-1])
+
+
+def _holds_in_a_crowd(runner: RowRunner) -> bool:
+    try:
+        return runner.cut.length <= _FEW[0] or _first_that_fits(runner, _MANY) is not None
+    except TooLarge:
+        return True
+
+
+def _tested(runner: RowRunner, count: int) -> Cut | None:
+    """The cut with its outputs filled in, if so many rows are independent."""
+    count = min(count, runner.cut.length)
+    rows = torch.arange(count) * (runner.cut.length - 1) // (count - 1)
+    groups = [torch.arange(first, count, _GROUPS) for first in range(min(_GROUPS, count))]
+    together = runner.run(rows)
+    cut = _with_outputs(runner.cut, together.outputs, runner.run(rows[groups[-1]]).outputs)
+    if cut is None:
+        return None
+    # The other rows are kept out of a summed gradient by an upstream gradient of zero, which a loss does not allow.
+    if cut.losses and any(name not in cut.inputs for name in runner.sample.signature.gradients):
+        return None
+    runner = replace(runner, cut=cut)
+    related = relate([rows[group] for group in groups], runner.losses) if cut.losses else [{} for _ in groups]
+    if related is None:
+        return None
+    for name, loss in related[0].items():
+        if not math.isclose(loss.total, float(together.outputs[name].detach()), rel_tol=_TOLERANCE):
+            return None
+    shares = [{name: loss.share for name, loss in losses.items()} for losses in related]
+    return cut if _groups_agree(runner, rows, together, groups, shares) else None
+
+
+def _with_outputs(cut: Cut, of_more: Mapping[str, Tensor], of_fewer: Mapping[str, Tensor]) -> Cut | None:
+    """None unless each output is one float, or grows along one dimension."""
+    dims, losses = {}, []
+    for name, out in of_more.items():
+        changed = [dim for dim in range(out.dim()) if out.shape[dim] != of_fewer[name].shape[dim]]
+        if len(changed) == 1:
+            dims[name] = changed[0]
+        elif out.dim() == 0 and out.is_floating_point():
+            losses.append(name)
+        else:
+            return None
+    return replace(cut, outputs=dims, losses=tuple(losses))
+
+
+def _groups_agree(
+    runner: RowRunner,
+    rows: Tensor,
+    together: PlainResult,
+    groups: Sequence[Tensor],
+    shares: Sequence[Mapping[str, float]],
+) -> bool:
+    """In their outputs and gradients. `groups` are positions in `rows`, and each has its share of each loss."""
+    cut, generator = runner.cut, torch.Generator().manual_seed(0)
+    if any(together.outputs[name].shape[dim] != len(rows) for name, dim in cut.outputs.items()):
+        return False
+    upstream = {}
+    for name, out in together.outputs.items():
+        if out.requires_grad:
+            upstream[name] = torch.randn(out.shape, dtype=out.dtype, generator=generator)
+    grads = together.gradients(upstream)
+    sums = {name: torch.zeros_like(grad) for name, grad in grads.items() if name not in cut.inputs}
+    for group, share in zip(groups, shares, strict=True):
+        alone = runner.run(rows[group])
+        for name, dim in cut.outputs.items():
+            if not _is_same(alone.outputs[name], together.outputs[name].index_select(dim, group)):
+                return False
+        own_upstream = {}
+        for name, values in upstream.items():
+            own_upstream[name] = (
+                values * share[name] if name in share else values.index_select(cut.outputs[name], group)
+            )
+        for name, grad in alone.gradients(own_upstream).items():
+            if name in sums:
+                sums[name] += grad
+            elif not _is_same(grad, grads[name].index_select(cut.inputs[name], group)):
+                return False
+    return all(_is_same(total, grads[name]) for name, total in sums.items())
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    first, second = first.detach(), second.detach()
+    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    largest = float(second.abs().nan_to_num_(0.0, 0.0).max())
+    return torch.allclose(first, second, rtol=_TOLERANCE, atol=_TOLERANCE * largest, equal_nan=True)

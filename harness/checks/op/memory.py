@@ -1,0 +1,100 @@
+"""How much memory a sample takes to judge. The figures are peaks that were measured, on failing samples too."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...numerics.formats import widened
+from ...oracle.expectation import float64_by_default
+from ...oracle.gradients import attach
+from ...oracle.plain import PlainRun, TooLarge
+from ...plan.check import CaseCheck, Check
+from ...subjects.op_run import gradients
+from ...subjects.settings import default_device
+from .reference import OpReference
+
+# Bytes for an element of an input, of what the reference keeps alive, and of an output or a gradient.
+_PER_INPUT = 16
+_PER_LIVE = 45
+_PER_RESULT = 120
+_PER_RESULT_WITH_ENSEMBLE = 240
+# Of a tensor that the subject takes or gives: the sample's, two for the guards, its gradient, and one intermediate.
+_COPIES = 5
+# The guards keep the position of each element of an input that is not contiguous.
+_PER_POSITION = 16
+# A plain run keeps only values, and perhaps their gradients.
+_PER_PLAIN = 16
+
+
+class Footprint(NamedTuple):
+    """In elements."""
+
+    inputs: int
+    gradients: int
+    outputs: int = 0
+    live: int = 0  # the most that the reference keeps at one time
+    largest: int = 0  # of the tensors that the reference makes
+
+    def to_judge(self, *, with_ensemble: bool) -> int:
+        """In bytes. Without the whole ensemble, only what clearly passes gets a verdict."""
+        per_result = _PER_RESULT_WITH_ENSEMBLE if with_ensemble else _PER_RESULT
+        return _PER_INPUT * self.inputs + _PER_LIVE * self.live + per_result * (self.outputs + self.gradients)
+
+
+def is_surely_small(sample: Sample, max_memory: int) -> bool:
+    """Whether it would fit even if the op were an outer product of its inputs."""
+    elements = sum(tensor.numel() for tensor in sample.tensors.values())
+    return (elements // 2 + 2) ** 2 * _PER_RESULT_WITH_ENSEMBLE <= max_memory
+
+
+def to_run(tensors: Iterable[Tensor], not_contiguous: Iterable[Tensor] = ()) -> int:
+    """The bytes that a run of the subject takes for these inputs."""
+    copies = sum(_COPIES * tensor.numel() * tensor.element_size() for tensor in tensors)
+    return copies + sum(_PER_POSITION * tensor.numel() for tensor in not_contiguous)
+
+
+def to_return(elements: int, dtype: torch.dtype) -> int:
+    """The bytes that a run of the subject takes for outputs of so many elements."""
+    return _COPIES * elements * dtype.itemsize
+
+
+class PlainResult(NamedTuple):
+    outputs: dict[str, Tensor]  # they can be differentiated
+    leaves: dict[str, Tensor]
+    footprint: Footprint
+
+    def gradients(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        names = [name for name in upstream if self.outputs[name].requires_grad]
+        with float64_by_default():
+            return gradients([self.outputs[name] for name in names], self.leaves, [upstream[name] for name in names])
+
+
+def run_plainly(reference: OpReference, sample: Sample, max_memory: int) -> PlainResult:
+    """The reference's forward in float64, with no bounds. Raises `TooLarge` before it would take more memory."""
+    known = footprint_of_inputs(sample)
+    run = PlainRun(max_memory // _PER_PLAIN - known.inputs)
+    if known.inputs * _PER_PLAIN > max_memory:
+        raise TooLarge
+    with torch.random.fork_rng(devices=[]), default_device("cpu"), float64_by_default():
+        reference.module(sample.names)
+        inputs = {name: widened(tensor) for name, tensor in sample.tensors.items()}
+        leaves = {name: attach(inputs[name]) for name in sample.signature.gradients}
+        with run:
+            outputs = reference(sample, inputs)
+    elements = sum(out.numel() for out in outputs.values())
+    elements += sum(inputs[name].numel() for name in sample.signature.mutable)
+    return PlainResult(outputs, leaves, known._replace(outputs=elements, live=run.peak, largest=run.largest))
+
+
+def footprint_of_inputs(sample: Sample) -> Footprint:
+    """As much as is known without running anything."""
+    inputs = sum(tensor.numel() for tensor in sample.tensors.values())
+    return Footprint(inputs, sum(sample.tensors[name].numel() for name in sample.signature.gradients))
+
+
+def refusal(check: Check, max_memory: int, why: str) -> str:
+    option = "--max-memory" if isinstance(check, CaseCheck) else "max_memory"
+    return f"needs more than the limit of {max_memory / 2**30:.3g} GiB, {why}; {option} raises it"

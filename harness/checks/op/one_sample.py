@@ -1,0 +1,129 @@
+"""Runs the subject and the reference on one sample, forward and backward, and hands the results to the judge."""
+
+from collections.abc import Sequence
+
+from ...inputs.sample import Sample
+from ...inputs.upstream import takes_upstream, upstream_for
+from ...plan.check import GRADIENTS, OutputKey
+from ...plan.execution import Actor
+from ..common.execute import Context
+from ..result.faults import StageError
+from .judge import Comparand, OpJudge
+from .probes.base import Judged
+from .reference import OpExpectation, OpReference, ReferenceCache
+from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
+
+
+class SampleCheck:
+    def __init__(
+        self, context: Context, subject: OpSubject, reference: OpReference, judge: OpJudge, cache: ReferenceCache | None
+    ) -> None:
+        self._context, self._check, self._builder = context, context.check, context.builder
+        self._running = context.stages.running
+        self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
+        self._latest: tuple[object, OpExpectation] | None = None
+        self._seen_parts: set[str] = set()
+
+    def forget(self) -> None:
+        """Frees the latest expectation."""
+        self._latest = None
+
+    def run(self, drawn: Sample) -> Judged:
+        sample = drawn.forward_only() if drawn.special else drawn
+        with self._running(Actor.SUBJECT):
+            run = self._subject.start(sample)
+        cpu_run = None
+        if self._check.compares_devices:
+            with self._running(Actor.SUBJECT_ON_CPU):
+                cpu_run = self._subject.start_on_cpu(sample)
+        with self._running(Actor.REFERENCE):
+            expected, is_new = self._expectation(sample, run.outputs)
+            self._require_gradients(sample, run, expected)
+        on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
+        found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
+        forward = list(expected.forward)
+        sound = self._judge.well_formed(found, dict.fromkeys([*forward, *run.outputs]))
+        # Gradients mean nothing once an output is malformed.
+        upstream = expected.upstream if len(sound) == len(forward) else {}
+        if upstream and self._lacks_recorded_backward(forward):
+            upstream = {}
+        if upstream:
+            try:
+                self._backward(found, run, cpu_run)
+            except StageError:
+                # A wrong forward is worth knowing even if the backward raises. Half a check must not pass, though.
+                self._judge.judge(found, sound)
+                raise
+            sound += self._judge.well_formed(found, gradient_keys(sample, forward))
+        with self._running(Actor.SUBJECT):
+            damage = run.damage()
+        for fault in damage:
+            self._builder.fail(fault)
+        if (nonfinite_row := run.nonfinite_row()) is not None:
+            sound = [key for key in sound if not self._is_spoilt(found, key, nonfinite_row)]
+        overflow = self._judge.judge(found, sound)
+        sound = [key for key in sound if overflow is None or key not in overflow.outputs]
+        return Judged(drawn, found, sound, upstream, overflow, nonfinite_row)
+
+    def _is_spoilt(self, found: Comparand, key: OutputKey, nonfinite_row: int) -> bool:
+        """A sum over all rows takes a NaN even from a row whose upstream gradient is zero."""
+        rows = found.sample.rows
+        if rows is None or rows.cut.dim_of(key) is not None or found.outputs[key].float().isfinite().all():
+            return False
+        if found.sample.where.typical:
+            self._builder.cannot_pass(f"{key} cannot be judged, since row {nonfinite_row} is not finite")
+        return True
+
+    def _backward(self, found: Comparand, run: SubjectRun, cpu_run: SubjectRun | None) -> None:
+        with self._running(Actor.SUBJECT):
+            found.outputs.update(self._subject.backward(run, found.expected.upstream))
+        if cpu_run is not None and found.on_cpu is not None:
+            with self._running(Actor.SUBJECT_ON_CPU):
+                found.on_cpu.update(cpu_run.backward(found.expected.upstream))
+
+    def _lacks_recorded_backward(self, forward: Sequence[OutputKey]) -> bool:
+        """Protocol 1 ran none where an output had a name that is shown as gradients are."""
+        if self._context.protocol.number > 1 or not any(key.is_named_by(GRADIENTS) for key in forward):
+            return False
+        self._builder.cannot_pass("the recording has no gradients, since an output is called grad; record it again")
+        return True
+
+    def _expectation(self, sample: Sample, outputs: Outputs) -> tuple[OpExpectation, bool]:
+        """The expectation, and whether no earlier sample had it."""
+        key = (sample.identity, sample.where.within, [(name, out.shape, out.dtype) for name, out in outputs.items()])
+        if self._latest is not None and self._latest[0] == key:
+            return self._latest[1], False
+        # The old one goes first, so that two are never in memory together.
+        self._latest = None
+        self._judge.forget(keep_forward=sample.repeats_forward and sample.rows is None)
+        cache = self._cache if sample.rows is None else None
+        expected = None if cache is None else cache.find(key, sample)
+        if expected is None:
+            upstream = upstream_for(self._check, sample, outputs)
+            expected = OpExpectation(self._check, self._reference, sample, list(outputs), upstream, rough=True)
+            if cache is not None:
+                cache.keep(key, sample, expected)
+        self._latest = key, expected
+        # Another layout of a sample goes through the same parts again.
+        is_new = repr(key) not in self._seen_parts
+        if sample.rows is not None:
+            self._seen_parts.add(repr(key))
+        return expected, is_new
+
+    def _require_gradients(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
+        floats, differentiable = takes_upstream(self._check, run.outputs), run.differentiable()
+        is_alike = all(
+            key in expected.outputs and expected.outputs[key].shape == run.outputs[key].shape for key in floats
+        )
+        if sample.signature.gradients and floats and is_alike and not expected.upstream:
+            if any(key in differentiable for key in floats):
+                raise ValueError(
+                    "it has no gradient, though the subject has; write it in torch, or set backward: false"
+                )
+            self._builder.note("neither the subject nor the reference has a gradient, so none was checked")
+        for key in expected.upstream:
+            if key not in differentiable:
+                fix = f"outputs: {{{key}: {{grad: false}}}}" if differentiable else "backward: false"
+                self._builder.hint(
+                    f"the subject's {key} has no gradient, which counts as zeros; if intended, write {fix}"
+                )

@@ -1,0 +1,179 @@
+"""Keeps a check within `--max-memory`: a sample is judged whole, or by some of its rows, or it is refused."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...inputs.rows import Cut, Loss, Rows, choose
+from ...inputs.sample import Sample
+from ...numerics.formats import torch_dtype
+from ...oracle.plain import TooLarge
+from ...plan.check import Check
+from . import memory
+from .cutting import RowRunner, independent_cuts
+from .losses import relate
+from .memory import Footprint
+from .reference import OpReference
+
+# Every row is judged if so many parts hold them all.
+_PARTS_FOR_ALL = 4
+# Otherwise this many parts hold a choice of them: so many rows, or more if those have fewer elements than this.
+_PARTS_FOR_SOME = 2
+_SOME_ROWS = 128
+_SOME_ELEMENTS = 2**20
+
+
+class Unaffordable(Exception):
+    """Its text says why judging some rows is no way out."""
+
+
+class _Plan(NamedTuple):
+    cut: Cut
+    groups: Sequence[Tensor]  # the rows of each part
+    size: int  # so many rows are known to fit in one
+    affords_ensemble: bool
+
+
+class Splitter:
+    def __init__(self, check: Check, reference: OpReference, max_memory: int) -> None:
+        self._check, self._reference, self._max_memory = check, reference, max_memory
+        # These go by the shapes, so that each is found once for all the suites.
+        self._footprints: dict[object, Footprint | None] = {}
+        self._plans: dict[object, _Plan] = {}
+        self._losses: tuple[object, list[dict[str, Loss]] | None] = (None, None)
+
+    def parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample]:
+        """The sample itself if it fits. This call refuses at once, and each part is made when it is asked for."""
+        if self.fits(sample, with_ensemble=True):
+            return iter([sample])
+        if not with_ensemble and self.fits(sample, with_ensemble=False):
+            return iter([replace(sample, affords_ensemble=False)])
+        key = (_shapes(sample), self._room(sample), with_ensemble)
+        if key not in self._plans:
+            self._plans[key] = self._plan(sample, with_ensemble)
+        return self._made(sample, self._plans[key])
+
+    def around(self, sample: Sample, part: Sample, row: int) -> Iterator[Sample]:
+        """One more part, for a row that none of the others holds."""
+        assert part.rows is not None
+        indices = part.rows.indices
+        group = torch.tensor(sorted([row, *indices[:-1][:1].tolist()]))
+        return self._made(sample, _Plan(part.rows.cut, [group], len(indices), part.affords_ensemble))
+
+    def fits(self, sample: Sample, *, with_ensemble: bool) -> bool:
+        if memory.is_surely_small(sample, self._max_memory):
+            return True
+        footprint = self._footprint(sample)
+        return footprint is not None and footprint.to_judge(with_ensemble=with_ensemble) <= self._room(sample)
+
+    def _room(self, sample: Sample) -> int:
+        """The bytes that are left beside the subject's inputs."""
+        runs = 2 if self._check.compares_devices else 1
+        not_contiguous = [sample.tensors[name] for name, layout in sample.layouts.items() if layout is not None]
+        return self._max_memory - runs * memory.to_run(sample.tensors.values(), not_contiguous)
+
+    def _footprint(self, sample: Sample) -> Footprint | None:
+        """None if it is beyond the limit by far."""
+        key = _shapes(sample)
+        if key not in self._footprints:
+            self._footprints[key] = self._measured(sample)
+        return self._footprints[key]
+
+    def _measured(self, sample: Sample) -> Footprint | None:
+        known = memory.footprint_of_inputs(sample)
+        if known.to_judge(with_ensemble=False) > self._max_memory:
+            return None
+        try:
+            # What takes half the limit without its bounds cannot fit with them.
+            return memory.run_plainly(self._reference, sample, self._max_memory // 2).footprint
+        except TooLarge:
+            return None
+        except Exception:
+            # The check itself meets this exception too, and reports it.
+            return known
+
+    def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan:
+        if self._room(sample) <= 0:
+            raise Unaffordable("even to run the subject")
+        if sample.signature.mutable or sample.where.example is not None:
+            raise Unaffordable("and an op that overwrites an input, or an example, is only judged whole")
+        cuts = []
+        for cut in independent_cuts(self._reference, sample, self._max_memory):
+            # A float64 loss cannot be put together from parts as exactly as it is judged.
+            if cut.losses and self._check.dtype == "fp64":
+                continue
+            cuts.append(cut)
+            if groups := self._groups(sample, cut, with_ensemble=True):
+                return _Plan(cut, groups, len(groups[0]), affords_ensemble=True)
+        for cut in [] if with_ensemble else cuts:
+            if groups := self._groups(sample, cut, with_ensemble=False):
+                return _Plan(cut, groups, len(groups[0]), affords_ensemble=False)
+        raise Unaffordable("even for one row" if cuts else "and no rows were found that can be judged on their own")
+
+    def _groups(self, sample: Sample, cut: Cut, *, with_ensemble: bool) -> Sequence[Tensor]:
+        """Empty if not even one row fits."""
+        count = math.ceil(cut.length / _PARTS_FOR_ALL)
+        if self._rows_fit(sample, cut, count, with_ensemble):
+            return torch.arange(cut.length).tensor_split(math.ceil(cut.length / count))
+        in_a_row = sum(sample.tensors[name].numel() for name in cut.inputs) // cut.length
+        wanted = max(_SOME_ROWS, _SOME_ELEMENTS // max(in_a_row, 1))
+        count = min(wanted, count // 2)
+        while count and not self._rows_fit(sample, cut, count, with_ensemble):
+            count //= 2
+        return choose(cut, sample.tensors, min(wanted, _PARTS_FOR_SOME * count)).split(count) if count else []
+
+    def _rows_fit(self, sample: Sample, cut: Cut, count: int, with_ensemble: bool) -> bool:
+        tensors = dict(sample.tensors)
+        for name, dim in cut.inputs.items():
+            tensors[name] = tensors[name].narrow(dim, 0, count)
+        footprint = self._footprint(replace(sample, tensors=tensors))
+        if footprint is None:
+            return False
+        dtype, scale = torch_dtype(self._check.dtype), cut.length / count
+        for_all_rows = memory.to_return(math.ceil(footprint.outputs * scale), dtype)
+        # On the CPU, a subject that is not fused makes what the reference makes, for all rows.
+        if self._check.device == "cpu" and footprint.largest > footprint.inputs:
+            for_all_rows += math.ceil(footprint.largest * scale) * dtype.itemsize
+        return footprint.to_judge(with_ensemble=with_ensemble) + for_all_rows <= self._room(sample)
+
+    def _made(self, sample: Sample, plan: _Plan) -> Iterator[Sample]:
+        losses = self._related(sample, plan) if plan.cut.losses else [{} for _ in plan.groups]
+        chosen = torch.cat(list(plan.groups))
+        all_rows = []
+        for indices, own in zip(plan.groups, losses, strict=False):
+            all_rows.append(Rows(plan.cut, indices, chosen, sample.tensors, sample.layouts, own))
+        return (_part(sample, rows, plan.affords_ensemble) for rows in all_rows)
+
+    def _related(self, sample: Sample, plan: _Plan) -> list[dict[str, Loss]]:
+        """This runs the reference on every row, so it is kept for the next sample, if that has the same values."""
+        values = sample.identity if sample.where.upstream is None else None
+        key = (values, sample.where.within, [group.tolist() for group in plan.groups])
+        if self._losses[0] != key:
+            is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, torch.cat(list(plan.groups)), False)
+            others = [group for group in is_left.nonzero().flatten().split(plan.size) if len(group)]
+            runner = RowRunner(self._reference, sample, plan.cut, self._max_memory)
+            self._losses = key, relate([*plan.groups, *others], runner.losses)
+        if self._losses[1] is None:
+            raise Unaffordable("and its loss is not a finite sum or mean over its rows")
+        return self._losses[1]
+
+
+def _part(sample: Sample, rows: Rows, affords_ensemble: bool) -> Sample:
+    return replace(
+        sample,
+        tensors=rows.cut.take(sample.tensors, rows.indices),
+        layouts={},
+        identity=(*sample.identity, "rows", int(rows.indices[0]), int(rows.indices[-1])),
+        rows=rows,
+        affords_ensemble=affords_ensemble,
+    )
+
+
+def _shapes(sample: Sample) -> object:
+    """With all else that decides what the reference makes."""
+    shapes = tuple(tensor.shape for tensor in sample.tensors.values())
+    return shapes, sample.signature.gradients, repr(sample.names), sample.where.example

@@ -1,0 +1,117 @@
+"""Some rows of a sample that is too large for its reference. A row is one position along the dimension that is cut."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from numpy.random import RandomState
+from torch import Tensor
+
+from ..plan.check import OutputKey
+from ..spec.layouts import Layout
+
+# Where an offset, in elements or in bytes of any dtype, no longer fits 32 bits.
+_OFFSET_LIMITS = (2**31, 2**32, 2**30, 2**29)
+_TILES = (128, 64, 256, 32, 16, 512, 1024)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Along which dimension the rows lie in each tensor that has them. The other inputs serve all rows."""
+
+    length: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int] = field(default_factory=dict)
+    losses: tuple[str, ...] = ()  # the outputs that are one number, to which every row adds
+
+    def dim_of(self, key: OutputKey) -> int | None:
+        return (self.inputs if key.is_gradient else self.outputs).get(key.path)
+
+    def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+        """The inputs with only these rows."""
+        taken = dict(tensors)
+        for name, dim in self.inputs.items():
+            taken[name] = tensors[name].index_select(dim, rows)
+        return taken
+
+
+class Loss(NamedTuple):
+    """How the loss of all rows relates to that of some."""
+
+    total: float  # the reference's, for all rows
+    own: float  # the reference's, for these rows alone
+    share: float  # by how much `total` changes with `own`: 1 for a sum, and their part of the weights for a mean
+    spread: float  # by how much `total` would change if all rows changed as these do
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where the rows of a smaller sample lie in the whole one, on which the subject runs."""
+
+    cut: Cut
+    indices: Tensor
+    chosen: Tensor  # these, and those that other parts of the sample hold
+    whole: Mapping[str, Tensor]
+    layouts: Mapping[str, Layout | None]
+    losses: Mapping[str, Loss]
+
+    @property
+    def can_change(self) -> bool:
+        """Whether other values may take the place of these rows, with no effect on the rest."""
+        return not self.losses and not any(self.layouts.values())
+
+    def put_back(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The whole inputs, with these values in these rows."""
+        found = dict(tensors)
+        for name, dim in self.cut.inputs.items():
+            whole, part = self.whole[name].to(tensors[name].dtype), tensors[name]
+            is_same = torch.equal(_bytes(whole.index_select(dim, self.indices)), _bytes(part))
+            found[name] = whole if is_same else whole.index_copy(dim, self.indices, part)
+        return found
+
+    def notes(self, gradients: Collection[str]) -> Iterator[str]:
+        """What was judged, and what was not."""
+        name, dim = next(iter(self.cut.inputs.items()))
+        rows = f"{self.cut.length:,} rows (dimension {dim} of {name})"
+        if len(self.chosen) == self.cut.length:
+            judged = f"its {rows} were judged in parts"
+        else:
+            judged = f"{len(self.chosen):,} of its {rows} were judged, with the first and the last"
+        yield f"a sample is too large for the reference, so the subject ran at full size and {judged}"
+        if summed := [f"grad.{name}" for name in gradients if name not in self.cut.inputs]:
+            yield f"the other rows got no upstream gradient, so no sum over all rows was tried in {', '.join(summed)}"
+
+    def in_whole(self, key: OutputKey, index: list[int]) -> list[int]:
+        """An element's position in the subject's own output."""
+        dim = self.cut.dim_of(key)
+        return [int(self.indices[at]) if position == dim else at for position, at in enumerate(index)]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).contiguous().view(torch.uint8)
+
+
+def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
+    """So many rows, in order: those at which kernels most often go wrong, and then random ones."""
+    chosen: dict[int, None] = {}
+    for row in _edges(cut, tensors):
+        if 0 <= row < cut.length and len(chosen) < count:
+            chosen[row] = None
+    rng = RandomState(0)
+    while len(chosen) < min(count, cut.length):
+        chosen |= dict.fromkeys(rng.randint(cut.length, size=count - len(chosen)).tolist()[: cut.length - len(chosen)])
+    return torch.tensor(sorted(chosen))
+
+
+def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:
+    """The most telling come first."""
+    yield from (0, cut.length - 1)
+    for limit in _OFFSET_LIMITS:
+        for name, dim in cut.inputs.items():
+            row = limit // max(tensors[name].stride(dim), 1)
+            if row < cut.length:
+                yield from (row, row - 1, row + 1)
+    for tile in _TILES:
+        last_tile = (cut.length - 1) // tile * tile
+        yield from (last_tile, last_tile - 1, tile, tile - 1)

@@ -1,0 +1,66 @@
+"""Runs a reference in float64 with no bounds, and counts the elements that it keeps."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from .call import map_tensors, tensors_in
+from .findings import Observer
+from .private import Op
+from .roundoff import Roundoff
+from .tracker import Args, Kwargs, Tracker
+
+
+class TooLarge(BaseException):
+    """Not an `Exception`, so that no reference can swallow it."""
+
+
+class PlainRun(Tracker):
+    """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(Roundoff.at("fp32", torch.float32), Observer())
+        self._limit = limit
+        self._live = 0
+        self.peak = 0  # the most elements that were alive at one time, beside the inputs
+        self.largest = 0  # of the tensors that it made
+        self.made = 0  # the elements of all of those
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self._live + self._foreseen(op, args, kwargs) > self._limit:
+            raise TooLarge
+        result = op.run(*args, **kwargs)
+        for out in tensors_in(result):
+            elements = out.numel() * (2 if out.is_complex() else 1)
+            self._live += elements
+            self.made += elements
+            self.largest = max(self.largest, elements)
+            weakref.finalize(out.untyped_storage(), self._release, elements)
+        self.peak = max(self.peak, self._live)
+        if self._live > self._limit:
+            raise TooLarge
+        return result
+
+    def _release(self, elements: int) -> None:
+        self._live -= elements
+
+    def _foreseen(self, op: Op, args: Args, kwargs: Kwargs) -> int:
+        """The elements that the op is about to make, or 0 if they are sure to be few or depend on values."""
+        operands = tensors_in([*args, *kwargs.values()])
+        # No op makes more than an outer product does, unless its other arguments give the size.
+        most = 1
+        for operand in operands:
+            most *= max(operand.numel(), 1)
+        if op.is_pointwise and len({operand.shape for operand in operands if operand.dim()}) == 1:
+            return max(operand.numel() for operand in operands)
+        if most <= self._limit and not {"size", "repeats"} & set(op.parameters):
+            return 0
+        on_meta = {name: map_tensors(lambda tensor: tensor.to("meta"), value) for name, value in kwargs.items()}
+        if "device" in op.parameters:
+            on_meta["device"] = torch.device("meta")
+        try:
+            result = op.run(*map_tensors(lambda tensor: tensor.to("meta"), args), **on_meta)
+        except Exception:
+            return 0
+        return sum(out.numel() for out in tensors_in(result))

@@ -1,0 +1,189 @@
+"""Samples that are too large for their reference: judged by rows where those are independent, and else refused."""
+
+import pytest
+import torch
+from support import cli, faults, randn, write
+from torch.nn import functional as F
+
+import harness
+from harness.inputs.rows import Cut, choose
+
+BF16 = torch.bfloat16
+LIMIT = "16MiB"
+ROWS = 3000
+
+
+def check(op, *inputs, **keys):
+    return harness.check(op, *inputs, max_memory=keys.pop("max_memory", LIMIT), **keys)
+
+
+def notes(result):
+    return " ".join(result.notes)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def spoilt(row, by):
+    def op(x):
+        factor = torch.ones(len(x), 1, dtype=x.dtype)
+        factor[row] = by
+        return softmax(x) * factor
+
+    return op
+
+
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def logits_and_targets():
+    targets = torch.randint(200, (ROWS,), generator=torch.Generator().manual_seed(0))
+    targets[::3] = -100
+    return randn(ROWS, 200, dtype=BF16), targets
+
+
+def in_fp32(loss):
+    return lambda x, targets: loss(x.float(), targets)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_the_subject_runs_at_full_size_and_the_result_says_what_was_judged(dtype):
+    shapes = set()
+
+    def op(x):
+        shapes.add(tuple(x.shape))
+        return softmax(x)
+
+    result = check(op, randn(ROWS, 130, dtype=dtype), reference=softmax)
+    assert result.status == "passed"
+    assert shapes == {(ROWS, 130)}
+    assert [output.name for output in result.outputs] == ["out", "grad.x"]
+    assert "of its 3,000 rows (dimension 0 of x) were judged, with the first and the last" in notes(result)
+
+
+def test_a_sample_that_fits_is_judged_whole():
+    result = check(softmax, randn(64, 130, dtype=BF16), reference=lambda x: softmax(x))
+    assert (result.status, result.notes) == ("passed", [])
+
+
+@pytest.mark.parametrize("row", [0, 127, 128, 2943, 2944, ROWS - 1])
+def test_a_fault_in_a_row_at_an_edge_is_found_and_placed_in_the_whole_output(row):
+    result = check(spoilt(row, 1.1), randn(ROWS, 130, dtype=BF16), reference=softmax, backward=False)
+    assert result.status == "failed"
+    assert result.failures[0].index[0] == row
+
+
+def test_a_nan_is_found_in_any_row():
+    result = check(spoilt(1777, torch.nan), randn(ROWS, 130, dtype=BF16), reference=softmax, backward=False)
+    assert result.status == "failed"
+    assert result.failures[0].index[0] == 1777
+
+
+def test_a_gradient_that_sums_over_the_rows_is_judged_for_the_chosen_ones():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, w: w.clone())
+        backward = staticmethod(lambda ctx, grad: grad * 1.1)
+
+    x, w = randn(ROWS, 64, dtype=BF16), randn(32, 64, dtype=BF16, seed=1)
+
+    def linear(x, w):
+        return F.linear(x, w)
+
+    right = check(linear, x, w)
+    assert right.status == "passed"
+    assert "no sum over all rows was tried in grad.w" in notes(right)
+    wrong = check(lambda x, w: linear(x, Doubled.apply(w)), x, w, reference=linear)
+    assert {name for name, _ in faults(wrong)} == {"grad.w"}
+
+
+def test_causal_attention_is_cut_by_heads_and_not_by_tokens():
+    q, k, v = (randn(1, 48, 64, 16, dtype=BF16, seed=seed) for seed in range(3))
+    result = check(attention, q, k, v)
+    assert result.status == "passed"
+    assert "48 rows (dimension 1 of q)" in notes(result)
+    assert check(lambda q, k, v: attention(q * 1.1, k, v), q, k, v, reference=attention).status == "failed"
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_is_put_together_from_all_rows(reduction):
+    def loss(x, targets):
+        return F.cross_entropy(x, targets, reduction=reduction)
+
+    result = check(in_fp32(loss), *logits_and_targets(), reference=in_fp32(loss))
+    assert result.status == "passed"
+    assert "3,000 rows" in notes(result)
+
+
+def test_a_mean_that_counts_ignored_tokens_fails():
+    def wrong(x, targets):
+        return F.cross_entropy(x, targets, reduction="none").mean()
+
+    result = check(in_fp32(wrong), *logits_and_targets(), reference=in_fp32(F.cross_entropy))
+    assert {name for name, _ in faults(result)} == {"out", "grad.x"}
+
+
+def test_a_loss_that_leaves_out_a_row_that_is_not_judged_fails():
+    def wrong(x, targets):
+        losses = F.cross_entropy(x, targets, reduction="none")
+        return losses.sum() - losses[1777]
+
+    def loss(x, targets):
+        return F.cross_entropy(x, targets, reduction="sum")
+
+    result = check(in_fp32(wrong), *logits_and_targets(), reference=in_fp32(loss), backward=False)
+    assert {name for name, _ in faults(result)} == {"out"}
+
+
+def test_rows_that_affect_each_other_are_refused():
+    result = check(lambda x: x / x.norm(), randn(ROWS, 130, dtype=BF16))
+    assert result.status == "error"
+    assert "no rows were found that can be judged on their own; max_memory raises it" in result.reason
+
+
+def test_a_norm_over_the_batch_is_cut_by_columns():
+    result = check(lambda x: F.batch_norm(x, None, None, training=True), randn(130, ROWS))
+    assert result.status == "passed"
+    assert "(dimension 1 of x)" in notes(result)
+
+
+def test_tensors_that_cannot_be_afforded_are_refused_before_the_subject_runs():
+    calls = []
+    result = check(calls.append, torch.zeros(1).expand(2**20, 2**20), max_memory="4GiB")
+    assert (result.status, calls) == ("error", [])
+    assert "more than the limit of 4 GiB" in result.reason
+
+
+def test_an_op_that_overwrites_its_input_is_refused():
+    result = check(lambda x: x.mul_(2), randn(ROWS, 130, dtype=BF16), mutates="x", backward=False)
+    assert result.status == "error"
+    assert "only judged whole" in result.reason
+
+
+@pytest.mark.parametrize(("op", "status"), [(softmax, "passed"), (spoilt(-1, 1.1), "failed")])
+def test_a_case_is_judged_by_rows_too(op, status):
+    case = harness.Case(name="case", op=op, reference=softmax, inputs={"x": [ROWS, 130]})
+    (result,) = harness.run(case, dtype="bf16", device="cpu", depth="quick", max_memory=LIMIT, isolate=False)
+    assert result.status == status
+    assert "3,000 rows" in notes(result)
+
+
+def test_the_rows_around_an_offset_of_two_to_the_31_are_chosen():
+    x = torch.empty(20_000, 128_256, device="meta")
+    rows = choose(Cut(20_000, {"x": 0}), {"x": x}, 16).tolist()
+    edge = 2**31 // 128_256
+    assert len(rows) == 16
+    assert {0, edge - 1, edge, edge + 1, 19_999} <= set(rows)
+
+
+def test_a_failure_in_some_rows_can_be_replayed(tmp_path):
+    kernel = "def op(x):\n    out = x.tanh()\n    out[-1] *= 1.1\n    return out"
+    case = "c: {op: k.py:op, reference: torch.tanh, inputs: {x: [3000, 130]}, backward: false, dtypes: bf16}"
+    write(tmp_path, {"cases/k.py": kernel, "cases/c.yaml": case})
+    first = cli(tmp_path, "run", "--device", "cpu", "--depth", "quick", "--max-memory", LIMIT, "-n", "0")
+    again = cli(tmp_path, "replay", "reports/latest/failures/c-bf16-cpu")
+    for done in (first, again):
+        assert done.returncode == 1, done.output
+        assert "[2999, " in done.output
+        assert done.output.count("3,000 rows") == 1
