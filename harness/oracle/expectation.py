@@ -155,7 +155,10 @@ class Expectation(Generic[Key]):
 
     def _roundoff(self, level: str) -> Roundoff:
         roundoff = Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
-        return replace(roundoff, stored_matmuls=self.findings.stored_matmuls) if level == OPERANDS else roundoff
+        if level != OPERANDS:
+            return roundoff
+        findings = self.findings
+        return replace(roundoff, stored_matmuls=findings.stored_matmuls, stored_joins=findings.computes_with_joined)
 
     def _tightened(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""

@@ -39,6 +39,8 @@ class Findings:
     matmuls: int = 0  # in its forward, with convolutions
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
+    has_joined: bool = False  # its forward stacks or concatenates values that it has computed
+    computes_with_joined: bool = False  # and goes on after that, as a gate does after a recurrence
     kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
     has_marker: bool = False  # it says itself where a kernel may round
     selected_dim: int | None = None  # along which dimension it last picked indices
@@ -113,6 +115,9 @@ class Observer:
         if is_exponential and matmuls == 1:
             self.findings = replace(self.findings, exponentiates_first_matmul=True)
 
+    def saw_join(self) -> None:
+        self.findings = replace(self.findings, has_joined=True)
+
     def saw_call_end(self) -> None:
         if self._has_rounded:
             self.findings = replace(self.findings, kernels=self.findings.kernels + 1)
@@ -129,6 +134,8 @@ class Observer:
 
     def saw_rounding(self, values: Tensor, *, backward: bool) -> None:
         self._has_rounded |= not backward
+        if self.findings.has_joined and not self.findings.computes_with_joined and not backward:
+            self.findings = replace(self.findings, computes_with_joined=True)
         count: float = values.numel() * self._tiles
         if count < self.findings.fewest_roundings and not backward:
             self.findings = replace(self.findings, fewest_roundings=count)

@@ -16,7 +16,8 @@ LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
 # The bound of `fp32`, but with the casts that the reference spells, and a matmul may round an operand that was computed
-# to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows.
+# to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows, and results
+# that the reference joins and computes with.
 OPERANDS = "operands"
 
 
@@ -34,6 +35,7 @@ class Roundoff:
     tf32: bool = False
     operands: bool = False
     stored_matmuls: int = 0  # with `operands`, the results of the forward's first so many may round too
+    stored_joins: bool = False  # with `operands`, so may computed values that the forward stacks or concatenates
     textbook: bool = False  # whether sums may err as in the worst case
 
     @classmethod

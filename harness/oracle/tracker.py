@@ -185,6 +185,9 @@ class Tracker(private.OpMode):
             return [self._marked_error(call.args[0], self.marker)]
         if rule in _MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
             return linear.stored(call, rule(call))
+        if rule is not None and call.roundoff.stored_joins and self._joins_results(call):
+            error = rule(call)[0]
+            return [error if error is None else _kept_or_rounded(call.out, error, call.roundoff.tested)]
         if rule is not None:
             return rule(call)
         if formula is not None:
@@ -201,11 +204,12 @@ class Tracker(private.OpMode):
         error, size = self.shadow.dense(source), magnitude(source)
         if not self.roundoff.operands:
             return error + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
-        # A cast that the reference spells. The kernel keeps the value, or rounds that very value to nearest.
-        for end in (source - error, source + error):
-            rounded = torch.from_numpy(fmt.round(end.numpy(force=True)))
-            error = torch.maximum(error, ordering.change(rounded, source).nan_to_num(0.0, 0.0))
-        return error
+        # A cast that the reference spells.
+        return _kept_or_rounded(source, error, fmt)
+
+    def _joins_results(self, call: Call) -> bool:
+        is_join = call.op.name in ("stack", "cat") and not (call.backward or self._decomposing)
+        return is_join and call.out.is_floating_point() and not call.exact(call.data)
 
     def _observe(self, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
         """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
@@ -218,6 +222,8 @@ class Tracker(private.OpMode):
             observer.saw_depth(_DEPTHS[rule])
         if rule in _MATMULS:
             observer.saw_matmul()
+        if self._joins_results(call):
+            observer.saw_join()
         if rule in _ACTIVATIONS:
             observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
         if self.marker is not None:
@@ -300,6 +306,14 @@ class Tracker(private.OpMode):
         for out in tensors_in(result):
             self.shadow.put(out, torch.full(out.shape, math.inf, dtype=torch.float64))
         return result
+
+
+def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:
+    """The error if a kernel may keep each value, or round that very value to nearest."""
+    for end in (values - error, values + error):
+        rounded = torch.from_numpy(fmt.round(end.numpy(force=True)))
+        error = torch.maximum(error, ordering.change(rounded, values).nan_to_num(0.0, 0.0))
+    return error
 
 
 def _is_same_memory(first: Tensor, second: Any) -> bool:

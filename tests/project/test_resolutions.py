@@ -84,7 +84,7 @@ def run(check, resolutions):
     return execute_case(check, body, Execution(control=False))
 
 
-@pytest.mark.parametrize("check", one_check_of_each_case(), ids=lambda check: check.id)
+@pytest.mark.parametrize("check", list(one_check_of_each_case()), ids=lambda check: check.id)
 def test_twice_the_resolution_fails(check):
     result = run(check, {})
     if result.status == "skipped":

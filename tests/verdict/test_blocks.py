@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults
+from support import faults, truncated
 
 import harness
 from harness.oracle import expectation
@@ -156,3 +156,49 @@ def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
     assert set(sizes) == {ROUGH_PAIRS}
     assert harness.check(lambda *inputs: normed(*inputs) * 1.02, *images(), **keys).status == "failed"
     assert sizes[-1] == PAIRS
+
+
+def recurrence(gate, x, store=lambda states: states, carry=lambda state: state):
+    state, states = torch.zeros_like(x[0]), []
+    for step in x:
+        state = carry(0.9 * state + 0.7 * step)
+        states.append(state)
+    return gate.sigmoid() * store(torch.stack(states))
+
+
+def rounded(tensor):
+    return tensor.bfloat16().float()
+
+
+@pytest.mark.parametrize(
+    ("steps", "roundings", "intermediates", "status"),
+    [
+        (1, {"store": rounded}, None, "passed"),
+        (40, {"store": rounded}, None, "passed"),
+        (40, {"store": rounded}, "fp32", "failed"),
+        (40, {"store": lambda states: truncated(states, torch.bfloat16).float()}, None, "failed"),
+        (40, {"carry": rounded}, None, "failed"),
+    ],
+)
+def test_a_recurrence_may_store_its_results_before_a_gate_but_not_its_state(steps, roundings, intermediates, status):
+    def kernel(gate, x):
+        return recurrence(gate.float(), x.float(), **roundings).bfloat16()
+
+    inputs = drawn(((steps, 300), 1), ((steps, 300), 1))
+    result = harness.check(kernel, *inputs, reference=recurrence, intermediates=intermediates, backward=False)
+    assert result.status == status
+    assert any("stacks or concatenates" in note for note in result.notes) == (status == "passed")
+
+
+@pytest.mark.parametrize(("taps", "status"), [(4, "passed"), (3, "failed")])
+def test_a_convolution_by_fft_may_leave_noise_where_the_result_is_zero(taps, status):
+    def convolve(x, w):
+        return F.conv1d(x, w[:, None], padding=3, groups=len(w))
+
+    def by_fft(x, w):
+        spectrum = torch.fft.rfft(x.float(), 128) * torch.fft.rfft(w.float().flip(-1)[:, :taps], 128)
+        return torch.fft.irfft(spectrum)[..., : x.shape[-1] + 3].to(x.dtype)
+
+    x, w = drawn(((2, 8, 60), 1), ((8, 4), 1))
+    x[..., 20:40] = 0
+    assert harness.check(by_fft, x, w, reference=convolve).status == status

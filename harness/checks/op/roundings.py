@@ -60,6 +60,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         places.append("in a matmul's operands, as tensor cores need")
     if findings.stored_matmuls:
         places.append("in a matmul's result before an activation, as a library's matmul does")
+    if findings.computes_with_joined:
+        places.append("in results that the reference stacks or concatenates, as a recurrence's kernel stores them")
     if expected.casts:
         lines = dict.fromkeys(map(str, expected.casts))
         places.append(f"where the reference casts, at {', '.join(lines)}")

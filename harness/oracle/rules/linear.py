@@ -31,7 +31,8 @@ def matmul(call: Call) -> Errors:
 
 @rule("convolution")
 def convolution(call: Call) -> Errors:
-    return summed(call, [call.named["weight"].numel() / max(call.out.shape[1], 1) + 1], products=True)
+    terms = call.named["weight"].numel() / max(call.out.shape[1], 1) + 1
+    return _with_transform_noise(call, summed(call, [terms], products=True))
 
 
 @rule("convolution_backward")
@@ -41,7 +42,18 @@ def convolution_backward(call: Call) -> Errors:
     per_input, per_weight = weight.numel() / max(source.shape[1], 1), upstream.numel() / max(upstream.shape[1], 1)
     wants_input = call.named["output_mask"][0]
     terms = [per_input if wants_input and position == 0 else per_weight for position in range(len(call.outputs))]
-    return summed(call, terms, products=True)
+    return _with_transform_noise(call, summed(call, terms, products=True))
+
+
+def _with_transform_noise(call: Call, errors: Errors) -> Errors:
+    """An FFT spreads its fp32 roundoff over the whole result. That is allowed wherever rounding to 16 bits is."""
+    roundoff = call.roundoff
+    if not (roundoff.us or roundoff.operands) or not roundoff.masks:
+        return errors
+    for out, error in zip(call.outputs, errors, strict=True):
+        if error is not None and out.numel():
+            error += roundoff.u * out.abs().nan_to_num(0.0, 0.0).max()
+    return errors
 
 
 @rule("avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward")
