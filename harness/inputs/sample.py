@@ -12,7 +12,7 @@ from torch import Tensor
 from ..plan.check import OutputKey
 from ..results.records import plain
 from ..spec.case import Settings
-from ..spec.layouts import CONTIGUOUS, Layout
+from ..spec.layouts import CONTIGUOUS, LAYOUTS, Layout
 from .rows import Rows
 
 UPSTREAM = "upstream"
@@ -153,6 +153,13 @@ class Sample:
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
+
+    @property
+    def repeats_slices(self) -> bool:
+        """Whether the harness has expanded one of its tensors, or the upstream gradient."""
+        layouts = self.layouts if self.rows is None else self.rows.layouts
+        names = [self.upstream.layout, *(layout.name for layout in layouts.values() if layout is not None)]
+        return any(LAYOUTS[name].repeats for name in names if name in LAYOUTS)
 
     def forward_only(self) -> "Sample":
         return replace(self, signature=replace(self.signature, gradients=()))

@@ -31,6 +31,8 @@ class Spread:
     errors: list[Array]  # of each emulated kernel
     jumps: Array  # the square of how far decisions may move an element
     rounding: Array | float  # the variance of the output's own rounding
+    # Where an input's rows are all equal, whole rows of errors cancel by chance, and other ones in another algorithm.
+    is_vague: bool = False
 
     @cached_property
     def sigma(self) -> Array:
@@ -46,6 +48,8 @@ class Spread:
         if variance.any():
             # Where the reference is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
             variance = np.where(variance == 0, np.median(variance[variance > 0]), variance)
+        if self.is_vague:
+            variance = 4 * np.maximum(variance, variance.mean(where=is_known) if is_known.any() else 0.0)
         return np.where(is_known, np.sqrt(variance + self.jumps + self.rounding), np.inf)
 
 

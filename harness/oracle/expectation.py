@@ -27,6 +27,8 @@ from .tracker import Tracker
 
 # Two matmuls, or six sums.
 _DEEP = 6
+# A matmul and a sum. The statistics miss a few wrong elements, so those need a bound that says something.
+_DEEP_IN_16_BITS = 4
 # A bound of this share of the values would hide a fault of a few times that.
 _LOOSE_IN_FP32 = 2e-3
 
@@ -57,7 +59,7 @@ class Expectation(Generic[Key]):
     `scalar_slack` is a relative error to allow in the program's Python floats. `typical` values are unlike each other
     enough for their errors to be independent, which a deep graph's sampled bound rests on. A `rough` expectation
     emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin. Unless it
-    `affords_ensemble`, whatever needs the whole one raises `TooLarge`.
+    `affords_ensemble`, whatever needs the whole one raises `TooLarge`. With `repeats`, an input's rows are all equal.
     """
 
     def __init__(
@@ -73,10 +75,11 @@ class Expectation(Generic[Key]):
         typical: bool = False,
         textbook: bool = False,
         rough: bool = False,
+        repeats: bool = False,
         affords_ensemble: bool = True,
     ) -> None:
         self.affords_ensemble = affords_ensemble
-        self._typical, self._textbook = typical, textbook
+        self._typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
@@ -86,7 +89,7 @@ class Expectation(Generic[Key]):
         self.values = {key: flat_array(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
         self._derived = {"fp32": bounds}
-        self._bounds = {"fp32": self._adjusted(self._tightened("fp32", bounds))}
+        self._bounds = {"fp32": self._adjusted("fp32", self._tightened("fp32", bounds))}
 
     @property
     def is_rough(self) -> bool:
@@ -126,7 +129,7 @@ class Expectation(Generic[Key]):
         if level not in self._derived:
             self._derived[level] = self._trace(level)[1]
         if level not in self._bounds:
-            self._bounds[level] = self._adjusted(self._tightened(level, self._derived[level]))
+            self._bounds[level] = self._adjusted(level, self._tightened(level, self._derived[level]))
         return self._bounds[level][key]
 
     @cached_property
@@ -143,9 +146,10 @@ class Expectation(Generic[Key]):
             raise TooLarge
         self._has_emulated = True
         with np.errstate(all="ignore"):
-            return emulate(self._run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs)
+            spreads = emulate(self._run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs)
+        return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 
-    def _adjusted(self, bounds: dict[Key, Array]) -> dict[Key, Array]:
+    def _adjusted(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """For a subclass that knows what the outputs are."""
         return bounds
 
@@ -163,7 +167,8 @@ class Expectation(Generic[Key]):
     def _tightened(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         findings = self.findings
-        applies = not self.special and (findings.has_complex or (self._typical and self.is_deep))
+        is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
+        applies = not self.special and (findings.has_complex or (self._typical and is_deep))
         loose = [key for key in bounds if applies and self._is_loose(key, bounds[key], level)]
         if not loose or findings.left_torch or level == OPERANDS:
             return bounds

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, truncated
+from support import faults, run_one, truncated
 
 import harness
 from harness.oracle import expectation
@@ -202,3 +202,56 @@ def test_a_convolution_by_fft_may_leave_noise_where_the_result_is_zero(taps, sta
     x, w = drawn(((2, 8, 60), 1), ((8, 4), 1))
     x[..., 20:40] = 0
     assert harness.check(by_fft, x, w, reference=convolve).status == status
+
+
+def test_a_few_wrong_elements_fail_behind_one_matmul_and_a_norm():
+    def block(x, w):
+        return F.layer_norm(x.exp() @ w, [12])
+
+    def off_in_one_row(grad):
+        return torch.cat([grad[:1] * 0.5, grad[1:]])
+
+    x, w = drawn(((9, 277), 1), ((277, 12), 0.06))
+    assert harness.check(block, x, w).status == "passed"
+    result = harness.check(lambda x, w: block(x, with_gradient(w, off_in_one_row)), x, w, reference=block)
+    assert faults(result) == {("grad.w", "accuracy")}
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.03, "failed")])
+def test_linear_attention_may_be_regrouped_even_where_an_input_repeats_one_row(gain, status):
+    def op(q, k, v):
+        return q @ (k.mT @ v) * gain
+
+    inputs = {name: [40, 16] for name in "qkv"}
+    keys = {"reference": lambda q, k, v: q @ k.mT @ v, "values": ["normal", "wide", "spiked"]}
+    result = run_one("bf16", depth="standard", op=op, inputs=inputs, **keys)
+    assert result.status == status, str(result)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_a_saturated_gate_may_get_the_noise_of_a_sum_that_cancels(gain, status):
+    def reference(q, k, v, gate):
+        steps = torch.arange(len(gate))
+        is_past = steps[:, None] > steps
+        fade = (F.logsigmoid(gate)[:, None] * is_past).cumsum(0).exp().tril()
+        return (q @ k.mT * fade) @ v
+
+    def by_running_sums(q, k, v, gate):
+        total = F.logsigmoid(with_gradient(gate, lambda grad: grad * gain).float()).cumsum(0)
+        fade = (total[:, None] - total).clamp(max=0).exp().tril()
+        return ((q.float() @ k.float().mT * fade) @ v.float()).to(q.dtype)
+
+    inputs = {"q": [40, 16], "k": [40, 16], "v": [40, 16], "gate": [40]}
+    keys = {"reference": reference, "values": ["normal", "large"], "layouts": "contiguous"}
+    assert run_one("bf16", depth="standard", op=by_running_sums, inputs=inputs, **keys).status == status
+
+
+def test_a_block_that_takes_an_expanded_input_for_a_contiguous_one_fails():
+    def reference(q, k, v):
+        return q @ k.mT @ v
+
+    def op(q, k, v):
+        return reference(q, k, v if v.stride(0) else v * (torch.arange(len(v)) < 32)[:, None])
+
+    result = run_one("bf16", op=op, reference=reference, inputs={name: [40, 16] for name in "qkv"}, layouts="expanded")
+    assert ("out", "accuracy") in faults(result)

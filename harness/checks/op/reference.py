@@ -9,11 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...numerics.formats import Array, torch_dtype, widened
+from ...numerics.formats import Array, Format, torch_dtype, widened
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts
 from ...oracle.expectation import Expectation, float64_by_default
 from ...oracle.gradients import attach, before_backward
+from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW
 from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
 from ...subjects.op_run import RETURNED, gradients
@@ -114,6 +115,7 @@ class OpExpectation(Expectation[OutputKey]):
             typical=sample.where.typical,
             textbook=check.settings.summation == "textbook",
             rough=rough,
+            repeats=sample.repeats_slices,
             affords_ensemble=sample.affords_ensemble,
         )
         self.upstream = program.upstream  # for the outputs that the reference can differentiate
@@ -150,7 +152,7 @@ class OpExpectation(Expectation[OutputKey]):
         # In a subject that is its own reference, a cast in a loop is the very fault to find.
         return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=self._reference.is_separate)
 
-    def _adjusted(self, bounds: dict[OutputKey, Array]) -> dict[OutputKey, Array]:
+    def _adjusted(self, level: str, bounds: dict[OutputKey, Array]) -> dict[OutputKey, Array]:
         """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
 
         So it may err there as much as it usually may elsewhere. If all of it is zero, the other outputs set the scale.
@@ -165,7 +167,20 @@ class OpExpectation(Expectation[OutputKey]):
                 if not usual and self.is_deep and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
                 adjusted[key] = np.where((bound == 0) & (self.values[key] == 0), usual, bound)
+            if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and self.is_deep and self._has_odd_values:
+                adjusted[key] = np.maximum(adjusted[key], self._cancelling_noise(key))
         return adjusted
+
+    @property
+    def _has_odd_values(self) -> bool:
+        return not (self._sample.where.typical or self.special)
+
+    def _cancelling_noise(self, key: OutputKey) -> Array:
+        """A saturated gate's gradient is all but zero. A chunked kernel sums it from terms as large as its outputs."""
+        eps, own = Format.of(self.dtype).eps, self.extent(key).rms
+        terms = max(own, *(self.extent(other).rms for other in self.forward))
+        is_nearly_zero = np.abs(self.values[key]) <= eps * own
+        return np.where(is_nearly_zero, eps * terms, max(eps * own, self._roundoff("fp32").u * terms))
 
     def _prepare(self) -> None:
         """The module is built ahead, or its random initial values would count as a part of the reference."""

@@ -55,6 +55,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         return None
     if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
+    if findings.matmuls == 2 and not findings.matmuls_before_activation:
+        return Rounding("low", "anywhere, since two matmuls with no activation between them can be regrouped")
     places = []
     if findings.matmuls:
         places.append("in a matmul's operands, as tensor cores need")
