@@ -111,3 +111,26 @@ def test_a_recording_holds_the_scaled_sample(tmp_path, monkeypatch):
     assert invoke("verify", "recording", "--no-isolate", "--out", "verified").exit_code == 0
     result = json.loads((tmp_path / "verified/results.json").read_text())["results"][0]
     assert (result["status"], result["samples"]) == ("passed", 3)
+
+
+def test_a_recurrence_that_promises_low_may_overflow_as_eager_torch_does():
+    def recurrence(x, y):
+        state, states = 0, []
+        for step in x * y:
+            state = 0.9 * state + step
+            states.append(state / 64)
+        return torch.stack(states)
+
+    keys = KEYS | {"inputs": {"x": [9, 70], "y": [9, 70]}, "intermediates": "low"}
+    result = run_one("fp16", op=lambda x, y: recurrence(x, y), reference=recurrence, **keys)
+    assert (result.status, len(overflow_notes(result))) == ("passed", 1)
+
+
+@pytest.mark.parametrize(("eps", "suite", "status"), [(1e-5, "tiny", "passed"), (1e-12, "zeros", "failed")])
+def test_on_small_values_only_the_gradient_of_a_block_may_overflow(eps, suite, status):
+    def block(x, w):
+        return (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()) @ w
+
+    result = run_one("fp16", op=block, **KEYS | {"inputs": {"x": [9, 70], "w": [70, 9]}, "values": ["normal", suite]})
+    assert result.status == status
+    assert ["on tiny values" in note for note in overflow_notes(result)] == [True] * (status == "passed")

@@ -45,7 +45,7 @@ class Comparand:
 
 class Overflow(NamedTuple):
     outputs: list[OutputKey]
-    safe_within: float  # the size of inputs at which to judge them instead
+    safe_within: float | None  # the size of inputs at which to judge them instead. None if smaller ones do not help
 
 
 class OpJudge:
@@ -129,8 +129,18 @@ class OpJudge:
                 seen = Observed(key, key, eager[key].to(found.outputs[key].dtype))
                 if compare.assess(check, sample.where, seen, expected, bias=False, promise="low").misses:
                     missed.append(key)
-        limit = overflow.safe_limit(sample, expected) if missed else None
-        return None if limit is None else Overflow(missed, limit)
+        if not missed:
+            return None
+        if (limit := overflow.safe_limit(sample, expected)) is not None:
+            return Overflow(missed, limit)
+        # Small values overflow the backward of a norm in a block. A forward that they break has a fault of its own.
+        if overflow.is_block(expected) and all(key.is_gradient for key in failing):
+            self._builder.note(
+                f"an fp16 gradient overflows on {sample.where.values} values, as it does in eager torch, "
+                "so it was not judged there"
+            )
+            return Overflow(missed, None)
+        return None
 
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""

@@ -37,9 +37,18 @@ def may_overflow(check: Check, key: OutputKey, expected: OpExpectation, *, may_r
         return False
     if "forward" in check.intermediates.model_fields_set:
         # One op that is given its formula promises that formula's range, however few bits it keeps.
-        is_one_op = isinstance(check, CaseCheck) and check.subject != check.reference and not expected.findings.matmuls
+        is_one_op = isinstance(check, CaseCheck) and check.subject != check.reference and not _has_stages(expected)
         return check.intermediates.forward == "low" and not is_one_op
     return may_round
+
+
+def _has_stages(expected: OpExpectation) -> bool:
+    """Whether the reference has a matmul, or the loop of a recurrence."""
+    return expected.findings.matmuls > 0 or expected.findings.has_joined
+
+
+def is_block(expected: OpExpectation) -> bool:
+    return _has_stages(expected) and expected.findings.kernels > 1
 
 
 def in_eager(sample: Sample, expected: OpExpectation) -> dict[OutputKey, Tensor]:
