@@ -32,8 +32,9 @@ _DEEP_IN_16_BITS = 4
 # A bound of this share of the values would hide a fault of a few times that.
 _LOOSE_IN_FP32 = 2e-3
 
-# How many of the ensemble's standard deviations one element may be off.
-_SIGMAS = {Rounder: 12.0, Shaker: 4.0}
+# How many of the ensemble's standard deviations one element may be off. Six kernels only estimate those, so a correct
+# element's error has the long tails of Student's t.
+_SIGMAS = {Rounder: 20.0, Shaker: 4.0}
 # What tells one output from another. It means nothing here.
 Key = TypeVar("Key", bound=Hashable)
 # The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.

@@ -19,6 +19,7 @@ _MAY_DRIFT = 2**13
 
 # The mean error in ulps that always passes, and how many standard errors chance may explain.
 BIAS_LIMIT, _GRADIENT_LIMIT, _SIGMAS = 0.25, 0.35, 3.0
+_DEEP_SIGMAS = 5.0
 STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS = 0.03, 4.5
 # The spread, in ulps, of a correct 16-bit result around its reference.
 _SPREAD = 0.5
@@ -92,12 +93,16 @@ def bias_of(
     if at.size < 4:
         return None
     outward, to_nearest = outward[at].clip(-2, 2), to_nearest[at]
+    roundings = min(at.size, fewest_roundings)
+    if is_deep:
+        # Such a sample often stands alone, so it needs as many standard errors as any other statistic.
+        roundings *= (_SIGMAS / _DEEP_SIGMAS) ** 2
     return Bias(
         outward=float(outward.mean()),
         to_nearest=float((outward * np.sign(to_nearest)).mean()),
         unsigned=float(np.abs(outward).mean()),
         outward_if_exact=float(to_nearest.mean()),
-        roundings=min(at.size, fewest_roundings),
+        roundings=roundings,
     )
 
 

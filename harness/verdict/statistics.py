@@ -31,6 +31,8 @@ LEAST_SLICE = 16
 RMS, SLICE, GAIN = "rms", "slice", "gain"
 # In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
 _LOOSE = 1.5
+# Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
+_LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
 
@@ -40,6 +42,7 @@ class Scores(NamedTuple):
     slice: float  # the largest rms of a row, a column or the like
     gain: float  # the factor that best explains the error, less 1
     gain_error: float  # the standard error of the gain, if all elements err independently
+    noise: float = 0.0  # an element's standard deviation, as a share of its value
 
 
 @dataclass(frozen=True)
@@ -91,9 +94,18 @@ class Evidence:
         return is_centred and scores.rms <= _CLEAR_RMS and scores.slice <= _CLEAR_SLICE
 
     @property
+    def lean(self) -> float:
+        """The gain that no number of elements averages out.
+
+        Roundings that all elements share, such as that of a scale, may add up to an eps. And where nearly equal values
+        are rounded to one grid and then subtracted, a part of their noise points one way.
+        """
+        return min(max(self.eps, _LEANING_SHARE * self.subject.noise), _MOST_LEAN * self.eps)
+
+    @property
     def resolution(self) -> float:
         """The gain that fresh samples can confirm."""
-        return self.scale * (self.eps + _gain_noise([self]) / math.sqrt(FRESH_SAMPLES))
+        return self.scale * (self.lean + _gain_noise([self]) / math.sqrt(FRESH_SAMPLES))
 
 
 # The evidence of fresh samples for the same output. It is empty if none can be run.
@@ -156,9 +168,8 @@ def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
 
 
 def _mean_gain(samples: Sequence[Evidence]) -> Statistic:
-    """Roundings that all elements share, such as that of a scale, may add up to an eps."""
-    scale, eps = samples[0].scale, samples[0].eps
-    return Statistic(GAIN, scale * fmean(one.subject.gain for one in samples), scale * (eps + _gain_noise(samples)))
+    scale, lean = samples[0].scale, samples[0].lean
+    return Statistic(GAIN, scale * fmean(one.subject.gain for one in samples), scale * (lean + _gain_noise(samples)))
 
 
 def _gain_noise(samples: Sequence[Evidence]) -> float:
@@ -185,4 +196,5 @@ def _scores(error: Array, sigma: Array, reference: Array) -> Scores:
     weights = np.where(is_judged, reference / sigma, 0.0)
     power = float((weights**2).sum())
     gain = float((z * weights).sum()) / power if power else 0.0
-    return Scores(math.sqrt(squares.mean()), math.sqrt(worst), gain, power**-0.5 if power else math.inf)
+    noise = math.sqrt(np.count_nonzero(weights) / power) if power else 0.0
+    return Scores(math.sqrt(squares.mean()), math.sqrt(worst), gain, power**-0.5 if power else math.inf, noise)

@@ -6,9 +6,10 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, output, randn, run_all, truncated, write
+from support import ROOT, faults, output, randn, run_all, truncated, write
 
 import harness
+from harness.spec.load import load
 
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 
@@ -206,3 +207,18 @@ def test_a_rounding_that_the_first_row_shares_is_no_bias(seed):
     inputs = [randn(90, 64, dtype=torch.float16, seed=3 * seed + position) for position in range(3)]
     result = harness.check(unshifted, *inputs, reference=causal, backward=False)
     assert result.status == "passed", result
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "seed"),
+    [
+        ("linear_jsd", "ok_torch", 328),  # a part of its noise points one way
+        ("transformer_block", "ok_torch", 341),  # one sample's bias
+        ("transformer_block", "ok_folded_norms", 344),  # one element, whose deviation six kernels underrate
+    ],
+)
+def test_a_correct_kernel_passes_at_an_unlucky_seed(name, variant, seed):
+    (case,) = load([ROOT / f"benchmarks/detection/fused/{name}.yaml"], 2**32)
+    alone = case.model_copy(update={"variants": {variant: case.variants[variant]}})
+    (result,) = harness.run(alone, dtype="fp16", device="cpu", seed=seed, isolate=False)
+    assert result.status == "passed", str(result)
