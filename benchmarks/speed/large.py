@@ -53,6 +53,11 @@ def attention(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
+def flash_attention(q, k, v):
+    """torch's tiled kernel, with fp32 inside."""
+    return attention(q.float(), k.float(), v.float()).to(q.dtype)
+
+
 # The subject, its reference, and what makes the inputs.
 KERNELS = {
     "A 4096x4096x4096 matmul": (matmul, matmul, lambda: [randn(4096, 4096), randn(4096, 4096)]),
@@ -61,7 +66,11 @@ KERNELS = {
         cross_entropy,
         lambda: [randn(4096, 128_256), torch.randint(128_256, (4096,))],
     ),
-    "Causal attention, 8 heads of length 4096": (attention, attention, lambda: [randn(1, 8, 4096, 64) for _ in "qkv"]),
+    "Causal attention, 8 heads of length 4096": (
+        flash_attention,
+        attention,
+        lambda: [randn(1, 8, 4096, 64) for _ in "qkv"],
+    ),
 }
 
 
