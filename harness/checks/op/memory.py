@@ -18,7 +18,7 @@ from .reference import OpReference
 
 # Bytes for an element of an input, of what the reference keeps alive, and of an output or a gradient.
 _PER_INPUT = 16
-_PER_LIVE = 45
+_PER_LIVE = 70
 _PER_RESULT = 120
 _PER_RESULT_WITH_ENSEMBLE = 240
 # Of a tensor that the subject takes or gives: the sample's, two for the guards, its gradient, and one intermediate.
