@@ -19,7 +19,17 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "name", ["python.md", "optimizers.md", "hunting.md", "scanning.md", "training.md", "reports.md"]
+    "name",
+    [
+        "python.md",
+        "fused-kernels.md",
+        "large-samples.md",
+        "optimizers.md",
+        "hunting.md",
+        "scanning.md",
+        "training.md",
+        "reports.md",
+    ],
 )
 def test_python_examples_run(name):
     """Those of findings.md have a test of their own."""
