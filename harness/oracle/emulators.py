@@ -63,7 +63,7 @@ class Rounder(Emulator):
             values = result.detach().numpy()
             for rounding in addition.needless:
                 values -= rounding
-            self._sums.keep(result, PartialSum(addition.terms, self._round(result, self.roundoff.tested)))
+            self._sums.keep(result, PartialSum(addition.terms, self._change_by_rounding(result)))
             return result
         if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
             return result
@@ -95,10 +95,16 @@ class Rounder(Emulator):
     def _round_without(self, out: Tensor, bias: Tensor) -> None:
         """A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU."""
         values = out.detach().numpy()
-        values += self._round(out.detach() - bias.detach(), self.roundoff.tested)
+        values += self._change_by_rounding(out.detach() - bias.detach())
 
-    def _round(self, out: Tensor, fmt: Format) -> Array:
-        """Gives the change. On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
+    def _change_by_rounding(self, out: Tensor) -> Array:
+        """Rounds `out` to the tested dtype, and gives what that added to it."""
+        change = np.empty_like(out.detach().numpy())
+        self._round(out, self.roundoff.tested, change)
+        return change
+
+    def _round(self, out: Tensor, fmt: Format, change: Array | None = None) -> None:
+        """On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
         # Through NumPy, so that autograd sees no write.
         values = out.detach().numpy()
         stretch = 2 ** self._rng.random()
@@ -108,17 +114,22 @@ class Rounder(Emulator):
         is_mirror = bool(earlier) and earlier[0].shape == values.shape
         errors = np.asarray(-earlier[0]) if is_mirror else np.empty_like(values, np.int8)
         self.errors.append(errors)
-        change = np.empty_like(values)
-        for piece, error, moved in pieces_of(values, errors, change):
-            places = piece / stretch
+        arrays = (values, errors) if change is None else (values, errors, change)
+        for piece, error, *moved in pieces_of(*arrays):
+            places = piece * (1 / stretch)
             gaps = fmt.ulp(places, stretch)
             if not is_mirror:
                 np.divide(piece, gaps, out=places)
-                error[:] = (np.rint(places) - places) * 254
-                error[~(np.abs(piece) <= fmt.max)] = 0
+                np.subtract(np.rint(places), places, out=places)
+                places *= 254
+                error[:] = places
+                if not -fmt.max <= piece.min() <= piece.max() <= fmt.max:
+                    error[~(np.abs(piece) <= fmt.max)] = 0
             gaps *= error
-            piece += np.multiply(gaps, self.magnified / 254, out=moved)
-        return change
+            gaps *= self.magnified / 254
+            piece += gaps
+            if moved:
+                moved[0][:] = gaps
 
 
 def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
@@ -136,29 +147,31 @@ class Shaker(Emulator):
 
     def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
         super().__init__(roundoff, scalar_slack, seed, opposite)
-        self._generator = torch.Generator().manual_seed(seed)
+        self._rng = np.random.default_rng(seed)
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
         if (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
             self.shadow.put(out, error)
         elif error is not None:
-            self._shake(out, error.masked_fill(error.isinf(), math.nan), by_rows=bool(_BY_ROWS.search(call.op.name)))
+            self._shake(out, error.numpy(force=True), by_rows=bool(_BY_ROWS.search(call.op.name)))
 
-    def _shake(self, out: Tensor, bound: Tensor, *, by_rows: bool) -> None:
-        parts = torch.view_as_real(out) if out.is_complex() else out
-        shake = self._uniform(*parts.shape)
-        if by_rows and parts.dim():
-            # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
-            shift, factor = self._uniform(2, *parts.shape[:-1], 1)
-            shake += (shift + factor * parts.detach().sign()) / 2
+    def _shake(self, out: Tensor, bound: Array, *, by_rows: bool) -> None:
         # Through NumPy, so that autograd sees no write.
-        values = parts.detach().numpy()
-        values += (shake * (bound.unsqueeze(-1) if out.is_complex() else bound)).numpy()
+        values = (torch.view_as_real(out) if out.is_complex() else out).detach().numpy()
+        shake = self._uniform(*values.shape)
+        if by_rows and values.ndim:
+            # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
+            shift, factor = self._uniform(2, *values.shape[:-1], 1)
+            shake += (shift + factor * np.sign(values)) / 2
+        if not math.isfinite(bound.max(initial=0.0)):
+            bound = np.where(np.isinf(bound), np.nan, bound)
+        shake *= bound[..., None] if out.is_complex() else bound
+        values += shake
 
-    def _uniform(self, *shape: int) -> Tensor:
-        values = 2 * torch.rand(shape, generator=self._generator, dtype=torch.float64) - 1
-        return values if self._opposite is None else -values
+    def _uniform(self, *shape: int) -> Array:
+        values = self._rng.uniform(-1.0, 1.0, shape)
+        return values if self._opposite is None else np.negative(values, out=values)
 
     def _complex_errors(self, call: Call, rule: Rule | None) -> Errors:
         """Only the op's own roundoff. Its operands' noise shows how it magnifies errors."""

@@ -41,11 +41,14 @@ class Spread:
 
     def sigma_without(self, member: int | None) -> Array:
         errors = [error for position, error in enumerate(self.errors) if position != member]
-        variance = np.asarray(sum(np.square(error, dtype=np.float64) for error in errors) / len(errors))
+        variance = np.zeros(self.jumps.shape)
+        for error in errors:
+            variance += np.square(error, dtype=np.float64)
+        variance /= len(errors)
         is_known = np.isfinite(variance + self.jumps)
         # A few runs may agree by chance, so no element counts on much less than its rows and columns show.
         variance = np.maximum(variance, _pooled(np.where(is_known, variance, 0.0)) / 2)
-        if variance.any():
+        if variance.any() and not variance.all():
             # Where the reference is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
             variance = np.where(variance == 0, np.median(variance[variance > 0]), variance)
         if self.is_vague:
@@ -71,10 +74,12 @@ def emulate(
     roundoff: Roundoff,
     scalar_slack: float,
     pairs: int,
+    earlier: Mapping[Key, Spread],
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
-    `run` runs the reference under a tracker, and `exact` is what it gave.
+    `run` runs the reference under a tracker, and `exact` is what it gave. The `earlier` spreads, of fewer pairs, spare
+    the runs of those.
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
     wanted = {key: _array(out) for key, out in floats.items() if out.numel()}
@@ -93,9 +98,14 @@ def emulate(
 
     errors: dict[Key, list[Array]] = {key: [] for key in wanted}
     jumps = {key: np.zeros(want.shape) for key, want in wanted.items()}
+    done = 0
+    for key, spread in earlier.items():
+        done = len(spread.errors)
+        errors[key] += spread.errors
+        jumps[key] += spread.jumps * done / pairs
     # These are most of a large check's memory, and the errors of 16 bits need no more.
     kept_as = np.float32 if kind is Rounder else np.float64
-    for seed in range(pairs):
+    for seed in range(done, pairs):
         first = kind(roundoff, scalar_slack, seed, None)
         up = deviations(first)
         if not first.is_faithful:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -84,11 +84,12 @@ class Expectation(Generic[Key]):
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
-        self.outputs, bounds, tracker = self._trace("fp32")
+        self.outputs, bounds, tracker = self._trace(program, "fp32")
         # Replaced by another record if a bound that is computed later adds a note.
         self.findings = tracker.observer.findings
         self.values = {key: flat_array(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
+        self._spreads: dict[int, dict[Key, Spread]] = {}  # by the number of pairs. The twins share this
         self._derived = {"fp32": bounds}
         self._bounds = {"fp32": self._adjusted("fp32", self._tightened("fp32", bounds))}
 
@@ -102,12 +103,22 @@ class Expectation(Generic[Key]):
         """With the whole ensemble."""
         return self if self._pairs == PAIRS else self._thorough_twin
 
+    def thorough_for(self, level: str) -> Self:
+        """For an output that is held to `level`. If that allows 16 bits, the sampled `fp32` bound may stay rough."""
+        return self._twin_in_16_bits if self._pairs < PAIRS and level in ("low", OPERANDS) else self.thorough
+
     @cached_property
     def _thorough_twin(self) -> Self:
-        """It shares this one's values and derived bounds."""
+        return self._twin({})
+
+    @cached_property
+    def _twin_in_16_bits(self) -> Self:
+        return self._twin({"fp32": self._bounds["fp32"]})
+
+    def _twin(self, bounds: dict[str, dict[Key, Array]]) -> Self:
+        """It shares this one's values, derived bounds and emulated kernels."""
         twin = copy.copy(self)
-        twin._pairs, twin._bounds = PAIRS, {}
-        vars(twin).pop("spreads", None)
+        twin._pairs, twin._bounds = PAIRS, bounds
         return twin
 
     @cached_property
@@ -128,26 +139,30 @@ class Expectation(Generic[Key]):
     def bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         if level not in self._derived:
-            self._derived[level] = self._trace(level)[1]
+            self._derived[level] = self._trace(self._program, level)[1]
         if level not in self._bounds:
             self._bounds[level] = self._adjusted(level, self._tightened(level, self._derived[level]))
         return self._bounds[level][key]
 
-    @cached_property
+    @property
     def spreads(self) -> dict[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
         findings = self.findings
         is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
         if not (self._typical and is_followed and self.dtype.itemsize == 2):
             return {}
-        return self._emulate(Rounder, self._roundoff("low"))
+        if self._pairs not in self._spreads:
+            earlier = self._spreads.get(ROUGH_PAIRS, {})
+            self._spreads[self._pairs] = self._emulate(Rounder, self._roundoff("low"), earlier)
+        return self._spreads[self._pairs]
 
-    def _emulate(self, kind: type[Emulator], roundoff: Roundoff) -> dict[Key, Spread]:
+    def _emulate(self, kind: type[Emulator], roundoff: Roundoff, earlier: dict[Key, Spread]) -> dict[Key, Spread]:
         if self._pairs == PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
         with np.errstate(all="ignore"):
-            spreads = emulate(self._run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs)
+            run = partial(self._run, self._program)
+            spreads = emulate(run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs, earlier)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 
     def _adjusted(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
@@ -178,7 +193,7 @@ class Expectation(Generic[Key]):
         with np.errstate(all="ignore"):
             spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
             if not spreads:
-                spreads = self._emulate(Shaker, roundoff)
+                spreads = self._emulate(Shaker, roundoff, {})
                 sigmas = _SIGMAS[Shaker]
             sampled = {key: sigmas * spreads[key].sigma.reshape(-1) for key in loose}
         kind = "complex" if findings.has_complex else "deep"
@@ -204,7 +219,9 @@ class Expectation(Generic[Key]):
     def _prepare(self) -> None:
         """Before each run of the program, for work that is not to be followed."""
 
-    def _run(self, tracker: Tracker, inputs: dict[str, Tensor] | None = None) -> dict[Key, Tensor]:
+    def _run(
+        self, program: Program[Key], tracker: Tracker, inputs: dict[str, Tensor] | None = None
+    ) -> dict[Key, Tensor]:
         self._prepare()
         inputs = inputs or self._wide_inputs()
         for name in self._hyper:
@@ -213,21 +230,21 @@ class Expectation(Generic[Key]):
         token = ACTIVE.set((tracker, self.dtype))
         try:
             with np.errstate(all="ignore"), float64_by_default(), ExitWatch(tracker.observer), casts, tracker:
-                outputs = self._program(inputs)
+                outputs = program(inputs)
         finally:
             ACTIVE.reset(token)
         return {key: out.detach() for key, out in outputs.items()}
 
-    def _trace(self, level: str) -> tuple[dict[Key, Tensor], dict[Key, Array], Tracker]:
+    def _trace(self, program: Program[Key], level: str) -> tuple[dict[Key, Tensor], dict[Key, Array], Tracker]:
         roundoff = self._roundoff(level)
         # Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias.
         may_lean = self._typical and roundoff.tested.bits <= 16 and level == "fp32"
         tracker = Tracker(roundoff, Observer(roundoff.tested if may_lean else None), self._scalar_slack)
-        outputs = self._run(tracker)
+        outputs = self._run(program, tracker)
         errors = {key: tracker.shadow.dense(out) for key, out in outputs.items()}
         if tracker.observer.findings.left_torch:
             tracker.observer.note("the reference computes outside torch, so its bound is sampled and may be too small")
-            for key, error in zip(outputs, self._sampled(roundoff, outputs, tracker), strict=True):
+            for key, error in zip(outputs, self._sampled(program, outputs, tracker), strict=True):
                 errors[key] = (errors[key] + error).nan_to_num(nan=np.inf, posinf=np.inf)
         # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
         underflow = 2 * roundoff.sub * max(1.0, self._largest_input) if roundoff.sub else 0.0
@@ -237,7 +254,11 @@ class Expectation(Generic[Key]):
             bound = flat_array(error).copy() if is_shared else flat_array(error)
             # Hardware may flush any subnormal result to zero.
             for part in (bound[span] for span in spans(bound.size)):
-                np.copyto(part, np.maximum(part + underflow, roundoff.tiny / 16), where=part > 0)
+                is_inexact = part > 0
+                part += underflow
+                np.maximum(part, roundoff.tiny / 16, out=part)
+                if not is_inexact.all():
+                    part[~is_inexact] = 0.0
             bounds[key] = np.repeat(bound, 2) if outputs[key].is_complex() else bound
         return outputs, bounds, tracker
 
@@ -247,12 +268,12 @@ class Expectation(Generic[Key]):
         sizes = (np.abs(pieces[span]) for pieces in floats for span in spans(len(pieces)))
         return max((float(size.max(initial=0.0, where=np.isfinite(size))) for size in sizes), default=0.0)
 
-    def _sampled(self, roundoff: Roundoff, outputs: dict[Key, Tensor], tracker: Tracker) -> list[Tensor]:
-        inputs = self._wide_inputs()
+    def _sampled(self, program: Program[Key], outputs: dict[Key, Tensor], tracker: Tracker) -> list[Tensor]:
+        inputs, roundoff = self._wide_inputs(), tracker.roundoff
 
         def run(shake: Callable[[Tensor], Tensor]) -> list[Tensor]:
             shaken = {name: shake(tensor) for name, tensor in inputs.items()}
-            return list(self._run(Tracker(roundoff, Observer(), self._scalar_slack), shaken).values())
+            return list(self._run(program, Tracker(roundoff, Observer(), self._scalar_slack), shaken).values())
 
         errors, narrow = sampled_bound(run, [*inputs.values()], [*outputs.values()], tracker.shadow.dense, roundoff)
         if narrow:

@@ -55,4 +55,6 @@ def _overflows(out: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > 2:
         return torch.tensor(False)
     values, most = out.abs() if out.is_complex() else out, Format.of(dtype).max
+    if not values.numel() or -most <= values.min() <= values.max() <= most:
+        return torch.tensor(False)
     return (values > most) | (values < -most)

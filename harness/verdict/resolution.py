@@ -31,11 +31,12 @@ def resolution(
     Given a parameter's `start`, the error is relative to its update.
     """
     reference, fmt = expected.values[key], Format.of(got.dtype)
-    evidence, is_rough = verdict.evidence, expected.thorough is not expected
+    evidence, thorough = verdict.evidence, expected.thorough_for(widest)
+    is_rough = thorough is not expected
     is_few = is_rough and expected.affords_ensemble and reference.size < LEAST_SLICE and verdict.level != "explicit"
     if is_few:
         # One emulated kernel may be nearly right in so few elements by chance.
-        expected = expected.thorough
+        expected = thorough
         evidence = evidence and evidence_of(got, other, key, expected)
     is_widest = verdict.level in ("low", "explicit") and not is_few
     bound = verdict.allowed if is_widest else expected.bound(key, widest)

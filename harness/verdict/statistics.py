@@ -115,8 +115,9 @@ Fresh = Callable[[], Sequence[Evidence]]
 def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
     """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
     sizes = np.abs(reference)
-    is_wide = (bound > _LOOSE * Format.of(dtype).eps * sizes)[sizes > 0]
-    return bool(is_wide.size and is_wide.mean() > 0.9)
+    is_nonzero = sizes > 0
+    sizes *= _LOOSE * Format.of(dtype).eps
+    return bool(np.count_nonzero((bound > sizes) & is_nonzero) > 0.9 * np.count_nonzero(is_nonzero))
 
 
 def is_unbounded(bound: Array) -> bool:

@@ -147,7 +147,7 @@ def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
     emulate = expectation.emulate
 
     def counted(*args):
-        sizes.append(args[-1])
+        sizes.append(args[-2])
         return emulate(*args)
 
     monkeypatch.setattr(expectation, "emulate", counted)
@@ -255,3 +255,35 @@ def test_a_block_that_takes_an_expanded_input_for_a_contiguous_one_fails():
 
     result = run_one("bf16", op=op, reference=reference, inputs={name: [40, 16] for name in "qkv"}, layouts="expanded")
     assert ("out", "accuracy") in faults(result)
+
+
+def test_the_whole_ensemble_goes_on_from_the_first_emulated_kernel():
+    inputs = dict(zip("xw", images(), strict=False))
+
+    def program(wide):
+        return {"out": wide["x"].softmax(-1) * wide["w"].sum()}
+
+    rough = expectation.Expectation(program, inputs, torch.bfloat16, typical=True, rough=True)
+    first = rough.spreads["out"].errors[0]
+    continued = rough.thorough.spreads["out"]
+    at_once = expectation.Expectation(program, inputs, torch.bfloat16, typical=True).spreads["out"]
+    assert (continued.errors[0] is first, len(continued.errors)) == (True, PAIRS)
+    torch.testing.assert_close(continued.sigma, at_once.sigma, rtol=1e-12, atol=0)
+
+
+def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_again(monkeypatch):
+    ensembles = []
+    emulate = expectation.emulate
+
+    def counted(*args):
+        ensembles.append((args[2].__name__, args[-2]))
+        return emulate(*args)
+
+    def block(x, first, second, third):
+        return ((x @ first).tanh() @ second).tanh() @ third
+
+    monkeypatch.setattr(expectation, "emulate", counted)
+    x, *weights = drawn(((64, 64), 1), *[((64, 64), 0.125)] * 3)
+    result = harness.check(lambda *inputs: block(*inputs) * 1.03, x, *weights, reference=block, backward=False)
+    assert result.status == "failed"
+    assert ensembles == [("Shaker", ROUGH_PAIRS), ("Rounder", ROUGH_PAIRS), ("Rounder", PAIRS)]

@@ -184,7 +184,8 @@ class OpJudge:
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
         verdict, rounding = self._with_roundings(found, found.expected, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
-            verdict, rounding = self._with_roundings(found, found.expected.thorough, seen, bias)
+            thorough = found.expected.thorough_for(verdict.level)
+            verdict, rounding = self._with_roundings(found, thorough, seen, bias)
         if rounding is not None:
             self._builder.allow_rounding(seen.output, rounding.where)
             self._has_rounded |= found.sample.where.typical

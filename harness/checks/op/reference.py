@@ -14,7 +14,7 @@ from ...oracle import private
 from ...oracle.casts import Casts, find_casts
 from ...oracle.expectation import Expectation, float64_by_default
 from ...oracle.gradients import attach, before_backward
-from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW
+from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
 from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
 from ...subjects.op_run import RETURNED, gradients
@@ -123,6 +123,17 @@ class OpExpectation(Expectation[OutputKey]):
     @property
     def forward(self) -> dict[OutputKey, Tensor]:
         return {key: out for key, out in self.outputs.items() if not key.is_gradient}
+
+    def bound(self, key: OutputKey, level: str) -> Array:
+        if level == OPERANDS and not key.is_gradient:
+            return self._forward_with_operands[key]
+        return super().bound(key, level)
+
+    @cached_property
+    def _forward_with_operands(self) -> dict[OutputKey, Array]:
+        """Without the backward, since gradients are seldom held to this bound."""
+        program = _Program(self._reference, self._sample, self._returned, {})
+        return self._trace(program, OPERANDS)[1]
 
     @property
     def has_separate_reference(self) -> bool:

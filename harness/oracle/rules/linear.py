@@ -167,5 +167,8 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
                 # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
                 error += torch.minimum(total, out.abs() + 2 * spread) * 2.0**-9
         # A mean's kernel holds the whole sum before it divides.
-        errors.append(error.masked_fill_((total * n if mean else total) > roundoff.limit, math.inf))
+        held = total * n if mean else total
+        if held.numel() and not held.max() <= roundoff.limit:
+            error.masked_fill_(held > roundoff.limit, math.inf)
+        errors.append(error)
     return errors

@@ -15,7 +15,8 @@ _ON_THE_KINK = 1e-300
 
 def change(moved: Tensor, value: Tensor) -> Tensor:
     """`|moved - value|`, where two equal infinities are no distance apart."""
-    return (moved - value).abs_().masked_fill_(moved == value, 0.0)
+    apart = (moved - value).abs_()
+    return apart.masked_fill_(moved == value, 0.0) if apart.sum().isnan() else apart
 
 
 def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
