@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .call import Call, Errors
-from .roundoff import magnitude
+from .roundoff import Roundoff, magnitude
 
 # A gate that is so much smaller than a roundoff is zero in any kernel.
 _SHUT = 2.0**40
@@ -41,6 +41,9 @@ class Gates:
         elif name == "mul" and self._gates:
             self._multiply(call, errors)
 
+    def is_gate(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._gates
+
     def _multiply(self, call: Call, errors: Errors) -> None:
         for gate, other in (call.args, call.args[::-1]):
             if not isinstance(gate, Tensor) or self._gates.get(gate.untyped_storage()) != call.backward:
@@ -48,7 +51,7 @@ class Gates:
             if not isinstance(other, Tensor):
                 self._gates[call.out.untyped_storage()] = call.backward
             elif errors and errors[0] is not None:
-                slack = _slack(call, gate)
+                slack = gate_slack(call.roundoff, gate)
                 errors[0] += slack * magnitude(other.double())
                 # The backward reads the gate again.
                 call.shadow.put(gate, torch.maximum(call.shadow.dense(gate), slack))
@@ -57,7 +60,7 @@ class Gates:
         divisor = call.args[-1]
         if not isinstance(divisor, Tensor) or (power := self._divisors.get(divisor.untyped_storage())) is None:
             return
-        slack = _slack(call, 1 / divisor)
+        slack = gate_slack(call.roundoff, 1 / divisor)
         if call.op.name == "reciprocal":
             self._gates[call.out.untyped_storage()] = call.backward
         elif errors and errors[0] is not None:
@@ -68,5 +71,5 @@ class Gates:
             call.shadow.put(power, call.shadow.dense(power) + as_exponential.nan_to_num(0.0, 0.0))
 
 
-def _slack(call: Call, gate: Tensor) -> Tensor:
-    return (gate.abs() * _SHUT).clamp_(max=call.roundoff.u / 4)
+def gate_slack(roundoff: Roundoff, gate: Tensor) -> Tensor:
+    return (gate.abs() * _SHUT).clamp_(max=roundoff.u / 4)

@@ -60,7 +60,11 @@ class Roundoff:
     def local_of(self, size: Array, k: float) -> Array:
         """The error that a step of `k` roundoffs adds to a result of that size."""
         error: Array = size * (k * self.u + self.us)
-        error += self.tiny if size.min(initial=np.inf) >= self.tiny else np.minimum(size * 16, self.tiny)
+        smallest = size.min(initial=np.inf)
+        if smallest >= max(self.tiny, self.sub):
+            error += self.tiny + self.sub
+            return error
+        error += self.tiny if smallest >= self.tiny else np.minimum(size * 16, self.tiny)
         if self.sub:
             error += np.minimum(size * 2, self.sub)
         return error

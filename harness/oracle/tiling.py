@@ -33,7 +33,8 @@ def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, o
     found = _tiled(rows, by_rows, lambda tile: errors_of(tile, formula), observer)
     width, step = out.shape[-1], max(_TILE * out.shape[-1] // out.numel(), 4)
     by_columns = [(*[slice(None)] * (out.dim() - 1), slice(at, at + step)) for at in range(0, width, step)]
-    if (columns := replace(call, outputs=call.outputs[1:])).outputs:
+    columns = replace(call, args=(*call.args[:-1], [False, *call.args[-1][1:]]), outputs=call.outputs[1:])
+    if columns.outputs:
         found += _tiled(columns, by_columns, lambda tile: errors_of(tile, layer_norm_columns), observer)
     return found
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..numerics.formats import Format, is_narrow
 from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
+from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer
 from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums, place
@@ -120,7 +121,8 @@ class Tracker(private.OpMode):
             self.observer.saw_fixed_weights()
         is_complex = any(tensor.is_complex() for tensor in operands)
         formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)
-        if formula is not None and (self._decomposing or op.written or op.name in _RUNNING_STATISTICS):
+        is_inner = bool(self._decomposing) and op.name not in FORMULAS
+        if formula is not None and (is_inner or op.written or op.name in _RUNNING_STATISTICS):
             # Inside another formula only the errors matter; and an op that writes must run just once.
             if (result := self._decompose(op, formula, args, kwargs)) is not NotImplemented:
                 return result
@@ -190,6 +192,8 @@ class Tracker(private.OpMode):
             return [error if error is None else _kept_or_rounded(call.out, error, call.roundoff.tested)]
         if rule is not None:
             return rule(call)
+        if formula is not None and (errors := self._closed_errors(call)) is not None:
+            return errors
         if formula is not None:
             mirror = self._decompose(call.op, formula, call.args, call.kwargs)
             if mirror is not NotImplemented and (errors := self._errors_of_mirror(result, mirror)) is not None:
@@ -199,6 +203,12 @@ class Tracker(private.OpMode):
         if call.op.is_pointwise and len(call.outputs) == 1:
             return pointwise.library_function(call)
         return movement.misplaced(call, self._opaque(call.op, call.rerun, call.data, call.outputs))
+
+    def _closed_errors(self, call: Call) -> Errors | None:
+        # A product with a gate gets its slack only where each step is followed.
+        if call.op.name not in FORMULAS or any(map(self._gates.is_gate, call.data)):
+            return None
+        return closed_errors(call, self.observer)
 
     def _marked_error(self, source: Tensor, fmt: Format) -> Tensor:
         error, size = self.shadow.dense(source), magnitude(source)

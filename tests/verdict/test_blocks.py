@@ -283,7 +283,7 @@ def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_ag
         return ((x @ first).tanh() @ second).tanh() @ third
 
     monkeypatch.setattr(expectation, "emulate", counted)
-    x, *weights = drawn(((64, 64), 1), *[((64, 64), 0.125)] * 3)
-    result = harness.check(lambda *inputs: block(*inputs) * 1.03, x, *weights, reference=block, backward=False)
+    x, *weights = drawn(((16, 256), 1), *[((256, 256), 1 / 16)] * 3)
+    result = harness.check(lambda *inputs: block(*inputs) * 1.015, x, *weights, reference=block, backward=False)
     assert result.status == "failed"
     assert ensembles == [("Shaker", ROUGH_PAIRS), ("Rounder", ROUGH_PAIRS), ("Rounder", PAIRS)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...numerics.formats import roomy
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
-from ..roundoff import magnitude
+from ..roundoff import Roundoff, magnitude
 from .movement import misplaced, moved
 from .ordering import change
 from .registry import rule
@@ -124,6 +124,20 @@ def _absolute(tensor: Tensor) -> Tensor:
     return torch.abs(tensor.double(), out=roomy(tensor) if tensor.is_contiguous() else None)
 
 
+def error_of_sum(roundoff: Roundoff, out: Tensor, n: float | Tensor, total: Tensor, spread: Tensor | None) -> Tensor:
+    """What adding `n` exact terms may lose. `total` is the sum of their sizes, and `spread` their 2-norm."""
+    root = n**0.5
+    error = total * (roundoff.u * (1 + root / 8))
+    error += out.abs().mul_(roundoff.u * (root / 2 + n / 32))
+    if roundoff.textbook:
+        error = torch.maximum(error, total * (roundoff.u * (1 + n / 16)))
+    error += roundoff.local(out, 0)
+    error += (16 * total).clamp_(max=roundoff.tiny * root)
+    if spread is not None:
+        error += roundoff.us * (spread + total * ((n > 2) * (n <= FEW_TERMS) * (n - 2) / 2))
+    return error
+
+
 def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, products: bool = False) -> Errors:
     """The error of any usual order of summation, for outputs that are sums of `terms` terms.
 
@@ -151,21 +165,13 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
 
     errors: Errors = []
     for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
-        root = n**0.5
-        error = total * (roundoff.u * (1 + root / 8))
-        error += out.abs().mul_(roundoff.u * (root / 2 + n / 32))
-        if roundoff.textbook:
-            error = torch.maximum(error, total * (roundoff.u * (1 + n / 16)))
-        error += roundoff.local(out, 0)
-        error += (16 * total).clamp_(max=roundoff.tiny * root)
+        spread = (square / (count or n) if mean else square).abs().sqrt_() if needs_squares else None
+        error = error_of_sum(roundoff, out, n, total, spread)
         if high is not total:
             error += high.sub_(total).clamp_(min=0)
-        if needs_squares:
-            spread = (square / (count or n) if mean else square).abs().sqrt()
-            error += roundoff.us * (spread + total * ((n > 2) * (n <= FEW_TERMS) * (n - 2) / 2))
-            if tf32:
-                # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
-                error += torch.minimum(total, out.abs() + 2 * spread) * 2.0**-9
+        if tf32 and spread is not None:
+            # Each product loses up to 2^-9 of itself: a part in proportion to the sum, and a random part.
+            error += torch.minimum(total, out.abs() + 2 * spread) * 2.0**-9
         # A mean's kernel holds the whole sum before it divides.
         held = total * n if mean else total
         if held.numel() and not held.max() <= roundoff.limit:
