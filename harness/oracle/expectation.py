@@ -91,7 +91,7 @@ class Expectation(Generic[Key]):
         self._extents: dict[Key, Extent] = {}
         self._spreads: dict[int, dict[Key, Spread]] = {}  # by the number of pairs. The twins share this
         self._derived = {"fp32": bounds}
-        self._bounds = {"fp32": self._adjusted("fp32", self._tightened("fp32", bounds))}
+        self._bounds: dict[str, dict[Key, Array]] = {}
 
     @property
     def is_rough(self) -> bool:
@@ -113,7 +113,7 @@ class Expectation(Generic[Key]):
 
     @cached_property
     def _twin_in_16_bits(self) -> Self:
-        return self._twin({"fp32": self._bounds["fp32"]})
+        return self._twin({"fp32": self._bounds_at("fp32")})
 
     def _twin(self, bounds: dict[str, dict[Key, Array]]) -> Self:
         """It shares this one's values, derived bounds and emulated kernels."""
@@ -138,11 +138,14 @@ class Expectation(Generic[Key]):
 
     def bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
+        return self._bounds_at(level)[key]
+
+    def _bounds_at(self, level: str) -> dict[Key, Array]:
         if level not in self._derived:
             self._derived[level] = self._trace(self._program, level)[1]
         if level not in self._bounds:
             self._bounds[level] = self._adjusted(level, self._tightened(level, self._derived[level]))
-        return self._bounds[level][key]
+        return self._bounds[level]
 
     @property
     def spreads(self) -> dict[Key, Spread]:
