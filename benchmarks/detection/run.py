@@ -135,6 +135,8 @@ def report(rows, names):
         print(f"{'MISS' if '[bad_' in name else 'ALARM'} at seeds {[seed for seed, _ in found]}: {found[0][1]}")
 
     def cell(rule, chosen):
+        if not any(row[2] == chosen for row in rows):
+            return "not run"
         counts = collections.Counter("[bad_" in row[0] for row in rows if row[2] == chosen and rule in row[3])
         return f"{counts[True]} / {counts[False]}"
 
