@@ -55,6 +55,7 @@ class Extent:
 
     @classmethod
     def of(cls, values: Array) -> "Extent":
+        values = np.asarray(values)
         parts = spans(values.size)
         peaks = [float(np.abs(values[span]).max()) for span in parts]
         order = sorted(range(len(parts)), key=lambda at: -peaks[at])
@@ -63,6 +64,7 @@ class Extent:
 
 def rms(values: Array) -> float:
     """Of the finite values."""
+    values = np.asarray(values)
     if not values.size:
         return 0.0
     if not math.isfinite(total := float(np.einsum("i,i", flat := values.reshape(-1), flat))):

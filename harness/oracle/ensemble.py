@@ -39,6 +39,10 @@ class Spread:
         """Each element's standard deviation. It is infinite where a run gave no number."""
         return self.sigma_without(None)
 
+    @property
+    def old_sigma(self) -> Array:
+        return self.sigma
+
     def sigma_without(self, member: int | None) -> Array:
         errors = [error for position, error in enumerate(self.errors) if position != member]
         variance = np.zeros(self.jumps.shape)

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
 from ..numerics.pieces import Extent, Pieces, rms
+from ..numerics.spacing import flat
 from .casts import Casts, marking
 from .emulators import Emulator, Rounder, Shaker
 from .ensemble import PAIRS, ROUGH_PAIRS, Spread, emulate
@@ -78,7 +79,9 @@ class Expectation(Generic[Key]):
         rough: bool = False,
         repeats: bool = False,
         affords_ensemble: bool = True,
+        device: str = "cpu",
     ) -> None:
+        self._device = torch.device(device)
         self.affords_ensemble = affords_ensemble
         self._typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
@@ -87,7 +90,8 @@ class Expectation(Generic[Key]):
         self.outputs, bounds, tracker = self._trace(program, "fp32")
         # Replaced by another record if a bound that is computed later adds a note.
         self.findings = tracker.observer.findings
-        self.values = {key: flat_array(out) for key, out in self.outputs.items()}
+        self.values = {key: flat(out) for key, out in self.outputs.items()}
+        self.old_values = {key: values.numpy() for key, values in self.values.items()}
         self._extents: dict[Key, Extent] = {}
         self._spreads: dict[int, dict[Key, Spread]] = {}  # by the number of pairs. The twins share this
         self._derived = {"fp32": bounds}
@@ -136,7 +140,20 @@ class Expectation(Generic[Key]):
         """Of the largest input."""
         return max((tensor.numel() for tensor in self._inputs.values()), default=0)
 
-    def bound(self, key: Key, level: str) -> Array:
+    @property
+    def device(self) -> torch.device:
+        """Where the reference runs, and where its values and bounds are."""
+        return self._device
+
+    @property
+    def replays(self) -> bool:
+        """Whether further bounds and emulated kernels can be had without running the user's code again."""
+        return False
+
+    def bound(self, key: Key, level: str) -> Tensor:
+        return torch.from_numpy(self.old_bound(key, level))
+
+    def old_bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         return self._bounds_at(level)[key]
 
@@ -198,7 +215,7 @@ class Expectation(Generic[Key]):
             if not spreads:
                 spreads = self._emulate(Shaker, roundoff, {})
                 sigmas = _SIGMAS[Shaker]
-            sampled = {key: sigmas * spreads[key].sigma.reshape(-1) for key in loose}
+            sampled = {key: sigmas * spreads[key].old_sigma.reshape(-1) for key in loose}
         kind = "complex" if findings.has_complex else "deep"
         self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
         floor = 2 * roundoff.sub * max(1.0, self._largest_input) + roundoff.tiny
@@ -207,7 +224,7 @@ class Expectation(Generic[Key]):
     def _is_loose(self, key: Key, bound: Array, level: str) -> bool:
         if not bound.size or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):
             return False
-        values = self.values[key]
+        values = self.old_values[key]
         limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
         return bool((bound > limit * np.maximum(np.abs(values), rms(values))).mean() > 0.5)
 

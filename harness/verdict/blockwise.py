@@ -24,7 +24,7 @@ class BlockwiseJudge:
     def __init__(self, got: Tensor, key: Hashable, expected: Expectation[Any], stochastic: bool) -> None:
         self._key, self._expected, self._stochastic = key, expected, stochastic
         self._dtype, self._fmt, self._pieces = got.dtype, Format.of(got.dtype), Pieces(got)
-        self._r, self._extent = expected.values[key], expected.extent(key)
+        self._r, self._extent = expected.old_values[key], expected.extent(key)
         self._first = self._block(self._extent.spans[0])
         self._gave_up = False  # since a value or a bound is not finite
 
@@ -46,7 +46,7 @@ class BlockwiseJudge:
     def _passes(self, level: str, graded: bool) -> Verdict | None:
         """None as soon as an element is outside that bound."""
         expected, fmt = self._expected, self._fmt
-        bounds = expected.bound(self._key, level)
+        bounds = expected.old_bound(self._key, level)
         found = Verdict(dtype_name(self._dtype), "exact", 0.0, level, bounds, np.empty(bounds.size, bool), Distances())
         profile, shares = Profile(), Shares(expected.input_elements)
         for position, span in enumerate(self._extent.spans):

@@ -12,8 +12,9 @@ from ..oracle.roundoff import OPERANDS
 from ..spec.parts import Tolerance
 from . import means
 from .blockwise import BlockwiseJudge
+from .ratios import is_loose, is_unbounded
 from .records import Miss, Verdict
-from .statistics import Fresh, evidence_of, failing_statistic, is_loose, is_unbounded
+from .statistics import Fresh, evidence_of, failing_statistic
 from .whole import WholeArrayJudge
 
 
@@ -65,14 +66,14 @@ def judge(
             fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
             # Only under `low` can outputs share the rounding of a step before the last.
             is_independent = stochastic and promise != "low"
-            bound = expected.bound(key, "fp32")
+            bound = expected.old_bound(key, "fp32")
             fewest = np.inf if is_independent else fewest
-            found.bias = means.bias_of(got, expected.values[key], bound, fewest, is_deep=expected.is_deep)
+            found.bias = means.bias_of(got, expected.old_values[key], bound, fewest, is_deep=expected.is_deep)
     return found
 
 
 def _needs_ensemble(found: Verdict, got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> bool:
-    reference = expected.values[key]
+    reference = expected.old_values[key]
     if found.level != "low":
         return is_unbounded(found.allowed)
     if not is_loose(found.allowed, reference, expected.dtype):
@@ -86,5 +87,5 @@ def _needs_ensemble(found: Verdict, got: Tensor, other: Tensor | None, key: Key,
 
 def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:
     """Half an ulp of bias cannot show among errors of many ulps."""
-    ulps = expected.spreads[key].sigma.reshape(-1) / Format.of(expected.dtype).ulp(expected.values[key])
+    ulps = expected.spreads[key].old_sigma.reshape(-1) / Format.of(expected.dtype).ulp(expected.old_values[key])
     return bool(np.median(ulps) > 4)

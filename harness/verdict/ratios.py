@@ -5,11 +5,14 @@ decides whether `y` must be NaN there. A NaN in `y` alone gives infinity, unless
 """
 
 import numpy as np
+import torch
 
 from ..numerics.formats import Array, Format, Mask
 from ..numerics.pieces import rms
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 
+# In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
+_LOOSE = 1.5
 # Short of a whole gap, since a value that the format holds exactly must stay as it is.
 _ALMOST_TWO = 2 - 2.0**-30
 
@@ -70,3 +73,16 @@ def is_tight(bound: Array, size: Array, typical: float) -> Mask:
 
 def verified(r: Array, bound: Array) -> Mask:
     return np.isfinite(bound) & is_tight(bound, np.abs(r), rms(r))
+
+
+def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
+    """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
+    sizes = np.abs(reference)
+    is_nonzero = sizes > 0
+    sizes *= _LOOSE * Format.of(dtype).eps
+    return bool(np.count_nonzero((bound > sizes) & is_nonzero) > 0.9 * np.count_nonzero(is_nonzero))
+
+
+def is_unbounded(bound: Array) -> bool:
+    """After a tie, as in a max-pool of clamped values, even the fp32 bound may say nothing of most elements."""
+    return bool(np.count_nonzero(np.isinf(bound)) > bound.size / 2)

@@ -6,8 +6,9 @@ from torch import Tensor
 from ..numerics.formats import Array, Format, flat_array
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
+from .ratios import is_loose, is_unbounded
 from .records import Verdict
-from .statistics import LEAST_SLICE, evidence_of, is_loose, is_unbounded
+from .statistics import LEAST_SLICE, evidence_of
 
 # So fine a resolution is not worth further runs of the reference.
 FINE_ENOUGH = 0.02
@@ -30,7 +31,7 @@ def resolution(
     A wrong output would be held to the `widest` bound that is allowed, though this one may have met a tighter one.
     Given a parameter's `start`, the error is relative to its update.
     """
-    reference, fmt = expected.values[key], Format.of(got.dtype)
+    reference, fmt = expected.old_values[key], Format.of(got.dtype)
     evidence, thorough = verdict.evidence, expected.thorough_for(widest)
     is_rough = thorough is not expected
     is_few = is_rough and expected.affords_ensemble and reference.size < LEAST_SLICE and verdict.level != "explicit"
@@ -39,7 +40,7 @@ def resolution(
         expected = thorough
         evidence = evidence and evidence_of(got, other, key, expected)
     is_widest = verdict.level in ("low", "explicit") and not is_few
-    bound = verdict.allowed if is_widest else expected.bound(key, widest)
+    bound = verdict.allowed if is_widest else expected.old_bound(key, widest)
     changes = reference if start is None else reference - flat_array(start)
     sides = 2 if other is not None else 1
 
@@ -53,7 +54,7 @@ def resolution(
             evidence = evidence_of(got, other, key, expected) if is_loose(bound, reference, expected.dtype) else None
         if evidence is not None and start is None:
             # The statistics are asked only once an element has missed the fp32 bound, if there is one.
-            tightest = expected.bound(key, "fp32")
+            tightest = expected.old_bound(key, "fp32")
             least = min(least, max(evidence.resolution, 0.0 if is_unbounded(tightest) else by_bound(tightest) / 2))
     return least if least < 1 else None
 

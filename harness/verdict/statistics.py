@@ -11,7 +11,6 @@ from statistics import NormalDist, fmean, median
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..numerics.formats import Array, Format, flat_array
@@ -29,8 +28,6 @@ _CLEAR = 2.0
 CLIP = 8.0
 LEAST_SLICE = 16
 RMS, SLICE, GAIN = "rms", "slice", "gain"
-# In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
-_LOOSE = 1.5
 # Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
 _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 # Well under the lowest limits that the whole ensemble can give.
@@ -112,25 +109,12 @@ class Evidence:
 Fresh = Callable[[], Sequence[Evidence]]
 
 
-def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
-    """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
-    sizes = np.abs(reference)
-    is_nonzero = sizes > 0
-    sizes *= _LOOSE * Format.of(dtype).eps
-    return bool(np.count_nonzero((bound > sizes) & is_nonzero) > 0.9 * np.count_nonzero(is_nonzero))
-
-
-def is_unbounded(bound: Array) -> bool:
-    """After a tie, as in a max-pool of clamped values, even the fp32 bound may say nothing of most elements."""
-    return bool(np.count_nonzero(np.isinf(bound)) > bound.size / 2)
-
-
 def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
     """Of `got` against the reference, or against `other`. None if the ensemble says nothing of this output."""
     # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.
     if (got.dtype != expected.dtype and got.element_size() <= 2) or (spread := expected.spreads.get(key)) is None:
         return None
-    reference = expected.values[key].reshape(got.shape)
+    reference = expected.old_values[key].reshape(got.shape)
     # Two correct kernels are further from each other than either is from the reference.
     target, scale = (reference, 1.0) if other is None else (flat_array(other).reshape(got.shape), math.sqrt(2))
     error = flat_array(got).reshape(got.shape) - target

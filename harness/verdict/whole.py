@@ -31,7 +31,7 @@ class WholeArrayJudge:
         self.dtype = got.dtype
         self.shape = (*got.shape, 2) if got.is_complex() else tuple(got.shape)
         self.fmt = Format.of(got.dtype) if got.is_floating_point() or got.is_complex() else None
-        self.y, self.r = flat_array(got), expected.values[key]
+        self.y, self.r = flat_array(got), expected.old_values[key]
         self.other = None if other is None else flat_array(other)
         self.as_given = self.y
         if self.fmt is not None:
@@ -66,7 +66,7 @@ class WholeArrayJudge:
 
         if tolerance.derived:
             level = promised if promised in by_level else list(by_level)[-1]
-            ratio, allowed = by_level[level], self.expected.bound(self.key, level)
+            ratio, allowed = by_level[level], self.expected.old_bound(self.key, level)
             judged = (np.isfinite(allowed) & ~self.undefined) | (ratio > 1)
             verified = allowed == 0 if self.fmt is None else ratios.verified(self.r, allowed) | self.must_be_nan
         else:
@@ -76,7 +76,7 @@ class WholeArrayJudge:
             verified = ((allowed < np.abs(self.r)) | (allowed == 0)) & judged | self.must_be_nan
 
         worst = float(ratio.max(initial=0.0))
-        bound = self.expected.bound(self.key, list(by_level)[-1])
+        bound = self.expected.old_bound(self.key, list(by_level)[-1])
         apart = distances(self.y, self.target, self.fmt, judged, bound)
         result = Verdict(dtype_name(self.dtype), grade, worst, level, allowed, verified, apart)
         if graded and self.fmt is not None:
@@ -101,13 +101,13 @@ class WholeArrayJudge:
         )
 
     def _own_ratios(self, y: Array, excess: Array, level: str) -> Array:
-        bound = self.expected.bound(self.key, level)
+        bound = self.expected.old_bound(self.key, level)
         ratio = ratios.over(excess, bound)
         if level == "low" and not (finite := np.isfinite(y)).all():
             # Underflow may cost accuracy, but it does not excuse a division by zero on ordinary data.
             unexplained = ~finite & np.isinf(bound) & np.isfinite(self.r)
             if unexplained.any() and not self.expected.special:
-                strict = ratios.over(excess, self.expected.bound(self.key, LOW_WITHOUT_UNDERFLOW))
+                strict = ratios.over(excess, self.expected.old_bound(self.key, LOW_WITHOUT_UNDERFLOW))
                 ratio[unexplained] = strict[unexplained]
             near_overflow = np.abs(self.r) > Format.of(self.expected.dtype).max / 2
             ratio[near_overflow & (y == np.copysign(np.inf, self.r))] = 0.0
@@ -115,7 +115,7 @@ class WholeArrayJudge:
         return ratio
 
     def _derived_ratios(self, level: str) -> Array:
-        bound = self.expected.bound(self.key, level)
+        bound = self.expected.old_bound(self.key, level)
         if self.fmt is None:
             apart = np.where(self.equal, 0.0, np.maximum(np.abs(self.y - self.target), 1.0))
             return ratios.over(apart, bound if self.other is None else 2 * bound)

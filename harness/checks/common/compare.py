@@ -116,7 +116,7 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
     control_did: Literal["passes", "fails"] | None = None
     with np.errstate(all="ignore"):
         if seen.on_cpu is not None:
-            want = expected.values[seen.key]
+            want = expected.old_values[seen.key]
             sides = Sides(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
         elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
             own = _judge_control(seen, seen.control, expected)

@@ -124,10 +124,10 @@ class OpExpectation(Expectation[OutputKey]):
     def forward(self) -> dict[OutputKey, Tensor]:
         return {key: out for key, out in self.outputs.items() if not key.is_gradient}
 
-    def bound(self, key: OutputKey, level: str) -> Array:
+    def old_bound(self, key: OutputKey, level: str) -> Array:
         if level == OPERANDS and not key.is_gradient:
             return self._forward_with_operands[key]
-        return super().bound(key, level)
+        return super().old_bound(key, level)
 
     @cached_property
     def _forward_with_operands(self) -> dict[OutputKey, Array]:
@@ -177,7 +177,7 @@ class OpExpectation(Expectation[OutputKey]):
                 # At a length of 1, say. On an ordinary sample the input is unused, and zero is the only right answer.
                 if not usual and self.is_deep and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
-                adjusted[key] = np.where((bound == 0) & (self.values[key] == 0), usual, bound)
+                adjusted[key] = np.where((bound == 0) & (self.old_values[key] == 0), usual, bound)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and self.is_deep and self._has_odd_values:
                 adjusted[key] = np.maximum(adjusted[key], self._cancelling_noise(key))
         return adjusted
@@ -190,7 +190,7 @@ class OpExpectation(Expectation[OutputKey]):
         """A saturated gate's gradient is all but zero. A chunked kernel sums it from terms as large as its outputs."""
         eps, own = Format.of(self.dtype).eps, self.extent(key).rms
         terms = max(own, *(self.extent(other).rms for other in self.forward))
-        is_nearly_zero = np.abs(self.values[key]) <= eps * own
+        is_nearly_zero = np.abs(self.old_values[key]) <= eps * own
         return np.where(is_nearly_zero, eps * terms, max(eps * own, self._roundoff("fp32").u * terms))
 
     def _prepare(self) -> None:
@@ -233,7 +233,7 @@ class ReferenceCache:
 
     def keep(self, key: object, sample: Sample, expected: OpExpectation) -> None:
         size = sum(tensor.nbytes for tensor in sample.tensors.values())
-        size += _PER_OUTPUT * sum(values.size for values in expected.values.values())
+        size += _PER_OUTPUT * sum(values.numel() for values in expected.values.values())
         if self._bytes + size <= _BYTES:
             self._bytes += size
             self._kept[repr(key)] = sample, expected

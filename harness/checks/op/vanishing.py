@@ -22,7 +22,7 @@ def is_surely_zero(verdict: Verdict, key: OutputKey, expected: OpExpectation) ->
         return False
     others = [other for other, out in expected.outputs.items() if other != key and out.is_floating_point()]
     peak = expected.extent(key).peak
-    scales = {other: rms(expected.values[other]) for other in others}
+    scales = {other: rms(expected.old_values[other]) for other in others}
     larger = [other for other in others if peak < _VANISHES * scales[other]]
     if not larger:
         return False
@@ -30,6 +30,6 @@ def is_surely_zero(verdict: Verdict, key: OutputKey, expected: OpExpectation) ->
     scale = max(scales[other] for other in alike or larger)
     allowed = float(np.median(verdict.allowed))
     if verdict.evidence is not None:
-        sigma = float(np.median(expected.spreads[key].sigma))
+        sigma = float(np.median(expected.spreads[key].old_sigma))
         allowed = min(allowed, verdict.evidence.statistic(RMS).limit * sigma)
     return peak <= allowed <= UNVERIFIED_ABOVE * scale

@@ -148,7 +148,7 @@ class Steps:
             verdict = compare.assess(check, builder.where, seen, expected, bias=bias)
             judgement = compare.judgement(check, builder.where, seen, expected, verdict)
             if key.role is Role.PARAMETER:
-                judgement = replace(judgement, telling=_moves(start, expected.values[index, name], verdict))
+                judgement = replace(judgement, telling=_moves(start, expected.old_values[index, name], verdict))
                 seen = replace(seen, start=start)
             if builder.wants_resolution(key, verdict):
                 resolution = compare.resolution_of(check, seen, expected, verdict, check.promise(key))

@@ -146,13 +146,13 @@ def _output(script: Script, sample: Sample, name: str) -> str:
 
 def right_values(script: Script, expected: OpExpectation, output: OutputKey) -> dict[str, Tensor]:
     """The reference, its ulps and its bound, which is NaN for the elements that do not count."""
-    failure, values = script.failure, expected.values[output]
+    failure, values = script.failure, expected.old_values[output]
     fmt = Format.of(script.dtype_of(output))
     if failure.pooled in (RMS, SLICE, GAIN):
-        arrays = {_WANT: values.reshape(expected.outputs[output].shape), _SIGMA: expected.spreads[output].sigma}
+        arrays = {_WANT: values.reshape(expected.outputs[output].shape), _SIGMA: expected.spreads[output].old_sigma}
         return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
     level = {LEAN: "fp32", SCATTER: "low"}.get(str(failure.pooled), script.check.promise(output))
-    bound, ulp = expected.bound(output, "fp32" if failure.kind == "bias" else level), fmt.ulp(values)
+    bound, ulp = expected.old_bound(output, "fp32" if failure.kind == "bias" else level), fmt.ulp(values)
     counts = (np.abs(values) <= fmt.max) & np.isfinite(bound)
     if failure.kind == "bias":
         counts &= (np.abs(values) >= fmt.tiny) & (bound < ulp / 16) & (fmt.round(values) != values)
