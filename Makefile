@@ -58,7 +58,7 @@ frameworks: $(READY)
 	$(BIN)/pip install --quiet --no-compile $(FRAMEWORKS)
 
 # The machine's own torch fits its driver, so that is taken if it sees a GPU.
-USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist; assert torch.cuda.is_available()
+USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist, yaml; assert torch.cuda.is_available()
 GPU_PYTHON ?= $(shell $(PYTHON) -c "$(USABLE)" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 GPU_DEVICE ?= cuda
 # The references run on the CPU, so the cores set the time. Each worker also takes some of the GPU's memory.

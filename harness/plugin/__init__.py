@@ -1,5 +1,7 @@
 """The pytest door: each check is one test item, and its result rides back on the test report."""
 
+import gc
+
 import pytest
 
 from ..errors import CaseError
@@ -31,6 +33,8 @@ def configure(config: pytest.Config) -> None:
     chosen = config.getoption("harness_out")
     out = load.absolute(here / chosen if chosen else config.rootpath / DEFAULT_OUT)
     checks = plan_all(cases, options)
+    # The cases last as long as pytest does, and each of its many collections of garbage would search them all.
+    gc.freeze()
     config.pluginmanager.register(Collection(config, checks, options, out), "harness-collection")
     if not is_worker:
         collector = Collector(checks, Run(deferred=deferred(cases, options)), options, out, config.getoption("keyword"))

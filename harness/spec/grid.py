@@ -62,9 +62,11 @@ def free_names(case: Case, row: Mapping[str, Any]) -> tuple[str, ...]:
     seen: dict[str, None] = {}
 
     def visit(value: Any) -> None:
-        expressions = [item for _, item in leaves(value) if isinstance(item, str)]
-        for expression in expressions:
-            for name in names_in(expression):
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
+                visit(item)
+        elif isinstance(value, str):
+            for name in names_in(value):
                 if name not in seen:
                     seen[name] = None
                     visit(row.get(name))

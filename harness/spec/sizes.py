@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import KeyPath, Problem, nearest, show
 from . import grid, vocabulary
 from .case import Case
-from .expressions import ExpressionError, substitute
+from .expressions import ExpressionError, is_template, substitute
 from .fields import leaves
 from .parts import Input
 
@@ -90,10 +90,14 @@ def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
     templates |= {("variants", name): variant.args for name, variant in case.variants.items()}
     for name, spec in case.inputs.items():
         yield from attempt(("inputs", name), grid.shape_of, spec.shape or (), names)
-        yield from attempt(("inputs", name, "count"), grid.size_of, spec.count or 0, names)
-        yield from attempt(("inputs", name, "integers"), grid.integer_range, spec.integers or (0, 1), names)
-        yield from attempt(("inputs", name, "range"), _check_range, spec.range or (0, 1), names)
-        yield from attempt(("inputs", name, "data"), _check_data, spec, names)
+        if spec.count:
+            yield from attempt(("inputs", name, "count"), grid.size_of, spec.count, names)
+        if spec.integers:
+            yield from attempt(("inputs", name, "integers"), grid.integer_range, spec.integers, names)
+        if spec.range:
+            yield from attempt(("inputs", name, "range"), _check_range, spec.range, names)
+        if spec.data is not None:
+            yield from attempt(("inputs", name, "data"), _check_data, spec, names)
     for index, group in enumerate(case.params):
         templates[("params", index)] = group.args
         yield from attempt(("params", index), grid.shape_of, group.params, names)
@@ -101,8 +105,9 @@ def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
         if isinstance(output.dim, str):
             templates[("outputs", name, "dim")] = output.dim
     for path, value in templates.items():
-        for subpath, item in leaves(value):
-            yield from attempt((*path, *subpath), substitute, item, names)
+        for place, item in leaves(value, path):
+            if is_template(item):
+                yield from attempt(place, substitute, item, names)
     for index, condition in enumerate(case.where):
         yield from attempt(("where", index), grid.holds, [condition], names)
 
@@ -116,8 +121,6 @@ def _check_range(bounds: Any, names: dict[str, Any]) -> None:
 
 
 def _check_data(spec: Input, names: dict[str, Any]) -> None:
-    if spec.data is None:
-        return
     shape = literal_shape(substitute(spec.data, names))
     if shape is None:
         raise ExpressionError("these lists differ in length")

@@ -1,5 +1,6 @@
 """YAML text as people type it: its encoding, its spacing, and what an unquoted value means."""
 
+import functools
 import io
 import json
 import math
@@ -84,6 +85,7 @@ class YesOrNo(str):
     """An unquoted `yes`, `no`, `on` or `off`: a boolean in YAML 1.1 and text in 1.2."""
 
 
+@functools.lru_cache(maxsize=4096)
 def read_scalar(text: str) -> Any:
     """YAML 1.2, plus Python's spellings. Raises ValueError for a number that cannot mean what was intended."""
     if text in _WORDS:
