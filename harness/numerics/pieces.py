@@ -4,10 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .formats import SPAN, Array, flat_array, spans
@@ -20,14 +18,6 @@ def tiles(shape: Sequence[int], whole: int, elements: int) -> Iterator[tuple[sli
     steps = [*[1] * cut, max(elements // math.prod(shape[cut + 1 :]), 1)]
     for starts in itertools.product(*(range(0, size, step) for size, step in zip(shape, steps, strict=False))):
         yield tuple(slice(start, start + step) for start, step in zip(starts, steps, strict=True))
-
-
-def pieces_of(*arrays: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
-    """Matching flat pieces of arrays that have one shape, in any layouts. What is written to a piece is kept."""
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    access: Any = [["readwrite"]] * len(arrays)
-    with np.nditer(arrays, flags, access, buffersize=SPAN // 4) as iterator:
-        yield from iterator
 
 
 class Pieces:

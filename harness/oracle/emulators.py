@@ -8,17 +8,17 @@ import random
 import re
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ..numerics.formats import Array, Format
-from ..numerics.pieces import pieces_of
+from ..numerics.formats import Format
+from ..numerics.spacing import ulp
 from . import private
+from .blocks import in_blocks
 from .call import Call, Errors, tensors_in
 from .decompositions import decomposition
 from .findings import Observer
+from .noise import Noise
 from .partial_sums import PartialSum
 from .private import Op
 from .roundoff import Roundoff
@@ -27,6 +27,8 @@ from .rules.registry import EXACT, rule_for
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
+# An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
+_PARTS = 254
 
 
 class Emulator(Tracker):
@@ -48,7 +50,8 @@ class Rounder(Emulator):
     def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
         super().__init__(roundoff, scalar_slack, seed, opposite)
         self._rng = random.Random(seed)
-        self.errors: list[NDArray[np.int8]] = []  # of each step, in 254ths of an ulp
+        self.errors: list[Tensor] = []  # of each step of a pair's first run, as int8
+        self._steps = 0
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         rule = rule_for(op)
@@ -60,9 +63,8 @@ class Rounder(Emulator):
             self._round(result, self.marker)
         operands = tensors_in([*args, *kwargs.values()])
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
-            values = result.detach().numpy()
             for rounding in addition.needless:
-                values -= rounding
+                result.data.sub_(rounding)
             self._sums.keep(result, PartialSum(addition.terms, self._change_by_rounding(result)))
             return result
         if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
@@ -87,49 +89,51 @@ class Rounder(Emulator):
         source = args[0].detach()
         if source.dtype != torch.float64 or private.in_backward():
             return
-        noise = torch.rand(source.shape, generator=torch.Generator().manual_seed(self._seed), dtype=torch.float64)
-        nudge = noise * (source.abs().clamp(max=1e300) * 2.0**-40 + 1e-300)
+        generator = torch.Generator().manual_seed(self._seed)
+        noise = torch.rand(source.shape, generator=generator, dtype=torch.float64, device="cpu")
+        nudge = noise.to(source.device, non_blocking=True) * (source.abs().clamp(max=1e300) * 2.0**-40 + 1e-300)
         nudged = source + nudge if self._opposite is None else source - nudge
         indices.copy_(tensors_in(op.run(nudged, *args[1:], **kwargs))[-1])
 
     def _round_without(self, out: Tensor, bias: Tensor) -> None:
         """A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU."""
-        values = out.detach().numpy()
-        values += self._change_by_rounding(out.detach() - bias.detach())
+        out.data.add_(self._change_by_rounding(out.detach() - bias.detach()))
 
-    def _change_by_rounding(self, out: Tensor) -> Array:
+    def _change_by_rounding(self, out: Tensor) -> Tensor:
         """Rounds `out` to the tested dtype, and gives what that added to it."""
-        change = np.empty_like(out.detach().numpy())
+        change = torch.empty_like(out)
         self._round(out, self.roundoff.tested, change)
         return change
 
-    def _round(self, out: Tensor, fmt: Format, change: Array | None = None) -> None:
+    def _round(self, out: Tensor, fmt: Format, change: Tensor | None = None) -> None:
         """On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
-        # Through NumPy, so that autograd sees no write.
-        values = out.detach().numpy()
+        # Through `data`, so that autograd sees no write.
+        values = out.data
         stretch = 2 ** self._rng.random()
-        step = len(self.errors)
-        earlier = self._opposite.errors[step : step + 1] if isinstance(self._opposite, Rounder) else []
-        # The shapes differ once a decision has sent, say, a token to another expert.
-        is_mirror = bool(earlier) and earlier[0].shape == values.shape
-        errors = np.asarray(-earlier[0]) if is_mirror else np.empty_like(values, np.int8)
-        self.errors.append(errors)
-        arrays = (values, errors) if change is None else (values, errors, change)
-        for piece, error, *moved in pieces_of(*arrays):
-            places = piece * (1 / stretch)
-            gaps = fmt.ulp(places, stretch)
-            if not is_mirror:
-                np.divide(piece, gaps, out=places)
-                np.subtract(np.rint(places), places, out=places)
-                places *= 254
-                error[:] = places
-                if not -fmt.max <= piece.min() <= piece.max() <= fmt.max:
-                    error[~(np.abs(piece) <= fmt.max)] = 0
-            gaps *= error
-            gaps *= self.magnified / 254
-            piece += gaps
+        mirrored = self._mirrored(values)
+        errors = torch.empty_like(values, dtype=torch.int8) if mirrored is None else mirrored
+        if self._opposite is None:
+            self.errors.append(errors)
+        size = self.magnified / _PARTS if mirrored is None else -self.magnified / _PARTS
+        for block, error, *moved in in_blocks(values, errors, *([] if change is None else [change])):
+            gaps = ulp(block * (1 / stretch), fmt, stretch)
+            if mirrored is None:
+                # Beyond the format's range a value is a mask, and stays as it is.
+                places = (block / gaps).clamp_(-2 / fmt.eps, 2 / fmt.eps)
+                error.copy_(places.round().sub_(places).mul_(_PARTS))
             if moved:
-                moved[0][:] = gaps
+                block.add_(torch.mul(gaps, error, out=moved[0]).mul_(size))
+            else:
+                block.addcmul_(gaps, error, value=size)
+
+    def _mirrored(self, values: Tensor) -> Tensor | None:
+        """The errors that the first run made at this step, if this is the second."""
+        step, self._steps = self._steps, self._steps + 1
+        if not isinstance(self._opposite, Rounder) or step >= len(self._opposite.errors):
+            return None
+        errors = self._opposite.errors[step]
+        # The shapes differ once a decision has sent, say, a token to another expert.
+        return errors if errors.shape == values.shape else None
 
 
 def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
@@ -147,31 +151,32 @@ class Shaker(Emulator):
 
     def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
         super().__init__(roundoff, scalar_slack, seed, opposite)
-        self._rng = np.random.default_rng(seed)
+        self._noise = Noise(seed)
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
         if (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
             self.shadow.put(out, error)
         elif error is not None:
-            self._shake(out, error.numpy(force=True), by_rows=bool(_BY_ROWS.search(call.op.name)))
+            self._shake(out, error, by_rows=bool(_BY_ROWS.search(call.op.name)))
 
-    def _shake(self, out: Tensor, bound: Array, *, by_rows: bool) -> None:
-        # Through NumPy, so that autograd sees no write.
-        values = (torch.view_as_real(out) if out.is_complex() else out).detach().numpy()
-        shake = self._uniform(*values.shape)
-        if by_rows and values.ndim:
+    def _shake(self, out: Tensor, bound: Tensor, *, by_rows: bool) -> None:
+        # Through `data`, so that autograd sees no write.
+        values, bound = out.data, bound.expand(out.shape)
+        if out.is_complex():
+            values = torch.view_as_real(values)
+            bound = bound.unsqueeze(-1).expand(values.shape)
+        shared: list[Tensor] = []
+        if by_rows and values.dim():
             # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
-            shift, factor = self._uniform(2, *values.shape[:-1], 1)
-            shake += (shift + factor * np.sign(values)) / 2
-        if not math.isfinite(bound.max(initial=0.0)):
-            bound = np.where(np.isinf(bound), np.nan, bound)
-        shake *= bound[..., None] if out.is_complex() else bound
-        values += shake
-
-    def _uniform(self, *shape: int) -> Array:
-        values = self._rng.uniform(-1.0, 1.0, shape)
-        return values if self._opposite is None else np.negative(values, out=values)
+            shared += self._noise.draw((2, *values.shape[:-1], 1), values.device).expand(2, *values.shape)
+        for block, most, *of_row in in_blocks(values, bound, *shared):
+            shake = self._noise.draw(block.shape, block.device)
+            if of_row:
+                shift, factor = of_row
+                shake.add_(shift, alpha=0.5).addcmul_(factor, block.sign().float(), value=0.5)
+            # No number at all, since an infinity could give an ordinary one again.
+            block.add_(most.nan_to_num(math.nan, math.nan).mul_(shake), alpha=1 if self._opposite is None else -1)
 
     def _complex_errors(self, call: Call, rule: Rule | None) -> Errors:
         """Only the op's own roundoff. Its operands' noise shows how it magnifies errors."""

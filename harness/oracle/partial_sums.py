@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Array
 from .private import Op
 
 # So short a sum is a few additions and no accumulator, and under `low` each of them may round.
@@ -19,12 +18,12 @@ _COPIES = ("clone", "_to_copy", "copy")
 
 class PartialSum(NamedTuple):
     terms: int
-    rounding: Array  # what storing it in 16 bits has added, to its bound or to its values
+    rounding: Tensor  # what storing it in 16 bits has added, to its bound or to its values
 
 
 class Addition(NamedTuple):
     terms: int
-    needless: list[Array]  # the roundings of its operands that an accumulator does not make
+    needless: list[Tensor]  # the roundings of its operands that an accumulator does not make
 
 
 class PartialSums:

@@ -167,9 +167,9 @@ class Tracker(private.OpMode):
         addition = self._addition(call.op, call.kwargs, operands, call.out) if call.roundoff.us else None
         if addition is not None and errors and errors[0] is not None:
             for rounding in addition.needless:
-                errors[0] -= torch.from_numpy(rounding)
+                errors[0] -= rounding
             errors[0].clamp_(min=0)
-            self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(call.out)))
+            self._sums.keep(call.out, PartialSum(addition.terms, torch.from_numpy(call.roundoff.storing(call.out))))
 
     def _addition(self, op: Op, kwargs: Kwargs, operands: list[Tensor], out: Tensor) -> Addition | None:
         if self.marker is not None:

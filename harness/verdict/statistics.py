@@ -5,17 +5,31 @@ kernel scores on this very input. docs/fused-kernels.md gives the limits and the
 """
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, median
-from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from ..numerics.formats import Array, Format, flat_array
-from ..numerics.pieces import rms
+from ..numerics.formats import Format
+from ..oracle.blocks import block_indices
 from ..oracle.expectation import Expectation, Key
+from ..oracle.spread import Spread
+from .scores import CLIP, LEAST_SLICE, Scorer, Scores
+
+__all__ = [
+    "CLIP",
+    "FRESH_SAMPLES",
+    "GAIN",
+    "LEAST_SLICE",
+    "RMS",
+    "SLICE",
+    "Evidence",
+    "Fresh",
+    "evidence_of",
+    "failing_statistic",
+]
 
 # How often a correct kernel's check may fail by chance, and about how many outputs and samples a check tests.
 FALSE_ALARM_RATE, _TESTS_IN_A_CHECK = 1e-4, 200
@@ -24,22 +38,13 @@ _SIGMAS = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / _TESTS_IN_A_CHECK / 2)
 FRESH_SAMPLES = 4
 # So many times over one sample's limit, a failure is not marginal.
 _CLEAR = 2.0
-# No one element may count for more than so many standard deviations. The bound is there for single elements.
-CLIP = 8.0
-LEAST_SLICE = 16
 RMS, SLICE, GAIN = "rms", "slice", "gain"
 # Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
 _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
-
-
-class Scores(NamedTuple):
-    rms: float
-    slice: float  # the largest rms of a row, a column or the like
-    gain: float  # the factor that best explains the error, less 1
-    gain_error: float  # the standard error of the gain, if all elements err independently
-    noise: float = 0.0  # an element's standard deviation, as a share of its value
+# They are the same for every subject that shares a reference.
+_OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -114,20 +119,42 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.
     if (got.dtype != expected.dtype and got.element_size() <= 2) or (spread := expected.spreads.get(key)) is None:
         return None
-    reference = expected.old_values[key].reshape(got.shape)
     # Two correct kernels are further from each other than either is from the reference.
-    target, scale = (reference, 1.0) if other is None else (flat_array(other).reshape(got.shape), math.sqrt(2))
-    error = flat_array(got).reshape(got.shape) - target
-    # The bound judges whatever is not finite.
-    error = np.where(np.isfinite(error), error / scale, 0.0)
-    subject, eps = _scores(error, spread.sigma, reference), Format.of(expected.dtype).eps
+    scale = 1.0 if other is None else math.sqrt(2)
+    subject, eps = _subject_scores(got, other, scale, spread), Format.of(expected.dtype).eps
+    if spread not in _OF_MEMBERS:
+        _OF_MEMBERS[spread] = _member_scores(spread)
+    correct, elements = _OF_MEMBERS[spread], got.numel()
     if expected.is_rough:
-        correct = [_scores(own, spread.sigma, reference) for own in spread.errors]
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
-        return Evidence(subject, correct, error.size, eps, scale, shared, is_shaky=error.size < LEAST_SLICE)
-    correct = [_scores(own, spread.sigma_without(at), reference) for at, own in enumerate(spread.errors)]
-    return Evidence(subject, correct, error.size, eps, scale)
+        return Evidence(subject, correct, elements, eps, scale, shared, is_shaky=elements < LEAST_SLICE)
+    return Evidence(subject, correct, elements, eps, scale)
+
+
+def _subject_scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> Scores:
+    reference = spread.reference
+    got = got.detach().reshape(reference.shape)
+    target = reference if other is None else other.detach().reshape(reference.shape)
+    scorer = Scorer(reference, rows=1)
+    for index in block_indices(reference):
+        error = got[index].to(reference) - target[index].to(reference)
+        # The bound judges whatever is not finite.
+        error.nan_to_num_(0.0, 0.0, 0.0).div_(scale)
+        scorer.add(index, error[None], spread.sigma[index][None])
+    return scorer.scores()[0]
+
+
+def _member_scores(spread: Spread) -> list[Scores]:
+    """Each emulated kernel is judged by the others, if there are any."""
+    scorer = Scorer(spread.reference, rows=len(spread.errors))
+    if len(spread.errors) == 1:
+        for index in block_indices(spread.reference):
+            scorer.add(index, spread.errors[0][index][None], spread.sigma[index][None])
+    else:
+        for block in spread.blocks(leave_out=True):
+            scorer.add(*block)
+    return scorer.scores()
 
 
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
@@ -161,25 +188,15 @@ def _gain_noise(samples: Sequence[Evidence]) -> float:
     """How far chance may take the mean gain of a correct kernel."""
     root = math.sqrt(len(samples))
     if_independent = fmean(one.subject.gain_error for one in samples) / root
-    gains = np.array([[member.gain for member in one.correct] for one in samples])
+    gains = [[member.gain for member in one.correct] for one in samples]
+    of_all = _rms([gain for of_sample in gains for gain in of_sample]) / root
     # Samples that share a rounding do not average it out, and each emulated kernel's own mean shows that.
-    emulated = max(rms(gains.reshape(-1)) / root, rms(gains.mean(0)))
+    emulated = max(of_all, _rms([fmean(of_member) for of_member in zip(*gains, strict=True)]))
     # The emulated kernels round at every step, which no real one does.
     return max(_SIGMAS * if_independent, 0.8 * _SIGMAS * emulated, samples[0].least_noise)
 
 
-def _scores(error: Array, sigma: Array, reference: Array) -> Scores:
-    is_judged = np.isfinite(sigma)
-    z = np.asarray(error / sigma)
-    z[np.isnan(z) | ~is_judged] = 0.0
-    z.clip(-CLIP, CLIP, out=z)
-    squares, worst = z**2, 0.0
-    for dim, length in enumerate(z.shape):
-        if z.size // length >= LEAST_SLICE:
-            others = tuple(other for other in range(z.ndim) if other != dim)
-            worst = max(worst, float(squares.mean(others).max()))
-    weights = np.where(is_judged, reference / sigma, 0.0)
-    power = float((weights**2).sum())
-    gain = float((z * weights).sum()) / power if power else 0.0
-    noise = math.sqrt(np.count_nonzero(weights) / power) if power else 0.0
-    return Scores(math.sqrt(squares.mean()), math.sqrt(worst), gain, power**-0.5 if power else math.inf, noise)
+def _rms(values: Sequence[float]) -> float:
+    """Of those that are finite."""
+    finite = [value for value in values if math.isfinite(value)]
+    return math.hypot(*finite) / math.sqrt(len(finite)) if finite else 0.0

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from ...inputs.derived import nearby
 from ...inputs.sample import Sample
 from ...inputs.upstream import upstream_for
@@ -68,7 +66,7 @@ class FreshSamples:
                 cpu_run = self._subject.start_on_cpu(sample)
                 on_cpu = cpu_run.outputs | (cpu_run.backward(expected.upstream) if has_backward else {})
         found = {}
-        with running(Actor.REFERENCE), np.errstate(all="ignore"):
+        with running(Actor.REFERENCE):
             for key in keys:
                 is_float = outputs[key].is_floating_point()
                 if is_float and (evidence := evidence_of(outputs[key], on_cpu.get(key), key, expected)):

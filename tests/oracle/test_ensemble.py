@@ -1,0 +1,150 @@
+"""The ensemble's arithmetic, beside slow and obvious twins that work on whole arrays."""
+
+import math
+
+import accelerator
+import numpy as np
+import pytest
+import torch
+from accelerator import DEVICE, simulated
+from support import randn
+
+from harness.numerics.formats import Format
+from harness.oracle import blocks
+from harness.oracle.emulators import Rounder
+from harness.oracle.ensemble import PAIRS, emulate
+from harness.oracle.noise import Noise
+from harness.oracle.roundoff import Roundoff
+from harness.oracle.spread import Spread
+from harness.verdict.scores import CLIP, LEAST_SLICE, Scorer
+
+BF16 = Format.of(torch.bfloat16)
+CPU = torch.device("cpu")
+
+
+def wide(*shape, seed=0):
+    return randn(math.prod(shape), seed=seed).double().reshape(shape)
+
+
+def spreads_of(program, inputs, dtype=torch.bfloat16, pairs=PAIRS):
+    def run(emulator):
+        with emulator:
+            return {"out": program(*inputs)}
+
+    return emulate(run, {"out": program(*inputs)}, Rounder, Roundoff.at("low", dtype), 0.0, pairs, {})
+
+
+def plain_sigma(spread, without=None):
+    errors = np.array([error.double().numpy() for at, error in enumerate(spread.errors) if at != without])
+    jumps = spread.jumps.double().numpy() ** 2 / len(spread.errors)
+    is_known = np.isfinite(jumps)
+    variance = np.where(is_known, (errors**2).mean(0), 0.0)
+    pooled = np.full(variance.shape, variance.mean())
+    for dim, length in enumerate(variance.shape):
+        if variance.size // length >= 8:
+            others = tuple(other for other in range(variance.ndim) if other != dim)
+            pooled *= variance.mean(others, keepdims=True) / variance.mean()
+    variance = np.maximum(variance, pooled / 2)
+    variance = np.where(variance == 0, np.median(variance[is_known & (variance > 0)]), variance)
+    if spread.is_vague:
+        variance = 4 * np.maximum(variance, variance[is_known].mean())
+    return np.sqrt(variance + jumps + BF16.ulp(spread.reference.numpy()) ** 2 / 12)
+
+
+def plain_scores(error, sigma, reference):
+    z, weights = (error / sigma).clip(-CLIP, CLIP), reference / sigma
+    slices = [np.moveaxis(z**2, dim, 0).reshape(length, -1) for dim, length in enumerate(z.shape)]
+    worst = max((one.mean(1).max() for one in slices if one.shape[1] >= LEAST_SLICE), default=0.0)
+    power = (weights**2).sum()
+    noise = (np.count_nonzero(weights) / power) ** 0.5
+    return (z**2).mean() ** 0.5, worst**0.5, (z * weights).sum() / power, power**-0.5, noise
+
+
+def made_up(shape, scale, is_vague):
+    """With a slice that has no error, and an element that is unknown."""
+    errors = [(wide(*shape, seed=seed) * scale / 100).float() for seed in range(1, PAIRS + 1)]
+    jumps = (wide(*shape, seed=9).abs() * scale / 1000).float()
+    if len(shape) > 1:
+        jumps.view(-1)[-1] = math.inf
+        for error in errors:
+            error[..., 0] = 0
+    return Spread(wide(*shape) * scale, errors, jumps, BF16, is_vague)
+
+
+@pytest.mark.parametrize("shape", [(), (700,), (40, 33), (3, 1, 20, 17), (9, 400)])
+@pytest.mark.parametrize(("scale", "is_vague"), [(1.0, False), (1.0, True), (1e-28, False), (1e28, False)])
+@pytest.mark.parametrize("block", [300, 2**16])
+def test_sigmas_and_scores_in_blocks_are_those_of_whole_arrays(shape, scale, is_vague, block, monkeypatch):
+    monkeypatch.setattr(blocks, "_ON_CPU", block)
+    spread = made_up(shape, scale, is_vague)
+    np.testing.assert_allclose(spread.sigma.numpy(), plain_sigma(spread), rtol=1e-9)
+    scorer = Scorer(spread.reference, PAIRS)
+    for part in spread.blocks(leave_out=True):
+        scorer.add(*part)
+    for at, found in enumerate(scorer.scores()):
+        want = plain_scores(spread.errors[at].numpy(), plain_sigma(spread, at), spread.reference.numpy())
+        np.testing.assert_allclose(found, want, rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_one_step_errs_as_a_rounding_does(dtype):
+    x = wide(300, 300).exp()
+    spread = spreads_of(lambda x: x * 1.1, [x], dtype)["out"]
+    shares = torch.stack(spread.errors) / (x * 1.1) / Format.of(dtype).eps
+    assert shares.abs().max() < 0.51
+    assert shares.square().mean().sqrt() == pytest.approx(0.21, abs=0.01)
+    assert abs(shares.mean()) < 0.002
+
+
+def test_neither_blocks_nor_layouts_change_the_errors(monkeypatch):
+    def program(x):
+        return (x.exp() + x).tanh() * x
+
+    x = wide(50, 70)
+    whole = spreads_of(program, [x])["out"]
+    monkeypatch.setattr(blocks, "_ON_CPU", 300)
+    cut = spreads_of(program, [x.T.contiguous().T])["out"]
+    torch.testing.assert_close(cut.errors, whole.errors, rtol=1e-6, atol=1e-12)
+
+
+def test_a_mask_beyond_the_range_is_not_rounded():
+    spread = spreads_of(lambda x: x - 1e9, [wide(100)], torch.float16)["out"]
+    assert not torch.stack(spread.errors).any()
+
+
+def test_an_element_that_a_run_gives_no_number_for_is_unknown():
+    x = torch.tensor([1.001, 2.0, 3.0], dtype=torch.float64)
+    sigma = spreads_of(lambda x: (x * 1.1 - 1.1).sqrt(), [x])["out"].sigma
+    assert sigma.isinf().tolist() == [True, False, False]
+
+
+def test_noise_is_uniform_and_independent_however_it_is_drawn():
+    state = torch.get_rng_state()
+    values = Noise(0).draw((2**18,), CPU)
+    noise = Noise(0)
+    assert torch.equal(torch.cat([noise.draw((count,), CPU) for count in (3, 40000, 0, 5, 2**18 - 40008)]), values)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert values.abs().max() < 1
+    assert values.square().mean() == pytest.approx(1 / 3, abs=0.003)
+    assert values.view(-1, 8).mean(0).abs().max() < 0.013
+    for other in (Noise(1).draw((2**18,), CPU), values.roll(1), values.roll(8)):
+        assert abs((values * other).mean()) < 0.003
+
+
+@simulated
+def test_an_accelerator_gives_the_same_spread_and_keeps_it():
+    def program(x, w):
+        return (x @ w).softmax(-1).topk(20).values + 1
+
+    inputs = [wide(40, 30), wide(30, 50, seed=1)]
+    on_cpu = spreads_of(program, inputs)["out"]
+    with accelerator.traffic() as moved:
+        spread = spreads_of(program, [tensor.to(DEVICE) for tensor in inputs])["out"]
+        assert moved.to_cpu == []
+        scorer = Scorer(spread.reference, PAIRS)
+        for part in spread.blocks(leave_out=True):
+            scorer.add(*part)
+        scorer.scores()
+    assert sum(moved.to_cpu) < 40
+    torch.testing.assert_close(spread.sigma.cpu(), on_cpu.sigma)
+    assert torch.equal(Noise(3).draw((5, 7), torch.device(DEVICE)).cpu(), Noise(3).draw((5, 7), CPU))
