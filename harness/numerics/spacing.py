@@ -7,13 +7,17 @@ from torch import Tensor
 
 from .formats import Format
 
-_EXPONENT_BITS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
+# As tensors, since an op takes longer to wrap a Python number than to run on a small sample.
+_EXPONENT_BITS = {
+    torch.float32: torch.tensor(0xFF << 23, dtype=torch.int32, device="cpu"),
+    torch.float64: torch.tensor(0x7FF << 52, dtype=torch.int64, device="cpu"),
+}
 
 
 def ulp(values: Tensor, fmt: Format, times: float = 1.0) -> Tensor:
     """The gap between neighbours in each value's binade. Infinity and NaN get the largest gap."""
-    integers, exponent = _EXPONENT_BITS[values.dtype]
-    binades = (values.view(integers) & exponent).view(values.dtype)
+    exponent = _EXPONENT_BITS[values.dtype]
+    binades = (values.view(exponent.dtype) & exponent).view(values.dtype)
     return binades.clamp_(fmt.tiny, fmt.last_binade).mul_(fmt.eps * times)
 
 

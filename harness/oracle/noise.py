@@ -45,4 +45,5 @@ def _values(start: int, count: int, device: torch.device) -> Tensor:
 
 def _fold(words: Tensor, shift: int) -> Tensor:
     """`words ^= words >> shift`, as if they had no sign."""
-    return words.bitwise_xor_((words >> shift).bitwise_and_(2 ** (64 - shift) - 1))
+    kept = torch.tensor(2 ** (64 - shift) - 1, device="cpu")
+    return words.bitwise_xor_((words >> shift).bitwise_and_(kept))
