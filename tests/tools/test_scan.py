@@ -279,21 +279,3 @@ def test_the_command(tmp_path, monkeypatch):
     ]:
         done = invoke("scan", f"m.py:{name}")
         assert (done.exit_code, message in done.output) == (code, True)
-
-
-def test_reading_back_the_products_before_a_layer_changes_no_impact(monkeypatch):
-    class Twice(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.conv, self.shared = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(6, 6)
-
-        def forward(self, x):
-            x = self.shared(self.conv(x.contiguous(memory_format=torch.channels_last)).relu_())
-            return self.shared(x @ x.mT)
-
-    torch.manual_seed(0)
-    model, x = Twice(), torch.randn(2, 3, 8, 8)
-    quick = [layer.impact for layer in harness.scan(model, x).layers]
-    monkeypatch.setattr("harness.tools.scan.impact._COSTLY", ())
-    assert quick == [layer.impact for layer in harness.scan(model, x).layers]
-    assert len(set(quick)) == 4

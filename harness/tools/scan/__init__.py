@@ -20,8 +20,9 @@ from ...subjects import devices, flags, settings
 from . import caveats, trees
 from .emit import Emitter
 from .gradients import Loss, gradients
-from .impact import METRICS, Metric, distance, impacts, in_float64
+from .impact import impacts
 from .keep import keep
+from .metrics import METRICS, Metric, distance, in_float64
 from .passes import LowPass, run_high
 from .sites import walk
 from .subject import SameEps, Subject

@@ -8,7 +8,7 @@ import torch
 from ...numerics.formats import dtype_name
 from . import trees
 from .emit import Emitter
-from .impact import has_shapes_of
+from .metrics import has_shapes_of
 from .passes import Seen
 from .sites import leaves
 

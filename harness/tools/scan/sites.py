@@ -1,5 +1,6 @@
 """Follows a forward through its layers: the leaf modules, and the functions that are called between them."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -31,7 +32,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def function_name(function: Callable[..., Any]) -> str:
     """`add`, for `x + y`, `y + x`, `x += y` and `x.add_(y)` alike."""
-    name = getattr(function, "__name__", "function")
+    return _plain_name(getattr(function, "__name__", "function"))
+
+
+@functools.cache
+def _plain_name(name: str) -> str:
     return re.sub(r"^__[ir](?=add|sub|mul|div|truediv|pow|matmul)", "", name).strip("_")
 
 
