@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...oracle import private
+from ...plan.check import is_within
 from . import trees
 from .head import Head
 from .metrics import Metric, distance, in_float64, relative_error
@@ -24,6 +25,9 @@ class _OneLow(Visitor):
         self._products = products
         self._subject, self._name, self._seen, self._stack = subject, name, seen, stack
         self._casts: list[tuple[Tensor, Tensor, int]] = []
+
+    def watches(self, module: str) -> bool:
+        return not self._seen.is_module and (not module or is_within(self._name, module))
 
     def enter(self, site: Site, arguments: Arguments) -> Arguments:
         if site.name != self._name:

@@ -47,7 +47,7 @@ class Products(TorchFunctionMode):
 
     @contextmanager
     def widening(self, dtype: torch.dtype) -> Iterator[None]:
-        """Products in this dtype are computed in fp32 and rounded: most CPUs take 40 times as long for 16 bits."""
+        """Products in this dtype are computed in fp32 and rounded: many CPUs are far slower in 16 bits."""
         self._widened = dtype if dtype.itemsize == 2 else None
         try:
             yield
@@ -77,6 +77,8 @@ class Products(TorchFunctionMode):
         values = torch.empty(stored.like.shape, dtype=stored.like.dtype, device="cpu")
         self._spill.seek(stored.start)
         self._spill.readinto(_bytes(values))
+        if stored.like.stride() == values.stride():
+            return values.to(stored.device)
         return torch.empty_like(stored.like, device=stored.device).copy_(values)
 
 

@@ -56,6 +56,10 @@ class Site:
 class Visitor:
     """While one of these methods runs, nothing is followed."""
 
+    def watches(self, module: str) -> bool:
+        """Whether to follow the functions that this module itself calls."""
+        return True
+
     def enter(self, site: Site, arguments: Arguments) -> Arguments:
         return arguments
 
@@ -79,6 +83,7 @@ class _Walk(TorchFunctionMode):
         self._visitor, self._leaves = visitor, leaves(model)
         self._names = {module: name for name, module in model.named_modules()}
         self._taken = set(self._names.values())
+        self._watched = {module for module, name in self._names.items() if visitor.watches(name)}
         self._calls: Counter[str] = Counter()
         # The modules that are running: each with the functions that it has called, and its site if it is a layer.
         self._stack: list[tuple[Module, Counter[str], Site | None]] = []
@@ -110,8 +115,10 @@ class _Walk(TorchFunctionMode):
             return None
         site = self._site(self._leaves[module], module) if module in self._leaves and not self._in_a_leaf() else None
         self._stack.append((module, Counter(), site))
+        if site is None:
+            return None
         with self._paused():
-            return None if site is None else self._visitor.enter(site, (args, kwargs))
+            return self._visitor.enter(site, (args, kwargs))
 
     def _after(self, module: Module, args: tuple[Any, ...], output: Any) -> Any:
         if self._is_paused or (site := self._stack.pop()[2]) is None:
@@ -121,7 +128,7 @@ class _Walk(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments: Arguments = (args, kwargs or {})
-        if self._is_paused or not self._stack:
+        if self._is_paused or not self._stack or self._stack[-1][0] not in self._watched:
             return func(*args, **arguments[1])
         if MOVES.fullmatch(name := function_name(func)):
             result = func(*args, **arguments[1])

@@ -21,6 +21,7 @@ from . import trees
 
 # A module, and the name of one of its parameters, buffers or plain tensors.
 Slot = tuple[Module, str]
+_CONTAINERS = (dict, list, set, deque)
 _TORCHS_OWN = frozenset(vars(Module()))
 
 
@@ -44,7 +45,7 @@ def _copied(value: Any, depth: int = 3) -> Any:
     """Containers, and the tensors in them other than parameters."""
     if isinstance(value, Tensor):
         return value if isinstance(value, Parameter) else value.clone()
-    if not isinstance(value, dict | list | set | deque):
+    if not isinstance(value, _CONTAINERS):
         return value
     other = copy.copy(value)
     if depth and isinstance(other, dict | list):
@@ -65,7 +66,7 @@ def attributes(module: Module) -> dict[str, Any]:
     """A copy of its own, which a forward may change."""
     found = dict(vars(module))
     for name, value in found.items():
-        if isinstance(value, dict | list | set | deque):
+        if isinstance(value, _CONTAINERS):
             found[name] = value.copy() if name in _TORCHS_OWN else _copied(value)
     return found
 

@@ -52,14 +52,18 @@ def mapped(change: Callable[[Tensor], Any], value: Any, *, into_objects: bool = 
 
 
 def tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    mapped(collect, value)
-    return found
+    """In the order in which `mapped` meets them."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        items = list(value)
+    elif isinstance(value, Mapping):
+        items = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors(item)]
 
 
 def floats(value: Any) -> list[Tensor]:
