@@ -174,7 +174,7 @@ def _run(op, /, *args, **kwargs):
         twins = {}
         host_args, host_kwargs = _pytree.tree_map(functools.partial(_on_host, twins), (args, kwargs))
         with _own_random_state(op):
-            result = op(*host_args, **host_kwargs)
+            result = op(*_numbers_as_tensors(op, name, host_args), **host_kwargs)
         _count(name, args, result)
         for hook in _hooks:
             hook(name, _tensors_in(result))
@@ -195,6 +195,16 @@ def _require_one_device(name, args, kwargs):
     is_written = name.endswith("_") and any(tensor is args[0] for tensor in strays)
     if is_written or any(tensor.dim() for tensor in strays):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {DEVICE}:0 and cpu")
+
+
+def _numbers_as_tensors(op, name, args):
+    """A kernel in Python gets a number in place of a tensor that wraps one, and only some ops take it back so."""
+    args = list(args)
+    if not torch._C._should_allow_numbers_as_tensors(name):
+        for at, (value, parameter) in enumerate(zip(args, op._schema.arguments, strict=False)):
+            if isinstance(value, int | float) and str(parameter.type) == "Tensor":
+                args[at] = torch.tensor(value, dtype=torch.result_type(_tensors_in(args)[0], value), device="cpu")
+    return args
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch
         yield replace(
             sample,
             where=replace(where, upstream=suite),
-            upstream=Upstream(suite),
+            upstream=Upstream(suite, is_tabulated=True),
             identity=(suite,),
             repeats_forward=suite != "normal",
         )

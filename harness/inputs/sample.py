@@ -134,6 +134,7 @@ class Upstream:
     literal: Any = None  # an example's values, in place of the suite
     given: Mapping[OutputKey, Tensor] = field(default_factory=dict)  # a saved failure's, in place of drawn ones
     layout: str = CONTIGUOUS
+    is_tabulated: bool = False  # drawn in a quicker way, since no recording or saved failure depends on the values
 
 
 @dataclass(frozen=True)

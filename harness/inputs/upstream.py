@@ -12,6 +12,7 @@ from ..spec.layouts import fitted
 from . import draw
 from .draw import stream
 from .sample import Sample
+from .tabulated import tabulated
 
 
 def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:
@@ -20,6 +21,7 @@ def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[Ou
 
 
 def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
+    """Each is on the device of its output."""
     if not sample.signature.gradients:
         return {}
     keys, wanted, found = takes_upstream(check, outputs), sample.upstream, {}
@@ -28,20 +30,23 @@ def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tenso
         for key in keys:
             out = outputs[key]
             values = draw.literal(literals.get(str(key), 0.0), None, out.real.dtype)
-            found[key] = values.to(out.dtype).expand(out.shape).contiguous()
+            found[key] = values.to(out.device, out.dtype).expand(out.shape).contiguous()
         return found
-    rng = stream(check.sample_seed(*sample.identity, "upstream"))
+    seed, dtype = check.sample_seed(*sample.identity, "upstream"), torch_dtype(check.dtype)
+    rng = None if wanted.is_tabulated else stream(seed)
     # By name, so that two variants which return a mapping in another order get the same.
-    for key in sorted(keys, key=str):
+    for position, key in enumerate(sorted(keys, key=str)):
         out = outputs[key]
-        if out.is_complex():
-            parts = draw.upstream(wanted.suite, (*out.shape, 2), torch_dtype(check.dtype), rng)
-            values = torch.view_as_complex(parts.double())
+        shape = (*out.shape, 2) if out.is_complex() else tuple(out.shape)
+        if rng is None:
+            values = tabulated(wanted.suite, shape, dtype, [*seed, position], out.device)
         else:
-            values = draw.upstream(wanted.suite, tuple(out.shape), torch_dtype(check.dtype), rng)
+            values = draw.upstream(wanted.suite, shape, dtype, rng)
+        if out.is_complex():
+            values = torch.view_as_complex(values.double())
         if key in wanted.given and wanted.given[key].shape == values.shape:
             values = wanted.given[key]
-        found[key] = fitted(values.to(out.dtype), wanted.layout)
+        found[key] = fitted(values.to(out.device, out.dtype), wanted.layout)
     return found
 
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 from ..errors import Problem
@@ -106,7 +107,7 @@ class Check:
     def compares_devices(self) -> bool:
         return self.comparison is Comparison.DEVICE
 
-    @property
+    @cached_property
     def traits(self) -> vocabulary.BackendTraits:
         return vocabulary.traits(self.backend)
 
@@ -118,7 +119,7 @@ class Check:
     def is_optimizer(self) -> bool:
         return False
 
-    @property
+    @cached_property
     def intermediates(self) -> Intermediates:
         stated = self.overrides.intermediates or self.settings.intermediates
         if not self.traits.mixes_precision:

@@ -19,8 +19,14 @@ _CPU_PRECISIONS = tuple(f"mkldnn.{op}.fp32_precision" for op in ("matmul", "conv
 _PRECISIONS = ("fp32_precision", "cudnn.fp32_precision", *_CUDA_PRECISIONS, *_CPU_PRECISIONS)
 _REDUCTIONS = tuple(f"cuda.matmul.allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))
 _ACCUMULATION = "cuda.matmul.allow_fp16_accumulation"
+# No promise admits a 16-bit accumulator.
+_STRICT = {
+    **dict.fromkeys((*_CUDA_PRECISIONS, *_CPU_PRECISIONS), "ieee"),
+    **dict.fromkeys((*_REDUCTIONS, _ACCUMULATION), False),
+}
 
 
+@functools.cache
 def _owner(flag: str) -> tuple[Any, str]:
     *path, name = flag.split(".")
     return functools.reduce(getattr, path, torch.backends), name
@@ -55,10 +61,8 @@ def shortcuts(*, tf32: bool = False, low: bool = False) -> Iterator[None]:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_tf32 = tf32
         private.set_cudnn_tf32(tf32)
-        strict = dict.fromkeys((*_CUDA_PRECISIONS, *_CPU_PRECISIONS), "ieee")
-        # No promise admits a 16-bit accumulator.
-        for flag, value in (strict | dict.fromkeys((*_REDUCTIONS, _ACCUMULATION), False)).items():
-            _set(flag, allowed(tf32=tf32, low=low).get(flag, value))
+        for flag, value in (_STRICT | allowed(tf32=tf32, low=low)).items():
+            _set(flag, value)
         yield
 
 

@@ -5,7 +5,8 @@ With junk, an unwritten output cannot be right by luck. torch's deterministic mo
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from . import devices, private
 _CANARY = 77.0
 # In elements: a whole vector or warp, and a multiple of any alignment that kernels ask for.
 _MARGIN = 256
+_WORD = torch.int64
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # What torch's CPU allocator fills with. It is NaN in fp32, and its upper half is NaN in both 16-bit formats.
@@ -46,46 +48,56 @@ class Damage(NamedTuple):
     detail: str
 
 
-class GuardedCopy:
-    """Canaries follow every input. They also precede and fill a view that has gaps, whose offset is not zero then."""
+class _Place(NamedTuple):
+    """Where a tensor lies in the memory that holds it and its canaries."""
 
-    def __init__(self, values: Tensor, layout: Layout | None, device: str, beside: "GuardedCopy | None" = None) -> None:
+    start: int
+    end: int
+    buffer: tuple[int, ...]
+    layout: Layout | None
+
+    def view(self, memory: Tensor) -> Tensor:
+        buffer = memory[self.start : self.end].view(self.buffer)
+        return buffer if self.layout is None else self.layout.view(buffer)
+
+
+class GuardedCopy:
+    """Canaries follow every input. They also precede and fill a view that has gaps, whose offset is not zero then.
+
+    The copy is on `device`, and is compared with its original on the device of `values`.
+    """
+
+    def __init__(
+        self, values: Tensor, layout: Layout | None, device: str | torch.device, beside: "GuardedCopy | None" = None
+    ) -> None:
         """`beside` is an earlier copy whose layout has the same buffer. The two then share their memory."""
         self._values = values
         shape = values.shape if layout is None else layout.buffer
-        size = math.prod(shape)
-        if beside is None:
-            self._start: int = _MARGIN if layout is not None and layout.has_gaps else 0
-            self._original: Tensor = _canaries(self._start + size + _MARGIN, values)
-            self._occupied: list[Tensor | slice] = []
+        start = _MARGIN if layout is not None and layout.has_gaps else 0
+        end = start + math.prod(shape)
+        self._place = place = _Place(start, end, shape, layout)
+        # A whole number of words, which are compared much faster than elements.
+        margin = _MARGIN + -end % _WORD.itemsize
+        if layout is None:
+            self._original: Tensor = torch.cat([values.reshape(-1), _canaries(margin, values)])
         else:
-            self._start, self._original, self._occupied = beside._start, beside._original, beside._occupied
-
-        def view(memory: Tensor) -> Tensor:
-            buffer = memory[self._start : self._start + size].view(shape)
-            return buffer if layout is None else layout.view(buffer)
-
-        self._positions: Tensor | slice = slice(size)
-        if layout is not None:
-            self._positions = view(torch.arange(len(self._original), device="cpu")).reshape(-1)
-        self._occupied.append(self._positions)
-        if values.is_complex():
-            self._original[self._positions] = values.reshape(-1)
-        else:
-            # By its bits, since fp8 cannot be indexed.
-            bits(self._original)[self._positions] = bits(values)
+            self._original = _canaries(end + margin, values) if beside is None else beside._original
+            _copy_into(place.view(self._original), values)
         if beside is None:
             self._memory: Tensor = self._original.to(device, copy=True)
-            self.tensor = view(self._memory).detach()
+            self._occupied: list[_Place] = []
+            self.tensor = place.view(self._memory).detach()
         else:
-            self._memory = beside._memory.copy_(self._original)
+            self._memory, self._occupied = beside._memory.copy_(self._original), beside._occupied
             # Unlike `detach`, this does not let autograd take a write to one input for a write to the other.
-            self.tensor = view(self._memory).data
+            self.tensor = place.view(self._memory).data
+        self._occupied.append(place)
+        self._has_address = self.tensor.is_cpu or self.tensor.device.type != "lazy"
         self._header = self._current_header()
 
     def _current_header(self) -> tuple[object, ...]:
         tensor = self.tensor
-        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device.type != "lazy" and tensor.data_ptr()
+        return tensor.dtype, tensor.shape, tensor.stride(), self._has_address and tensor.data_ptr()
 
     def is_replaced(self) -> bool:
         """Whether the tensor now has another shape or other values, without a write to its memory, as after `t_()`."""
@@ -102,30 +114,38 @@ class GuardedCopy:
         """Whether `tensor` equals what was placed."""
         if tensor is None or tensor.dtype != self._values.dtype:
             return False
-        return torch.equal(tensor.detach().cpu(), self._values)
+        return torch.equal(tensor.detach().to(self._values.device), self._values)
 
     def written(self, writable: Iterable["GuardedCopy"] = ()) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around the inputs did.
 
         What it shares with one of the `writable` inputs may change.
         """
-        now, before = bits(self._memory), bits(self._original)
-        if torch.equal(now, before):
+        now, before = self._memory.to(self._original.device), self._original
+        if torch.equal(now.view(_WORD), before.view(_WORD)):
             return False, False
-        changed = (now != before).view(len(self._original), -1).any(1)
+        changed = (now.view(torch.uint8) != before.view(torch.uint8)).view(len(before), -1).any(1)
         for other in writable:
             if other._memory is self._memory:
-                changed[other._positions] = False
-        inside = bool(changed[self._positions].any())
-        for positions in self._occupied:
-            changed[positions] = False
+                other._place.view(changed).fill_(False)
+        inside = bool(self._place.view(changed).any())
+        for place in self._occupied:
+            place.view(changed).fill_(False)
         return inside, bool(changed.any())
 
 
 def _canaries(length: int, values: Tensor) -> Tensor:
     # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
     filler = _CANARY if values.is_floating_point() or not values.numel() else values.reshape(-1)[0].item()
-    return torch.full((length,), filler, dtype=values.dtype, device="cpu")
+    return values.new_full((length,), filler)
+
+
+def _copy_into(view: Tensor, values: Tensor) -> None:
+    """torch refuses to write to an expanded tensor, so each repeated slice is written once."""
+    for dim, stride in enumerate(view.stride()):
+        if stride == 0 and view.shape[dim] > 1:
+            view, values = view.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    view.copy_(values)
 
 
 def guarded_copies(
@@ -156,14 +176,15 @@ def guarded(device: str, sign: int = 0) -> Iterator[None]:
     """
     kind = devices.device_type(device)
     devices.synchronize(device)
-    with ExitStack() as stack:
-        # The allocator sees more than the dispatcher does: torch's own kernels, Inductor's, and C++ extensions.
-        is_filled = stack.enter_context(private.junk_filled_cpu_memory()) and kind in _CPU_MEMORY
+    # The allocator sees more than the dispatcher does: torch's own kernels, Inductor's, and C++ extensions.
+    with private.junk_filled_cpu_memory() as has_switch:
+        is_filled = has_switch and kind in _CPU_MEMORY
         # An extension's threads would wait for ever for the lock that its caller holds on Python.
-        if not is_filled or (sign and torch.get_num_threads() == 1):
-            owner = "cpu" if kind in _CPU_MEMORY else kind
-            stack.enter_context(private.filled_allocations(owner, lambda tensor: _fill(tensor, sign)))
-        yield
+        if is_filled and not (sign and torch.get_num_threads() == 1):
+            yield
+        else:
+            with private.filled_allocations("cpu" if kind in _CPU_MEMORY else kind, partial(_fill, sign=sign)):
+                yield
     devices.synchronize(device)
 
 

@@ -54,10 +54,10 @@ class OpRun:
         return [name for name, out in self._live.items() if out.requires_grad]
 
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        outputs = {name: self._live[name] for name in upstream if name in self.differentiable()}
+        outputs = {name: self._live[name] for name in upstream if name in self._live and self._live[name].requires_grad}
         for name, out in outputs.items():
             layout = layout_of(self._sample.upstream.layout, out.shape)
-            self._upstream.append(GuardedCopy(upstream[name].to(out.dtype), layout, str(out.device)))
+            self._upstream.append(GuardedCopy(upstream[name].to(out.dtype), layout, out.device))
         with guarded(self._device, self._junk):
             grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
         return {str(gradient_key(name)): self._fetched(gradient_key(name), grad) for name, grad in grads.items()}

@@ -38,6 +38,11 @@ def takes_default_device(function: object) -> bool:
     return function in _device._device_constructors()
 
 
+def has_function_modes() -> bool:
+    """A default device is such a mode, and this is much quicker than asking for one."""
+    return torch._C._len_torch_function_stack() > 0
+
+
 def inductor(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
@@ -86,20 +91,27 @@ def filled_allocations(device_type: str, fill: Callable[[Tensor], None]) -> Iter
 
     A dispatch mode would not do: under one, torch takes the paths that it has for tensor subclasses.
     """
-    key, library = torch._C._dispatch_key_for_device(device_type), torch.library.Library("aten", "IMPL")
-
-    def wrapped(original: Any) -> Callable[..., Tensor]:
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-            fill(tensor := original.call_boxed(keys, *args, **kwargs))
-            return tensor  # type: ignore[no-any-return]
-
-        # Or Dynamo would trace it, where a subject compiles a part of itself.
-        return torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel
-
+    key = torch._C._dispatch_key_for_device(device_type)
+    # Or Dynamo would trace it, where a subject compiles a part of itself.
+    kernel = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else _allocate
+    # `torch.library.Library` keeps books that take longer than a small kernel does.
+    library: Any = torch._C._dispatch_library("IMPL", "aten", "")
     try:
         with warnings.catch_warnings(action="ignore"):
-            for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
-                library.impl(op, wrapped(torch.library.get_kernel(op, key)), key, with_keyset=True, allow_override=True)
+            for name in ("aten::empty.memory_format", "aten::empty_strided"):
+                original = torch.library.get_kernel(name, getattr(torch._C.DispatchKey, key))
+                library.impl(name, key, functools.partial(kernel, original, fill), True)
         yield
     finally:
-        library._destroy()
+        library.reset()
+
+
+def _allocate(original: Any, fill: Callable[[Tensor], None], keys: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    tensor: Tensor = original.call_boxed(keys, *args, **kwargs)
+    fill(tensor)
+    return tensor
+
+
+@functools.cache
+def _hidden_from_dynamo() -> Any:
+    return torch.compiler.disable(_allocate)

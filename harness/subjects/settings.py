@@ -51,22 +51,15 @@ def _set_deterministic(enabled: bool, warn_only: bool) -> None:
 @contextmanager
 def settings(device: str, *, threads: int | None = None, worker: int | None = None) -> Iterator[None]:
     """Sets what a check needs, and afterwards puts back whatever it or its subject changed."""
-    with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        stack.callback(_set_deterministic, torch.are_deterministic_algorithms_enabled(), warn_only)
+    with _restored(), default_device("cpu"), ExitStack() as stack:
         # The oracle's own arithmetic needs subnormals.
         torch.set_flush_denormal(False)
         if threads is not None:
-            torch.set_num_threads(threads)
-        stack.enter_context(default_device("cpu"))
-        stack.enter_context(devices.selected(device, worker))
-        stack.enter_context(torch.inference_mode(False))
+            _set_threads(threads)
+        if device != "cpu":
+            stack.enter_context(devices.selected(device, worker))
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         # A caller's autocast would narrow the subject's arithmetic, and the fp32 control's.
         for kind in filter(torch.amp.is_autocast_available, {"cpu", devices.device_type(device)}):
@@ -74,6 +67,37 @@ def settings(device: str, *, threads: int | None = None, worker: int | None = No
                 stack.enter_context(torch.autocast(kind, enabled=False))
         seed_global_generators(0, device)
         yield
+
+
+@contextmanager
+def _restored() -> Iterator[None]:
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+    flushes = sys.float_info.min / 2 == 0
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        yield
+    finally:
+        _set_deterministic(deterministic, warn_only)
+        torch.set_flush_denormal(flushes)
+        _set_threads(threads)
+        torch.set_default_dtype(dtype)
+        torch.set_rng_state(torch_state)
+        _set_numpy_state(numpy_state)
+        random.setstate(python_state)
+
+
+def _set_threads(threads: int) -> None:
+    # Only on a change, since this call empties oneDNN's cache of kernels.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
+def _set_numpy_state(state: Any) -> None:
+    # NumPy reads a list ten times as fast as the array that it gave.
+    is_usual = isinstance(state, tuple)
+    np.random.set_state((state[0], state[1].tolist(), *state[2:]) if is_usual else state)
 
 
 def seed_global_generators(seed: int, device: str) -> None:
@@ -99,7 +123,7 @@ class _Placing(TorchFunctionMode):
 
     def turn_on_if_needed(self) -> None:
         """Only then, since any mode slows torch down and takes some modules off their fast paths."""
-        if not self.is_on and torch.get_default_device().type != "cpu":
+        if not self.is_on and private.has_function_modes() and torch.get_default_device().type != "cpu":
             self.is_on = True
             self.stack.enter_context(self)
 
@@ -107,21 +131,24 @@ class _Placing(TorchFunctionMode):
 _ACTIVE: ContextVar[_Placing | None] = ContextVar("placing", default=None)
 
 
-@contextmanager
-def default_device(device: str) -> Iterator[None]:
+class default_device:
     """Inside, a new tensor that names no device is made on `device`, if the user has set a default at all."""
-    outer = _ACTIVE.get()
-    mode = outer or _Placing()
-    token = _ACTIVE.set(mode)
-    before, mode.device = mode.device, device
-    try:
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        outer = _ACTIVE.get()
+        self._mode = mode = outer or _Placing()
         mode.turn_on_if_needed()
-        yield
-    finally:
-        mode.device = before
-        _ACTIVE.reset(token)
-        if outer is not None:
+        self._token = _ACTIVE.set(mode) if outer is None else None
+        self._before, mode.device = mode.device, self._device
+
+    def __exit__(self, *exception: object) -> None:
+        self._mode.device = self._before
+        if self._token is None:
             # The user's code may have set a default just now, as a file does when it is imported.
-            mode.turn_on_if_needed()
+            self._mode.turn_on_if_needed()
         else:
-            mode.stack.close()
+            _ACTIVE.reset(self._token)
+            self._mode.stack.close()

@@ -194,3 +194,14 @@ def test_a_nondeterministic_optimizer_is_not_blamed_on_its_resume():
     result = run_one(optimizer=Wobbly, reference="sgd", args={"lr": 0.1}, steps=2, layouts="contiguous")
     assert result.status == "passed", result
     assert "nondeterministic: two runs on one input differ in param" in result.notes[0]
+
+
+@pytest.mark.parametrize("swallow", [torch.fmax, torch.fmin])
+def test_a_check_of_the_callers_tensors_meets_every_kind_of_junk(swallow):
+    class Unwritten(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: swallow(torch.empty_like(grad), grad))
+
+    result = harness.check(lambda x: swallow(torch.empty_like(x), x.detach()) + 0 * x, randn(9), reference=torch.clone)
+    assert ("out", "accuracy") in faults(result)
+    assert faults(harness.check(Unwritten.apply, randn(9), reference=torch.clone)) == {("grad.input", "accuracy")}

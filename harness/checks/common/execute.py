@@ -4,7 +4,7 @@ import importlib
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from ...inputs.protocol import CheckProtocol
@@ -23,8 +23,8 @@ from ..result.faults import StageError, Stop
 
 
 class Stages:
-    def __init__(self, check_id: str, device: str, how: Execution) -> None:
-        self._id, self._device, self._how = check_id, device, how
+    def __init__(self, check: Check, device: str, how: Execution) -> None:
+        self._check, self._device, self._how = check, device, how
         self.where = Where()
 
     @contextmanager
@@ -34,7 +34,7 @@ class Stages:
         self._how.tell(stage)
         device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
         try:
-            with devices.annotated(f"{self._id} {stage}", self._device), default_device(device):
+            with self._annotated(stage), default_device(device):
                 yield
         except (KeyboardInterrupt, StageError, StaleRecording, Stop):
             raise
@@ -43,6 +43,9 @@ class Stages:
                 self._how.tell(Spent(stage))
             devices.forget_error(self._device)
             raise StageError(replace(stage, sample=self.where.coordinates), error) from error
+
+    def _annotated(self, stage: Stage) -> AbstractContextManager[None]:
+        return nullcontext() if self._device == "cpu" else devices.annotated(f"{self._check.id} {stage}", self._device)
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class _Skip(Exception):
 def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *, needs_subject: bool = True) -> Result:
     """A recording may be judged without its subject, and so without the modules and the backend that it needs."""
     device = on_this_machine(check, how.recorded).device
-    builder, stages = ResultBuilder(check, how), Stages(check.id, device, how)
+    builder, stages = ResultBuilder(check, how), Stages(check, device, how)
     with settings.settings(device, threads=how.threads, worker=how.worker):
         start = time.perf_counter()
         try:
@@ -129,7 +132,7 @@ def _after_error(check: Check, builder: ResultBuilder, error: StageError, needs_
     if isinstance(cause, ImportError) and not needs_subject:
         # A module's parameters come from its code, so that was needed after all.
         try:
-            _require_modules(check, Stages(check.id, "cpu", Execution()))
+            _require_modules(check, Stages(check, "cpu", Execution()))
         except StageError as missing:
             cause = missing.cause
     if isinstance(cause, _Skip):

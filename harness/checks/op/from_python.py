@@ -35,7 +35,9 @@ class DirectCall:
 class _DirectCaller(Caller):
     def __init__(self, check: Check, call: DirectCall, *, is_reference: bool) -> None:
         is_formula = is_reference and call.reference is not None
-        target = resolve.target(call.reference if is_formula else call.op, Path.cwd())
+        target = call.reference if is_formula else call.op
+        if isinstance(target, str):
+            target = resolve.target(target, Path.cwd())
         if is_module_class(target):
             raise TypeError(f"{target.__name__} is a module class; give an instance of it")
         super().__init__(check, target, is_reference=is_reference, is_formula=is_formula)

@@ -31,7 +31,8 @@ class SampleCheck:
     def run(self, drawn: Sample) -> Judged:
         sample = drawn.forward_only() if drawn.special else drawn
         with self._running(Actor.SUBJECT):
-            run = self._subject.start(sample)
+            # The first sample with these inputs met two other kinds of junk: in its own run, and in its repeat.
+            run = self._subject.start(sample, junk=-1 if sample.repeats_forward else 0)
         cpu_run = None
         if self._check.compares_devices:
             with self._running(Actor.SUBJECT_ON_CPU):
@@ -59,7 +60,10 @@ class SampleCheck:
             damage = run.damage()
         for fault in damage:
             self._builder.fail(fault)
-        if (nonfinite_row := run.nonfinite_row()) is not None:
+        nonfinite_row = run.nonfinite_row()
+        # The guarded copies would otherwise add to the peak of memory.
+        del run, cpu_run
+        if nonfinite_row is not None:
             sound = [key for key in sound if not self._is_spoilt(found, key, nonfinite_row)]
         overflow = self._judge.judge(found, sound)
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from ....inputs.sample import Where
 from ....plan.execution import Actor
 from ...common.compare import differences
 from ...common.execute import Context
@@ -11,18 +10,19 @@ from ..subject import OpSubject
 from .base import Judged, Probe
 
 _REMEMBERED = 64
+_OF_VALUES = ("values", "part", "within", "upstream")
 
 
 class Repeat(Probe):
     def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
         super().__init__(context, subject, judge)
-        self._repeated: list[Where] = []
+        self._repeated: list[object] = []
 
     def after(self, judged: Judged) -> None:
         first, upstream, builder = judged.found, judged.upstream, self.context.builder
         # Once for each size and layout: a race depends on those, and hardly on the values.
-        place = Where.from_coordinates(first.sample.where.coordinates)
-        place = replace(place, values=None, part=None, within=None)
+        coordinates = first.sample.where.coordinates
+        place = {name: value for name, value in coordinates.items() if name not in _OF_VALUES}
         if self.context.check.stochastic or place in self._repeated[-_REMEMBERED:]:
             return
         self._repeated.append(place)
