@@ -35,6 +35,7 @@ def run(
     threads: int = 1,
     isolate: bool = True,
     max_memory: str | float = "4GiB",
+    reference_device: object = "auto",
     out: str | os.PathLike[str] | None = None,
 ) -> list[Result]:
     """Runs every check of a `Case`, a case file, a folder of them, or a list of these, one after another.
@@ -53,6 +54,7 @@ def run(
         threads=threads,
         isolate=isolate,
         max_memory=max_memory,
+        reference_device=reference_device,
     )
     found = _read(listed(cases), options)
     folder = None

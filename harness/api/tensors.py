@@ -38,13 +38,15 @@ def check(
     name: str | None = None,
     seed: int = 0,
     max_memory: str | float = "4GiB",
+    reference_device: object = "auto",
 ) -> Result:
     """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
 
     The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
     parameters of `op`; `mutates` takes those names, or positions. The other arguments are the keys of a case file.
     The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
-    large to be judged whole within `max_memory`, some of their rows are.
+    large to be judged whole within `max_memory`, some of their rows are. The reference runs on their device if that has
+    float64, unless `reference_device` names another.
     """
     keywords = dict(args or {})
     labels = _input_names(op, len(inputs), keywords)
@@ -73,8 +75,9 @@ def check(
     if isinstance(op, torch.nn.Module):
         tensors += op.parameters()
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
-    limit = parse_options(max_memory=max_memory).max_memory
-    return run_call(planned, DirectCall(op, reference, positional, keywords, given), limit)
+    options = parse_options(max_memory=max_memory, reference_device=reference_device)
+    how = Execution(max_memory=options.max_memory, reference_device=options.reference_device)
+    return run_call(planned, DirectCall(op, reference, positional, keywords, given), how)
 
 
 def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Result:
@@ -96,6 +99,7 @@ def check_optimizer(
     dtype: object = "fp32",
     device: object = "cpu",
     against_cpu: bool = False,
+    reference_device: object = "auto",
     depth: str = "standard",
     seed: int = 0,
     name: str | None = None,
@@ -105,10 +109,11 @@ def check_optimizer(
 
     `factory` is an optimizer class, or a function from parameters to an optimizer. `reference` is a built-in rule's
     name, `{"rule": name, **options}`, or a function. With `against_cpu`, the device is compared with the CPU instead.
+    The reference runs on that device if it has float64, unless `reference_device` names another.
     Other keywords are the keys of a case file, such as `args`, `intermediates` and `params`.
     """
     case = Case(name=name or _name_of(factory), optimizer=factory, reference=reference, **keys)
-    options = parse_options(dtype=dtype, device=device, depth=depth, seed=seed)
+    options = parse_options(dtype=dtype, device=device, depth=depth, seed=seed, reference_device=reference_device)
     devices, instruction_sets = split_instruction_sets(options.device)
     if instruction_sets:
         raise CaseError([Problem(f"{instruction_sets[0]} needs a process of its own, so use run", (case.name,))])
@@ -119,7 +124,7 @@ def check_optimizer(
         raise CaseError(locate(case, problem) for problem in problems)
     comparison = Comparison.DEVICE if against_cpu else Comparison.PRECISION
     planned = CaseCheck(case, options.dtype[0], devices[0], case.backend, comparison, seed, depth=options.depth)
-    return run_case(planned, Execution())
+    return run_case(planned, Execution(reference_device=options.reference_device))
 
 
 def _name_of(subject: Callable[..., Any]) -> str:

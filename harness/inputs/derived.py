@@ -8,7 +8,6 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
-from ..numerics.formats import flat_array
 from .sample import Sample
 
 # By how many ulps a value may move.
@@ -31,7 +30,7 @@ def _moved(values: Tensor, moves: Tensor) -> Tensor:
     if values.dtype not in (torch.float16, torch.bfloat16) or not values.numel():
         return values
     bits = values.view(torch.int16)
-    moved = (bits + moves[(bits & 0x7FFF).long()]).view(values.dtype)
+    moved = (bits + moves.to(bits.device)[(bits & 0x7FFF).long()]).view(values.dtype)
     is_inside = (moved >= values.min()) & (moved <= values.max()) & (moved.sign() == values.sign())
     return torch.where(is_inside & (values != values.round()), moved, values)
 
@@ -52,5 +51,4 @@ def scaled_within(sample: Sample, limit: float) -> Sample:
 
 
 def _peak(values: Tensor) -> float:
-    sizes = np.abs(flat_array(values))
-    return float(sizes.max(initial=0.0, where=np.isfinite(sizes)))
+    return float(values.double().abs().nan_to_num(0.0, 0.0).max()) if values.numel() else 0.0

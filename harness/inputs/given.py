@@ -17,8 +17,10 @@ _ALIGNMENT = 64
 _MOST_COPIED = 2**22
 
 
-def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None) -> Iterator[Sample]:
-    """Once with upstream gradients of both signs, and once with gradients that share a sign."""
+def given_samples(
+    settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None, device: str
+) -> Iterator[Sample]:
+    """Once with upstream gradients of both signs, and once with gradients that share a sign. They lie on `device`."""
     where = Where(values=GIVEN, typical=True, ordinary=True)
     original = assemble(settings, where, {}, inputs, module, lambda name, tensor, is_parameter: tensor)
     passed = {name: tensor for name, tensor in original.tensors.items() if name not in original.signature.state}
@@ -26,7 +28,7 @@ def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch
     for name, tensor in original.tensors.items():
         # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
         is_small = tensor.numel() <= _MOST_COPIED
-        copies[name] = tensor.detach().to("cpu", copy=is_small).contiguous()
+        copies[name] = tensor.detach().to(device, copy=is_small).contiguous()
     sample = replace(original, tensors=copies, layouts=_layouts(passed))
     if not sample.signature.gradients:
         yield sample

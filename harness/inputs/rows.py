@@ -32,7 +32,7 @@ class Cut:
         """The inputs with only these rows."""
         taken = dict(tensors)
         for name, dim in self.inputs.items():
-            taken[name] = tensors[name].index_select(dim, rows)
+            taken[name] = tensors[name].index_select(dim, rows.to(tensors[name].device))
         return taken
 
 
@@ -66,8 +66,9 @@ class Rows:
         found = dict(tensors)
         for name, dim in self.cut.inputs.items():
             whole, part = self.whole[name].to(tensors[name].dtype), tensors[name]
-            is_same = torch.equal(_bytes(whole.index_select(dim, self.indices)), _bytes(part))
-            found[name] = whole if is_same else whole.index_copy(dim, self.indices, part)
+            indices = self.indices.to(whole.device)
+            is_same = torch.equal(_bytes(whole.index_select(dim, indices)), _bytes(part))
+            found[name] = whole if is_same else whole.index_copy(dim, indices, part)
         return found
 
     def notes(self, gradients: Collection[str]) -> Iterator[str]:

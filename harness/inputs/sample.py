@@ -139,7 +139,7 @@ class Upstream:
 
 @dataclass(frozen=True)
 class Sample:
-    """CPU tensors, already rounded."""
+    """Its tensors are already rounded. They are drawn on the CPU, and judged on the reference's device."""
 
     where: Where
     names: Mapping[str, Any]  # what `$name` stands for
@@ -161,6 +161,11 @@ class Sample:
         layouts = self.layouts if self.rows is None else self.rows.layouts
         names = [self.upstream.layout, *(layout.name for layout in layouts.values() if layout is not None)]
         return any(LAYOUTS[name].repeats for name in names if name in LAYOUTS)
+
+    def on(self, device: str) -> "Sample":
+        moved = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+        is_there = all(moved[name] is tensor for name, tensor in self.tensors.items())
+        return self if is_there else replace(self, tensors=moved)
 
     def forward_only(self) -> "Sample":
         return replace(self, signature=replace(self.signature, gradients=()))

@@ -80,6 +80,7 @@ class Execution:
     threads: int | None = None  # None leaves torch's setting alone
     worker: int | None = None  # this process's number among those that share the machine's GPUs
     max_memory: int = Options.max_memory
+    reference_device: str = Options.reference_device
     listener: Callable[[News], None] | None = None
     control: bool = True  # whether a 16-bit subject also runs in fp32
     record_to: Path | None = None  # where to write a call log

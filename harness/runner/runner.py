@@ -53,7 +53,12 @@ class Runner:
         self._options, self._echo = options, echo
         self._isolates = options.isolate or stop is not None
         self._stop = stop or threading.Event()
-        self._how = Execution(threads=options.threads, worker=worker, max_memory=options.max_memory)
+        self._how = Execution(
+            threads=options.threads,
+            worker=worker,
+            max_memory=options.max_memory,
+            reference_device=options.reference_device,
+        )
         self._children: dict[str | None, Child] = {}
         self._cache: ReferenceCache | None = None  # for the tasks that run in this process
         self._environment = Environment()  # the latest that it has heard of

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import CaseError, Problem, show
 from . import vocabulary
 from .fields import listed
-from .options import FLAGS, Options
+from .options import AUTOMATIC, FLAGS, Options
 
 _UNITS = {"": 2**30, "b": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -56,6 +56,10 @@ def _devices(value: Any) -> tuple[str, ...]:
     return (*dict.fromkeys(instruction_sets), *vocabulary.distinct_devices(map(vocabulary.device, devices)))
 
 
+def _reference_device(value: Any) -> str:
+    return AUTOMATIC if _bare(str(value)) == AUTOMATIC else vocabulary.device(value)
+
+
 def _bare(word: str) -> str:
     return word.strip().lower()
 
@@ -100,4 +104,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "threads": functools.partial(_positive, int),
     "isolate": bool,
     "max_memory": _bytes,
+    "reference_device": _reference_device,
 }

@@ -6,6 +6,8 @@ pytest runs this file on its own in every project, so it may import only the sta
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+AUTOMATIC = "auto"
+
 
 def _option(default: Any, metavar: str | None, help: str) -> Any:
     return field(default=default, metadata={"metavar": metavar, "help": help})
@@ -25,6 +27,7 @@ class Options:
     threads: int = _option(1, "N", "torch threads in each worker (default 1).")
     isolate: bool = _option(True, None, "Run checks in the worker itself, as for a debugger.")
     max_memory: int = _option(4 * 2**30, "SIZE", "The memory that one check may take (default 4GiB).")
+    reference_device: str = _option(AUTOMATIC, "DEVICE", "Where the reference runs. Default: beside the subject.")
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,4 @@ class Flag:
 
 FLAGS = {option.name: Flag(option.name, option.default, **option.metadata) for option in fields(Options)}
 # These say how any one check is run, and not which checks there are. Running a failure again needs the same ones.
-RUNNING = ("strict", "timeout", "threads", "isolate", "max_memory")
+RUNNING = ("strict", "timeout", "threads", "isolate", "max_memory", "reference_device")

@@ -117,7 +117,7 @@ class Recorder(_Stored):
     def _kept(self, tensor: Tensor) -> object:
         if tensor.is_complex():
             return {"complex": self._kept(torch.view_as_real(tensor.resolve_conj()))}
-        raw = bits(tensor).contiguous()
+        raw = bits(tensor.cpu()).contiguous()
         name = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode() + raw.numpy().tobytes()).hexdigest()[:24]
         if name not in self._tensors:
             self._tensors[name] = raw.view(tensor.dtype).view(tensor.shape).clone()
@@ -186,6 +186,7 @@ def _encoded(value: object, tensor: Callable[[Tensor], object]) -> object:
 
 def _digest(inputs: object) -> str:
     def values(tensor: Tensor) -> object:
+        tensor = tensor.cpu()
         # By value, since the bits of a NaN depend on the machine that cast it.
         flat = flat_array(tensor) if tensor.is_floating_point() else tensor.reshape(-1).numpy()
         flat = np.where(np.isnan(flat), np.nan, flat) if tensor.is_floating_point() else flat

@@ -1,6 +1,7 @@
 """Which devices exist, and how to use an accelerator safely, each through its module such as `torch.cuda`."""
 
 import functools
+import math
 import platform
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _FATAL = re.compile(
     r"device-side assert|illegal (memory access|instruction) was|misaligned address|unspecified launch failure"
     r"|hardware stack error|invalid program counter|the launch timed out|uncorrectable ECC"
 )
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED")
 
 
 def _module(device: str) -> Any:
@@ -44,6 +46,34 @@ def problem(device: str) -> str | None:
     except Exception as error:
         return f"{missing}: {str(error).strip().partition(chr(10))[0]}" if is_present(device) else missing
     return None
+
+
+def float64_problem(device: str) -> str | None:
+    """Why a reference cannot run on an available device, or None if it can."""
+    try:
+        one = torch.ones(1, dtype=torch.float64, device=device)
+        # The oracle finds a tensor's errors by its storage.
+        if device_type(device) == "lazy" or not one.untyped_storage().data_ptr():
+            return f"the tensors of {device} have no memory of their own"
+        # Some devices quietly compute in float32 instead.
+        if float(one + 2.0**-50 - one) == 2.0**-50:
+            return None
+    except Exception:
+        pass
+    return f"{device} has no float64"
+
+
+def free_memory(device: str) -> float:
+    """The bytes that this process could still take. Infinite if the device does not say."""
+    if (info := _call(device, "mem_get_info", device)) is None:
+        return math.inf
+    unused = (_call(device, "memory_reserved", device) or 0) - (_call(device, "memory_allocated", device) or 0)
+    return float(info[0] + unused)
+
+
+def release_memory(device: str) -> None:
+    """Lets other processes have what the allocator holds on to."""
+    _quietly(device, "empty_cache")
 
 
 def is_present(device: str) -> bool:
@@ -118,6 +148,10 @@ def forget_error(device: str) -> None:
     if device_type(device) == "lazy":
         with suppress(RuntimeError):
             torch.zeros(1).to(device).neg().cpu()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def is_fatal(error: BaseException) -> bool:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,15 +28,15 @@ _CPU_MEMORY = ("cpu", "lazy")
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """The elements of a tensor on any device, in row-major order, as integers on the CPU."""
-    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    """The elements of a tensor in row-major order, as integers."""
+    tensor = tensor.detach().to_dense().resolve_conj().resolve_neg()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     return flat.view(_SAME_SIZE[flat.element_size()])
 
 
-def to_cpu(tensor: Tensor) -> Tensor:
+def fetched(tensor: Tensor, device: str) -> Tensor:
     """A copy that later writes cannot change."""
-    return tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to(device, copy=True)
 
 
 class Damage(NamedTuple):
@@ -208,10 +207,9 @@ def filling(module: Any, fill: Callable[[Any], None]) -> Iterator[None]:
 
 
 def holds_junk(tensor: Tensor) -> bool:
-    """Whether the bytes of a CPU tensor show the allocator's pattern."""
+    """Whether the bytes of a tensor show the allocator's pattern."""
     if tensor.element_size() < 2 or tensor.layout != torch.strided or tensor.is_complex():
         return False
-    raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return bool(
-        (raw.view(np.uint16) == JUNK >> 16 if tensor.element_size() == 2 else raw.view(np.uint32) == JUNK).any()
-    )
+    if tensor.element_size() == 2:
+        return bool((bits(tensor) == JUNK >> 16).any())
+    return bool((bits(tensor).contiguous().view(torch.int32) == JUNK).any())

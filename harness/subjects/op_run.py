@@ -11,7 +11,7 @@ from torch import Tensor
 from ..inputs.sample import Sample, upstream_name
 from ..plan.check import OutputKey, gradient_key, output_key
 from ..spec.layouts import layout_of
-from .guards import Damage, GuardedCopy, guarded, guarded_copies, to_cpu
+from .guards import Damage, GuardedCopy, fetched, guarded, guarded_copies
 
 # Tensors by name to outputs by name.
 Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
@@ -21,10 +21,13 @@ RETURNED = "returned."
 
 
 class OpRun:
-    """Its methods take and return plain data, so that a recording can stand in for it."""
+    """Its methods take and return plain data, so that a recording can stand in for it.
 
-    def __init__(self, sample: Sample, device: str, forward: Forward, junk: int = 0) -> None:
-        self._sample, self._device, self._junk = sample, device, junk
+    The subject runs on `device`, and what it gives is copied to the device that it is `judged_on`.
+    """
+
+    def __init__(self, sample: Sample, device: str, judged_on: str, forward: Forward, junk: int = 0) -> None:
+        self._sample, self._device, self._judged_on, self._junk = sample, device, judged_on, junk
         self._upstream: list[GuardedCopy] = []
         self._placed = guarded_copies(sample.tensors, sample.layouts, device)
         mutable = sample.signature.mutable
@@ -48,7 +51,7 @@ class OpRun:
         return {name: self._fetched(output_key(name), out) for name, out in self._live.items()}
 
     def _fetched(self, key: OutputKey, tensor: Tensor) -> Tensor:
-        return to_cpu(tensor)
+        return fetched(tensor, self._judged_on)
 
     def differentiable(self) -> list[str]:
         return [name for name, out in self._live.items() if out.requires_grad]

@@ -10,7 +10,7 @@ from ..inputs.scenarios import Scenario
 from ..plan.check import OutputKey, Role, output_key
 from ..spec import resolve
 from ..spec.layouts import layout_of
-from .guards import Damage, GuardedCopy, guarded, to_cpu
+from .guards import Damage, GuardedCopy, fetched, guarded
 from .settings import seed_global_generators
 
 # A parameter's tensors: "param", each state tensor as "state.<name>", and "scale" if the state is stored scaled.
@@ -50,6 +50,7 @@ def change_lr(optimizer: Any, name: str | None) -> None:
 class OptimizerRun:
     """`lr` is the subject's name for its learning rate, and `scale` the attribute by which its state is multiplied.
 
+    Its snapshots lie on the device that it is `judged_on`.
     Its methods take and return plain data, so that a recording can stand in for it.
     """
 
@@ -62,7 +63,9 @@ class OptimizerRun:
         dtype: torch.dtype | None = None,
         lr: str | None = None,
         scale: str | None = None,
+        judged_on: str = "cpu",
     ) -> None:
+        self._judged_on = judged_on
         self._scenario, self._device, self._dtype, self._lr, self._scale = scenario, device, dtype, lr, scale
         self._placed = [self._place(parameter.values, parameter.layout) for parameter in scenario.parameters]
         self._grads: list[GuardedCopy | None] = [None] * len(self._placed)
@@ -71,7 +74,8 @@ class OptimizerRun:
             self.optimizers = build(self.params)
 
     def _place(self, values: Tensor, layout: str) -> GuardedCopy:
-        return GuardedCopy(values.to(self._dtype or values.dtype), layout_of(layout, values.shape), self._device)
+        values = values.to(self._judged_on, self._dtype or values.dtype)
+        return GuardedCopy(values, layout_of(layout, values.shape), self._device)
 
     def _gradient(self, index: int, values: Tensor | None) -> GuardedCopy | None:
         """In the last step's memory, as after `zero_grad(set_to_none=False)`, so that a state that aliases it shows."""
@@ -127,7 +131,11 @@ class OptimizerRun:
         if self._scale is not None:
             scale = float(getattr(self.optimizers[0], self._scale))
             shared["scale"] = torch.tensor(scale, dtype=torch.float64, device="cpu")
-        return [{**shared, **{name: to_cpu(t) for name, t in self._tensors(param).items()}} for param in self.params]
+        snapshots = []
+        for param in self.params:
+            tensors = shared | self._tensors(param)
+            snapshots.append({name: fetched(tensor, self._judged_on) for name, tensor in tensors.items()})
+        return snapshots
 
     @torch.no_grad()
     def adopt(self, snapshots: Sequence[Snapshot]) -> None:

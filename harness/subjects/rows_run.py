@@ -8,30 +8,28 @@ from torch import Tensor
 from ..inputs.rows import Rows
 from ..inputs.sample import Sample
 from ..plan.check import OutputKey, output_key
-from .guards import to_cpu
 from .op_run import Forward, OpRun
 
 
 class RowsRun(OpRun):
     """It returns only those rows, and takes an upstream gradient only for them. That of the others is zero."""
 
-    def __init__(self, whole: Sample, rows: Rows, device: str, forward: Forward, junk: int = 0) -> None:
-        super().__init__(whole, device, forward, junk)
-        self._rows = rows
-        self._is_nonfinite = torch.zeros(rows.cut.length, dtype=torch.bool, device="cpu")
+    def __init__(self, whole: Sample, rows: Rows, device: str, judged_on: str, forward: Forward, junk: int = 0) -> None:
+        super().__init__(whole, device, judged_on, forward, junk)
+        self._rows, self._indices = rows, rows.indices.to(judged_on)
+        self._is_nonfinite = torch.zeros(rows.cut.length, dtype=torch.bool, device=judged_on)
 
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         padded = dict(upstream)
         for name, values in upstream.items():
             if (dim := self._rows.cut.dim_of(output_key(name))) is not None:
-                zeros = torch.zeros(self._live[name].shape, dtype=values.dtype, device="cpu")
-                padded[name] = zeros.index_copy_(dim, self._rows.indices, values)
+                padded[name] = values.new_zeros(self._live[name].shape).index_copy_(dim, self._indices, values)
         return super().backward(padded)
 
     def nonfinite_row(self) -> int | None:
         """Another row that has a NaN or an infinity in what was returned. If it can, one that is not to be judged."""
-        others = self._is_nonfinite.index_fill(0, self._rows.indices, False)
-        unjudged = others.index_fill(0, self._rows.chosen, False)
+        others = self._is_nonfinite.index_fill(0, self._indices, False)
+        unjudged = others.index_fill(0, self._rows.chosen.to(self._judged_on), False)
         for found in (unjudged, others):
             if found.any():
                 return int(found.byte().argmax())
@@ -40,13 +38,13 @@ class RowsRun(OpRun):
     def _fetched(self, key: OutputKey, tensor: Tensor) -> Tensor:
         cut = self._rows.cut
         if (dim := cut.dim_of(key)) is None:
-            return to_cpu(tensor)
+            return super()._fetched(key, tensor)
         if tensor.dim() <= dim or tensor.shape[dim] != cut.length:
             raise ValueError(f"{key} has shape {list(tensor.shape)}, where dimension {dim} should be {cut.length} long")
         tensor = tensor.detach()
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-            self._is_nonfinite |= ~_finite_rows(tensor, dim).cpu()
-        return tensor.index_select(dim, self._rows.indices.to(tensor.device)).cpu()
+            self._is_nonfinite |= ~_finite_rows(tensor, dim).to(self._judged_on)
+        return tensor.index_select(dim, self._indices.to(tensor.device)).to(self._judged_on)
 
 
 def _finite_rows(tensor: Tensor, dim: int) -> Tensor:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
+from ...errors import CaseError
 from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Where
 from ...numerics.formats import torch_dtype
 from ...plan.check import Check, output_key
 from ...plan.execution import Actor, Execution, Spent, Stage, on_this_machine
 from ...results.result import Result
+from ...spec.options import AUTOMATIC
 from ...subjects import devices, flags, settings
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
@@ -20,29 +22,42 @@ from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unre
 from ...subjects.settings import default_device
 from ..result.builder import ResultBuilder
 from ..result.faults import StageError, Stop
+from .reference_device import OffDevice, choose_reference_device
 
 
 class Stages:
     def __init__(self, check: Check, device: str, how: Execution) -> None:
         self._check, self._device, self._how = check, device, how
         self.where = Where()
+        self.reference_device = "cpu"
 
     @contextmanager
     def running(self, actor: Actor, what: str = "") -> Iterator[None]:
-        """Whatever is raised inside comes out as a `StageError`."""
+        """Whatever is raised inside comes out as a `StageError`, or as `OffDevice` if the CPU may do better."""
         stage = Stage(actor, what, self.where.coordinates)
         self._how.tell(stage)
         device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
         try:
             with self._annotated(stage), default_device(device):
                 yield
-        except (KeyboardInterrupt, StageError, StaleRecording, Stop):
+        except (KeyboardInterrupt, StageError, StaleRecording, Stop, OffDevice):
             raise
         except BaseException as error:
             if devices.is_fatal(error):
                 self._how.tell(Spent(stage))
             devices.forget_error(self._device)
-            raise StageError(replace(stage, sample=self.where.coordinates), error) from error
+            failure = StageError(replace(stage, sample=self.where.coordinates), error)
+            if self._may_be_due_to_reference_device(actor, error):
+                raise OffDevice(f"the {stage} raised {failure.summary}") from None
+            raise failure from error
+
+    def _may_be_due_to_reference_device(self, actor: Actor, error: BaseException) -> bool:
+        if self.reference_device == "cpu" or devices.is_fatal(error):
+            return False
+        if not isinstance(error, Exception) or isinstance(error, CaseError | _Skip):
+            return False
+        # The reference may hold the very memory that the subject lacks.
+        return actor in (Actor.REFERENCE, Actor.HARNESS) or devices.is_out_of_memory(error)
 
     def _annotated(self, stage: Stage) -> AbstractContextManager[None]:
         return nullcontext() if self._device == "cpu" else devices.annotated(f"{self._check.id} {stage}", self._device)
@@ -66,6 +81,11 @@ class Context:
         is_alone = self.how.recorded is None and not self.check.compares_devices
         return self.how.control and is_alone and torch_dtype(self.check.dtype).itemsize == 2
 
+    @property
+    def reference_device(self) -> str:
+        """Where the reference runs, and where all tensors lie that are judged."""
+        return self.stages.reference_device
+
     def begin(self, where: Where, *, new_sample: bool = True) -> None:
         self.stages.where = where
         self.builder.begin(where, new_sample=new_sample)
@@ -77,10 +97,12 @@ class Context:
         self.builder.hint(
             "if one of its defaults depends on the dtype, as the eps of rms_norm and Adafactor do, give it in args"
         )
-        is_plain = check.device == "cpu" and not has_examples and not check.tolerance(output_key("out")).exact
-        if check.dtype == "fp64" and is_plain:
+        has_other_evidence = has_examples or check.tolerance(output_key("out")).exact
+        is_beside = devices.device_type(check.device) == devices.device_type(self.reference_device)
+        if check.dtype == "fp64" and is_beside and not has_other_evidence:
+            place = "the CPU" if check.device == "cpu" else check.device
             self.builder.cannot_pass(
-                "in fp64 on the CPU the subject is its own reference; give a reference or examples"
+                f"in fp64 on {place} the subject is its own reference; give a reference or examples"
             )
 
 
@@ -95,27 +117,51 @@ class _Skip(Exception):
 
 def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *, needs_subject: bool = True) -> Result:
     """A recording may be judged without its subject, and so without the modules and the backend that it needs."""
-    device = on_this_machine(check, how.recorded).device
-    builder, stages = ResultBuilder(check, how), Stages(check, device, how)
-    with settings.settings(device, threads=how.threads, worker=how.worker):
-        start = time.perf_counter()
+    start, device = time.perf_counter(), on_this_machine(check, how.recorded).device
+    stages = Stages(check, device, how)
+    try:
+        result = _attempt(check, body, how, protocol, stages, needs_subject)
+    except OffDevice as why:
+        result, note = None, f"the reference ran on the CPU, since on {stages.reference_device} {why}"
+    if stages.reference_device != "cpu" and (result is None or how.worker is not None):
+        devices.release_memory(stages.reference_device)
+    if result is None:
+        # From the start, so that no verdict remains that rests on the device.
+        how = replace(how, reference_device="cpu")
+        result = _attempt(check, body, how, protocol, Stages(check, device, how), needs_subject, note)
+    return result.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
+
+
+def _attempt(
+    check: Check, body: Body, how: Execution, protocol: CheckProtocol, stages: Stages, needs_subject: bool, *notes: str
+) -> Result:
+    device, builder = on_this_machine(check, how.recorded).device, ResultBuilder(check, how)
+    builder.note(*notes)
+    with settings.settings(device, threads=how.threads, worker=how.worker), _selected_for_reference(device, how):
         try:
             # A caller's filter must not turn torch's warnings about odd sizes into errors of the subject.
             with stages.running(Actor.HARNESS), warnings.catch_warnings(action="ignore"):
                 _require_device(device, stages)
                 backend = _backend(check, how, stages) if needs_subject else Eager("eager", check.dtype, "cpu")
                 log = _call_log(check, how, protocol, stages)
+                stages.reference_device = choose_reference_device(check, how)
                 result = _run(body, Context(check, how, protocol, builder, stages, backend, log))
         except StageError as error:
             result = _after_error(check, builder, error, needs_subject)
         except StaleRecording as error:
             result = _stale(check, error)
-        result = result.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
         if how.listener is not None:
             if result.status != "skipped" and devices.problem(device) is not None:
                 how.tell(Spent(Stage(Actor.SUBJECT)))
             how.tell(settings.environment(device))
     return result
+
+
+def _selected_for_reference(device: str, how: Execution) -> AbstractContextManager[None]:
+    """Workers take their turns at a kind of device that only the reference uses, too."""
+    kind = devices.device_type(how.reference_device)
+    is_other = kind not in (AUTOMATIC, "cpu", devices.device_type(device))
+    return devices.selected(how.reference_device, how.worker) if is_other else nullcontext()
 
 
 def _run(body: Body, context: Context) -> Result:

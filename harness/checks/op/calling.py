@@ -46,7 +46,7 @@ class Caller(ABC):
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
         if (module := self.module(sample.names)) is not None:
-            call = (module, _state_for(module, state), tuple(args), kwargs)
+            call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
         else:
             returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
@@ -66,12 +66,22 @@ def is_module_class(target: Any) -> bool:
     return isinstance(target, type) and issubclass(target, torch.nn.Module)
 
 
-def _state_for(module: torch.nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A reference module gets the subject's parameters by name, and only the buffers that it also has."""
+def _state_for(
+    module: torch.nn.Module, state: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """A reference module gets the subject's parameters by name, and only the buffers that it also has.
+
+    Its other buffers go to the device of the sample's `tensors`.
+    """
     parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
     if missing := [name for name in parameters if name not in state]:
         raise ValueError(f"its parameters {missing} are not among the subject's: {list(state)}")
-    return {name: tensor for name, tensor in state.items() if name in parameters or name in buffers}
+    found = {name: tensor for name, tensor in state.items() if name in parameters or name in buffers}
+    device = next((tensor.device for tensor in tensors.values()), None)
+    for name, buffer in buffers.items():
+        if name not in found and buffer.device != device:
+            found[name] = buffer.to(device)
+    return found
 
 
 @dataclass(frozen=True)

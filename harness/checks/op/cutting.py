@@ -55,6 +55,22 @@ def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) ->
             continue
 
 
+def likely_cuts(
+    reference: OpReference, sample: Sample, outputs: Mapping[str, Tensor], max_memory: int
+) -> Iterator[Cut]:
+    """Those at which the reference runs on two rows, and gives fewer of its `outputs`. The rows may still meet."""
+    for candidate in _candidates(sample):
+        if candidate.length <= 2:
+            continue
+        try:
+            fewer = RowRunner(reference, sample.forward_only(), candidate, max_memory).run(torch.arange(2)).outputs
+            cut = _with_outputs(candidate, outputs, fewer)
+        except (Exception, TooLarge):
+            continue
+        if cut is not None and all(outputs[name].shape[dim] == cut.length for name, dim in cut.outputs.items()):
+            yield cut
+
+
 def _candidates(sample: Sample) -> list[Cut]:
     """A module's parameters keep their shapes. A last dimension is seldom a batch, so those come last."""
     shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
@@ -141,25 +157,27 @@ def _groups_agree(
     upstream = {}
     for name, out in together.outputs.items():
         if out.requires_grad:
-            upstream[name] = torch.randn(out.shape, dtype=out.dtype, generator=generator)
+            upstream[name] = torch.randn(out.shape, dtype=out.dtype, generator=generator).to(out.device)
     grads = together.gradients(upstream)
     sums = {name: torch.zeros_like(grad) for name, grad in grads.items() if name not in cut.inputs}
     for group, share in zip(groups, shares, strict=True):
         alone = runner.run(rows[group])
         for name, dim in cut.outputs.items():
-            if not _is_same(alone.outputs[name], together.outputs[name].index_select(dim, group)):
+            if not _is_same(alone.outputs[name], _taken(together.outputs[name], dim, group)):
                 return False
         own_upstream = {}
         for name, values in upstream.items():
-            own_upstream[name] = (
-                values * share[name] if name in share else values.index_select(cut.outputs[name], group)
-            )
+            own_upstream[name] = values * share[name] if name in share else _taken(values, cut.outputs[name], group)
         for name, grad in alone.gradients(own_upstream).items():
             if name in sums:
                 sums[name] += grad
-            elif not _is_same(grad, grads[name].index_select(cut.inputs[name], group)):
+            elif not _is_same(grad, _taken(grads[name], cut.inputs[name], group)):
                 return False
     return all(_is_same(total, grads[name]) for name, total in sums.items())
+
+
+def _taken(tensor: Tensor, dim: int, rows: Tensor) -> Tensor:
+    return tensor.index_select(dim, rows.to(tensor.device))
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

@@ -54,9 +54,8 @@ class FreshSamples:
             run = self._subject.start(sample, "fresh")
         outputs = dict(run.outputs)
         with running(Actor.REFERENCE):
-            expected = OpExpectation(
-                check, self._reference, sample, list(outputs), upstream_for(check, sample, outputs)
-            )
+            upstream, device = upstream_for(check, sample, outputs), self._context.reference_device
+            expected = OpExpectation(check, self._reference, sample, list(outputs), upstream, device=device)
         has_backward = any(key.is_gradient for key in keys)
         with running(Actor.SUBJECT):
             outputs |= self._subject.backward(run, expected.upstream) if has_backward else {}

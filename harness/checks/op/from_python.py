@@ -48,7 +48,7 @@ class _DirectCaller(Caller):
         return args, {name: inputs.get(name, value) for name, value in self._call.keywords.items()}
 
 
-def run_call(check: Check, call: DirectCall, max_memory: int) -> Result:
+def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
     has_reference = call.reference is not None
     op = Op(
         subject=lambda: _DirectCaller(check, call, is_reference=False),
@@ -60,14 +60,14 @@ def run_call(check: Check, call: DirectCall, max_memory: int) -> Result:
     )
 
     def body(context: Context) -> None:
-        _require_room(check, call, max_memory)
+        _require_room(check, call, how.max_memory)
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)
-        loop.run(given_samples(check.settings, call.inputs, loop.subject.module({})))
+        loop.run(given_samples(check.settings, call.inputs, loop.subject.module({}), context.reference_device))
         context.builder.require_named_outputs(call.inputs)
 
-    return execute(check, body, Execution(), latest_protocol("standard", PROBES, max_memory))
+    return execute(check, body, how, latest_protocol("standard", PROBES, how.max_memory))
 
 
 def _require_room(check: Check, call: DirectCall, max_memory: int) -> None:

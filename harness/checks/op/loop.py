@@ -11,6 +11,7 @@ from ...plan.execution import Actor
 from ...spec import grid, vocabulary
 from ...subjects.settings import default_device
 from ..common.execute import Context
+from ..common.reference_device import OffDevice
 from ..result.faults import Fault, StageError
 from .calling import Op
 from .judge import OpJudge
@@ -25,6 +26,8 @@ from .subject import OpSubject, Outputs
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
 _IF_ROWS_MEET = "if the reference lets rows affect each other only in a larger batch, judging some rows is a mistake"
+# Of a device's free memory. Other workers' subjects need some too.
+_SHARE_OF_A_WORKER = 0.5
 
 
 class _Outcome(NamedTuple):
@@ -42,6 +45,8 @@ class OpCheck:
     ) -> None:
         self._context, self._op = context, op
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
+        if op.reference_backend != "eager" and context.reference_device != "cpu":
+            raise OffDevice("only a reference in torch can run")
         self.subject = subject or OpSubject(context, op)
         with self._running(Actor.REFERENCE):
             self.reference = OpReference(op)
@@ -50,7 +55,9 @@ class OpCheck:
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
         self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
-        self._splitter = Splitter(self._check, self.reference, context.protocol.max_memory)
+        share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
+        limit = context.protocol.max_memory
+        self._splitter = Splitter(self._check, self.reference, limit, context.reference_device, share)
         self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
@@ -91,10 +98,15 @@ class OpCheck:
     def _parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample] | None:
         """None for a sample that the harness has chosen, and cannot afford."""
         where = self._context.stages.where = sample.where
-        with self._running(Actor.REFERENCE if self._op.has_reference else Actor.SUBJECT), default_device("cpu"):
+        is_on_device = self._context.reference_device != "cpu"
+        actor = Actor.REFERENCE if self._op.has_reference or is_on_device else Actor.SUBJECT
+        with self._running(actor), default_device("cpu"):
             try:
                 return self._splitter.parts(sample, with_ensemble=with_ensemble)
             except Unaffordable as error:
+                if not all(tensor.is_cpu for tensor in sample.tensors.values()):
+                    # The search for rows takes any exception, and so any that the device causes, for a no.
+                    raise OffDevice("no rows of a large sample could be judged") from None
                 why = refusal(self._check, self._context.protocol.max_memory, str(error))
         is_optional = where.focus is not None or (where.example is None and not where.typical)
         if is_optional and self._builder.has_outputs and not with_ensemble:

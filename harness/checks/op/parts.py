@@ -13,6 +13,8 @@ from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
 from ...oracle.plain import TooLarge
 from ...plan.check import Check
+from ...subjects import devices
+from ..common.reference_device import OffDevice
 from . import memory
 from .cutting import RowRunner, independent_cuts
 from .losses import relate
@@ -39,8 +41,16 @@ class _Plan(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, check: Check, reference: OpReference, max_memory: int) -> None:
+    """It plans where a sample lies, so a case's plan is the same on every machine. The parts lie on `device`.
+
+    They may take that `share` of the device's free memory.
+    """
+
+    def __init__(
+        self, check: Check, reference: OpReference, max_memory: int, device: str = "cpu", share: float = 1.0
+    ) -> None:
         self._check, self._reference, self._max_memory = check, reference, max_memory
+        self._device, self._share = device, share
         # These go by the shapes, so that each is found once for all the suites.
         self._footprints: dict[object, Footprint | None] = {}
         self._plans: dict[object, _Plan] = {}
@@ -49,9 +59,9 @@ class Splitter:
     def parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample]:
         """The sample itself if it fits. This call refuses at once, and each part is made when it is asked for."""
         if self.fits(sample, with_ensemble=True):
-            return iter([sample])
+            return iter([self._placed(sample)])
         if not with_ensemble and self.fits(sample, with_ensemble=False):
-            return iter([replace(sample, affords_ensemble=False)])
+            return iter([replace(self._placed(sample), affords_ensemble=False)])
         key = (_shapes(sample), self._room(sample), with_ensemble)
         if key not in self._plans:
             self._plans[key] = self._plan(sample, with_ensemble)
@@ -69,6 +79,18 @@ class Splitter:
             return True
         footprint = self._footprint(sample)
         return footprint is not None and footprint.to_judge(with_ensemble=with_ensemble) <= self._room(sample)
+
+    def _placed(self, sample: Sample) -> Sample:
+        """Raises `OffDevice` rather than fill the device, which may make a subject fail for lack of memory."""
+        if self._device == "cpu":
+            return sample
+        if not memory.is_surely_small(sample, self._max_memory):
+            footprint, room = self._footprint(sample), self._room(sample)
+            to_judge = room if footprint is None else min(room, footprint.to_judge(with_ensemble=True))
+            needed, free = self._max_memory - room + to_judge, self._share * devices.free_memory(self._device)
+            if needed > free:
+                raise OffDevice(f"a sample may need {needed / 2**30:.2g} GiB, and {free / 2**30:.2g} GiB are to spare")
+        return sample.on(self._device)
 
     def _room(self, sample: Sample) -> int:
         """The bytes that are left beside the subject's inputs."""
@@ -141,6 +163,7 @@ class Splitter:
         return footprint.to_judge(with_ensemble=with_ensemble) + for_all_rows <= self._room(sample)
 
     def _made(self, sample: Sample, plan: _Plan) -> Iterator[Sample]:
+        sample = self._placed(sample)
         losses = self._related(sample, plan) if plan.cut.losses else [{} for _ in plan.groups]
         chosen = torch.cat(list(plan.groups))
         all_rows = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...plan.check import Check, OutputKey, Role, gradient_key, output_key
+from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
 from ...subjects.backends import load_backend
@@ -27,9 +27,10 @@ Outputs = dict[OutputKey, Tensor]
 class SubjectRun:
     """A forward that has run, or its recording, with keys in place of the names that a call log stores."""
 
-    def __init__(self, check: Check, sample: Sample, run: OpRun) -> None:
-        self._check, self._sample, self._run = check, sample, run
-        self.outputs = {output_key(name): tensor for name, tensor in run.outputs().items()}
+    def __init__(self, context: Context, sample: Sample, run: OpRun) -> None:
+        # A recording's tensors come from the CPU.
+        self._check, self._device, self._sample, self._run = context.check, context.reference_device, sample, run
+        self.outputs = {output_key(name): tensor.to(self._device) for name, tensor in run.outputs().items()}
 
     def differentiable(self) -> list[OutputKey]:
         return [output_key(name) for name in self._run.differentiable()]
@@ -38,7 +39,7 @@ class SubjectRun:
         shortcuts = self._check.shortcuts(backward=True)
         with nullcontext() if shortcuts == self._check.shortcuts() else flags.shortcuts(**shortcuts):
             grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
-        return {key: grads[str(key)] for key in gradient_keys(self._sample, self.outputs)}
+        return {key: grads[str(key)].to(self._device) for key in gradient_keys(self._sample, self.outputs)}
 
     def nonfinite_row(self) -> int | None:
         """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""
@@ -81,18 +82,18 @@ class OpSubject:
         context = self._context
         inputs = (sample.tensors, sample.signature.gradients)
         run = context.log.run(label, inputs, lambda: self._run(sample, self._check.device, context.backend, junk))
-        return SubjectRun(self._check, sample, run)
+        return SubjectRun(context, sample, run)
 
     def backward(self, run: SubjectRun, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
         """Of a run from `start`. A mutant changes it."""
         return run.backward(upstream)
 
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
-        return SubjectRun(self._check, sample, self._run(sample, "cpu", self._cpu))
+        return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))
 
     def start_control(self, sample: Sample) -> SubjectRun:
         wide = replace(sample, tensors={name: _in_fp32(values) for name, values in sample.tensors.items()})
-        return SubjectRun(self._check, sample, self._run(wide, self._check.device, self._control))
+        return SubjectRun(self._context, sample, self._run(wide, self._check.device, self._control))
 
     def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
         rows = sample.rows
@@ -100,9 +101,11 @@ class OpSubject:
         for name in self._op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
         forward = functools.partial(self._caller, sample, backend=backend)
+        judged_on = self._context.reference_device
         if rows is None:
-            return OpRun(replace(sample, tensors=tensors), device, forward, junk)
-        return RowsRun(replace(sample, tensors=tensors, layouts=rows.layouts, rows=None), rows, device, forward, junk)
+            return OpRun(replace(sample, tensors=tensors), device, judged_on, forward, junk)
+        whole = replace(sample, tensors=tensors, layouts=rows.layouts, rows=None)
+        return RowsRun(whole, rows, device, judged_on, forward, junk)
 
 
 def _in_fp32(values: Tensor) -> Tensor:

@@ -87,7 +87,8 @@ class OptimizerCheck:
         control = self._control and scenario.name == MAIN_SCENARIO
         try:
             hyper = setup.hyper(scenario)
-            steps = Steps(setup, scenario, hyper, control=control)
+            device = self._context.reference_device
+            steps = Steps(setup, scenario, hyper, control=control, device=device, audit=not self._builder.has_outputs)
         except StageError as error:
             if not scenario.refusable or error.actor is not Actor.SUBJECT or is_fatal(error.cause):
                 raise

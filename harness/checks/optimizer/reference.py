@@ -51,7 +51,7 @@ class StepReference(Protocol):
         """
 
     def trajectory(self) -> Iterator[list[Snapshot]]:
-        """The whole scenario in float64, step by step, without a bound."""
+        """The whole scenario in float64 on the CPU, step by step, without a bound."""
 
 
 def named_inputs(before: Sequence[Snapshot], grads: Grads) -> dict[str, Tensor]:
@@ -99,8 +99,10 @@ class _Progress:
 
 
 class RuleReference:
-    def __init__(self, check: CaseCheck, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any]) -> None:
-        self._check, self._scenario, self._rule = check, scenario, rule
+    def __init__(
+        self, check: CaseCheck, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any], device: str
+    ) -> None:
+        self._check, self._scenario, self._rule, self._device = check, scenario, rule, device
         self._progress = [_Progress() for _ in scenario.parameters]
         self._lr = (hyper.rule_lr,) if hyper.lr else None
         self._signature = resolve.parameters(rule)
@@ -143,7 +145,12 @@ class RuleReference:
 
         return {
             dtype: StepExpectation(
-                functools.partial(program, dtype), inputs, dtype, hyper=scalars, tf32=self._check.tf32
+                functools.partial(program, dtype),
+                inputs,
+                dtype,
+                hyper=scalars,
+                tf32=self._check.tf32,
+                device=self._device,
             )
             for dtype in dtypes_of(self._scenario)
         }
@@ -211,8 +218,8 @@ class RuleReference:
 class Float64Reference:
     """If it is the subject itself, it cannot see a wrong formula."""
 
-    def __init__(self, check: CaseCheck, scenario: Scenario, hyper: Hyper) -> None:
-        self._check, self._scenario, self._lr = check, scenario, hyper.lr
+    def __init__(self, check: CaseCheck, scenario: Scenario, hyper: Hyper, device: str) -> None:
+        self._check, self._scenario, self._lr, self._device = check, scenario, hyper.lr, device
         self._build = functools.partial(hyper.reference, resolve.target(check.reference, folder(check.case)))
         self._latest: tuple[list[Any], list[Tensor]] | None = None
         # These hyper-parameters are plain numbers, so the error of `1 - beta` in fp32 must be allowed for by hand.
@@ -245,7 +252,9 @@ class Float64Reference:
 
         inputs = named_inputs(before, grads)
         return {
-            dtype: StepExpectation(program, inputs, dtype, tf32=self._check.tf32, scalar_slack=self._slack)
+            dtype: StepExpectation(
+                program, inputs, dtype, tf32=self._check.tf32, scalar_slack=self._slack, device=self._device
+            )
             for dtype in dtypes_of(self._scenario)
         }
 

@@ -21,9 +21,13 @@ from ...verdict.records import Verdict
 from ..common import compare
 from ..common.compare import Observed
 from ..common.execute import Context
+from ..common.reference_device import require_agreement
 from ..result.faults import Fault, StageError
 from .hyper import Hyper
 from .reference import Float64Reference, Grads, RuleReference, StepExpectation, StepReference, hyper_defaults, rule_of
+
+# The first step has no state to read.
+_AUDITED_STEPS = 2
 
 
 class Setup:
@@ -44,37 +48,56 @@ class Setup:
         with self.stages.running(Actor.SUBJECT):
             return Hyper(self.check, scenario, self.wanted, self.log if logged else CallLog())
 
-    def reference(self, scenario: Scenario, hyper: Hyper) -> StepReference:
+    def reference(self, scenario: Scenario, hyper: Hyper, device: str = "cpu") -> StepReference:
         with self.stages.running(Actor.REFERENCE):
             if self.rule is None:
-                return Float64Reference(self.check, scenario, hyper)
-            return RuleReference(self.check, scenario, hyper, self.rule)
+                return Float64Reference(self.check, scenario, hyper, device)
+            return RuleReference(self.check, scenario, hyper, self.rule, device)
 
-    def subject(self, scenario: Scenario, hyper: Hyper) -> OptimizerRun:
+    def subject(self, scenario: Scenario, hyper: Hyper, judged_on: str) -> OptimizerRun:
         """The subject on the tested device, or its recording."""
         inputs = [parameter.values for parameter in scenario.parameters]
-        return self.log.run("subject", inputs, lambda: self.live(scenario, hyper))
+        return self.log.run("subject", inputs, lambda: self.live(scenario, hyper, judged_on=judged_on))
 
     def step(self, run: OptimizerRun, step: int, grads: Grads) -> None:
         """A step that will be judged. A mutant changes it."""
         run.step(step, grads)
 
     def live(
-        self, scenario: Scenario, hyper: Hyper, device: str | None = None, dtype: torch.dtype | None = None
+        self,
+        scenario: Scenario,
+        hyper: Hyper,
+        device: str | None = None,
+        dtype: torch.dtype | None = None,
+        judged_on: str = "cpu",
     ) -> OptimizerRun:
         scale = self.check.case.state_scale
-        return OptimizerRun(hyper.subject, scenario, device or self.check.device, dtype=dtype, lr=hyper.lr, scale=scale)
+        return OptimizerRun(
+            hyper.subject,
+            scenario,
+            device or self.check.device,
+            dtype=dtype,
+            lr=hyper.lr,
+            scale=scale,
+            judged_on=judged_on,
+        )
 
 
 class Steps:
-    """One scenario's subject and reference, with its fp32 control or the same subject on the CPU."""
+    """One scenario's subject and reference, with its fp32 control or the same subject on the CPU.
 
-    def __init__(self, setup: Setup, scenario: Scenario, hyper: Hyper, *, control: bool) -> None:
-        self._setup, self._scenario, self._hyper = setup, scenario, hyper
+    The reference runs on `device`. With `audit`, that of the first steps must agree with one on the CPU.
+    """
+
+    def __init__(
+        self, setup: Setup, scenario: Scenario, hyper: Hyper, *, control: bool, device: str = "cpu", audit: bool = False
+    ) -> None:
+        self._setup, self._scenario, self._hyper, self._device = setup, scenario, hyper, device
         self.control = control
-        self.reference = setup.reference(scenario, hyper)
+        self.reference = setup.reference(scenario, hyper, device)
+        self._on_cpu = setup.reference(scenario, hyper) if audit and device != "cpu" else None
         with setup.stages.running(Actor.SUBJECT):
-            self.run = setup.subject(scenario, hyper)
+            self.run = setup.subject(scenario, hyper, device)
         self._other: OptimizerRun | None = None
 
     def all(self) -> None:
@@ -89,13 +112,16 @@ class Steps:
         """False if the subject's state is too malformed to make another step from."""
         running = self._setup.stages.running
         with running(Actor.SUBJECT):
-            before = self.run.snapshots()
+            before = self._snapshots()
             self._setup.step(self.run, step, grads)
-            after = self.run.snapshots()
+            after = self._snapshots()
         beside = self._beside(step, before, grads)
         is_sound = True
         with running(Actor.REFERENCE):
             expected = self.reference.expect(step, before, grads, after)
+            if self._on_cpu is not None and step <= _AUDITED_STEPS:
+                for dtype, on_cpu in self._on_cpu.expect(step, before, grads, after).items():
+                    require_agreement(expected[dtype], on_cpu)
             if judged:
                 for index, parameter in enumerate(self._scenario.parameters):
                     own = expected[parameter.values.dtype]
@@ -103,6 +129,10 @@ class Steps:
         for one in expected.values():
             self._setup.builder.add_findings(one)
         return is_sound
+
+    def _snapshots(self) -> list[Snapshot]:
+        """A recording's come from the CPU."""
+        return [{name: tensor.to(self._device) for name, tensor in now.items()} for now in self.run.snapshots()]
 
     def _beside(self, step: int, before: Sequence[Snapshot], grads: Grads) -> list[Snapshot]:
         """The same step from the same point, on the CPU or in fp32."""
@@ -113,7 +143,7 @@ class Steps:
             with setup.stages.running(Actor.CONTROL if self.control else Actor.SUBJECT_ON_CPU):
                 if self._other is None:
                     device, dtype = (None, torch.float32) if self.control else ("cpu", None)
-                    self._other = setup.live(self._scenario, self._hyper, device, dtype)
+                    self._other = setup.live(self._scenario, self._hyper, device, dtype, self._device)
                 self._other.adopt(before)
                 self._other.step(step, grads)
                 return self._other.snapshots()

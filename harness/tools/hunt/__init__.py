@@ -52,7 +52,8 @@ def hunt(check: CaseCheck, how: Execution, seconds: float) -> tuple[Result, Find
             find, reason = replace(find, keys={}), "a failure did not repeat"
         return Result(**check.labels, status="inconclusive" if reason else "passed", reason=reason)
 
-    result = execute_case(check, body, how)
+    # A candidate is too small to gain from a device, and a fall back to the CPU would start the hunt again.
+    result = execute_case(check, body, replace(how, reference_device="cpu"))
     return result, find
 
 

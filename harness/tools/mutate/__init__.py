@@ -55,7 +55,7 @@ def run_mutant(check: CaseCheck, how: Execution, mutant: Mutant, cache: Referenc
                 has_changed = subject.has_changed
         return context.builder.result()
 
-    result = execute_case(check, body, replace(how, control=False))
+    result = execute_case(check, body, replace(how, control=False, reference_device="cpu"))
     return result, has_changed
 
 
