@@ -24,7 +24,8 @@ from .sample import Value
 
 class _NoEntropy(ISeedSequence):
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return np.zeros(n_words, dtype)
+        # NumPy copies them one by one, which is much quicker from a list.
+        return [0] * n_words
 
 
 def stream(seed: Sequence[int]) -> RandomState:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..errors import Problem
@@ -41,6 +41,10 @@ class OutputKey:
     # For a gradient: the op has an output called `grad`, so a case that writes `grad` means that one.
     has_namesake: bool = field(default=False, compare=False)
 
+    def __hash__(self) -> int:
+        """A check looks its keys up hundreds of times, and an enum is slow to hash."""
+        return hash(self.path)
+
     def __str__(self) -> str:
         """As results, recordings and case files have it."""
         return _PREFIXES.get(self.role, "") + self.path
@@ -54,6 +58,7 @@ class OutputKey:
         return is_within(str(self), scope) and not (self.has_namesake and scope == GRADIENTS)
 
 
+@lru_cache(maxsize=1024)
 def output_key(name: str) -> OutputKey:
     return OutputKey(Role.OUTPUT, name)
 

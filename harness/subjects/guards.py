@@ -6,7 +6,7 @@ With junk, an unwritten output cannot be right by luck. torch's deterministic mo
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +78,7 @@ class GuardedCopy:
         # A whole number of words, which are compared much faster than elements.
         margin = _MARGIN + -end % _WORD.itemsize
         if layout is None:
-            self._original: Tensor = torch.cat([values.reshape(-1), _canaries(margin, values)])
+            self._original: Tensor = torch.cat([values.flatten(), _margin(margin, values)])
         else:
             self._original = _canaries(end + margin, values) if beside is None else beside._original
             _copy_into(place.view(self._original), values)
@@ -137,6 +137,18 @@ def _canaries(length: int, values: Tensor) -> Tensor:
     # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
     filler = _CANARY if values.is_floating_point() or not values.numel() else values.reshape(-1)[0].item()
     return values.new_full((length,), filler)
+
+
+def _margin(length: int, values: Tensor) -> Tensor:
+    """Canaries that must not be written to."""
+    if values.is_floating_point() and values.is_cpu:
+        return _float_margin(length, values.dtype)
+    return _canaries(length, values)
+
+
+@cache
+def _float_margin(length: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((length,), _CANARY, dtype=dtype, device="cpu")
 
 
 def _copy_into(view: Tensor, values: Tensor) -> None:
