@@ -71,16 +71,6 @@ class Format:
                 rounded += 0.0
             return np.where(np.abs(rounded) > self.max, np.copysign(np.inf, rounded), rounded)
 
-    def with_one_overflow(self, y: Array, r: Array) -> Array:
-        """fp8 may overflow to its largest value, or to infinity, or to NaN if it has none. This makes all infinite."""
-        if self.bits > 8:
-            return y
-        overflows = np.isinf(self.round(r)) & (y == np.copysign(self.max, r))
-        if not self.has_infinity:
-            # Near the end of the range, an allowed error may overflow too.
-            overflows |= np.isnan(y) & (np.abs(r) > self.max / 2)
-        return np.where(overflows, np.copysign(np.inf, r), y)
-
 
 # The formats that depart from IEEE 754's pattern. `torch.finfo` does not say how, and has the wrong eps for e5m2fnuz.
 _IRREGULAR = {

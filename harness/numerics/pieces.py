@@ -2,13 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from .formats import SPAN, Array, flat_array, spans
+from .formats import SPAN, Array, flat_array
+from .spacing import elements
+
+WHOLE = slice(None)
+# In elements. A float32 sum counts so many ones exactly.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**16, 2**23
+_VECTOR = 64
+# Larger values count as this in a sum of squares, which would otherwise overflow.
+_LARGEST_SQUARED = 1e140
 
 
 def tiles(shape: Sequence[int], whole: int, elements: int) -> Iterator[tuple[slice, ...]]:
@@ -35,28 +43,70 @@ class Pieces:
         return flat_array(piece) if isinstance(piece, Tensor) else piece
 
 
+def blocks(values: Tensor) -> list[slice]:
+    """Spans that cover a flat tensor. An accelerator has no use for small ones, since each costs a wait."""
+    step = _CPU_BLOCK if values.is_cpu else _ACCELERATOR_BLOCK
+    length = values.numel()
+    if length <= step:
+        return [WHOLE] if length else []
+    # All of about one length, since a short last one would cost as many calls as any other.
+    count = round(length / step)
+    step = math.ceil(length / count / _VECTOR) * _VECTOR
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def cut(values: Tensor, span: slice) -> Tensor:
+    return values if span is WHOLE else values[span]
+
+
+def in_blocks(first: Tensor, *others: Tensor) -> Iterator[list[Tensor]]:
+    """Matching blocks of the elements of equally many, in float64 on the device of the first."""
+    flats = [elements(tensor) for tensor in (first, *others)]
+    for span in blocks(flats[0]):
+        yield [cut(values, span).to(first.device).double() for values in flats]
+
+
+def fetch(*scalars: Tensor) -> list[float]:
+    """With one wait for the device."""
+    if scalars[0].is_cpu:
+        return [scalar.item() for scalar in scalars]
+    return torch.stack([scalar.double() for scalar in scalars]).tolist()
+
+
+def spread_over(length: int, most: int) -> slice:
+    """About `most` of so many elements. With no factor in common with the length, the stride visits every column."""
+    stride = max(math.ceil(length / most), 1)
+    while length and math.gcd(stride, length) > 1:
+        stride += 1
+    return WHOLE if stride == 1 else slice(None, None, stride)
+
+
 @dataclass(frozen=True)
 class Extent:
     """How large the values of a whole output are."""
 
-    rms: float
+    rms: float  # of the finite values
     peak: float  # NaN if any value is
-    spans: list[slice]  # those with the largest values first
 
     @classmethod
-    def of(cls, values: Array) -> "Extent":
-        values = np.asarray(values)
-        parts = spans(values.size)
-        peaks = [float(np.abs(values[span]).max()) for span in parts]
-        order = sorted(range(len(parts)), key=lambda at: -peaks[at])
-        return cls(rms(values), math.nan if math.isnan(sum(peaks)) else max(peaks), [parts[at] for at in order])
+    def of(cls, values: Tensor) -> "Extent":
+        return cls.of_blocks(block for (block,) in in_blocks(values))
+
+    @classmethod
+    def of_blocks(cls, parts: Iterable[Tensor]) -> "Extent":
+        """They are flat, in float64, and not empty."""
+        count, squares, peak = 0, 0.0, 0.0
+        for part in parts:
+            least, most, own = fetch(*part.aminmax(), part.dot(part))
+            peak = math.nan if math.isnan(own) else max(peak, most, -least)
+            if not own <= _LARGEST_SQUARED**2:
+                part = part[part.isfinite()].clamp(-_LARGEST_SQUARED, _LARGEST_SQUARED)
+                own = part.dot(part).item()
+            count += part.numel()
+            squares += own
+        return cls(math.sqrt(squares / count) if count else 0.0, peak)
 
 
-def rms(values: Array) -> float:
+def rms(values: Tensor) -> float:
     """Of the finite values."""
-    values = np.asarray(values)
-    if not values.size:
-        return 0.0
-    if not math.isfinite(total := float(np.einsum("i,i", flat := values.reshape(-1), flat))):
-        return rms(np.clip(values[np.isfinite(values)], -1e140, 1e140))
-    return math.sqrt(total / values.size)
+    return Extent.of(torch.as_tensor(values)).rms

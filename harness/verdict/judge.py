@@ -1,21 +1,24 @@
 """One output of one sample against its expectation: the grade that it earns, and where it misses its promise."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, field
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from ..numerics.formats import Format, flat_array
-from ..numerics.pieces import rms
+from ..numerics.formats import Format, dtype_name
+from ..numerics.pieces import Extent, in_blocks
+from ..numerics.spacing import ulp
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import OPERANDS
 from ..spec.parts import Tolerance
-from . import means
-from .blockwise import BlockwiseJudge
+from .limits import Derived, Explicit, Limit
+from .means import BiasTest
+from .misses import Miss, find_misses
+from .output import Output
 from .ratios import is_loose, is_unbounded
-from .records import Miss, Verdict
+from .records import Details, Verdict
 from .statistics import Fresh, evidence_of, failing_statistic
-from .whole import WholeArrayJudge
 
 
 def judge(
@@ -34,58 +37,117 @@ def judge(
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
-    Unless `graded`, the `low` bound is never tried, and only the ratio, the misses and `max_abs` are certain.
+    Unless `graded`, neither the `low` bound nor the ensemble is tried.
     """
-    is_narrow = got.is_floating_point() and got.element_size() <= 2
     stochastic = stochastic and got.element_size() <= 2
+    narrow = tolerance.derived and expected.bound(key, "fp32").dtype == torch.float32
+    output = Output(got, key, expected, other, stochastic=stochastic, narrow=narrow)
     levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
     if graded and expected.dtype.itemsize <= 2:
         levels.append(OPERANDS if promise == OPERANDS else "low")
     promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
-    found = None
-    with np.errstate(all="ignore"):
-        if tolerance.derived and other is None and BlockwiseJudge.applies(got, key, expected):
-            found = BlockwiseJudge(got, key, expected, stochastic).judge(levels[: levels.index(promised) + 1], graded)
-        if found is None:
-            whole = WholeArrayJudge(got, key, expected, other, gradient=gradient, stochastic=stochastic)
-            found = whole.judge(tolerance, levels, promised, graded)
-        if found.level == OPERANDS:
-            # Results know only the three promises. The limits on mean errors are those of the wider bound.
-            found.level, found.shares = "low", None
-            found.grade = "low" if found.grade == OPERANDS else found.grade
-        may_emulate = graded and tolerance.derived and got.is_floating_point() and expected.dtype.itemsize == 2
-        if may_emulate and not found.misses and _needs_ensemble(found, got, other, key, expected):
-            found.evidence = evidence_of(got, other, key, expected)
-        if found.evidence is not None:
-            bias = bias and not _is_noisy(key, expected)
-            if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
-                found.grade, found.ratio = "outside", worst.ratio
-                miss = Miss("accuracy", None, None, None, worst.limit, worst.ratio)
-                found.misses = [replace(miss, pooled=worst.name, detail=worst.describe(key))]
-        if bias and is_narrow and other is None and not (findings := expected.findings).has_fixed_weights:
-            fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
-            # Only under `low` can outputs share the rounding of a step before the last.
-            is_independent = stochastic and promise != "low"
-            bound = expected.old_bound(key, "fp32")
-            fewest = np.inf if is_independent else fewest
-            found.bias = means.bias_of(got, expected.old_values[key], bound, fewest, is_deep=expected.is_deep)
+
+    sweeps: dict[str, _Sweep] = {}
+    grade = "outside"
+    for level in levels:
+        widest = Derived(output, key, expected, level)
+        sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised)
+        if not sweep.failing:
+            grade = "exact" if sweep.is_exact else level
+            break
+    if tolerance.derived:
+        sweep = sweeps.get(promised, sweep)
+    else:
+        keeps_signs = expected.findings.only_moves and not gradient
+        sweep = _sweep(Explicit(output, tolerance, keeps_signs=keeps_signs), to_the_end=True)
+
+    limit = sweep.limit
+    details = Details(limit, widest, input_elements=expected.input_elements)
+    elements = output.reference.numel()
+    found = Verdict(dtype_name(got.dtype), grade, sweep.ratio, limit.level, elements, sweep.verified, details)
+    if sweep.failing:
+        found.misses = find_misses(limit, sweep.failing)
+        found.ratio = max(miss.ratio for miss in found.misses)
+    # The limits on mean errors are those of the wider bound.
+    details.has_shares = not found.misses and other is None and output.fmt is not None and limit.level != OPERANDS
+    if found.level == OPERANDS:
+        # Results know only the three promises.
+        found.level = "low"
+        found.grade = "low" if found.grade == OPERANDS else found.grade
+
+    may_emulate = graded and got.is_floating_point() and expected.dtype.itemsize == 2 and not found.misses
+    if may_emulate and isinstance(limit, Derived) and _needs_ensemble(found, limit, expected):
+        found.evidence = evidence_of(got, other, key, expected)
+    if found.evidence is not None:
+        bias = bias and not _is_noisy(key, expected)
+        if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
+            found.grade, found.ratio = "outside", worst.ratio
+            detail = worst.describe(key)
+            found.misses = [
+                Miss("accuracy", None, None, None, worst.limit, worst.ratio, pooled=worst.name, detail=detail)
+            ]
+
+    findings = expected.findings
+    if (
+        bias
+        and got.is_floating_point()
+        and got.element_size() <= 2
+        and other is None
+        and not findings.has_fixed_weights
+    ):
+        fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
+        # Only under `low` can outputs share the rounding of a step before the last.
+        is_independent = stochastic and promise != "low"
+        bound = expected.bound(key, "fp32")
+        details.bias_test = BiasTest(
+            expected.values[key], bound, math.inf if is_independent else fewest, expected.is_deep
+        )
     return found
 
 
-def _needs_ensemble(found: Verdict, got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> bool:
-    reference = expected.old_values[key]
+@dataclass
+class _Sweep:
+    """What one pass over an output's blocks finds."""
+
+    limit: Limit
+    ratio: float = 0.0
+    is_exact: bool = True
+    verified: int = 0
+    failing: list[slice] = field(default_factory=list)
+
+
+def _sweep(limit: Limit, *, to_the_end: bool) -> _Sweep:
+    """Unless `to_the_end`, it stops at the first block that fails."""
+    found = _Sweep(limit)
+    for block in limit.output.blocks():
+        ratio = limit.worst(block)
+        found.ratio = max(found.ratio, ratio)
+        if not ratio <= 1:
+            found.failing.append(block.span)
+            if not to_the_end:
+                break
+        found.is_exact = found.is_exact and ratio == 0 and block.is_exact()
+        found.verified += limit.count_verified(block)
+    return found
+
+
+def _needs_ensemble(found: Verdict, limit: Derived, expected: Expectation[Key]) -> bool:
+    output = limit.output
     if found.level != "low":
-        return is_unbounded(found.allowed)
-    if not is_loose(found.allowed, reference, expected.dtype):
+        return not limit.is_finite and is_unbounded(limit.bound)
+    if not is_loose(limit.bound, output.reference, expected.dtype):
         return False
-    if expected.is_deep or found.verified.mean() < 0.5:
+    if expected.is_deep or found.verified_share < 0.5:
         return True
     # The bound of a shallow op finds a wrong slice, and neither other statistic fails so small an error.
-    error = flat_array(got) - (reference if other is None else flat_array(other))
-    return rms(error) > Format.of(expected.dtype).eps / 2 * rms(reference)
+    errors = Extent.of_blocks(block.target - block.y for block in output.blocks())
+    return errors.rms > Format.of(expected.dtype).eps / 2 * output.extent.rms
 
 
 def _is_noisy(key: Key, expected: Expectation[Key]) -> bool:
     """Half an ulp of bias cannot show among errors of many ulps."""
-    ulps = expected.spreads[key].old_sigma.reshape(-1) / Format.of(expected.dtype).ulp(expected.old_values[key])
-    return bool(np.median(ulps) > 4)
+    fmt, reference = Format.of(expected.dtype), expected.values[key]
+    noisy = 0.0
+    for r, sigma in in_blocks(reference, expected.spreads[key].sigma):
+        noisy += ulp(r, fmt, 4).lt_(sigma).sum().item()
+    return noisy > reference.numel() / 2

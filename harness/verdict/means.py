@@ -6,11 +6,16 @@ docs/error-model.md gives the reasons for the limits, and what correct kernels r
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from ..numerics.formats import Array, Format, Mask, flat_array
+from ..numerics.formats import Format
+from ..numerics.pieces import cut, fetch, spread_over
+from ..numerics.spacing import operand, ulp
+from .limits import Derived
+from .output import Output
 
 # Of the bound, on average over many elements.
 MEAN_SHARE_LIMIT = 0.12
@@ -29,28 +34,34 @@ _REPEATED_OUTWARD, _REPEATED_TO_NEAREST = 12**-0.5, 48**-0.5
 _MOST_ELEMENTS = 2**13
 
 
-class Shares:
+class Shares(NamedTuple):
     """One sample's mean error, as a share of the bound."""
 
-    def __init__(self, input_elements: int) -> None:
-        self.elements, self._unsigned = 0, 0.0
-        self._signed = 0.0 if input_elements <= _MAY_DRIFT else None
+    elements: int
+    unsigned: float
+    signed: float | None  # away from zero
 
-    def add(self, y: Array, r: Array, ratio: Array, usable: Mask) -> None:
-        """Elements that are correctly rounded may be left out here, and only counted in `elements`."""
-        ratio = np.where(usable, ratio, 0.0)
-        self._unsigned += float(ratio.sum())
-        if self._signed is not None:
-            self._signed += float(np.copysign(ratio, (y - r) * r).sum())
 
-    @property
-    def unsigned(self) -> float:
-        return self._unsigned / self.elements
-
-    @property
-    def signed(self) -> float | None:
-        """Away from zero."""
-        return None if self._signed is None else self._signed / self.elements
+def shares_of(limit: Derived, input_elements: int) -> Shares | None:
+    """Of the verified elements that may err at all, in an output that passed."""
+    count, unsigned, signed = 0, 0.0, 0.0
+    has_sign = input_elements <= _MAY_DRIFT
+    for block in limit.output.blocks():
+        usable = None
+        if not (limit.is_all_tight and limit.least > 0):
+            usable = limit.verified(block).mul_(limit.allowed(block.span).sign())
+            usable.nan_to_num_(nan=0.0)
+        count += block.r.numel() if usable is None else int(usable.sum())
+        errors = block.errors
+        if errors.is_finite and errors.most_excess <= 0:
+            continue
+        ratio = limit.finite_ratios(block).relu_() if errors.is_finite else limit.ratios(block)
+        if usable is not None:
+            ratio *= usable
+        unsigned += ratio.sum().item()
+        if has_sign:
+            signed -= ratio.copysign_(errors.towards * block.r.to(errors.towards.dtype)).sum().item()
+    return Shares(count, unsigned / count, signed / count if has_sign else None) if count else None
 
 
 @dataclass(frozen=True)
@@ -64,56 +75,63 @@ class Bias:
     roundings: float
 
 
-def bias_of(
-    got: Tensor, reference: Array, bound: Array, fewest_roundings: float, *, is_deep: bool = False
-) -> Bias | None:
-    """Of the distinct values that need rounding, and that `bound` determines to a small part of an ulp.
+class BiasTest(NamedTuple):
+    reference: Tensor
+    bound: Tensor
+    fewest_roundings: float  # the size of the smallest step that a kernel may round
+    is_deep: bool
 
-    None for fewer than four of them. `fewest_roundings` is the size of the smallest step that a kernel may round.
+
+def bias_of(output: Output, test: BiasTest) -> Bias | None:
+    """Of the distinct values that need rounding, and that the bound determines to a small part of an ulp.
+
+    None for fewer than four of them.
     """
-    # With no factor in common with the size, the stride visits every column.
-    stride = max(math.ceil(reference.size / _MOST_ELEMENTS), 1)
-    while math.gcd(stride, reference.size) > 1:
-        stride += 1
-    fmt, y, r = Format.of(got.dtype), flat_array(got.reshape(-1)[::stride]), reference[::stride]
-    sizes, ulp = np.abs(r), fmt.ulp(r)
-    steps, doubt, outward = sizes / ulp, bound[::stride] / ulp, (y - r) * np.sign(r) / ulp
-    to_nearest = np.rint(steps) - steps
-    at = np.flatnonzero((sizes >= fmt.tiny) & (sizes <= fmt.max) & np.isfinite(y) & (doubt < 0.5) & (to_nearest != 0))
-    # Equal values round alike, so they count once.
-    at = at[sizes[at].argsort()]
-    at = at[np.diff(sizes[at], prepend=0.0) > 0]
-    if _is_plain_truncation(outward[at], sizes[at], doubt[at]):
+    fmt, some = Format.of(output.got.dtype), spread_over(test.reference.numel(), _MOST_ELEMENTS)
+    y, r, bound = (cut(values, some).cpu().double() for values in (output.got, test.reference, test.bound))
+    sizes, gaps = r.abs(), ulp(r, fmt)
+    steps, doubt, outward = sizes / gaps, bound / gaps, (y - r).mul_(r.sign()).div_(gaps)
+    to_nearest = steps.round().sub_(steps)
+    # A factor is 0 or NaN where its element does not count. Masks of booleans would take several times as long.
+    counts = sizes.clamp(fmt.tiny, fmt.max).eq_(sizes).mul_(to_nearest).mul_(doubt < 0.5).add_(y - y)
+    at = counts.nan_to_num_(nan=0.0).nonzero().flatten()
+    if at.numel() < 4:
+        return None
+    # Equal values round alike, so they count once. Sizes are in the order of their bits, which sort more quickly.
+    rising, order = sizes.view(torch.int64).index_select(0, at).sort()
+    is_first = torch.diff(rising, prepend=rising.new_zeros(1))
+    at = at.index_select(0, order.index_select(0, is_first.nonzero().flatten()))
+    outward, own_doubt = outward.index_select(0, at), doubt.index_select(0, at)
+    to_nearest, fewest_roundings = to_nearest.index_select(0, at), test.fewest_roundings
+    if _is_plain_truncation(outward, own_doubt, sizes, at):
         fewest_roundings = math.inf
     else:
-        at = at[doubt[at] < 1 / 16]
         # In a deep graph, the few tight bounds lie together, as in attention's first row, and share their roundings.
-        if is_deep and (doubt < 1 / 16).mean() < 0.25:
+        if test.is_deep and int((doubt < 1 / 16).count_nonzero()) < doubt.numel() / 4:
             return None
-    if at.size < 4:
+        if own_doubt.max().item() >= 1 / 16:
+            tight = own_doubt.lt_(operand(1 / 16, doubt)).nonzero().flatten()
+            outward, to_nearest = outward.index_select(0, tight), to_nearest.index_select(0, tight)
+    if (count := outward.numel()) < 4:
         return None
-    outward, to_nearest = outward[at].clip(-2, 2), to_nearest[at]
-    roundings = min(at.size, fewest_roundings)
-    if is_deep:
+    roundings = min(count, fewest_roundings)
+    if test.is_deep:
         # Such a sample often stands alone, so it needs as many standard errors as any other statistic.
         roundings *= (_SIGMAS / _DEEP_SIGMAS) ** 2
-    return Bias(
-        outward=float(outward.mean()),
-        to_nearest=float((outward * np.sign(to_nearest)).mean()),
-        unsigned=float(np.abs(outward).mean()),
-        outward_if_exact=float(to_nearest.mean()),
-        roundings=roundings,
-    )
+    outward.clamp_(-2, 2)
+    sums = fetch(outward.sum(), outward.dot(to_nearest.sign()), outward.abs().sum(), to_nearest.sum())
+    return Bias(sums[0] / count, sums[1] / count, sums[2] / count, sums[3] / count, roundings)
 
 
-def _is_plain_truncation(outward: Array, rising_sizes: Array, doubt: Array) -> bool:
+def _is_plain_truncation(outward: Tensor, doubt: Tensor, sizes: Tensor, by_size: Tensor) -> bool:
     """Whether many values of unlike size are each the reference cut towards zero, but for a little of their bound.
 
     No shared rounding can imitate that: a common factor or shift is worth another number of ulps at each size.
     """
-    count = outward.size
-    is_varied = count >= 256 and rising_sizes[3 * count // 4] >= 2 * rising_sizes[count // 4]
-    return bool(is_varied and (np.abs(outward + 0.5) < 0.5 + 1 / 64 + doubt / 8).all())
+    count = outward.numel()
+    if count < 256 or (outward + 0.5).abs_().sub_(doubt, alpha=1 / 8).max().item() >= 0.5 + 1 / 64:
+        return False
+    return bool(sizes[by_size[3 * count // 4]] >= 2 * sizes[by_size[count // 4]])
 
 
 @dataclass(frozen=True)
@@ -130,20 +148,22 @@ class _Weights:
     """
 
     def __init__(self, samples: list[Bias], limit: float, sigmas: float) -> None:
-        self._roundings = np.array([sample.roundings for sample in samples], dtype=np.float64)
-        weights = np.minimum(self._roundings, (sigmas * _SPREAD / limit) ** 2)
-        self._weights = weights / weights.sum()
+        self._roundings = [sample.roundings for sample in samples]
+        weights = [min(roundings, (sigmas * _SPREAD / limit) ** 2) for roundings in self._roundings]
+        total = math.fsum(weights)
+        self._weights = [weight / total for weight in weights]
 
     def mean(self, values: Iterable[float]) -> float:
         return math.fsum(weight * value for weight, value in zip(self._weights, values, strict=True))
 
     def standard_error(self, repeated_spread: float = 0.0) -> float:
         """Of such a mean. `repeated_spread` is for errors that recur in every sample, element by element."""
-        variance = _SPREAD**2 * float((self._weights**2 / self._roundings).sum())
-        # Two samples share as many elements as the shorter has, so their means covary by one over the longer's length.
-        order = self._roundings.argsort()
-        weights, lengths = self._weights[order], self._roundings[order]
-        covariance = float((weights * (2 * weights.cumsum() - weights) / lengths).sum())
+        variance = covariance = shorter = 0.0
+        for length, weight in sorted(zip(self._roundings, self._weights, strict=True)):
+            variance += (_SPREAD * weight) ** 2 / length
+            # Two samples share as many elements as the shorter has, so their means covary by one over the longer's.
+            covariance += weight * (2 * shorter + weight) / length
+            shorter += weight
         return math.sqrt(variance + repeated_spread**2 * covariance)
 
 

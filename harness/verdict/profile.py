@@ -1,63 +1,26 @@
 """Compact figures of one output in one sample, from which reports draw their plots and their tolerances."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from ..numerics.formats import Array, Format, Mask, spans
-from ..numerics.pieces import Extent, Pieces
+from ..numerics.formats import Format
+from ..numerics.pieces import Extent, fetch
+from ..numerics.spacing import LAYOUTS, operand, ulp
 from ..results.records import ULP_EDGES
+from .limits import Derived, Limit
+from .output import Block
 
-
-class Block:
-    """Some elements of an output beside their finite references, with what several figures need."""
-
-    def __init__(self, y: Array, r: Array, fmt: Format | None, extent: Extent) -> None:
-        self.y, self.r, self.extent = y, r, extent
-        self.signed: Array = y - r
-        self.error: Array = np.abs(self.signed)
-        self.largest = float(self.error.max())
-        if math.isnan(self.largest):
-            self.error[np.isnan(self.error)] = self.largest = math.inf
-        self.size: Array = np.abs(r)
-        self.ulp = fmt.ulp(r) if fmt else np.ones_like(r)
-        self.ulps: Array = self.error / self.ulp
-        self.most_ulps = float(self.ulps.max())
-        self.tiny = fmt.tiny if fmt else 1.0
-        self._weights: tuple[Array, Array] | None = None
-
-    @classmethod
-    def among(cls, usable: Mask, y: Array, r: Array, bound: Array, fmt: Format | None) -> "tuple[Block, Array] | None":
-        """The usable elements as a whole of their own, and their bound."""
-        if not usable.all():
-            y, r, bound = y[usable], r[usable], bound[usable]
-        return (cls(y, r, fmt, Extent.of(r)), bound) if r.size else None
-
-    @cached_property
-    def doubtful(self) -> NDArray[np.intp] | slice:
-        """The elements that may not be the nearest to their reference; or all, unless those are few among many."""
-        if self.ulps.size > 1024 and (at := np.flatnonzero(self.ulps >= 0.5)).size < self.ulps.size / 8:
-            return at
-        return slice(None)
-
-    @cached_property
-    def inverse(self) -> Array:
-        """One over the size, and zero below the format's normal range, where a relative error has no meaning."""
-        inverse: Array = 1 / self.size
-        if self.size.min() < self.tiny:
-            inverse[self.size < self.tiny] = 0.0
-        return inverse
-
-    def weights(self, bound: Array) -> Array:
-        """`inverse`, for the elements of at least the output's rms size that are not all but lost in their bound."""
-        if self._weights is None or self._weights[0] is not bound:
-            is_large = (self.size >= min(self.extent.rms, self.extent.peak)) & (self.size > 10 * bound)
-            self._weights = bound, self.inverse * is_large
-        return self._weights[1]
+# A factor that is surely more than the roundings of a quotient and a product.
+_MARGINS = {torch.float32: 1 + 2.0**-21, torch.float64: 1 + 1e-9}
+# For each whole number of doublings from the first edge on, its bin in the histogram.
+_BINS = [sum(edge < ULP_EDGES[0] * 2**step for edge in ULP_EDGES) for step in range(13)]
+_BITS_OF_A_QUARTER = {torch.float32: 125 << 23, torch.float64: 1021 << 52}
 
 
 @dataclass
@@ -74,39 +37,6 @@ class Distances:
     rtol: float = 0.0
     atol: float = 0.0
 
-    def add(self, block: Block, bound: Array | None) -> None:
-        """Without a bound, only `max_abs` and `max_ulp`."""
-        self.max_abs, self.max_ulp = max(self.max_abs, block.largest), max(self.max_ulp, block.most_ulps)
-        if bound is not None and block.largest:
-            self.max_rel = max(self.max_rel, float((block.error * block.inverse).max()))
-            self.rtol = max(self.rtol, float((block.error * block.weights(bound)).max()))
-            self.atol = max(self.atol, float((block.error - self.rtol * (1 + 1e-9) * block.size).max()))
-
-
-def distances(y: Array, r: Array, fmt: Format | None, judged: Mask, bound: Array) -> Distances:
-    """Of the judged elements that are finite."""
-    found, finite = Distances(), np.isfinite(y)
-    if fmt and (judged & ~finite & (np.abs(r) <= fmt.max / 2)).any():
-        return Distances(*[math.inf] * 5)
-    if not np.array_equal(y, r) and (usable := Block.among(judged & finite & np.isfinite(r), y, r, bound, fmt)):
-        found.add(*usable)
-    return found
-
-
-def furthest(got: Tensor, other: Tensor) -> tuple[float, float]:
-    """The largest distance between two outputs, and the largest in ulps of the first's dtype."""
-    fmt, ours, theirs = Format.of(got.dtype), Pieces(got), Pieces(other)
-    distance = ulps = 0.0
-    for span in spans(len(ours)):
-        y, r = ours[span], theirs[span]
-        error = np.abs(y - r)
-        if not math.isfinite(error.max()):
-            if (~np.isfinite(y) & (np.abs(r) <= fmt.max / 2)).any():
-                return math.inf, math.inf
-            error[~np.isfinite(error)] = 0.0
-        distance, ulps = max(distance, float(error.max())), max(ulps, float((error / fmt.ulp(r)).max()))
-    return distance, ulps
-
 
 @dataclass
 class Profile:
@@ -120,34 +50,184 @@ class Profile:
     atol: float = 0.0
     peak: float = 0.0  # the largest magnitude of the reference
 
-    def add(self, block: Block, bound: Array, fmt: Format, *, with_pair: bool) -> None:
-        beyond = block.ulps[block.doubtful] if block.most_ulps > 0.5 else block.ulps[:0]
-        within = block.r.size
-        for at, edge in enumerate((*ULP_EDGES, math.inf)):
-            more = int(np.count_nonzero(beyond > edge)) if block.most_ulps > edge else 0
-            self.ulps[at] += within - more
-            if not (within := more):
-                break
-        if not block.largest and not bound.any():
-            return
-        least, allowed = max(block.extent.rms, fmt.tiny), bound + block.ulp * 0.5
-        if block.largest > self.error * least:
-            self.error = max(self.error, float((block.error / np.maximum(block.size, least)).max()))
-        at = int((block.error / allowed).argmax())
-        scale, self.peak = max(float(block.size[at]), least), block.extent.peak
-        error, room = float(block.error[at]) / scale, float(allowed[at]) / scale
-        if not self.nearest[1] or error * self.nearest[1] > self.nearest[0] * room:
-            self.nearest = error, room
-        if with_pair:
+
+class Figures(NamedTuple):
+    distances: Distances
+    profile: Profile | None  # of floats
+
+
+# The elements of a block that count.
+_Choice = Callable[[Block], Tensor]
+
+
+def figures(limit: Limit, widest: Derived) -> Figures:
+    """Of an output that was held to `limit`. `widest` is the last bound that was tried for its grade."""
+    output, fmt = limit.output, limit.output.fmt
+    extent = output.extent if output.other is None else Extent.of(output.other)
+    is_bounded = widest.is_finite and (not isinstance(limit, Derived) or limit.is_finite)
+    is_in_range = max(output.extent.peak, extent.peak) <= fmt.max if fmt else math.isfinite(extent.peak)
+    if is_bounded and is_in_range:
+        found = _Survey(widest, extent, None).figures()
+        # An element that is not finite shows here, and so does a quotient that overflows in float32.
+        if math.isfinite(found.distances.max_ulp + found.distances.max_rel):
+            return found
+
+    def are_finite(block: Block) -> Tensor:
+        return limit.judged(block) & block.y.isfinite() & block.target.isfinite()
+
+    if fmt is None:
+        return _survey_of(widest, are_finite)
+
+    def are_in_range(block: Block) -> Tensor:
+        return limit.judged(block) & (block.target.abs() <= fmt.max) & widest.allowed(block.span).isfinite()
+
+    def is_infinitely_far(block: Block) -> bool:
+        return bool((limit.judged(block) & ~block.y.isfinite() & (block.target.abs() <= fmt.max / 2)).any())
+
+    profile = _survey_of(widest, are_in_range).profile
+    if any(map(is_infinitely_far, output.blocks())):
+        return Figures(Distances(*[math.inf] * 5), profile)
+    return Figures(_survey_of(widest, are_finite).distances, profile)
+
+
+def _survey_of(widest: Derived, choice: _Choice) -> Figures:
+    """The chosen elements as a whole of their own, in float64."""
+    targets = (block.target[choice(block)] for block in widest.output.blocks())
+    return _Survey(widest, Extent.of_blocks(part for part in targets if part.numel()), choice).figures()
+
+
+class _Part:
+    """The elements of a block that count, with what several figures need."""
+
+    def __init__(self, block: Block, widest: Derived, extent: Extent, choice: _Choice | None) -> None:
+        self.span, self._fmt, self._extent, self._most_bound = block.span, block.fmt, extent, widest.most
+        self._tiny = block.fmt.tiny if block.fmt else 1.0
+        self.bound, self._target = widest.allowed(block.span), block.target
+        if block.fmt is not None and block.other is None and choice is None:
+            self.error, self.size = block.errors.towards.abs(), block.size
+        else:
+            self.error, self.size = (block.y - block.target).abs_(), block.target.abs()
+        # How far apart two implementations may be.
+        self.width = self.bound
+        if block.fmt is not None and block.other is not None:
+            self.width = 2 * self.bound + ulp(block.r, block.fmt, 0.5)
+        if choice is not None:
+            at = choice(block).nonzero().flatten()
+            self.bound, self.width, self._target = self.bound[at].double(), self.width[at].double(), self._target[at]
+            self.error, self.size = self.error[at].nan_to_num_(nan=math.inf, posinf=math.inf), self.size[at]
+
+    @cached_property
+    def ulp(self) -> Tensor:
+        # From float64, since a size just below a power of two would round up into the next binade.
+        return ulp(self._target, self._fmt).to(self.size.dtype) if self._fmt else torch.ones_like(self.size)
+
+    def sizes_from(self, least: float) -> Tensor:
+        """The others are infinite, so that a share of them is zero."""
+        return torch.threshold(self.size, least / _MARGINS[self.size.dtype], math.inf)
+
+    @cached_property
+    def large_sizes(self) -> Tensor:
+        """Those of at least the output's rms, that are normal and not all but lost in their bound."""
+        least = max(min(self._extent.rms, self._extent.peak), self._tiny)
+        sizes = self.sizes_from(least)
+        if 11 * self._most_bound < least:
+            return sizes
+        return sizes.div_(torch.sub(self.size, self.bound, alpha=10).gt_(operand(0.0, sizes)))
+
+    def relative_errors(self) -> Tensor:
+        """Zero below the format's normal range, where they have no meaning."""
+        return self.error / self.sizes_from(self._tiny)
+
+    def rest(self, of: Tensor, rtol: float) -> Tensor:
+        """The most that `rtol` leaves uncovered."""
+        share = min(rtol * _MARGINS[self.size.dtype], torch.finfo(self.size.dtype).max)
+        return torch.sub(of, self.size, alpha=share).max()
+
+
+class _Rest(NamedTuple):
+    """What the `rtol` of the blocks so far leaves of one block. A later block may raise that, and so lower this."""
+
+    atol: float
+    rtol: float
+    span: slice
+
+
+class _Survey:
+    """Gathers the figures block by block."""
+
+    def __init__(self, widest: Derived, extent: Extent, choice: _Choice | None) -> None:
+        self._widest, self._extent, self._choice = widest, extent, choice
+        self._output = widest.output
+        self._distances, self._profile = Distances(), Profile()
+        self._nearest_share, self._bound_rtol = -1.0, 0.0
+        self._error_rests: list[_Rest] = []
+        self._bound_rests: list[_Rest] = []
+
+    def figures(self) -> Figures:
+        fmt, distances, profile = self._output.fmt, self._distances, self._profile
+        for part in map(self._part, self._output.spans):
+            if part.size.numel():
+                self._add(part)
+        distances.atol = self._atol(self._error_rests, distances.rtol, lambda part: part.error)
+        if fmt is not None and self._bound_rests:
             # With a whole ulp to spare, since a test may round its reference to the dtype too.
-            self.rtol = max(self.rtol, float((bound * block.weights(bound)).max()) + fmt.eps)
-            rest = max(float((bound - (self.rtol - fmt.eps) * block.size).max()), 0.0)
-            self.atol = max(self.atol, rest + fmt.tiny * fmt.eps)
+            profile.rtol = self._bound_rtol + fmt.eps
+            profile.atol = self._atol(self._bound_rests, self._bound_rtol, lambda part: part.bound) + fmt.tiny * fmt.eps
+        return Figures(distances, None if fmt is None else profile)
 
+    def _part(self, span: slice) -> _Part:
+        return _Part(self._output.block(span), self._widest, self._extent, self._choice)
 
-def profile(y: Array, r: Array, fmt: Format, judged: Mask, bound: Array, *, with_pair: bool) -> Profile:
-    """Of the judged elements whose reference is within the format's range."""
-    found = Profile()
-    if usable := Block.among(judged & (np.abs(r) <= fmt.max) & np.isfinite(bound), y, r, bound, fmt):
-        found.add(*usable, fmt, with_pair=with_pair)
-    return found
+    def _add(self, part: _Part) -> None:
+        distances, fmt = self._distances, self._output.fmt
+        ulps = part.error / part.ulp
+        largest, most_ulps = fetch(part.error.max(), ulps.max())
+        if math.isnan(largest):
+            distances.max_ulp = math.inf
+            return
+        distances.max_abs, distances.max_ulp = max(distances.max_abs, largest), max(distances.max_ulp, most_ulps)
+        if largest:
+            relative, rtol = fetch(part.relative_errors().max(), (part.error / part.large_sizes).max())
+            distances.max_rel, distances.rtol = max(distances.max_rel, relative), max(distances.rtol, rtol)
+            self._error_rests.append(_Rest(part.rest(part.error, distances.rtol).item(), distances.rtol, part.span))
+        if fmt is None:
+            return
+        self._add_ulps(ulps, most_ulps)
+        if largest or part.width.max().item():
+            self._add_scaled(part, fmt, largest)
+
+    def _add_ulps(self, ulps: Tensor, most: float) -> None:
+        if most <= ULP_EDGES[0]:
+            self._profile.ulps[0] += ulps.numel()
+            return
+        # The edges are powers of two, so the exponent of the float just below a value says which it is within.
+        integers, fraction = LAYOUTS[ulps.dtype]
+        bits = ulps.clamp_(ULP_EDGES[0], 2 * ULP_EDGES[-1]).view(integers)
+        bits.sub_(operand(_BITS_OF_A_QUARTER[ulps.dtype] + 1, bits)).bitwise_right_shift_(operand(fraction, bits))
+        for at, count in zip(_BINS, bits.bincount().tolist(), strict=False):
+            self._profile.ulps[at] += count
+
+    def _add_scaled(self, part: _Part, fmt: Format, largest: float) -> None:
+        profile, least = self._profile, max(self._extent.rms, fmt.tiny)
+        profile.peak = self._extent.peak
+        if largest > profile.error * least:
+            profile.error = max(profile.error, (part.error / part.size.clamp_min(least)).max().item())
+        allowed = torch.add(part.width, part.ulp, alpha=0.5)
+        shares = (part.error / allowed).nan_to_num_(nan=0.0, posinf=math.inf)
+        if (share := shares.max().item()) > self._nearest_share:
+            self._nearest_share, at = share, int(shares.argmax())
+            size, error, room = fetch(part.size[at], part.error[at], allowed[at])
+            profile.nearest = error / max(size, least), room / max(size, least)
+        if self._output.other is None:
+            rtol = self._bound_rtol = max(self._bound_rtol, (part.bound / part.large_sizes).max().item())
+            self._bound_rests.append(_Rest(part.rest(part.bound, rtol).item(), rtol, part.span))
+
+    def _atol(self, rests: list[_Rest], rtol: float, of: Callable[[_Part], Tensor]) -> float:
+        atol = 0.0
+        for rest in sorted(rests, key=lambda rest: -rest.atol):
+            if rest.atol > atol and rest.rtol == rtol:
+                atol = rest.atol
+            elif rest.atol > atol:
+                part = self._part(rest.span)
+                atol = max(atol, part.rest(of(part), rtol).item())
+        return atol

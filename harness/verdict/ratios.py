@@ -4,85 +4,84 @@ In all of these, `y` holds values of the format and `r` is the float64 reference
 decides whether `y` must be NaN there. A NaN in `y` alone gives infinity, unless the bound is infinite.
 """
 
-import numpy as np
-import torch
+import math
 
-from ..numerics.formats import Array, Format, Mask
-from ..numerics.pieces import rms
+import torch
+from torch import Tensor
+
+from ..numerics.formats import Format
+from ..numerics.pieces import blocks, cut
+from ..numerics.spacing import LAYOUTS, binades, operand
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 
 # In eps. A wider bound would hide a gain of 2% in bf16, or a 16-bit accumulator of a few dozen terms.
 _LOOSE = 1.5
 # Short of a whole gap, since a value that the format holds exactly must stay as it is.
-_ALMOST_TWO = 2 - 2.0**-30
+_ALMOST_WHOLE = 1 - 2.0**-31
 
 
-def _half_gap(y: Array, towards: Array, fmt: Format) -> Array:
-    """Half the distance from `y` to its neighbour on one side. Below a power of two, that is half as much."""
-    # As `np.nextafter` would, several times faster: where the signs differ, the bits of the size drop by one.
-    inward = ((towards - y).view(np.int64) ^ y.view(np.int64)) >> 63
-    inward += np.maximum(np.abs(y), fmt.tiny).view(np.int64)
-    return fmt.ulp(inward.view(np.float64), 0.5)
+def _gap(y: Tensor, towards: Tensor, fmt: Format, times: float) -> Tensor:
+    """The distance from a finite `y` to its neighbour on one side. Below a power of two, that is half as much."""
+    integers = LAYOUTS[y.dtype][0]
+    # As `nextafter` would, several times faster: where the signs differ, the bits of the size drop by one.
+    inward = towards.view(integers).bitwise_xor(y.view(integers))
+    inward.bitwise_right_shift_(operand(8 * y.element_size() - 1, inward))
+    # The gaps are all the same up to the end of the first normal binade, and these sizes stay inside it.
+    inward += y.abs().clamp_min_(1.5 * fmt.tiny).view(integers)
+    return binades(inward.view(y.dtype)).mul_(operand(fmt.eps * times, y))
 
 
-def finite_excess(y: Array, r: Array, fmt: Format, *, stochastic: bool = False) -> Array:
-    """`excess`, where all values are known to be finite."""
-    gap = _half_gap(y, r, fmt)
-    distance: Array = np.maximum(np.abs(r - y) - (gap * _ALMOST_TWO if stochastic else gap), 0.0)
-    return distance
+def finite_excess(y: Tensor, towards: Tensor, fmt: Format, *, stochastic: bool = False) -> Tensor:
+    """`excess`, given `r - y`. It is negative where there is room to spare, and not finite where `y` or `r` is not."""
+    return towards.abs().sub_(_gap(y, towards, fmt, _ALMOST_WHOLE if stochastic else 0.5))
 
 
-def excess(y: Array, r: Array, fmt: Format, *, stochastic: bool = False) -> Array:
+def excess(y: Tensor, r: Tensor, fmt: Format, *, stochastic: bool = False) -> Tensor:
     """The distance from `r` to the nearest real number that rounds to `y`, or may under stochastic rounding."""
-    if (infinite := np.isinf(y)).any():
-        y, r = np.clip(y, -fmt.top, fmt.top), np.where(infinite, np.clip(r, -fmt.top, fmt.top), r)
-    distance = finite_excess(y, r, fmt, stochastic=stochastic)
-    distance[np.isnan(y)] = np.inf
-    distance[np.isnan(r)] = 0.0
-    return distance
+    r = torch.where(y.isinf(), r.clamp(-fmt.top, fmt.top), r)
+    y = y.clamp(-fmt.top, fmt.top)
+    distance = finite_excess(y, r - y, fmt, stochastic=stochastic).clamp_min_(0.0)
+    return distance.masked_fill_(y.isnan(), math.inf).masked_fill_(r.isnan(), 0.0)
 
 
-def excess_between(first: Array, second: Array, fmt: Format) -> Array:
+def excess_between(first: Tensor, second: Tensor, fmt: Format) -> Tensor:
     """The distance between the real numbers that round to `first` and those that round to `second`."""
-    first, second = np.clip(first, -fmt.top, fmt.top), np.clip(second, -fmt.top, fmt.top)
-    gaps = _half_gap(first, second, fmt) + _half_gap(second, first, fmt)
-    distance: Array = np.maximum(np.abs(first - second) - gaps, 0.0)
-    distance[np.isnan(first) != np.isnan(second)] = np.inf
-    distance[np.isnan(first) & np.isnan(second)] = 0.0
-    return distance
+    first, second = first.clamp(-fmt.top, fmt.top), second.clamp(-fmt.top, fmt.top)
+    apart = second - first
+    gaps = _gap(first, apart, fmt, 0.5) + _gap(second, -apart, fmt, 0.5)
+    distance = apart.abs_().sub_(gaps).clamp_min_(0.0).nan_to_num_(nan=math.inf, posinf=math.inf)
+    return distance.masked_fill_(first.isnan() & second.isnan(), 0.0)
 
 
-def over(distance: Array, bound: Array) -> Array:
+def over(distance: Tensor, bound: Tensor) -> Tensor:
     """`distance / bound`, where no distance meets any bound and an infinite bound admits anything."""
-    ratio: Array = distance / bound
-    ratio[(distance == 0) | np.isinf(bound)] = 0.0
-    return ratio
+    return (distance / bound).nan_to_num_(nan=0.0, posinf=math.inf, neginf=0.0)
 
 
-def same(first: Array, second: Array) -> Mask:
+def same(first: Tensor, second: Tensor) -> Tensor:
     """Equality in which NaN equals NaN."""
-    equal: Mask = (first == second) | (np.isnan(first) & np.isnan(second))
-    return equal
+    return (first == second) | (first.isnan() & second.isnan())
 
 
-def is_tight(bound: Array, size: Array, typical: float) -> Mask:
-    """Where a bound is small beside the element's own size, or beside the typical one."""
-    tight: Mask = bound <= UNVERIFIED_ABOVE * np.maximum(size, typical)
-    return tight
+def is_tight(bound: Tensor, size: Tensor, typical: float) -> Tensor:
+    """1 where a bound is finite, and small beside the element's own size or beside the typical one. Elsewhere 0."""
+    beyond = torch.sub(bound, size.clamp_min(typical), alpha=UNVERIFIED_ABOVE)
+    return beyond.le_(operand(0.0, beyond))
 
 
-def verified(r: Array, bound: Array) -> Mask:
-    return np.isfinite(bound) & is_tight(bound, np.abs(r), rms(r))
-
-
-def is_loose(bound: Array, reference: Array, dtype: torch.dtype) -> bool:
+def is_loose(bound: Tensor, reference: Tensor, dtype: torch.dtype) -> bool:
     """Whether the bound leaves room for a fault that is worth the ensemble's runs."""
-    sizes = np.abs(reference)
-    is_nonzero = sizes > 0
-    sizes *= _LOOSE * Format.of(dtype).eps
-    return bool(np.count_nonzero((bound > sizes) & is_nonzero) > 0.9 * np.count_nonzero(is_nonzero))
+    margin = 0.0
+    for span in blocks(reference):
+        sizes = cut(reference, span).abs()
+        is_wide = torch.sub(cut(bound, span), sizes, alpha=_LOOSE * Format.of(dtype).eps).gt_(operand(0.0, sizes))
+        is_nonzero = sizes.gt_(operand(0.0, sizes))
+        margin += torch.sub(10 * is_wide.dot(is_nonzero), is_nonzero.sum(), alpha=9).item()
+    # Nine in ten of those that are not zero.
+    return margin > 0
 
 
-def is_unbounded(bound: Array) -> bool:
+def is_unbounded(bound: Tensor) -> bool:
     """After a tie, as in a max-pool of clamped values, even the fp32 bound may say nothing of most elements."""
-    return bool(np.count_nonzero(np.isinf(bound)) > bound.size / 2)
+    infinite = sum(int(cut(bound, span).isinf().count_nonzero()) for span in blocks(bound))
+    return infinite > bound.numel() / 2

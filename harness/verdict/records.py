@@ -1,56 +1,50 @@
 """What judging one output of one sample gives."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
-import numpy as np
-
-from ..numerics.formats import Array, Mask
 from . import means
-from .profile import Distances, Profile
+from .limits import Derived, Limit
+from .misses import Miss
+from .profile import Distances, Figures, Profile, figures
 from .statistics import Evidence
 
 
-@dataclass(frozen=True)
-class Symptoms:
-    """What the failing elements of one output have in common."""
+@dataclass
+class Details:
+    """What else can be said of an output. Each takes another look at it, so it is worked out when first asked for."""
 
-    elements: int = 0
-    sign: int = 0  # +1 or -1 if all are too large, or too small, in magnitude
-    factor: float | None = None  # if the whole output is this multiple of the reference
-    overflow: bool = False  # all are infinite, where the reference is finite
-    # All lie among the last `tail` of `length` positions: along the last dimension, and in row-major order.
-    tails: tuple[tuple[int, int], ...] = ()
+    limit: Limit  # what it was held to
+    widest: Derived  # the last bound that was tried for its grade
+    has_shares: bool = False
+    input_elements: int = 0
+    bias_test: means.BiasTest | None = None
 
+    @cached_property
+    def figures(self) -> Figures:
+        return figures(self.limit, self.widest)
 
-def symptoms(y: Array, r: Array, failing: Mask, slack: Array, shape: tuple[int, ...]) -> Symptoms:
-    """`slack` is how far each element may be from its reference."""
-    positions = np.flatnonzero(failing)
-    width = shape[-1] if shape else 1
-    tails = ((width - int((positions % width).min()), width), (y.size - int(positions[0]), y.size))
-    got, want = y[failing], r[failing]
-    if not (np.isfinite(got) & np.isfinite(want)).all():
-        return Symptoms(got.size, overflow=bool((np.isinf(got) & np.isfinite(want)).all()), tails=tails)
-    growth = np.sign(np.abs(got) - np.abs(want))
-    sign = int(growth[0]) if (growth == growth[0]).all() else 0
-    factor = float(np.median(got / want))
-    # The factor is itself known only to a rounding.
-    fits = np.isfinite(factor) and not (np.abs(y - factor * r) > 4 * max(1.0, abs(factor)) * slack).any()
-    return Symptoms(got.size, sign, factor if fits else None, tails=tails)
+    @cached_property
+    def shares(self) -> means.Shares | None:
+        if not self.has_shares or not isinstance(self.limit, Derived):
+            return None
+        return means.shares_of(self.limit, self.input_elements)
 
+    @cached_property
+    def bias(self) -> means.Bias | None:
+        return None if self.bias_test is None else means.bias_of(self.limit.output, self.bias_test)
 
-@dataclass(frozen=True)
-class Miss:
-    """The worst element that fails in one way, or a statistic of all elements that is over its limit."""
-
-    kind: str
-    index: list[int] | None
-    got: float | None
-    want: float | None
-    allowed: float | None
-    ratio: float
-    symptoms: Symptoms = field(default_factory=Symptoms)
-    pooled: str | None = None  # the statistic's name
-    detail: str = ""
+    def max_abs(self) -> float:
+        """That of `figures`, for less work."""
+        output, largest = self.limit.output, 0.0
+        if output.fmt is None or output.other is not None or not self.widest.is_finite:
+            return self.figures.distances.max_abs
+        for block in output.blocks():
+            if not math.isfinite(own := block.errors.towards.abs().max().item()):
+                return self.figures.distances.max_abs
+            largest = max(largest, own)
+        return largest
 
 
 @dataclass
@@ -59,16 +53,34 @@ class Verdict:
     grade: str
     ratio: float
     level: str  # the bound that `ratio` refers to
-    allowed: Array
-    verified: Mask
-    distances: Distances
+    elements: int
+    verified: int  # at so many of them a wrong value would have failed
+    details: Details | None = None  # indices have none
     misses: list[Miss] = field(default_factory=list)
-    bias: means.Bias | None = None
-    profile: Profile | None = None
-    shares: means.Shares | None = None
     evidence: Evidence | None = None  # if it was also compared with the ensemble
+    is_repeat: bool = False  # an earlier sample had these very bits, and their bias counts once
 
     @property
     def is_clear_pass(self) -> bool:
         """Any other verdict on a rough expectation must be made again on its thorough twin."""
         return not self.misses and (self.evidence is None or self.evidence.is_clearly_fine)
+
+    @property
+    def verified_share(self) -> float:
+        return self.verified / self.elements if self.elements else 0.0
+
+    @property
+    def distances(self) -> Distances:
+        return Distances() if self.details is None else self.details.figures.distances
+
+    @property
+    def profile(self) -> Profile | None:
+        return None if self.details is None else self.details.figures.profile
+
+    @property
+    def shares(self) -> means.Shares | None:
+        return None if self.details is None else self.details.shares
+
+    @property
+    def bias(self) -> means.Bias | None:
+        return None if self.details is None or self.is_repeat else self.details.bias

@@ -1,6 +1,5 @@
 """What makes a check quick changes nothing in its result."""
 
-import dataclasses
 import gc
 import weakref
 
@@ -9,60 +8,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, randn, run_all, truncated
+from support import randn, run_all
 from torch.nn import functional as F
 
 import harness
 from harness.checks.op.judge import OpJudge
 from harness.inputs.draw import stream
-from harness.numerics import formats, pieces
+from harness.numerics import pieces
 from harness.oracle import tiling
 from harness.oracle.expectation import Expectation
 from harness.oracle.marker import ACTIVE
-from harness.spec.parts import Tolerance
-from harness.verdict import blockwise
-from harness.verdict.judge import judge
-
-
-def figures(verdict):
-    shares = verdict.shares and (verdict.shares.elements, verdict.shares.unsigned, verdict.shares.signed or 0)
-    found, profile = verdict.distances, verdict.profile
-    numbers = [verdict.ratio, found.max_abs, found.max_rel, found.max_ulp, found.rtol, profile.error, profile.rtol]
-    bias = dataclasses.astuple(verdict.bias) if verdict.bias else ()
-    return [*numbers, *profile.ulps, *(shares or ()), *bias[:2], *bias[3:]]
-
-
-SUBJECTS = {
-    "rounded once": lambda x: (x.float().exp() * 3 - 2).to(x.dtype),
-    "rounded at each step": lambda x: x.exp() * 3 - 2,
-    "truncated": lambda x: truncated(x.double().exp() * 3 - 2, x.dtype),
-    "wrong at its end": lambda x: torch.cat([(x.exp() * 3 - 2)[:-1], x[-1:] + 100]),
-    "NaN at its end": lambda x: torch.cat([(x.exp() * 3 - 2)[:-1], x[-1:] * torch.nan]),
-}
-
-
-@given(
-    dtype=st.sampled_from(list(DTYPES.values())),
-    length=st.sampled_from([1, 5, 2000, 2 * formats.SPAN + 3]),
-    scale=st.sampled_from([1e-6, 1.0]),
-    promise=st.sampled_from(["fp32", "low"]),
-    stochastic=st.booleans(),
-)
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_the_sweep_gives_the_verdict_of_the_whole_trial(subject, dtype, length, scale, promise, stochastic):
-    x = (randn(length).sort().values * scale).to(dtype)
-    expected = Expectation(lambda inputs: {"out": inputs["x"].exp() * 3 - 2}, {"x": x}, dtype)
-    got, keys = SUBJECTS[subject](x), {"bias": True, "stochastic": stochastic}
-    quick = judge(got, "out", expected, Tolerance(), promise, **keys)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blockwise.BlockwiseJudge, "applies", lambda *args: False)
-        whole = judge(got, "out", expected, Tolerance(), promise, **keys)
-    assert (quick.grade, quick.level, repr(quick.misses)) == (whole.grade, whole.level, repr(whole.misses))
-    assert np.array_equal(quick.verified, whole.verified)
-    assert figures(quick) == pytest.approx(figures(whole), rel=1e-9, abs=1e-15, nan_ok=True)
-    if not quick.misses:
-        pair = {"rtol": quick.distances.rtol * (1 + 1e-6), "atol": quick.distances.atol * (1 + 1e-6)}
-        torch.testing.assert_close(got.double(), expected.outputs["out"], **pair)
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 3), st.integers(1, 40))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from harness.numerics.formats import Format, rounded_tensor
+from harness.numerics.spacing import rounded, ulp
 from harness.verdict import ratios
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -50,19 +51,28 @@ def test_excess_is_the_exact_distance_to_the_rounding_interval(dtype):
     shares = (0.5, 0.5 + 2.0**-20, rng.randint(0, 3 * 2**10, y.shape) / 2**10)
     for r in (line + side * share for share in shares for side in (above, -below)):
         want = [float(slow_excess(cell, Fraction(value))) for cell, value in zip(intervals, r, strict=True)]
-        np.testing.assert_array_equal(ratios.excess(y, r, fmt), want)
+        assert ratios.excess(torch.from_numpy(y), torch.from_numpy(r), fmt).tolist() == want
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_float32_gives_the_excess_of_float64_but_for_one_rounding_of_the_error(dtype):
+    y, fmt = torch.from_numpy(every_value(dtype)[1:-1]), Format.of(dtype)
+    for steps in (-3.3, -0.5, -0.26, -0.25, 0.0, 0.25, 0.26, 0.5, 3.3):
+        r = y + steps * ulp(y, fmt)
+        narrow = ratios.finite_excess(y.float(), (r - y).float(), fmt).clamp_min(0.0)
+        assert ((narrow - ratios.excess(y, r, fmt)).abs() <= (r - y).abs() * 2.0**-23 + 2.0**-149).all()
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_value_passes_just_when_a_real_within_the_bound_rounds_to_it(dtype):
-    y, fmt, rng = every_value(dtype), Format.of(dtype), np.random.RandomState(1)
-    r = np.clip(y, -fmt.top, fmt.top) + fmt.ulp(y) * rng.randint(-16, 17, y.shape) / 8
-    e = fmt.ulp(y) * rng.randint(0, 9, y.shape) / 8
-    with np.errstate(all="ignore"):
-        passes = ratios.over(ratios.excess(y, r, fmt), e) <= 1
-    want = [slow_excess(cell, Fraction(a)) <= Fraction(b) for cell, a, b in zip(cells(dtype), r, e, strict=True)]
+    y, fmt, rng = torch.from_numpy(every_value(dtype)), Format.of(dtype), np.random.RandomState(1)
+    r = y.clamp(-fmt.top, fmt.top) + ulp(y, fmt) * torch.from_numpy(rng.randint(-16, 17, y.shape)) / 8
+    e = ulp(y, fmt) * torch.from_numpy(rng.randint(0, 9, y.shape)) / 8
+    passes = ratios.over(ratios.excess(y, r, fmt), e) <= 1
+    elements = zip(cells(dtype), r.tolist(), e.tolist(), strict=True)
+    want = [slow_excess(cell, Fraction(a)) <= Fraction(b) for cell, a, b in elements]
     assert passes.tolist() == want
-    assert 0.3 < passes.mean() < 0.7
+    assert 0.3 < passes.double().mean() < 0.7
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -77,7 +87,9 @@ def test_rounding_happens_once_and_ties_go_to_even(dtype):
     ties = np.array([float(high) for _, high in cells(dtype)[:-1]])[::7]
     # A cast by way of fp32 would land on the tie first, and then round half of these the wrong way.
     for x in (ties, ties * (1 + 2.0**-40), ties * (1 - 2.0**-40)):
-        assert rounded_tensor(x, dtype).tolist() == [slow_round(value) for value in x]
+        want = [slow_round(value) for value in x]
+        assert rounded_tensor(x, dtype).tolist() == want
+        assert rounded(torch.from_numpy(x), Format.of(dtype)).tolist() == want
 
 
 @pytest.mark.parametrize(
@@ -95,4 +107,5 @@ def test_rounding_happens_once_and_ties_go_to_even(dtype):
     ],
 )
 def test_special_values(y, r, want):
-    assert ratios.excess(np.array([y]), np.array([r]), Format.of(torch.float16)).tolist() == [want]
+    y, r = torch.tensor([[y], [r]], dtype=torch.float64)
+    assert ratios.excess(y, r, Format.of(torch.float16)).tolist() == [want]

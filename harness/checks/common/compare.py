@@ -1,25 +1,24 @@
 """One output against its reference, the same subject on the CPU, its fp32 control, or a second run."""
 
+import math
 import os
 import sys
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...inputs.sample import Where
-from ...numerics.formats import Format, dtype_name, flat_array, torch_dtype
+from ...numerics.formats import dtype_name, torch_dtype
 from ...oracle.expectation import Expectation
 from ...plan.check import Check, OutputKey
 from ...results.records import Control, Sides
 from ...spec.parts import Tolerance
 from ...subjects.guards import bits, holds_junk
+from ...verdict.distance import difference, from_reference, furthest
 from ...verdict.judge import judge
-from ...verdict.profile import furthest
-from ...verdict.ratios import same
 from ...verdict.records import Verdict
 from ...verdict.resolution import resolution
 from ...verdict.statistics import Fresh
@@ -114,15 +113,15 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
     """The verdict, with what the CPU or the control adds to it."""
     sides = control = None
     control_did: Literal["passes", "fails"] | None = None
-    with np.errstate(all="ignore"):
-        if seen.on_cpu is not None:
-            want = expected.old_values[seen.key]
-            sides = Sides(device=_distance(seen.got, want), cpu=_distance(seen.on_cpu, want))
-        elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
-            own = _judge_control(seen, seen.control, expected)
-            distance, ulps = furthest(seen.got, seen.control)
-            control = Control(ratio=own.ratio, max_abs=own.distances.max_abs, distance=distance, distance_ulp=ulps)
-            control_did = "fails" if own.misses else "passes"
+    if seen.on_cpu is not None:
+        want = expected.values[seen.key]
+        sides = Sides(device=from_reference(seen.got, want), cpu=from_reference(seen.on_cpu, want))
+    elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
+        own = _judge_control(seen, seen.control, expected)
+        distance, ulps = furthest(seen.got, seen.control)
+        max_abs = own.details.max_abs() if own.details else 0.0
+        control = Control(ratio=own.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
+        control_did = "fails" if own.misses else "passes"
     faults = []
     for miss in verdict.misses:
         fault = Fault(**vars(miss), output=seen.output, control=control_did)
@@ -135,13 +134,6 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
 def _judge_control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Verdict:
     verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
     return _judge_control(seen, control, expected.thorough) if verdict.misses and expected.is_rough else verdict
-
-
-def _distance(got: Tensor, want: np.ndarray) -> float:
-    """The largest error where the reference is within the dtype's range. A non-finite value there is infinitely far."""
-    limit = Format.of(got.dtype).max if got.is_floating_point() else np.inf
-    errors = np.abs(flat_array(got) - want)[np.abs(want) <= limit]
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0.0))
 
 
 def _hints(check: Check, seen: Observed) -> list[str]:
@@ -163,18 +155,28 @@ def differences(first: Mapping[OutputKey, Tensor], second: Mapping[OutputKey, Te
     found = {}
     for key, tensor in first.items():
         if key not in second or tensor.shape != second[key].shape:
-            found[key] = np.inf
+            found[key] = math.inf
         elif not identical(tensor, second[key]):
-            ours, theirs = flat_array(tensor), flat_array(second[key])
-            with np.errstate(invalid="ignore"):
-                gaps = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
-            found[key] = float(gaps[~same(ours, theirs)].max(initial=0.0))
+            found[key] = difference(tensor, second[key])
     return found
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    is_alike = first.shape == second.shape and first.dtype == second.dtype
-    return is_alike and np.array_equal(bits(first).numpy(), bits(second).numpy())
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first is second:
+        return True
+    ours = bits(first)
+    theirs = bits(second).to(ours.device)
+    if _fills_words(ours) and _fills_words(theirs):
+        # torch compares one element at a time, however narrow.
+        ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
+    return torch.equal(ours, theirs)
+
+
+def _fills_words(flat: Tensor) -> bool:
+    is_aligned = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
+    return flat.is_cpu and flat.numel() > 1 and flat.stride() == (1,) and is_aligned
 
 
 def identical(first: Tensor, second: Tensor) -> bool:
@@ -183,4 +185,4 @@ def identical(first: Tensor, second: Tensor) -> bool:
         return True
     is_float = first.is_floating_point() or first.is_complex()
     is_alike = is_float and first.shape == second.shape and first.dtype == second.dtype
-    return is_alike and bool(same(flat_array(first), flat_array(second)).all())
+    return is_alike and not difference(first, second)

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...errors import CaseError, Problem, unknown
 from ...inputs.upstream import by_output
-from ...numerics.formats import Array, flat_array
+from ...numerics.spacing import flat
 from ...plan.check import OutputKey, output_key
 from ...spec.case import Case
 from ...spec.parts import Example
+from ...verdict.misses import index_of
 from ...verdict.ratios import same
 from ..result.builder import ResultBuilder
 from ..result.faults import Fault, StageError
@@ -20,7 +22,7 @@ _TO_FLOAT64 = 2.0**-29
 
 
 def missed_answers(
-    case: Case, example: Example, outputs: Mapping[OutputKey, Tensor], bounds: Mapping[OutputKey, Array]
+    case: Case, example: Example, outputs: Mapping[OutputKey, Tensor], bounds: Mapping[OutputKey, Tensor]
 ) -> Iterator[Fault]:
     """`outputs` are the reference's. An `expect` without names does not stand for gradients."""
     keys = {str(key): key for key in outputs if isinstance(example.expect, dict) or not key.is_gradient}
@@ -31,20 +33,19 @@ def missed_answers(
             continue
         key = keys[name]
         try:
-            shape, want = tuple(outputs[key].shape), np.asarray(literal, dtype=np.float64)
+            shape, want = tuple(outputs[key].shape), torch.from_numpy(np.array(literal, dtype=np.float64))
         except (TypeError, ValueError):
             raise CaseError([Problem(f"the lists expected of {name} differ in length", ("examples",))]) from None
         if want.shape not in (shape, ()):
             yield Fault("example", key, f"the {who} gives {name} the shape {list(shape)}, not {list(want.shape)}")
             continue
-        got, want = flat_array(outputs[key]), np.broadcast_to(want, shape).reshape(-1)
-        with np.errstate(invalid="ignore"):
-            own = np.nan_to_num(bounds[key], posinf=0.0) * _TO_FLOAT64
-            allowed = example.atol + example.rtol * np.abs(np.nan_to_num(want, posinf=0.0, neginf=0.0)) + own
-            wrong = ~((np.abs(got - want) <= allowed) | same(got, want))
+        got, want = flat(outputs[key]).cpu(), want.expand(shape).flatten()
+        own = bounds[key].cpu().double().nan_to_num(posinf=0.0) * _TO_FLOAT64
+        allowed = example.atol + example.rtol * want.nan_to_num(posinf=0.0, neginf=0.0).abs() + own
+        wrong = ~(((got - want).abs() <= allowed) | same(got, want))
         if wrong.any():
-            at = int(np.argmax(wrong))
-            index = [int(position) for position in np.unravel_index(at, shape)]
+            at = int(wrong.nonzero()[0])
+            index = index_of(at, shape)
             detail = f"the {who} misses the known answer for {name} (rtol {example.rtol:g})"
             yield Fault("example", key, detail, index, float(got[at]), float(want[at]), float(allowed[at]))
 

@@ -78,7 +78,7 @@ class OpCaseCheck:
         with self._running(Actor.REFERENCE):
             upstream = upstream_for(check, unrounded, outputs)
             expected = OpExpectation(check, self.loop.reference, unrounded, list(outputs), upstream)
-            bounds = {key: expected.old_bound(key, "fp32") for key in expected.outputs}
+            bounds = {key: expected.bound(key, "fp32") for key in expected.outputs}
             for fault in examples.missed_answers(check.case, example, expected.outputs, bounds):
                 self._context.builder.fail(fault)
 

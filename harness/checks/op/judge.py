@@ -1,23 +1,24 @@
 """Judges an op's outputs on one sample, and runs the fp32 control beside them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...inputs.rows import Rows
 from ...inputs.sample import Sample
-from ...numerics.formats import dtype_name, flat_array, torch_dtype
+from ...numerics.formats import dtype_name, torch_dtype
+from ...numerics.spacing import flat
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
 from ...verdict import ratios
-from ...verdict.profile import Distances
-from ...verdict.records import Miss, Verdict
+from ...verdict.misses import Miss, index_of
+from ...verdict.records import Verdict
 from ..common import compare
 from ..common.compare import Observed, same_bits
 from ..common.execute import Context
@@ -163,9 +164,8 @@ class OpJudge:
         self._builder.add(replace(judgement, is_surely_zero=is_surely_zero(verdict, key, found.expected)))
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
-        """Without its bias, which counts once."""
         if key in self._passed and same_bits(self._passed[key][0], got):
-            return replace(self._passed[key][1], bias=None)
+            return replace(self._passed[key][1], is_repeat=True)
         return None
 
     def _assess(self, found: Comparand, key: OutputKey) -> Verdict:
@@ -237,17 +237,18 @@ def judge_indices(got: Tensor, want: Tensor, source: Tensor, dim: int | None) ->
         source, got, want, dim = source.reshape(-1), got.reshape(-1), want.reshape(-1), 0
     elif got.dim() < source.dim():
         got, want = got.unsqueeze(dim), want.unsqueeze(dim)
-    got, want = got.long(), want.long()
+    got, want = got.to(source.device).long(), want.to(source.device).long()
     last = source.shape[dim] - 1
-    picked, right = (flat_array(source.gather(dim, index.clamp(0, last))) for index in (got, want))
+    picked, right = (flat(source.gather(dim, index.clamp(0, last))) for index in (got, want))
     invalid = (got < 0) | (got > last) | (_repeats(got, dim) & ~_repeats(want, dim).any(dim, keepdim=True))
-    wrong = ~ratios.same(picked, right) | invalid.numpy().reshape(-1)
-    result = Verdict(dtype, "exact", 0.0, "fp32", np.zeros(wrong.shape), np.ones_like(wrong), Distances())
+    wrong = ~ratios.same(picked, right) | invalid.flatten()
+    result = Verdict(dtype, "exact", 0.0, "fp32", wrong.numel(), wrong.numel())
     if wrong.any():
-        at = int(np.argmax(wrong))
-        index = [int(position) for position in np.unravel_index(at, shape)]
-        miss = Miss("accuracy", index, float(got.reshape(-1)[at]), float(want.reshape(-1)[at]), None, np.inf)
-        result.grade, result.ratio, result.misses = "outside", np.inf, [miss]
+        at = int(wrong.byte().argmax())
+        miss = Miss(
+            "accuracy", index_of(at, shape), float(got.flatten()[at]), float(want.flatten()[at]), None, math.inf
+        )
+        result.grade, result.ratio, result.misses = "outside", math.inf, [miss]
     return result
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from ...numerics.pieces import in_blocks
+from ...numerics.spacing import elements
 from ...oracle.roundoff import OPERANDS
 from ...plan.check import Check, OutputKey
+from ...verdict.ratios import same
 from .reference import OpExpectation
 
 # Attention is one kernel, and has two.
@@ -43,8 +45,8 @@ def usual_roundings(
         yield rounding
     eager = expected.eager_forward.get(key) if expected.has_separate_reference else None
     if eager is not None and eager.shape == got.shape:
-        is_same = torch.isclose(eager.to(got.dtype), got, rtol=0, atol=0, equal_nan=True)
-        if is_same.double().mean() >= _SAME_SHARE:
+        is_same = (same(ours, theirs) for ours, theirs in in_blocks(got, eager.to(got.dtype)))
+        if sum(int(block.count_nonzero()) for block in is_same) >= _SAME_SHARE * elements(got).numel():
             yield Rounding("low", "as the reference does in this dtype")
 
 

@@ -105,6 +105,6 @@ def _meets_expectation(setup: Setup, index: int, run: OptimizerRun, history: lis
         else:
             named[key if key in now or f"state.{name}" not in now else f"state.{name}"] = literal
     outputs = {snapshot_key(name): tensor for name, tensor in now.items()}
-    bounds = {snapshot_key(name): expected.old_bound((0, name), "fp32") for name in now}
+    bounds = {snapshot_key(name): expected.bound((0, name), "fp32") for name in now}
     for fault in examples.missed_answers(check.case, example.model_copy(update={"expect": named}), outputs, bounds):
         setup.builder.fail(fault)

@@ -3,16 +3,17 @@
 import io
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...inputs.scenarios import RESUME_AFTER, Scenario
-from ...numerics.formats import dtype_name, flat_array
+from ...numerics.formats import dtype_name
+from ...numerics.spacing import flat
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec.vocabulary import device_type
 from ...subjects.optimizer_run import Snapshot, snapshot_key
+from ...verdict.misses import index_of
 from ...verdict.ratios import same
 from ..common.compare import differences
 from ..result.faults import Fault
@@ -77,9 +78,9 @@ def _difference(key: OutputKey, got: Tensor | None, want: Tensor, *, values: boo
     if got.dtype != want.dtype:
         detail = f"{key} is {dtype_name(got.dtype)} after saving and loading, not {dtype_name(want.dtype)}"
         return Fault("resume", key, detail)
-    if values and not (equal := same(flat_array(got), flat_array(want))).all():
-        at = int(np.argmin(equal))
-        index = [int(position) for position in np.unravel_index(at, want.shape)]
+    if values and not (equal := same(flat(got), flat(want))).all():
+        at = int(equal.byte().argmin())
+        index = index_of(at, want.shape)
         detail = f"{key} differs from the unbroken run after saving and loading"
-        return Fault("resume", key, detail, index, flat_array(got)[at], flat_array(want)[at])
+        return Fault("resume", key, detail, index, float(flat(got)[at]), float(flat(want)[at]))
     return None

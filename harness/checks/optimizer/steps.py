@@ -6,18 +6,19 @@ A bound on a whole trajectory would grow until it hid real faults.
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...inputs.sample import ParameterPlace
 from ...inputs.scenarios import Scenario
-from ...numerics.formats import Array, Format, Mask, dtype_name, flat_array, torch_dtype
+from ...numerics.formats import Format, dtype_name, torch_dtype
+from ...numerics.pieces import cut
+from ...numerics.spacing import elements, ulp
 from ...plan.check import CaseCheck, OutputKey, Role
 from ...plan.execution import Actor
 from ...subjects.call_log import CallLog
 from ...subjects.optimizer_run import OptimizerRun, Snapshot, snapshot_key
-from ...verdict.records import Verdict
+from ...verdict.limits import Limit
 from ..common import compare
 from ..common.compare import Observed
 from ..common.execute import Context
@@ -147,8 +148,8 @@ class Steps:
             bias = key.role is Role.PARAMETER and not scenario.decays and scenario.where.typical
             verdict = compare.assess(check, builder.where, seen, expected, bias=bias)
             judgement = compare.judgement(check, builder.where, seen, expected, verdict)
-            if key.role is Role.PARAMETER:
-                judgement = replace(judgement, telling=_moves(start, expected.old_values[index, name], verdict))
+            if key.role is Role.PARAMETER and verdict.details is not None:
+                judgement = replace(judgement, telling=_count_moving(start, verdict.details.limit))
                 seen = replace(seen, start=start)
             if builder.wants_resolution(key, verdict):
                 resolution = compare.resolution_of(check, seen, expected, verdict, check.promise(key))
@@ -172,9 +173,11 @@ def _allowed_dtypes(key: OutputKey, param: torch.dtype) -> list[torch.dtype]:
     return list(dict.fromkeys([param, *halves, torch.float32, torch.float64]))
 
 
-def _moves(start: Tensor, want: Array, verdict: Verdict) -> Mask:
-    """The elements at which a step that did nothing would fail. Only those show that the optimizer works."""
-    values = flat_array(start)
-    with np.errstate(invalid="ignore"):
-        moves: Mask = np.abs(want - values) > verdict.allowed + Format.of(start.dtype).ulp(values)
-    return moves
+def _count_moving(start: Tensor, limit: Limit) -> int:
+    """The verified elements at which a step that did nothing would fail. Only those show that the optimizer works."""
+    count, fmt, before = 0, Format.of(start.dtype), elements(start)
+    for block in limit.output.blocks():
+        values = cut(before, block.span).to(block.r.device).double()
+        moves = (block.r - values).abs_() > ulp(values, fmt).add_(limit.allowed(block.span))
+        count += int(moves.logical_and_(limit.verified(block)).count_nonzero())
+    return count

@@ -22,6 +22,14 @@ from .status import Standing
 from .summary import LEAN, SCATTER, Summary
 
 
+def _pooled_mean(check: Check) -> str | None:
+    """The one that an op is judged by. Tensor cores truncate, and so lean, wherever a case allows them."""
+    may_lean = check.tf32 or check.settings.summation == "textbook"
+    if check.is_optimizer or check.stochastic or (check.dtype == "fp32" and may_lean):
+        return None
+    return LEAN if check.dtype == "fp32" else SCATTER
+
+
 class ResultBuilder:
     def __init__(self, check: Check, how: Execution, *, stop_at_failure: bool = False) -> None:
         self._check, self._how, self._stop_at_failure = check, how, stop_at_failure
@@ -84,7 +92,7 @@ class ResultBuilder:
             # A mixed group's other parameter can fail, and stays out of the figures.
             return Summary(key)
         if key not in self._summaries:
-            self._summaries[key] = Summary(key)
+            self._summaries[key] = Summary(key, _pooled_mean(self._check))
         return self._summaries[key]
 
     def wants_resolution(self, output: OutputKey, verdict: Verdict) -> bool:
@@ -177,13 +185,8 @@ class ResultBuilder:
                     self.fail(fault, Where())
 
     def judge_pools(self) -> None:
-        """For ops. Tensor cores truncate, and so lean, wherever a case allows them."""
-        check = self._check
-        may_lean = check.tf32 or check.settings.summation == "textbook"
-        if check.stochastic or (check.dtype == "fp32" and may_lean):
-            return
         for summary in self._summaries.values():
-            if excess := summary.judge_pools(LEAN if check.dtype == "fp32" else SCATTER):
+            if excess := summary.judge_pools():
                 self.fail(*excess)
 
     def require_named_outputs(self, inputs: Collection[str]) -> None:

@@ -8,12 +8,12 @@ from typing import Literal
 
 import torch
 
-from ...numerics.formats import Mask
 from ...plan.check import Check, OutputKey
 from ...plan.execution import Actor, Stage
 from ...results.records import Control, Sides
 from ...subjects.kernels import is_missing_kernel
-from ...verdict.records import Symptoms, Verdict
+from ...verdict.misses import Symptoms
+from ...verdict.records import Verdict
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent))
 _MOST_FRAMES = 6
@@ -45,8 +45,8 @@ class Judgement:
     verdict: Verdict
     faults: list[Fault]
     hints: list[str]
-    # Narrows the verified elements to those that would expose a wrong answer.
-    telling: Mask | None = None
+    # How many of the verified elements would expose a wrong answer, if not all of them.
+    telling: int | None = None
     control: Control | None = None
     sides: Sides | None = None
     resolution: float | None = None

@@ -12,7 +12,7 @@ from ...plan.check import OutputKey
 from ...results.records import Failure
 from ...spec.layouts import CONTIGUOUS
 from ...spec.parts import Known
-from ...verdict.records import Symptoms
+from ...verdict.misses import Symptoms
 from .faults import Fault
 
 # The later tensors of a long list share one name.

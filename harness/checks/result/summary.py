@@ -4,8 +4,6 @@ import math
 import statistics
 from typing import NamedTuple
 
-import numpy as np
-
 from ...inputs.sample import GIVEN, Where
 from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...plan.check import OutputKey
@@ -41,26 +39,32 @@ class SampleMean(NamedTuple):
 class Pools:
     """Finds errors that stay inside the bound, element by element, and are too large on average."""
 
-    def __init__(self) -> None:
-        self._pools: dict[str, dict[object, list[SampleMean]]] = {LEAN: {}, SCATTER: {}}
+    def __init__(self, kind: str | None) -> None:
+        self._kind = kind
+        self._pools: dict[object, list[SampleMean]] = {}
 
     def add(self, verdict: Verdict, where: Where) -> None:
-        shares = verdict.shares
         # Equal values err alike, so their mean is no smaller than their worst. A user's own may be equal.
-        if shares is None or where.values in ("constant", GIVEN, None) or where.layout == "expanded":
+        if where.values in ("constant", GIVEN, None) or where.layout == "expanded":
             return
-        if verdict.level == "fp32" and shares.signed is not None and shares.elements >= _LEAST_LEANING:
-            self._pools[LEAN].setdefault(where.values, []).append(SampleMean(shares.signed, where, shares.elements))
-        length = where.size(where.focus) if where.focus else 0
-        # A long sum has few results, and each may stay inside by luck.
-        if verdict.dtype in ("fp16", "bf16") and length >= max(_LONG, verdict.allowed.size + 1):
-            mean = shares.unsigned if verdict.level == "low" else 0.0
-            self._pools[SCATTER].setdefault((where.focus, length), []).append(SampleMean(mean, where, shares.elements))
+        if self._kind == LEAN:
+            shares = verdict.shares if verdict.level == "fp32" else None
+            if shares is not None and shares.signed is not None and shares.elements >= _LEAST_LEANING:
+                self._pools.setdefault(where.values, []).append(SampleMean(shares.signed, where, shares.elements))
+        elif self._kind == SCATTER:
+            length = where.size(where.focus) if where.focus else 0
+            # A long sum has few results, and each may stay inside by luck.
+            is_long = verdict.dtype in ("fp16", "bf16") and length >= max(_LONG, verdict.elements + 1)
+            if is_long and (shares := verdict.shares) is not None:
+                mean = shares.unsigned if verdict.level == "low" else 0.0
+                self._pools.setdefault((where.focus, length), []).append(SampleMean(mean, where, shares.elements))
 
-    def excess(self, kind: str, output: OutputKey) -> tuple[Fault, Where] | None:
+    def excess(self, output: OutputKey) -> tuple[Fault, Where] | None:
         """Of the pool whose mean is furthest over the limit, with the sample that shows it best."""
+        if (kind := self._kind) is None:
+            return None
         found = []
-        for pool in self._pools[kind].values():
+        for pool in self._pools.values():
             is_enough = len(pool) >= _LEAST_SAMPLES[kind] and sum(one.elements for one in pool) >= _LEAST_POOLED
             if is_enough and abs(mean := statistics.fmean(one.mean for one in pool)) > MEAN_SHARE_LIMIT:
                 found.append((mean, pool))
@@ -74,7 +78,8 @@ class Pools:
 
 
 class Summary:
-    def __init__(self, key: OutputKey) -> None:
+    def __init__(self, key: OutputKey, pooled: str | None = None) -> None:
+        """`pooled` is the mean that it is judged by, if any."""
         self.key = key
         self.grade = "exact"
         self.failed = False
@@ -90,7 +95,7 @@ class Summary:
         self._nondeterminism: float | None = None
         self._telling: dict[bool, bool] = {}  # by whether the sample is ordinary
         self._biases: list[means.Bias] = []
-        self._plots, self._pools = Plots(), Pools()
+        self._plots, self._pools = Plots(), Pools(pooled)
 
     def add(self, judgement: Judgement, where: Where) -> None:
         verdict = judgement.verdict
@@ -114,11 +119,11 @@ class Summary:
         self._samples += 1
         if judgement.resolution is not None:
             self._resolutions[where.ordinary] = min(judgement.resolution, self._resolutions.get(where.ordinary, 1.0))
-        if size := verdict.verified.size:
+        if size := verdict.elements:
             self.elements += size
-            self._unverified += size - int(np.count_nonzero(verdict.verified))
-            telling = verdict.verified if judgement.telling is None else verdict.verified & judgement.telling
-            is_telling = bool(np.count_nonzero(telling) / size >= CONCLUSIVE_SHARE)
+            self._unverified += size - verdict.verified
+            telling = verdict.verified if judgement.telling is None else judgement.telling
+            is_telling = telling / size >= CONCLUSIVE_SHARE
             is_telling |= verdict.evidence is not None and (judgement.resolution or math.inf) <= UNVERIFIED_ABOVE
             is_telling |= judgement.is_surely_zero
             self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
@@ -144,8 +149,8 @@ class Summary:
                 faults.append(Fault("bias", self.key, f"{detail}: {bias.cause}", ratio=abs(bias.mean) / bias.limit))
         return faults
 
-    def judge_pools(self, kind: str) -> tuple[Fault, Where] | None:
-        excess = None if self.failed else self._pools.excess(kind, self.key)
+    def judge_pools(self) -> tuple[Fault, Where] | None:
+        excess = None if self.failed else self._pools.excess(self.key)
         if excess is not None:
             self.mark_outside()
         return excess

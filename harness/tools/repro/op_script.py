@@ -1,10 +1,10 @@
 """The `repro.py` of an op or a module."""
 
+import math
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +14,14 @@ from ...checks.op.reference import OpExpectation
 from ...checks.result.summary import LEAN, SCATTER
 from ...inputs.sample import Sample, upstream_name
 from ...numerics.formats import Format, torch_dtype
+from ...numerics.spacing import rounded, ulp
 from ...plan.check import OutputKey, Role, result_names
 from ...spec.fields import listed
 from ...spec.layouts import layout_of
 from ...spec.vocabulary import device_type
 from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
-from ...verdict.ratios import verified
+from ...verdict.ratios import is_tight
 from ...verdict.statistics import CLIP, GAIN, LEAST_SLICE, RMS, SLICE
 from .script import Script
 from .stored import UPSTREAM_PREFIX
@@ -146,23 +147,24 @@ def _output(script: Script, sample: Sample, name: str) -> str:
 
 def right_values(script: Script, expected: OpExpectation, output: OutputKey) -> dict[str, Tensor]:
     """The reference, its ulps and its bound, which is NaN for the elements that do not count."""
-    failure, values = script.failure, expected.old_values[output]
+    failure, values = script.failure, expected.values[output].cpu()
     fmt = Format.of(script.dtype_of(output))
     if failure.pooled in (RMS, SLICE, GAIN):
-        arrays = {_WANT: values.reshape(expected.outputs[output].shape), _SIGMA: expected.spreads[output].old_sigma}
-        return {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
+        sigma = expected.spreads[output].sigma.to("cpu", torch.float64, copy=True)
+        return {_WANT: values.reshape(expected.outputs[output].shape).clone(), _SIGMA: sigma}
     level = {LEAN: "fp32", SCATTER: "low"}.get(str(failure.pooled), script.check.promise(output))
-    bound, ulp = expected.old_bound(output, "fp32" if failure.kind == "bias" else level), fmt.ulp(values)
-    counts = (np.abs(values) <= fmt.max) & np.isfinite(bound)
+    bound = expected.bound(output, "fp32" if failure.kind == "bias" else level).cpu().double()
+    sizes, gaps = values.abs(), ulp(values, fmt)
+    counts = (sizes <= fmt.max) & bound.isfinite()
     if failure.kind == "bias":
-        counts &= (np.abs(values) >= fmt.tiny) & (bound < ulp / 16) & (fmt.round(values) != values)
+        counts &= (sizes >= fmt.tiny) & (bound < gaps / 16) & (rounded(values, fmt) != values)
     elif failure.pooled:
-        counts &= verified(values, bound) & (bound > 0)
+        counts &= is_tight(bound, sizes, expected.extent(output).rms).bool() & (bound > 0)
     shape = tuple(expected.outputs[output].shape)
     # A complex output has two values for each element.
     shape = (*shape, 2) if expected.outputs[output].is_complex() else shape
-    arrays = {_WANT: values, _BOUND: np.where(counts, bound, np.nan), _ULP: ulp}
-    return {name: torch.from_numpy(array.copy()).view(shape) for name, array in arrays.items()}
+    tensors = {_WANT: values.clone(), _BOUND: torch.where(counts, bound, math.nan), _ULP: gaps}
+    return {name: tensor.view(shape) for name, tensor in tensors.items()}
 
 
 def assert_all_right(script: Script, got: str, first_line: int, tensors: Mapping[str, Tensor]) -> None:

@@ -160,7 +160,7 @@ def _judged(part: _Part) -> Own:
 
 
 def _is_conclusive(verdict: Verdict) -> bool:
-    if verdict.misses or verdict.verified.mean() >= CONCLUSIVE_SHARE:
+    if verdict.misses or verdict.verified_share >= CONCLUSIVE_SHARE:
         return True
     return verdict.evidence is not None and verdict.evidence.statistic(GAIN).limit <= UNVERIFIED_ABOVE
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ....numerics.formats import flat_array
+from ....numerics.spacing import flat
 from ....plan.execution import Actor
 from ....verdict.ratios import same
 from ...result.faults import Fault
@@ -21,7 +21,7 @@ class NonfiniteGradient(Probe):
         tensors = [*sample.tensors.values(), *expected.outputs.values()]
         if len({tensor.shape for tensor in tensors}) > 1 or tensors[0].numel() < 2:
             return
-        inputs = [flat_array(tensor)[[0, -1]] for tensor in sample.tensors.values()]
+        inputs = [flat(tensor)[[0, -1]] for tensor in sample.tensors.values()]
         if any(math.isfinite(first) or not same(first, last) for first, last in inputs):
             return
         with self.context.stages.running(Actor.SUBJECT):
@@ -30,7 +30,7 @@ class NonfiniteGradient(Probe):
             grads = self.subject.backward(run, ones)
         for key, grad in grads.items():
             self.context.builder.covers(key)
-            first, last = flat_array(grad)[[0, -1]]
+            first, last = flat(grad)[[0, -1]]
             if not (math.isclose(first, last, rel_tol=0.05) or same(first, last)):
                 detail = f"{key} is {first:g} at the first element and {last:g} at the last"
                 self.context.builder.fail(Fault("nonfinite", key, f"{detail}, for the same input {inputs[0][0]}"))
