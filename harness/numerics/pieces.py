@@ -109,4 +109,4 @@ class Extent:
 
 def rms(values: Tensor) -> float:
     """Of the finite values."""
-    return Extent.of(torch.as_tensor(values)).rms
+    return Extent.of(values).rms

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import Array, flat_array, spans, widened
-from ..numerics.pieces import Extent, Pieces, rms
+from ..numerics.pieces import Extent, Pieces
 from ..numerics.spacing import flat
 from .casts import Casts, marking
 from .emulators import Emulator, Rounder, Shaker
@@ -226,7 +226,7 @@ class Expectation(Generic[Key]):
             return False
         values = self.old_values[key]
         limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
-        return bool((bound > limit * np.maximum(np.abs(values), rms(values))).mean() > 0.5)
+        return bool((bound > limit * np.maximum(np.abs(values), self.extent(key).rms)).mean() > 0.5)
 
     def _wide_inputs(self) -> dict[str, Tensor]:
         return {name: widened(tensor) for name, tensor in self._inputs.items()}

@@ -81,9 +81,10 @@ class Block:
     @cached_property
     def equal(self) -> Tensor:
         """To the target as the format rounds it. A NaN that the inputs do not explain is not judged."""
-        if self.fmt is None:
+        if self._integers is not None:
             # float64 cannot tell large integers apart.
             return self.got == self._integers
+        assert self.fmt is not None
         equal = ratios.same(self.y, rounded(self.r, self.fmt) if self.other is None else self.other)
         return equal if self._spreads_nan else equal | self.undefined
 

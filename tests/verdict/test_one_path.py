@@ -27,7 +27,9 @@ class Stated:
     def __init__(self, r, dtype, precision=torch.float32):
         self.dtype, self.outputs, self.values = dtype, {"out": r}, {"out": r.flatten()}
         self.findings, self.spreads = Observer().findings, {}
-        sizes = r.flatten().abs().nan_to_num(0.0, 0.0).to(precision)
+        # Unlike widths, so that a common factor has one worst element.
+        widths = torch.linspace(2, 1, r.numel()).to(r.device)
+        sizes = (r.flatten().abs().nan_to_num(0.0, 0.0) * widths).to(precision)
         self.bounds = {"fp32": sizes * 1e-6, "low": sizes * Format.of(dtype).eps}
 
     def bound(self, key, level):
@@ -43,7 +45,7 @@ def with_last(values, last):
     return changed
 
 
-# Each takes the reference, and gives the output with its grade in 16 bits.
+# Each makes an output from the reference, and has that grade in 16 bits.
 SUBJECTS = {
     "rounded": (lambda r, dtype: rounded(r, Format.of(dtype)).to(dtype), "exact"),
     "truncated": (truncated, "low"),
@@ -65,10 +67,10 @@ MANNERS = {
 }
 
 
-def verdict_of(subject, r, dtype, precision=torch.float32, tolerance=None, other=False, **keys):
-    got = SUBJECTS[subject][0](r.cpu(), dtype)
-    other = SUBJECTS["rounded"][0](r.cpu(), dtype) if other else None
-    expected = Stated(r, dtype, precision)
+def verdict_of(subject, r, dtype, precision=torch.float32, tolerance=None, other=False, device="cpu", **keys):
+    got = SUBJECTS[subject][0](r, dtype)
+    other = SUBJECTS["rounded"][0](r, dtype) if other else None
+    expected = Stated(r.to(device), dtype, precision)
     return judge(got, "out", expected, tolerance or Tolerance(), "low", other=other, bias=True, **keys)
 
 
@@ -78,6 +80,10 @@ def numbers_in(value):
     if isinstance(value, list | tuple):
         return [number for item in value for number in numbers_in(item)]
     return [value]
+
+
+def about(values):
+    return [pytest.approx(one, rel=1e-3, abs=1e-7, nan_ok=True) if isinstance(one, float) else one for one in values]
 
 
 def everything(verdict):
@@ -95,7 +101,7 @@ def test_small_blocks_in_float32_give_the_verdict_of_one_block_in_float64(subjec
             whole = everything(verdict_of(subject, r, dtype, torch.float64, **MANNERS[manner]))
             monkeypatch.setattr(pieces, "_CPU_BLOCK", 128)
             in_blocks = everything(verdict_of(subject, r, dtype, torch.float32, **MANNERS[manner]))
-            assert in_blocks == pytest.approx(whole, rel=1e-3, abs=1e-7, nan_ok=True)
+            assert in_blocks == about(whole)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -114,7 +120,7 @@ def test_the_figures_are_those_of_the_plain_formulas(dtype, monkeypatch):
     error, size, rms = (got - r).abs(), r.abs(), r.square().mean().sqrt()
     ulps, rtol = error / ulp(r, fmt), (error / size)[size >= rms].max()
     want = [error.max(), (error / size)[size >= fmt.tiny].max(), ulps.max(), rtol, (error - rtol * size).max()]
-    assert dataclasses.astuple(verdict.distances) == pytest.approx(want, rel=1e-5)
+    assert dataclasses.astuple(verdict.distances) == pytest.approx(list(map(float, want)), rel=1e-5)
     bins = torch.bucketize(ulps, torch.tensor(ULP_EDGES, dtype=torch.float64))
     assert verdict.profile.ulps == bins.bincount(minlength=len(ULP_EDGES) + 1).tolist()
 
@@ -148,13 +154,8 @@ def test_only_small_summaries_leave_an_accelerator(manner):
     r = randn(100, 401, dtype=torch.float64)
     for subject in ("truncated", "too large", "NaN at its end"):
         on_cpu = everything(verdict_of(subject, r, torch.bfloat16, **MANNERS[manner]))
-        got = SUBJECTS[subject][0](r, torch.bfloat16)
-        keys = dict(MANNERS[manner])
-        tolerance = keys.pop("tolerance", Tolerance())
-        other = SUBJECTS["rounded"][0](r, torch.bfloat16) if keys.pop("other", False) else None
-        expected = Stated(r.to(accelerator.DEVICE), torch.bfloat16)
         with accelerator.traffic() as traffic:
-            found = everything(judge(got, "out", expected, tolerance, "low", other=other, bias=True, **keys))
-        assert found == pytest.approx(on_cpu, rel=1e-3, abs=1e-7, nan_ok=True)
+            found = everything(verdict_of(subject, r, torch.bfloat16, device=accelerator.DEVICE, **MANNERS[manner]))
+        assert found == about(on_cpu)
         assert max(traffic.to_cpu) <= 2**13
         assert len(traffic.to_cpu) < 60
