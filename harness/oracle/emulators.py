@@ -4,31 +4,28 @@ They come in pairs, which make the same errors with opposite signs.
 """
 
 import math
-import random
 import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Format
-from ..numerics.spacing import ulp
 from . import private
 from .blocks import in_blocks
-from .call import Call, Errors, tensors_in
+from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
 from .findings import Observer
 from .noise import Noise
 from .partial_sums import PartialSum
-from .private import Op
+from .private import Function, Op
+from .rounding import Roundings
 from .roundoff import Roundoff
 from .rules import Rule, movement, ordering, resampling
 from .rules.registry import EXACT, rule_for
+from .stepwise import STEPWISE
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
-# An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
-_PARTS = 254
 
 
 class Emulator(Tracker):
@@ -49,19 +46,23 @@ class Rounder(Emulator):
 
     def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
         super().__init__(roundoff, scalar_slack, seed, opposite)
-        self._rng = random.Random(seed)
-        self.errors: list[Tensor] = []  # of each step of a pair's first run, as int8
-        self._steps = 0
+        self._roundings: Roundings
+        self._roundings = Roundings(
+            seed, self.magnified, opposite._roundings if isinstance(opposite, Rounder) else None
+        )
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         rule = rule_for(op)
+        operands = tensors_in([*args, *kwargs.values()])
+        formula = None if rule or op.written or op in self._decomposing else decomposition(op)
+        if formula is not None and (result := self._by_steps_alone(op, formula, args, kwargs, operands)) is not None:
+            return result
         result = op.run(*args, **kwargs)
         outputs = tensors_in(result)
         if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
             self._break_ties(op, args, kwargs, outputs[-1])
         if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
-            self._round(result, self.marker)
-        operands = tensors_in([*args, *kwargs.values()])
+            self._roundings.apply(result.data, self.marker)
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
             for rounding in addition.needless:
                 result.data.sub_(rounding)
@@ -71,7 +72,6 @@ class Rounder(Emulator):
             return result
         if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
             self._round_without(outputs[0], bias)
-        formula = None if rule or op.written or op in self._decomposing else decomposition(op)
         is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
         if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
             self.is_faithful = False
@@ -81,8 +81,26 @@ class Rounder(Emulator):
             if len(mirrors) == len(outputs) and mirrors[position].numel() == out.numel():
                 out.copy_(mirrors[position].reshape(out.shape))
             elif out.dtype == torch.float64:
-                self._round(out, self.roundoff.tested)
+                self._rounded(out)
         return result
+
+    def _by_steps_alone(self, op: Op, formula: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
+        """None unless the results are sure to be contiguous. Then the op need not run, just to show their strides."""
+        if not operands or not all(one.dtype == torch.float64 and one.dim() and one.numel() for one in operands):
+            return None
+        is_contiguous = all(one.is_contiguous() for one in operands)
+        if op.name in STEPWISE and (is_contiguous or not op.is_pointwise):
+            self._sums.forget(operands)
+            return STEPWISE[op.name](self._rounded, *map_tensors(Tensor.contiguous, args), **kwargs)
+        if not (op.is_pointwise and op.returns == 1 and is_contiguous):
+            return None
+        # The formula's additions are no part of a sum outside it.
+        self._sums.forget(operands)
+        if not isinstance(result := self._decompose(op, formula, args, kwargs), Tensor):
+            return None
+        self._sums.forget([result])
+        is_own = all(result.untyped_storage() is not one.untyped_storage() for one in operands)
+        return result.contiguous() if is_own else result.clone(memory_format=torch.contiguous_format)
 
     def _break_ties(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
         """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
@@ -102,38 +120,13 @@ class Rounder(Emulator):
     def _change_by_rounding(self, out: Tensor) -> Tensor:
         """Rounds `out` to the tested dtype, and gives what that added to it."""
         change = torch.empty_like(out)
-        self._round(out, self.roundoff.tested, change)
+        self._roundings.apply(out.data, self.roundoff.tested, change)
         return change
 
-    def _round(self, out: Tensor, fmt: Format, change: Tensor | None = None) -> None:
-        """On a randomly stretched grid, each pair errs in its own way, and equal values alike."""
+    def _rounded(self, out: Tensor) -> Tensor:
         # Through `data`, so that autograd sees no write.
-        values = out.data
-        stretch = 2 ** self._rng.random()
-        mirrored = self._mirrored(values)
-        errors = torch.empty_like(values, dtype=torch.int8) if mirrored is None else mirrored
-        if self._opposite is None:
-            self.errors.append(errors)
-        size = self.magnified / _PARTS if mirrored is None else -self.magnified / _PARTS
-        for block, error, *moved in in_blocks(values, errors, *([] if change is None else [change])):
-            gaps = ulp(block * (1 / stretch), fmt, stretch)
-            if mirrored is None:
-                # Beyond the format's range a value is a mask, and stays as it is.
-                places = (block / gaps).clamp_(-2 / fmt.eps, 2 / fmt.eps)
-                error.copy_(places.round().sub_(places).mul_(_PARTS))
-            if moved:
-                block.add_(torch.mul(gaps, error, out=moved[0]).mul_(size))
-            else:
-                block.addcmul_(gaps, error, value=size)
-
-    def _mirrored(self, values: Tensor) -> Tensor | None:
-        """The errors that the first run made at this step, if this is the second."""
-        step, self._steps = self._steps, self._steps + 1
-        if not isinstance(self._opposite, Rounder) or step >= len(self._opposite.errors):
-            return None
-        errors = self._opposite.errors[step]
-        # The shapes differ once a decision has sent, say, a token to another expert.
-        return errors if errors.shape == values.shape else None
+        self._roundings.apply(out.data, self.roundoff.tested)
+        return out
 
 
 def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:

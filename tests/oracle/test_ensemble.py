@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerator import DEVICE, simulated
 from support import randn
+from torch.nn import functional as F
 
 from harness.numerics.formats import Format
 from harness.oracle import blocks
@@ -105,6 +106,42 @@ def test_neither_blocks_nor_layouts_change_the_errors(monkeypatch):
     monkeypatch.setattr(blocks, "_ON_CPU", 300)
     cut = spreads_of(program, [x.T.contiguous().T])["out"]
     torch.testing.assert_close(cut.errors, whole.errors, rtol=1e-6, atol=1e-12)
+
+
+def masked_attention(x):
+    """Its first row is all masked."""
+    return torch.ops.aten._safe_softmax(x.masked_fill(torch.ones(x.shape[-2:]).triu().bool(), -math.inf), -1)
+
+
+FUSED = {
+    "softmax": lambda x, w, b: x.softmax(-1),
+    "softmax down": lambda x, w, b: x.softmax(0),
+    "safe softmax": lambda x, w, b: masked_attention(x),
+    "log softmax": lambda x, w, b: x.log_softmax(1),
+    "gelu": lambda x, w, b: F.gelu(x),
+    "gelu by tanh": lambda x, w, b: F.gelu(x, approximate="tanh"),
+    "layer norm": lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+    "layer norm of one row": lambda x, w, b: F.layer_norm(x[0, 0], w.shape, w, b),
+    "bare layer norm": lambda x, w, b: F.layer_norm(x, x.shape[1:]),
+    "silu in a sum": lambda x, w, b: F.silu(x + w + b + x) + w + b + x + x,
+    "softplus": lambda x, w, b: F.softplus(x).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_steps_alone_err_as_the_decomposition_does_and_keep_the_strides(name, is_transposed, monkeypatch):
+    def results():
+        x = wide(3, 20, 20).mT if is_transposed else wide(3, 20, 20)
+        inputs = [tensor.requires_grad_() for tensor in (x, wide(20, seed=1), wide(20, seed=2))]
+        with Rounder(Roundoff.at("low", torch.bfloat16), 0.0, 0, None):
+            out = FUSED[name](*inputs)
+            grads = torch.autograd.grad(out, inputs, out.detach().flip(-1), allow_unused=True)
+        return [out, *(grad for grad in grads if grad is not None)]
+
+    alone = results()
+    monkeypatch.setattr(Rounder, "_by_steps_alone", lambda *args: None)
+    torch.testing.assert_close(alone, results(), rtol=1e-7, atol=1e-12, check_stride=True)
 
 
 def test_a_mask_beyond_the_range_is_not_rounded():
