@@ -1,6 +1,7 @@
 """Cuts the ensemble's tensors into blocks, so that their temporaries are small, and stay in a CPU's cache."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -21,6 +22,11 @@ def block_indices(tensor: Tensor, copies: int = 1) -> Iterator[Index]:
     return tiles(tensor.shape, 0, elements) if tensor.numel() > elements else iter([()])
 
 
+def part_of(tensor: Tensor, index: Index) -> Tensor:
+    """A small tensor is its own block, and is spared the cost of a view."""
+    return tensor[index] if index else tensor
+
+
 def in_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     """Matching views of tensors that have one shape."""
     if tensors[0].numel() <= block_size(tensors[0]):
@@ -28,10 +34,26 @@ def in_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
     return (tuple(tensor[index] for tensor in tensors) for index in block_indices(tensors[0]))
 
 
-def other_dims(tensor: Tensor, dim: int) -> list[int]:
-    """Of a stack of blocks: all dimensions but the stack's own, and the blocks' `dim`."""
-    return [other for other in range(1, tensor.dim()) if other != dim + 1]
+class SliceSums:
+    """The sum of each row, column or other slice of at least `least` elements, for a stack of tensors of `shape`."""
+
+    def __init__(self, shape: Sequence[int], least: int) -> None:
+        self._shape = shape
+        self._dims = [dim for dim, length in enumerate(shape) if math.prod(shape) // length >= least]
+        self.by_dim: dict[int, Tensor] = {}  # each broadcasts against the stack
+
+    def add(self, index: Index, stack: Tensor) -> None:
+        for dim in self._dims:
+            sums = stack.sum([other for other in range(1, stack.dim()) if other != dim + 1], keepdim=True)
+            if not index:
+                self.by_dim[dim] = sums
+                continue
+            if dim not in self.by_dim:
+                shape = [*sums.shape[: dim + 1], self._shape[dim], *sums.shape[dim + 2 :]]
+                self.by_dim[dim] = sums.new_zeros(shape)
+            slices_in(self.by_dim[dim], dim, index).add_(sums)
 
 
-def span_along(index: Index, dim: int) -> slice:
-    return index[dim] if dim < len(index) else slice(None)
+def slices_in(sums: Tensor, dim: int, index: Index) -> Tensor:
+    """Of one of `SliceSums.by_dim`, the part that a block touches."""
+    return sums[(*[slice(None)] * (dim + 1), index[dim])] if dim < len(index) else sums

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..numerics.formats import Array, Format
 from ..numerics.spacing import ulp
-from .blocks import Index, block_indices, other_dims, span_along
+from .blocks import Index, SliceSums, block_indices, part_of, slices_in
 
 # A slice of fewer elements says too little about its noise.
 _LEAST_POOLED = 8
@@ -20,11 +20,11 @@ _MOST_FOR_MEDIAN = 2**15
 
 
 class Block(NamedTuple):
-    """A part of an output. Both tensors are stacks of it, in float64."""
+    """A part of an output, in float64."""
 
     place: Index
-    errors: Tensor  # of each emulated kernel
-    sigmas: Tensor
+    errors: Tensor  # a stack, with a row for each emulated kernel
+    sigmas: Tensor  # such a stack too, if each kernel is left out in turn
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +41,11 @@ class Spread:
     @cached_property
     def sigma(self) -> Tensor:
         """Each element's standard deviation, in float64. It is infinite where a run gave no number."""
-        sigma = torch.empty_like(self.reference, memory_format=torch.contiguous_format)
+        sigma = self.reference.new_empty(self.reference.shape)
         for block in self.blocks(leave_out=False):
-            sigma[block.place] = block.sigmas[0]
+            if not block.place:
+                return block.sigmas
+            sigma[block.place] = block.sigmas
         return sigma
 
     @property
@@ -55,12 +57,12 @@ class Spread:
         variances = _Variances(self, leave_out)
         for index in variances.indices:
             errors, variance = variances.at(index)
-            jumps = self.jumps[index].double()
-            variance += (jumps * jumps).div_(len(self.errors))
+            jumps = part_of(self.jumps, index).double()
+            variance.addcmul_(jumps, jumps, value=1 / len(self.errors))
             if self.stored_as is not None:
-                gaps = ulp(self.reference[index], self.stored_as)
+                gaps = ulp(part_of(self.reference, index), self.stored_as)
                 variance.addcmul_(gaps, gaps, value=1 / 12)
-            yield Block(index, errors, variance.sqrt_())
+            yield Block(index, errors, variance.sqrt_() if leave_out else variance.sqrt_()[0])
 
 
 class _Variances:
@@ -71,11 +73,13 @@ class _Variances:
 
     def __init__(self, spread: Spread, leave_out: bool) -> None:
         self._spread, self._leave_out = spread, leave_out
-        self.indices = list(block_indices(spread.reference, copies=len(spread.errors)))
-        self._only: tuple[Tensor, Tensor] | None = None  # the errors and mean squares of an output of one block
+        self.indices = list(block_indices(spread.reference, copies=max(2, len(spread.errors))))
+        self._only: tuple[Tensor, Tensor] | None = None  # the errors and squares of an output of one block
+        # A lone kernel's errors are zero already where they are unknown.
+        self._has_unknown = len(spread.errors) > 1 and math.isinf(spread.jumps.amax())
         self._floor: Tensor | None = None
         self._for_zeros: Tensor | None = None
-        self._overall, self._profiles = self._pool()
+        self._least, self._profiles = self._pool()
         if self._has_zeros():
             self._for_zeros = self._median()
         if spread.is_vague:
@@ -83,12 +87,11 @@ class _Variances:
 
     def at(self, index: Index) -> tuple[Tensor, Tensor]:
         """The kernels' errors in a block, and its variances."""
-        errors, squares = self._mean_squares(index)
-        # No element counts on much less than its rows and columns show.
-        pooled = self._overall / 2
+        errors, squares = self._squares(index)
+        pooled = self._least
         for dim, profile in self._profiles.items():
-            pooled = pooled * profile[(slice(None),) * (dim + 1) + (span_along(index, dim),)]
-        variance = torch.maximum(squares, pooled)
+            pooled = pooled * slices_in(profile, dim, index)
+        variance = torch.clamp(self._means(squares), min=pooled)
         if self._for_zeros is not None:
             # Where the reference is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
             variance = torch.where(variance == 0, self._for_zeros, variance)
@@ -96,38 +99,40 @@ class _Variances:
             variance = variance.clamp_(min=self._floor).mul_(4)
         return errors, variance
 
-    def _mean_squares(self, index: Index) -> tuple[Tensor, Tensor]:
+    def _squares(self, index: Index) -> tuple[Tensor, Tensor]:
+        """The errors, and their squares. Those are summed, unless each kernel is to be left out."""
         if self._only is not None:
             return self._only
-        errors = torch.stack([error[index] for error in self._spread.errors]).mul_(self._is_known(index)).double()
-        squares, count = errors * errors, len(errors)
-        if self._leave_out:
-            # A subtraction from the sum of all would cancel.
-            others = (1 - torch.eye(count, dtype=torch.float64, device=errors.device)) / (count - 1)
-            squares = (others @ squares.reshape(count, -1)).view(errors.shape)
-        elif count > 1:
-            squares = squares.mean(0, keepdim=True)
-        if len(self.indices) == 1:
+        rows = [part_of(error, index) for error in self._spread.errors]
+        errors = (torch.stack(rows) if len(rows) > 1 else rows[0][None]).double()
+        if self._has_unknown:
+            errors *= self._is_known(index)
+        squares = errors * errors
+        if len(rows) > 1 and not self._leave_out:
+            squares = squares.sum(0, keepdim=True)
+        if not index:
             self._only = errors, squares
         return errors, squares
 
+    def _means(self, squares: Tensor) -> Tensor:
+        """For each choice of kernels, of `_squares` or of any sum of them."""
+        count = len(self._spread.errors)
+        if not self._leave_out:
+            return squares / count if count > 1 else squares
+        # A subtraction from the sum of all would cancel.
+        return (_all_but_one(count, squares.device) @ squares.reshape(count, -1)).view(squares.shape)
+
     def _pool(self) -> tuple[Tensor, dict[int, Tensor]]:
-        """The mean of all elements, and by dimension each slice's mean as a share of that. They broadcast."""
-        reference = self._spread.reference
-        rows, size = len(self._spread.errors) if self._leave_out else 1, reference.numel()
-        total = reference.new_zeros((rows, *[1] * reference.dim()))
-        sums = {}
-        for dim, length in enumerate(reference.shape):
-            if length > 1 and size // length >= _LEAST_POOLED:
-                sums[dim] = reference.new_zeros((rows, *[1] * dim, length, *[1] * (reference.dim() - dim - 1)))
+        """No element counts on much less than its rows and columns show. That is the product of these factors."""
+        shape = self._spread.reference.shape
+        slices, totals = SliceSums(shape, _LEAST_POOLED), []
         for index in self.indices:
-            squares = self._mean_squares(index)[1]
-            total += _sum_of_each(squares)
-            for dim, along in sums.items():
-                part = along[(slice(None),) * (dim + 1) + (span_along(index, dim),)]
-                part += squares.sum(other_dims(squares, dim), keepdim=True)
-        shares = {dim: (along / total).mul_(reference.shape[dim]).nan_to_num_(0.0) for dim, along in sums.items()}
-        return total / size, shares
+            squares = self._squares(index)[1]
+            totals.append(_sum_of_each(squares))
+            slices.add(index, squares)
+        total = self._means(reduce(torch.add, totals))
+        shares = {dim: (self._means(sums) / total).nan_to_num_(0.0) for dim, sums in slices.by_dim.items()}
+        return total * (math.prod(shape[dim] for dim in shares) / math.prod(shape) / 2), shares
 
     def _has_zeros(self) -> bool:
         """Whether a whole slice has no error. No other variance can be zero, unless all are."""
@@ -145,15 +150,15 @@ class _Variances:
             chosen.append(variance[:, counts.nonzero()[::stride, 0]])
         values = torch.cat(chosen, 1)
         if not values.numel():
-            return torch.zeros_like(self._overall)
+            return torch.zeros_like(self._least)
         values.masked_fill_(values == 0, math.nan)
         # torch gives the lower of two middle values.
         middle = (values.nanmedian(1).values - (-values).nanmedian(1).values) / 2
-        return middle.nan_to_num_(0.0).view(self._overall.shape)
+        return middle.nan_to_num_(0.0).view(self._least.shape)
 
     def _mean(self) -> Tensor:
         """Of the variances that are known."""
-        total, count = torch.zeros_like(self._overall), torch.zeros_like(self._overall)
+        total, count = torch.zeros_like(self._least), torch.zeros_like(self._least)
         for index in self.indices:
             is_known = self._is_known(index)
             total += _sum_of_each(self.at(index)[1] * is_known)
@@ -161,7 +166,12 @@ class _Variances:
         return total / count.clamp_(min=1)
 
     def _is_known(self, index: Index) -> Tensor:
-        return self._spread.jumps[index] < math.inf
+        return part_of(self._spread.jumps, index) < math.inf
+
+
+@cache
+def _all_but_one(count: int, device: torch.device) -> Tensor:
+    return (1 - torch.eye(count, dtype=torch.float64, device=device)) / (count - 1)
 
 
 def _sum_of_each(stack: Tensor) -> Tensor:

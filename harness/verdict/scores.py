@@ -1,12 +1,14 @@
 """Sums up errors that are counted in standard deviations: their rms, their worst slice and their gain."""
 
 import math
+from functools import reduce
+from operator import truediv
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..oracle.blocks import Index, other_dims, span_along
+from ..oracle.blocks import Index, SliceSums, part_of
 
 # No one element may count for more than so many standard deviations. The bound is there for single elements.
 CLIP = 8.0
@@ -22,32 +24,35 @@ class Scores(NamedTuple):
 
 
 class Scorer:
-    """Scores a stack of several `rows` of errors in one output, a block at a time. Only the scores leave the device."""
+    """Scores a stack of errors in one output, a block at a time. Only the scores leave the device."""
 
-    def __init__(self, reference: Tensor, rows: int) -> None:
+    def __init__(self, reference: Tensor) -> None:
         self._reference = reference
-        self._sums = reference.new_zeros((4, rows))
-        self._slices = {}  # by dimension, the sum of squares in each slice
-        for dim, length in enumerate(reference.shape):
-            if reference.numel() // length >= LEAST_SLICE:
-                self._slices[dim] = reference.new_zeros((rows, length))
+        self._sums: list[Tensor] = []  # of each block
+        self._slices = SliceSums(reference.shape, LEAST_SLICE)
 
     def add(self, index: Index, errors: Tensor, sigmas: Tensor) -> None:
-        """An element with an infinite sigma counts as right, and has no weight in the gain."""
-        z = (errors / sigmas).nan_to_num_(0.0).clamp_(-CLIP, CLIP)
-        weights = (self._reference[index] / sigmas).nan_to_num_(0.0)
-        squares = z * z
-        for dim, sums in self._slices.items():
-            sums[:, span_along(index, dim)].add_(squares.sum(other_dims(squares, dim)))
-        terms = (squares, z.mul_(weights), weights * weights, weights.sign_().abs_())
-        self._sums += torch.stack([term.reshape(len(z), -1).sum(1) for term in terms])
+        """The errors are finite. An element with an infinite sigma counts as right, and has no weight in the gain."""
+        rows = len(errors)
+        z = (errors / sigmas).clamp_(-CLIP, CLIP)
+        weights = (part_of(self._reference, index) / sigmas).nan_to_num_(0.0)
+        # All rows may share their sigmas.
+        weights = weights.reshape(-1, z.numel() // rows)
+        along = torch.linalg.vecdot(z.reshape(rows, -1), weights)
+        weighted = weights[0].count_nonzero().double().expand(rows)
+        power = weights.mul_(weights).sum(1).expand(rows)
+        self._slices.add(index, z.mul_(z))
+        self._sums.append(torch.stack([z.reshape(rows, -1).sum(1), along, power, weighted], 1))
 
     def scores(self) -> list[Scores]:
-        elements = self._reference.numel()
-        worst = [sums.amax(1) * (sums.shape[1] / elements) for sums in self._slices.values()]
+        shape, elements = self._reference.shape, self._reference.numel()
+        worst = [sums.flatten(1).amax(1, keepdim=True) for sums in self._slices.by_dim.values()]
+        sizes = [elements // shape[dim] for dim in self._slices.by_dim]
+        summary = torch.cat([reduce(torch.add, self._sums), *worst], 1)
         found = []
-        for squares, along, power, weighted, *slices in torch.stack([*self._sums, *worst], 1).tolist():
-            rms, worst_slice = math.sqrt(squares / elements), math.sqrt(max(slices, default=0.0))
+        for squares, along, power, weighted, *slices in summary.tolist():
+            rms = math.sqrt(squares / elements)
+            worst_slice = math.sqrt(max(map(truediv, slices, sizes), default=0.0))
             if power:
                 found.append(Scores(rms, worst_slice, along / power, power**-0.5, math.sqrt(weighted / power)))
             else:

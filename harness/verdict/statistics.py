@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, median
 
+import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from ..oracle.blocks import block_indices
+from ..oracle.blocks import block_indices, part_of
 from ..oracle.expectation import Expectation, Key
 from ..oracle.spread import Spread
 from .scores import CLIP, LEAST_SLICE, Scorer, Scores
@@ -121,10 +122,8 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
         return None
     # Two correct kernels are further from each other than either is from the reference.
     scale = 1.0 if other is None else math.sqrt(2)
-    subject, eps = _subject_scores(got, other, scale, spread), Format.of(expected.dtype).eps
-    if spread not in _OF_MEMBERS:
-        _OF_MEMBERS[spread] = _member_scores(spread)
-    correct, elements = _OF_MEMBERS[spread], got.numel()
+    subject, *correct = _scores(got, other, scale, spread)
+    eps, elements = Format.of(expected.dtype).eps, got.numel()
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
@@ -132,29 +131,30 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     return Evidence(subject, correct, elements, eps, scale)
 
 
-def _subject_scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> Scores:
-    reference = spread.reference
+def _scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> list[Scores]:
+    """The subject's, and then each emulated kernel's. A lone one has no others to be judged by."""
+    reference, is_lone = spread.reference, len(spread.errors) == 1
     got = got.detach().reshape(reference.shape)
     target = reference if other is None else other.detach().reshape(reference.shape)
-    scorer = Scorer(reference, rows=1)
-    for index in block_indices(reference):
-        error = got[index].to(reference) - target[index].to(reference)
+    scorer = Scorer(reference)
+    for index in block_indices(reference, copies=2):
+        error = part_of(got, index).to(reference) - part_of(target, index).to(reference)
         # The bound judges whatever is not finite.
-        error.nan_to_num_(0.0, 0.0, 0.0).div_(scale)
-        scorer.add(index, error[None], spread.sigma[index][None])
-    return scorer.scores()[0]
+        error.nan_to_num_(0.0, 0.0, 0.0)
+        rows = [error if other is None else error / scale]
+        if is_lone:
+            rows.append(part_of(spread.errors[0], index).to(reference))
+        scorer.add(index, torch.stack(rows), part_of(spread.sigma, index))
+    return scorer.scores() if is_lone else scorer.scores() + _each_by_the_others(spread)
 
 
-def _member_scores(spread: Spread) -> list[Scores]:
-    """Each emulated kernel is judged by the others, if there are any."""
-    scorer = Scorer(spread.reference, rows=len(spread.errors))
-    if len(spread.errors) == 1:
-        for index in block_indices(spread.reference):
-            scorer.add(index, spread.errors[0][index][None], spread.sigma[index][None])
-    else:
+def _each_by_the_others(spread: Spread) -> list[Scores]:
+    if spread not in _OF_MEMBERS:
+        scorer = Scorer(spread.reference)
         for block in spread.blocks(leave_out=True):
             scorer.add(*block)
-    return scorer.scores()
+        _OF_MEMBERS[spread] = scorer.scores()
+    return _OF_MEMBERS[spread]
 
 
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:

@@ -79,7 +79,7 @@ def test_sigmas_and_scores_in_blocks_are_those_of_whole_arrays(shape, scale, is_
     monkeypatch.setattr(blocks, "_ON_CPU", block)
     spread = made_up(shape, scale, is_vague)
     np.testing.assert_allclose(spread.sigma.numpy(), plain_sigma(spread), rtol=1e-9)
-    scorer = Scorer(spread.reference, PAIRS)
+    scorer = Scorer(spread.reference)
     for part in spread.blocks(leave_out=True):
         scorer.add(*part)
     for at, found in enumerate(scorer.scores()):
@@ -178,7 +178,7 @@ def test_an_accelerator_gives_the_same_spread_and_keeps_it():
     with accelerator.traffic() as moved:
         spread = spreads_of(program, [tensor.to(DEVICE) for tensor in inputs])["out"]
         assert moved.to_cpu == []
-        scorer = Scorer(spread.reference, PAIRS)
+        scorer = Scorer(spread.reference)
         for part in spread.blocks(leave_out=True):
             scorer.add(*part)
         scorer.scores()
