@@ -27,8 +27,8 @@ def part_of(tensor: Tensor, index: Index) -> Tensor:
     return tensor[index] if index else tensor
 
 
-def in_blocks(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Matching views of tensors that have one shape."""
+def matching_views(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Of each block of tensors that have one shape, in any layouts."""
     if tensors[0].numel() <= block_size(tensors[0]):
         return [tensors]
     return (tuple(tensor[index] for tensor in tensors) for index in block_indices(tensors[0]))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import private
-from .blocks import in_blocks
+from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
 from .findings import Observer
@@ -163,7 +163,7 @@ class Shaker(Emulator):
         if by_rows and values.dim():
             # A row shares the error of its sum, as a shift or as a factor, and a later sum does not average that out.
             shared += self._noise.draw((2, *values.shape[:-1], 1), values.device).expand(2, *values.shape)
-        for block, most, *of_row in in_blocks(values, bound, *shared):
+        for block, most, *of_row in matching_views(values, bound, *shared):
             shake = self._noise.draw(block.shape, block.device)
             if of_row:
                 shift, factor = of_row

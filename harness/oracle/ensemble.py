@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .blocks import in_blocks
+from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .spread import Spread
@@ -83,14 +83,14 @@ def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
     if got is None:
         return want.new_full(want.shape, math.nan, dtype=dtype)
     deviation = want.new_empty(want.shape, dtype=dtype)
-    for ours, theirs, apart in in_blocks(got, want, deviation):
+    for ours, theirs, apart in matching_views(got, want, deviation):
         torch.sub(ours, theirs, out=apart)
     return deviation
 
 
 def _split(up: Tensor, down: Tensor, jumps: Tensor, magnified: float) -> Tensor:
     """A pair's error, in the memory of `up`. What both runs have in common is added to `jumps`."""
-    for first, second, norm in in_blocks(up, down, jumps):
+    for first, second, norm in matching_views(up, down, jumps):
         norm.hypot_(first + second).nan_to_num_(math.inf, math.inf)
         first.sub_(second).div_(2 * magnified).nan_to_num_(0.0, 0.0, 0.0)
         if first.dtype == torch.float64:

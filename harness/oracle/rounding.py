@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from .blocks import block_size, in_blocks
+from .blocks import block_size, matching_views
 
 # An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
 _PARTS = 254
@@ -53,7 +53,9 @@ class Roundings:
         constants = _constants(fmt.eps, values.device)
         errors, is_mirrored = self._errors_for(values)
         size = stretch * fmt.eps * self._magnified / (-_PARTS if is_mirrored else _PARTS)
-        for block, error, *moved in in_blocks(values, errors) if change is None else in_blocks(values, errors, change):
+        for block, error, *moved in (
+            matching_views(values, errors) if change is None else matching_views(values, errors, change)
+        ):
             binades, parts = self._temporaries(block)
             torch.add(constants.zero, block, alpha=1 / stretch, out=binades)
             binades.view(torch.int64).bitwise_and_(constants.exponent_bits)

@@ -12,11 +12,13 @@ from torch.nn import functional as F
 
 from harness.numerics.formats import Format
 from harness.oracle import blocks
-from harness.oracle.emulators import Rounder
+from harness.oracle.emulators import Rounder, Shaker
 from harness.oracle.ensemble import PAIRS, emulate
+from harness.oracle.findings import Observer
 from harness.oracle.noise import Noise
 from harness.oracle.roundoff import Roundoff
 from harness.oracle.spread import Spread
+from harness.oracle.tracker import Tracker
 from harness.verdict.scores import CLIP, LEAST_SLICE, Scorer
 
 BF16 = Format.of(torch.bfloat16)
@@ -153,6 +155,23 @@ def test_an_element_that_a_run_gives_no_number_for_is_unknown():
     x = torch.tensor([1.001, 2.0, 3.0], dtype=torch.float64)
     sigma = spreads_of(lambda x: (x * 1.1 - 1.1).sqrt(), [x])["out"].sigma
     assert sigma.isinf().tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("block", [300, 2**16])
+def test_a_shaken_step_errs_uniformly_within_its_bound(block, monkeypatch):
+    monkeypatch.setattr(blocks, "_ON_CPU", block)
+    x, roundoff = wide(100, 300).exp(), Roundoff.at("fp32", torch.float32)
+    first = Shaker(roundoff, 0.0, 0, None)
+    with first:
+        up = x * 1.1
+    with Shaker(roundoff, 0.0, 0, first):
+        down = x * 1.1
+    with Tracker(roundoff, Observer()) as tracker:
+        exact = x * 1.1
+    shares = (up - exact) / tracker.shadow.dense(exact)
+    assert 0.99 < shares.abs().max() < 1
+    assert shares.square().mean() == pytest.approx(1 / 3, abs=0.01)
+    torch.testing.assert_close((up + down) / 2, exact, rtol=1e-14, atol=0)
 
 
 def test_noise_is_uniform_and_independent_however_it_is_drawn():
