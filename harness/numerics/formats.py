@@ -15,6 +15,7 @@ Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 # So many float64 values, and a few temporaries like them, stay in the CPU's cache.
 SPAN = 2**16
+CPU = torch.device("cpu")
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 _SHORT_NAMES = {long: short for short, long in DTYPES.items()}
 
@@ -121,12 +122,12 @@ def roomy(like: torch.Tensor) -> torch.Tensor | None:
     return torch.from_numpy(np.empty(like.shape)) if like.numel() >= 2**20 else None
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous CPU copy, in float64 if it holds floats."""
+def widened(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
+    """A contiguous copy on that device, in float64 if it holds floats."""
     dtype = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
-    if dtype == torch.float64 and (memory := roomy(tensor)) is not None:
+    if dtype == torch.float64 and device == CPU and (memory := roomy(tensor)) is not None:
         return memory.copy_(tensor.detach().cpu())
-    return tensor.detach().cpu().to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return tensor.detach().to(device).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def flat_array(tensor: torch.Tensor) -> Array:

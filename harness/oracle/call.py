@@ -21,7 +21,14 @@ def tensors_in(values: Any) -> list[Tensor]:
     """Of an op's arguments. With `numerics.trees` for this and the next, a small reference takes 40% longer."""
     if isinstance(values, Tensor):
         return [values]
-    return [tensor for value in values for tensor in tensors_in(value)] if isinstance(values, list | tuple) else []
+    found: list[Tensor] = []
+    if isinstance(values, (list, tuple)):
+        for value in values:
+            if isinstance(value, Tensor):
+                found.append(value)
+            elif isinstance(value, (list, tuple)):
+                found += tensors_in(value)
+    return found
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

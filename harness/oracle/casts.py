@@ -15,13 +15,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .call import tensors_in
+from .findings import CASTS
 from .marker import low
 from .partial_sums import FEW_TERMS
 from .private import Op, OpMode
 from .rules import EXACT
 from .rules.registry import rule_for
-
-_CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16)
 
 
 class Site(NamedTuple):
@@ -43,7 +42,7 @@ class _AfterCasts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in _CASTS or not isinstance(result, Tensor):
+        if func not in CASTS or not isinstance(result, Tensor):
             return result
         # `.to(device)` is no cast.
         targets = (*args[1:], *(kwargs or {}).values())

@@ -7,12 +7,9 @@ ordinary, and `tests/oracle/test_closed_forms.py` holds the two to the same boun
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ..numerics.formats import Array
-from .bounded import Bounded, Steps, Unusual
+from .bounded import Bounded, Steps, Unusual, require_ordinary
 from .call import Call, Errors
 from .findings import Observer
 
@@ -30,14 +27,12 @@ class Operands:
         self._shadow, self._steps, self.named = call.shadow, steps, call.named
 
     def __getitem__(self, name: str) -> Bounded:
-        return self._steps.operand(*self._with_error(self.named[name]))
+        tensor = self.named[name]
+        return self._steps.operand(tensor, self._shadow.get(tensor))
 
     def below_maximum(self, name: str, dim: int) -> Bounded:
-        return self._steps.below_maximum(*self._with_error(self.named[name]), dim)
-
-    def _with_error(self, tensor: Tensor) -> tuple[Array, Array | None]:
-        error = self._shadow.get(tensor)
-        return tensor.numpy(force=True), None if error is None else error.numpy()
+        tensor = self.named[name]
+        return self._steps.below_maximum(tensor, self._shadow.get(tensor), dim)
 
 
 def closed_errors(call: Call, observer: Observer) -> Errors | None:
@@ -45,11 +40,10 @@ def closed_errors(call: Call, observer: Observer) -> Errors | None:
     is_plain = all(tensor.dtype == torch.float64 and tensor.dim() and tensor.numel() for tensor in call.data)
     if not is_plain or call.scalar_slack or not call.roundoff.masks:
         return None
-    before = observer.findings
+    before, steps = observer.findings, Steps(call.roundoff, observer, call.backward)
     try:
-        with np.errstate(all="ignore"):
-            results = FORMULAS[call.op.name](Operands(call, Steps(call.roundoff, observer, call.backward)))
-            errors = [_error_of(out, result) for out, result in zip(call.outputs, results, strict=True)]
+        results = FORMULAS[call.op.name](Operands(call, steps))
+        errors: Errors = [steps.finished(result, out) for out, result in zip(call.outputs, results, strict=True)]
     except Unusual:
         observer.findings = before
         return None
@@ -58,25 +52,17 @@ def closed_errors(call: Call, observer: Observer) -> Errors | None:
     return errors
 
 
-def _error_of(out: Tensor, result: Bounded) -> Tensor | None:
-    """Of the values that torch gave, which may differ a little from the formula's."""
-    error = np.abs(result.values.reshape(out.shape) - out.numpy(force=True))
-    error += result.error.reshape(out.shape)
-    if not math.isfinite(error.max()):
-        raise Unusual
-    return torch.from_numpy(error)
-
-
-def _formula_of(name: str) -> Callable[[Formula], Formula]:
+def _formula_of(*names: str) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
-        FORMULAS[name] = formula
+        FORMULAS.update(dict.fromkeys(names, formula))
         return formula
 
     return register
 
 
-@_formula_of("_softmax")
+@_formula_of("_softmax", "_safe_softmax")
 def softmax(operands: Operands) -> list[Bounded]:
+    """The two differ only in a row that is all masked, which is unusual."""
     dim = operands.named["dim"]
     powers = operands.below_maximum("self", dim).exp()
     return [powers / powers.sum([dim])]
@@ -93,6 +79,7 @@ def softmax_backward(operands: Operands) -> list[Bounded]:
 def log_softmax(operands: Operands) -> list[Bounded]:
     dim = operands.named["dim"]
     shifted = operands.below_maximum("self", dim)
+    require_ordinary(shifted.values)
     return [shifted - shifted.exp().sum([dim]).log()]
 
 
@@ -128,6 +115,33 @@ def gelu_backward(operands: Operands) -> list[Bounded]:
 def silu(operands: Operands) -> list[Bounded]:
     x = operands["self"]
     return [x.gated(x.sigmoid())]
+
+
+@_formula_of("silu_backward")
+def silu_backward(operands: Operands) -> list[Bounded]:
+    x = operands["self"]
+    gate = x.sigmoid()
+    return [operands["grad_output"] * (x * (1 - gate) + 1).gated(gate)]
+
+
+@_formula_of("_weight_norm_interface")
+def weight_norm(operands: Operands) -> list[Bounded]:
+    v = operands["v"]
+    norms = v.square().sum(_other_dims(v, operands["g"], operands.named["dim"])).sqrt()
+    return [v * (operands["g"] / norms), norms]
+
+
+@_formula_of("_weight_norm_interface_backward")
+def weight_norm_backward(operands: Operands) -> list[Bounded]:
+    grad, v, g, norms = (operands[name] for name in ("grad_w", "saved_v", "saved_g", "saved_norms"))
+    along = (grad * v).sum(_other_dims(v, g, operands.named["dim"]))
+    return [g / norms * (grad - v * (along / (norms * norms))), along / norms]
+
+
+def _other_dims(v: Bounded, g: Bounded, dim: int) -> list[int]:
+    if v.values.dim() != g.values.dim() or v.values.numel() == g.values.numel() or dim < 0:
+        raise Unusual
+    return [other for other in range(v.values.dim()) if other != dim]
 
 
 @_formula_of("native_layer_norm")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
 from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
@@ -105,7 +104,7 @@ class Rounder(Emulator):
     def _break_ties(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
         """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
         source = args[0].detach()
-        if source.dtype != torch.float64 or private.in_backward():
+        if source.dtype != torch.float64 or self.in_backward():
             return
         generator = torch.Generator().manual_seed(self._seed)
         noise = torch.rand(source.shape, generator=generator, dtype=torch.float64, device="cpu")

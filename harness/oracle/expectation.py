@@ -1,30 +1,26 @@
 """The reference's values for one sample, and their bounds, each computed when it is first needed."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Generic, Self, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Generic, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..numerics.formats import Array, flat_array, spans, widened
-from ..numerics.pieces import Extent, Pieces
+from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
-from .casts import Casts, marking
+from .casts import Casts
 from .emulators import Emulator, Rounder, Shaker
 from .ensemble import PAIRS, ROUGH_PAIRS, Spread, emulate
-from .findings import ExitWatch, Observer
-from .marker import ACTIVE
-from .opaque import sampled_bound
+from .findings import Findings, Observer
 from .plain import TooLarge
 from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
-from .tracker import Tracker
+from .sizes import LARGEST
+from .tracing import Key, Program, Trace, Tracer, float64_by_default
+
+__all__ = ["Expectation", "Forward", "Key", "Program", "float64_by_default"]
 
 # Two matmuls, or six sums.
 _DEEP = 6
@@ -36,22 +32,16 @@ _LOOSE_IN_FP32 = 2e-3
 # How many of the ensemble's standard deviations one element may be off. Six kernels only estimate those, so a correct
 # element's error has the long tails of Student's t.
 _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
-# What tells one output from another. It means nothing here.
-Key = TypeVar("Key", bound=Hashable)
-# The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.
-Program = Callable[[dict[str, Tensor]], dict[Key, Tensor]]
 
 
-@contextmanager
-def float64_by_default() -> Iterator[None]:
-    """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.set_default_dtype(default)
+@dataclass(frozen=True)
+class Forward(Generic[Key]):
+    """What an expectation can hand to one that differs only in its upstream gradients."""
+
+    tracer: Tracer[Key]
+    outputs: dict[Key, Tensor]
+    bounds: dict[Key, Tensor]  # the derived `fp32` ones
+    findings: Findings
 
 
 class Expectation(Generic[Key]):
@@ -62,6 +52,8 @@ class Expectation(Generic[Key]):
     enough for their errors to be independent, which a deep graph's sampled bound rests on. A `rough` expectation
     emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin. Unless it
     `affords_ensemble`, whatever needs the whole one raises `TooLarge`. With `repeats`, an input's rows are all equal.
+
+    Given the `forward` of an earlier expectation, only the gradients are new: those for the `upstream` ones.
     """
 
     def __init__(
@@ -80,22 +72,59 @@ class Expectation(Generic[Key]):
         repeats: bool = False,
         affords_ensemble: bool = True,
         device: str = "cpu",
+        prepare: Callable[[], None] | None = None,
+        forward: Forward[Key] | None = None,
+        upstream: Mapping[Key, Tensor] | None = None,
     ) -> None:
-        self._device = torch.device(device)
         self.affords_ensemble = affords_ensemble
         self._typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
-        self._program, self._inputs, self._hyper, self._scalar_slack = program, inputs, hyper, scalar_slack
-        self.outputs, bounds, tracker = self._trace(program, "fp32")
+        first = None if forward is None else self._trace_after(forward, program, upstream or {})
+        if first is None:
+            where = torch.device(device)
+            self._tracer = Tracer(
+                program, inputs, dtype, where, hyper=hyper, scalar_slack=scalar_slack, prepare=prepare
+            )
+            # Wider dtypes seldom need another run.
+            follow = self._tracer.record if dtype.itemsize <= 2 else self._tracer.trace
+            first = follow(self._roundoff("fp32"), self._first_observer())
+        self.outputs = first.outputs
         # Replaced by another record if a bound that is computed later adds a note.
-        self.findings = tracker.observer.findings
+        self.findings = first.findings
         self.values = {key: flat(out) for key, out in self.outputs.items()}
-        self.old_values = {key: values.numpy() for key, values in self.values.items()}
         self._extents: dict[Key, Extent] = {}
         self._spreads: dict[int, dict[Key, Spread]] = {}  # by the number of pairs. The twins share this
-        self._derived = {"fp32": bounds}
-        self._bounds: dict[str, dict[Key, Array]] = {}
+        self._derived = {"fp32": first.bounds}  # and this
+        self._bounds: dict[str, dict[Key, Tensor]] = {}
+
+    def _first_observer(self) -> Observer:
+        """Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias."""
+        tested = self._roundoff("fp32").tested
+        return Observer(tested if self._typical and tested.bits <= 16 else None)
+
+    def forward_of(self, keys: Collection[Key]) -> Forward[Key] | None:
+        """`keys` are the outputs that are not gradients. None if another expectation must run the program again."""
+        if (tape := self._tracer.tape) is None or self.findings.has_custom_backward or not tape.upstream:
+            return None
+        bounds = {key: self._derived["fp32"][key] for key in keys} if tape.forward_keys == frozenset(keys) else {}
+        return Forward(self._tracer, {key: self.outputs[key] for key in keys}, bounds, self.findings)
+
+    def _trace_after(
+        self, forward: Forward[Key], program: Program[Key], upstream: Mapping[Key, Tensor]
+    ) -> Trace[Key] | None:
+        """None if the tape does not give the same forward, as when a kernel that torch cannot see wrote to a tensor."""
+        self._tracer = forward.tracer.with_upstream(program, upstream)
+        assert self._tracer.tape is not None
+        keys = self._tracer.tape.outputs
+        wanted = [key for key in keys if key not in forward.bounds]
+        played = self._tracer.trace(self._roundoff("fp32"), self._first_observer(), wanted)
+        if not all(torch.equal(played.outputs[key], forward.outputs[key]) for key in wanted if key in forward.outputs):
+            return None
+        outputs, bounds = played.outputs | forward.outputs, played.bounds | forward.bounds
+        fewest = min(forward.findings.fewest_with_backward, played.findings.fewest_with_backward)
+        findings = replace(forward.findings, fewest_with_backward=fewest)
+        return Trace({key: outputs[key] for key in keys}, {key: bounds[key] for key in keys}, findings)
 
     @property
     def is_rough(self) -> bool:
@@ -117,9 +146,9 @@ class Expectation(Generic[Key]):
 
     @cached_property
     def _twin_in_16_bits(self) -> Self:
-        return self._twin({"fp32": self._bounds_at("fp32")})
+        return self._twin({"fp32": {key: self.bound(key, "fp32") for key in self.outputs}})
 
-    def _twin(self, bounds: dict[str, dict[Key, Array]]) -> Self:
+    def _twin(self, bounds: dict[str, dict[Key, Tensor]]) -> Self:
         """It shares this one's values, derived bounds and emulated kernels."""
         twin = copy.copy(self)
         twin._pairs, twin._bounds = PAIRS, bounds
@@ -128,7 +157,7 @@ class Expectation(Generic[Key]):
     @cached_property
     def spreads_nan(self) -> bool:
         """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
-        return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._inputs.values())
+        return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._tracer.inputs.values())
 
     def extent(self, key: Key) -> Extent:
         if key not in self._extents:
@@ -138,31 +167,41 @@ class Expectation(Generic[Key]):
     @cached_property
     def input_elements(self) -> int:
         """Of the largest input."""
-        return max((tensor.numel() for tensor in self._inputs.values()), default=0)
+        return max((tensor.numel() for tensor in self._tracer.inputs.values()), default=0)
 
     @property
     def device(self) -> torch.device:
         """Where the reference runs, and where its values and bounds are."""
-        return self._device
+        return self._tracer.device
 
     @property
     def replays(self) -> bool:
         """Whether further bounds and emulated kernels can be had without running the user's code again."""
-        return False
+        return self._tracer.tape is not None and not self._marked_casts
 
     def bound(self, key: Key, level: str) -> Tensor:
-        return torch.from_numpy(self.old_bound(key, level))
-
-    def old_bound(self, key: Key, level: str) -> Array:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
-        return self._bounds_at(level)[key]
+        bounds = self._bounds.setdefault(level, {})
+        if key not in bounds:
+            keys = self._bounded_with(key, level)
+            bounds |= self._adjusted(level, self._tightened(level, self._derive(level, keys)))
+        return bounds[key]
 
-    def _bounds_at(self, level: str) -> dict[Key, Array]:
-        if level not in self._derived:
-            self._derived[level] = self._trace(self._program, level)[1]
-        if level not in self._bounds:
-            self._bounds[level] = self._adjusted(level, self._tightened(level, self._derived[level]))
-        return self._bounds[level]
+    def _bounded_with(self, key: Key, level: str) -> list[Key]:
+        """The outputs whose bounds come from the same run."""
+        tape = self._tracer.tape
+        return list(self.outputs) if tape is None or self.is_deep else tape.keys_played_with(key)
+
+    def _derive(self, level: str, keys: list[Key]) -> dict[Key, Tensor]:
+        derived = self._derived.setdefault(level, {})
+        if any(key not in derived for key in keys):
+            casts = self._marked_casts if level == OPERANDS else None
+            derived |= self._tracer_of(keys).trace(self._roundoff(level), Observer(), keys, casts).bounds
+        return {key: derived[key] for key in keys}
+
+    def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
+        """For a subclass that has a shorter program for some outputs."""
+        return self._tracer
 
     @property
     def spreads(self) -> dict[Key, Spread]:
@@ -180,12 +219,11 @@ class Expectation(Generic[Key]):
         if self._pairs == PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
-        with np.errstate(all="ignore"):
-            run = partial(self._run, self._program)
-            spreads = emulate(run, self.outputs, kind, roundoff, self._scalar_slack, self._pairs, earlier)
+        run, slack = self._tracer.run, self._tracer.scalar_slack
+        spreads = emulate(run, self.outputs, kind, roundoff, slack, self._pairs, earlier)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 
-    def _adjusted(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
+    def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """For a subclass that knows what the outputs are."""
         return bounds
 
@@ -194,108 +232,48 @@ class Expectation(Generic[Key]):
         return self.findings.depth >= _DEEP
 
     def _roundoff(self, level: str) -> Roundoff:
-        roundoff = Roundoff.at(level, self.dtype, special=self.special, tf32=self.tf32, textbook=self._textbook)
+        how = {"special": self.special, "tf32": self.tf32, "textbook": self._textbook}
+        roundoff = Roundoff.at(level, self.dtype, ordinary=self._tracer.range.is_ordinary, **how)
         if level != OPERANDS:
             return roundoff
         findings = self.findings
         return replace(roundoff, stored_matmuls=findings.stored_matmuls, stored_joins=findings.computes_with_joined)
 
-    def _tightened(self, level: str, bounds: dict[Key, Array]) -> dict[Key, Array]:
+    def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         findings = self.findings
         is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
         applies = not self.special and (findings.has_complex or (self._typical and is_deep))
-        loose = [key for key in bounds if applies and self._is_loose(key, bounds[key], level)]
-        if not loose or findings.left_torch or level == OPERANDS:
+        if not applies or findings.left_torch or level == OPERANDS:
+            return bounds
+        if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):
             return bounds
         roundoff = self._roundoff(level)
-
-        with np.errstate(all="ignore"):
-            spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
-            if not spreads:
-                spreads = self._emulate(Shaker, roundoff, {})
-                sigmas = _SIGMAS[Shaker]
-            sampled = {key: sigmas * spreads[key].old_sigma.reshape(-1) for key in loose}
+        spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
+        if not spreads:
+            spreads, sigmas = self._emulate(Shaker, roundoff, {}), _SIGMAS[Shaker]
         kind = "complex" if findings.has_complex else "deep"
         self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
-        floor = 2 * roundoff.sub * max(1.0, self._largest_input) + roundoff.tiny
-        return bounds | {key: np.minimum(bounds[key], sampled[key] + floor) for key in loose}
+        floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
+        tightened = dict(bounds)
+        for key in loose:
+            sampled = (spreads[key].sigma.reshape(-1).to(bounds[key].dtype) * sigmas).add_(floor)
+            tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
+        return tightened
 
-    def _is_loose(self, key: Key, bound: Array, level: str) -> bool:
-        if not bound.size or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):
+    def _is_loose(self, key: Key, bound: Tensor, level: str) -> bool:
+        if not bound.numel() or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):
             return False
-        values = self.old_values[key]
         limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
-        return bool((bound > limit * np.maximum(np.abs(values), self.extent(key).rms)).mean() > 0.5)
-
-    def _wide_inputs(self) -> dict[str, Tensor]:
-        return {name: widened(tensor) for name, tensor in self._inputs.items()}
+        sizes = self.values[key].to(bound.dtype).abs().clamp_(min=min(self.extent(key).rms, LARGEST[bound.dtype]))
+        return int(torch.count_nonzero(bound > sizes.mul_(limit))) > bound.numel() / 2
 
     @cached_property
     def casts(self) -> Casts:
         """Where the program casts to 16 bits when it runs in the tested dtype, for a subclass that can tell."""
         return {}
 
-    def _prepare(self) -> None:
-        """Before each run of the program, for work that is not to be followed."""
-
-    def _run(
-        self, program: Program[Key], tracker: Tracker, inputs: dict[str, Tensor] | None = None
-    ) -> dict[Key, Tensor]:
-        self._prepare()
-        inputs = inputs or self._wide_inputs()
-        for name in self._hyper:
-            tracker.shadow.mark_hyper(inputs[name])
-        casts = marking(self.casts) if tracker.roundoff.operands else nullcontext()
-        token = ACTIVE.set((tracker, self.dtype))
-        try:
-            with np.errstate(all="ignore"), float64_by_default(), ExitWatch(tracker.observer), casts, tracker:
-                outputs = program(inputs)
-        finally:
-            ACTIVE.reset(token)
-        return {key: out.detach() for key, out in outputs.items()}
-
-    def _trace(self, program: Program[Key], level: str) -> tuple[dict[Key, Tensor], dict[Key, Array], Tracker]:
-        roundoff = self._roundoff(level)
-        # Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias.
-        may_lean = self._typical and roundoff.tested.bits <= 16 and level == "fp32"
-        tracker = Tracker(roundoff, Observer(roundoff.tested if may_lean else None), self._scalar_slack)
-        outputs = self._run(program, tracker)
-        errors = {key: tracker.shadow.dense(out) for key, out in outputs.items()}
-        if tracker.observer.findings.left_torch:
-            tracker.observer.note("the reference computes outside torch, so its bound is sampled and may be too small")
-            for key, error in zip(outputs, self._sampled(program, outputs, tracker), strict=True):
-                errors[key] = (errors[key] + error).nan_to_num(nan=np.inf, posinf=np.inf)
-        # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
-        underflow = 2 * roundoff.sub * max(1.0, self._largest_input) if roundoff.sub else 0.0
-        bounds, owners = {}, Counter(error.untyped_storage().data_ptr() for error in errors.values())
-        for key, error in errors.items():
-            is_shared = owners[error.untyped_storage().data_ptr()] > 1 or not error.is_contiguous()
-            bound = flat_array(error).copy() if is_shared else flat_array(error)
-            # Hardware may flush any subnormal result to zero.
-            for part in (bound[span] for span in spans(bound.size)):
-                is_inexact = part > 0
-                part += underflow
-                np.maximum(part, roundoff.tiny / 16, out=part)
-                if not is_inexact.all():
-                    part[~is_inexact] = 0.0
-            bounds[key] = np.repeat(bound, 2) if outputs[key].is_complex() else bound
-        return outputs, bounds, tracker
-
-    @cached_property
-    def _largest_input(self) -> float:
-        floats = (Pieces(tensor) for tensor in self._inputs.values() if tensor.is_floating_point())
-        sizes = (np.abs(pieces[span]) for pieces in floats for span in spans(len(pieces)))
-        return max((float(size.max(initial=0.0, where=np.isfinite(size))) for size in sizes), default=0.0)
-
-    def _sampled(self, program: Program[Key], outputs: dict[Key, Tensor], tracker: Tracker) -> list[Tensor]:
-        inputs, roundoff = self._wide_inputs(), tracker.roundoff
-
-        def run(shake: Callable[[Tensor], Tensor]) -> list[Tensor]:
-            shaken = {name: shake(tensor) for name, tensor in inputs.items()}
-            return list(self._run(program, Tracker(roundoff, Observer(), self._scalar_slack), shaken).values())
-
-        errors, narrow = sampled_bound(run, [*inputs.values()], [*outputs.values()], tracker.shadow.dense, roundoff)
-        if narrow:
-            tracker.observer.saw_narrow_values("its code outside torch")
-        return [error for error in errors if error is not None]
+    @property
+    def _marked_casts(self) -> Casts:
+        """Those of them that a run in float64 may reach."""
+        return self.casts if self.findings.calls_casts else {}

@@ -8,19 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from ..numerics.formats import Format, flat_array, is_narrow
+from ..numerics.formats import Format, is_narrow
+from ..numerics.spacing import ulp
 
 _ORACLE = os.path.dirname(__file__) + os.sep
 _CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
-_LEAN_ELEMENTS = 2**10
+_LEAN_ELEMENTS, _MOST_WAITING = 2**10, 2**6
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
-_EXITS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__)
+_EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__})
+CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16})
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Findings:
     narrowings: tuple[str, ...] = ()  # those of the notes that say that it computes in less than float64
     random_note: str | None = None  # the first that says that it draws random numbers
     left_torch: bool = False  # it took values out of torch, where they cannot be followed
+    reads_values: bool = False  # its code sees the values or the memory of a tensor, even of integers
+    calls_casts: bool = False  # though in float64 they may do nothing
+    has_custom_backward: bool = False  # which may be a kernel that torch cannot see
     only_moves: bool = True  # it does no arithmetic, so even the sign of a zero is determined
     fewest_roundings: float = math.inf  # the size of its smallest rounded step, which many outputs may share
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
@@ -67,6 +72,7 @@ class Observer:
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
         self._has_rounded = False  # in the current call to torch
+        self._waiting: list[Tensor] = []  # some values of each step whose lean is still to be found
 
     def note(self, text: str) -> None:
         self.findings = self.findings.with_note(text)
@@ -90,6 +96,16 @@ class Observer:
 
     def saw_exit(self) -> None:
         self.findings = replace(self.findings, left_torch=True, only_moves=False)
+
+    def saw_values_read(self) -> None:
+        self.findings = replace(self.findings, reads_values=True)
+
+    def saw_custom_backward(self) -> None:
+        self.findings = replace(self.findings, has_custom_backward=True)
+
+    def saw_cast(self) -> None:
+        if not self.findings.calls_casts:
+            self.findings = replace(self.findings, calls_casts=True)
 
     def saw_arithmetic(self) -> None:
         if self.findings.only_moves:
@@ -141,7 +157,20 @@ class Observer:
             self.findings = replace(self.findings, fewest_roundings=count)
         # Equal values give equal outputs, which count once. Their gradients differ, and still share the rounding.
         if self._tested is not None:
-            count = min(count, _independent(values, self._tested))
+            self._waiting.append(
+                values.reshape(-1)[:: values.numel() // _LEAN_ELEMENTS | 1].to(torch.float32, copy=True)
+            )
+            if len(self._waiting) >= _MOST_WAITING:
+                self.finish()
+        self._saw_independent(count)
+
+    def finish(self) -> None:
+        """Brings the findings up to date. Many steps' leans are found at once, since that takes a dozen calls."""
+        if self._waiting and self._tested is not None:
+            self._saw_independent(_independent(pad_sequence(self._waiting, batch_first=True), self._tested))
+            self._waiting = []
+
+    def _saw_independent(self, count: float) -> None:
         if count < self.findings.fewest_with_backward:
             self.findings = replace(self.findings, fewest_with_backward=count)
 
@@ -170,11 +199,15 @@ def _calling_line() -> str:
 
 
 def _independent(values: Tensor, fmt: Format) -> float:
-    """How many independent roundings would lean as far by chance as theirs do. Few, if most are equal or nearly so."""
-    sizes = np.abs(flat_array(values.detach())[:: values.numel() // _LEAN_ELEMENTS | 1])
-    steps = sizes / fmt.ulp(sizes)
-    errors = (np.rint(steps) - steps)[(sizes >= fmt.tiny) & (sizes <= fmt.max)]
-    lean = abs(float(errors.mean())) if errors.size else 0.0
+    """How many independent roundings would lean as far by chance as those of the row that leans most.
+
+    Few, if most of its values are equal or nearly so.
+    """
+    sizes = values.abs_()
+    counts = (sizes >= fmt.tiny) & (sizes <= fmt.max)
+    steps = sizes.div_(ulp(sizes, fmt))
+    errors = steps.round().sub_(steps).nan_to_num_(0.0).mul_(counts)
+    lean = float((errors.sum(1).abs_() / counts.sum(1).clamp_(min=1)).max())
     return (0.5 / lean) ** 2 if lean else math.inf
 
 
@@ -186,8 +219,12 @@ class ExitWatch(TorchFunctionMode):
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXITS or func is Tensor.data_ptr:
+            self._observer.saw_values_read()
         if func in _EXITS and args[0].is_floating_point():
             self._observer.saw_exit()
+        if func in CASTS:
+            self._observer.saw_cast()
         result = func(*args, **(kwargs or {}))
         self._observer.saw_call_end()
         if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:

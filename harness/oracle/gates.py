@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .call import Call, Errors
-from .roundoff import Roundoff, magnitude
+from .roundoff import Roundoff
 
 # A gate that is so much smaller than a roundoff is zero in any kernel.
 _SHUT = 2.0**40
@@ -52,7 +52,7 @@ class Gates:
                 self._gates[call.out.untyped_storage()] = call.backward
             elif errors and errors[0] is not None:
                 slack = gate_slack(call.roundoff, gate)
-                errors[0] += slack * magnitude(other.double())
+                errors[0].addcmul_(slack, call.shadow.size(other).values)
                 # The backward reads the gate again.
                 call.shadow.put(gate, torch.maximum(call.shadow.dense(gate), slack))
 
@@ -64,7 +64,7 @@ class Gates:
         if call.op.name == "reciprocal":
             self._gates[call.out.untyped_storage()] = call.backward
         elif errors and errors[0] is not None:
-            errors[0] += slack * magnitude(torch.as_tensor(call.args[0]).double())
+            errors[0] += slack * call.roundoff.size(torch.as_tensor(call.args[0], device=slack.device)).values
         if power.shape == divisor.shape:
             # The backward takes the slope from the exponential, where a kernel takes it from the gate's value.
             as_exponential = call.roundoff.us + slack * divisor * divisor
@@ -72,4 +72,4 @@ class Gates:
 
 
 def gate_slack(roundoff: Roundoff, gate: Tensor) -> Tensor:
-    return (gate.abs() * _SHUT).clamp_(max=roundoff.u / 4)
+    return (gate * _SHUT).to(roundoff.dtype).abs_().clamp_(max=roundoff.u / 4)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Format
+from ..numerics.formats import Format, widened
 from . import private
-from .expectation import Key
-from .marker import ACTIVE
+from .marker import ACTIVE, Low
+from .sizes import extremes
+from .tracing import Key
 
 
 class _Attached(torch.autograd.Function):
@@ -28,7 +29,7 @@ class _Attached(torch.autograd.Function):
 def attach(values: Tensor) -> Tensor:
     """Makes `values` differentiable, and gives the leaf that gets their gradient."""
     with private.unobserved():
-        leaf = torch.zeros(()).expand(values.shape).requires_grad_()
+        leaf = torch.zeros((), device=values.device).expand(values.shape).requires_grad_()
     _Attached.apply(values, leaf)  # type: ignore[no-untyped-call]
     return leaf
 
@@ -39,22 +40,38 @@ def before_backward(outputs: Mapping[Key, Tensor], dtypes: Mapping[Key, torch.dt
     One that overflows its dtype is rightly infinite, so a gradient that reads it back cannot be judged.
     """
     with private.unobserved():
-        masks = {key: _overflows(out.detach(), dtypes[key]) for key, out in outputs.items()}
-        masks = {key: mask for key, mask in masks.items() if mask.any()}
-    may_change = bool(masks) or private.has_custom_backward(outputs.values(), besides=_Attached)
-    kept = {key: out.detach().clone() if may_change else out.detach() for key, out in outputs.items()}
-    if masks and (active := ACTIVE.get()) is not None:
-        shadow = active[0].shadow
+        found = {key: _overflows(out.detach(), dtypes[key]) for key, out in outputs.items()}
+    masks = {key: mask for key, mask in found.items() if mask is not None}
+    is_custom = private.has_custom_backward(outputs.values(), besides=(_Attached, Low))
+    kept = {key: out.detach().clone() if masks or is_custom else out.detach() for key, out in outputs.items()}
+    if (active := ACTIVE.get()) is None:
+        return kept
+    tracker = active[0]
+    if is_custom:
+        tracker.observer.saw_custom_backward()
+    for key, mask in masks.items():
         with private.unobserved():
-            for key, mask in masks.items():
-                shadow.put(outputs[key], shadow.dense(outputs[key]).masked_fill(mask, torch.inf))
+            tracker.override_error(outputs[key], tracker.shadow.dense(outputs[key]).masked_fill(mask, torch.inf))
     return kept
 
 
-def _overflows(out: Tensor, dtype: torch.dtype) -> Tensor:
+def _overflows(out: Tensor, dtype: torch.dtype) -> Tensor | None:
     if dtype.itemsize > 2:
-        return torch.tensor(False)
-    values, most = out.abs() if out.is_complex() else out, Format.of(dtype).max
-    if not values.numel() or -most <= values.min() <= values.max() <= most:
-        return torch.tensor(False)
-    return (values > most) | (values < -most)
+        return None
+    values, limit = out.abs() if out.is_complex() else out, Format.of(dtype).max
+    least, most = extremes(values)
+    if -limit <= least and most <= limit:
+        return None
+    mask = values.abs() > limit
+    return mask if mask.any() else None
+
+
+def wide_upstream(upstream: Mapping[Key, Tensor], outputs: Mapping[Key, Tensor]) -> list[Tensor]:
+    """The gradient of each output, in float64 and on its device."""
+    active = ACTIVE.get()
+    with private.unobserved():
+        wide = {key: widened(upstream[key], out.device) for key, out in outputs.items()}
+    if active is not None:
+        for key, tensor in wide.items():
+            active[0].saw_upstream(key, upstream[key], tensor)
+    return list(wide.values())

@@ -22,7 +22,7 @@ def low(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if active is None or not x.is_floating_point():
         return x
     tracker, tested = active
-    marked: Tensor = _Low.apply(x, tracker, Format.of(dtype or tested))  # type: ignore[no-untyped-call]
+    marked: Tensor = Low.apply(x, tracker, Format.of(dtype or tested))  # type: ignore[no-untyped-call]
     return marked
 
 
@@ -34,7 +34,7 @@ def _marked_copy(x: Tensor, tracker: Tracker, fmt: Format) -> Tensor:
         tracker.marker = None
 
 
-class _Low(torch.autograd.Function):
+class Low(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, tracker: Tracker, fmt: Format) -> Tensor:
         ctx.marking = tracker, fmt

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .call import Errors
-from .roundoff import Roundoff, magnitude
+from .roundoff import Roundoff
+from .sizes import size_of
 
 _RUNS = 8
 Shake = Callable[[Tensor], Tensor]
@@ -27,7 +28,7 @@ def sampled_bound(
     `run` gives the outputs again, with a function applied to each input. `normwise` is for solves and factorisations:
     a stable one is exact for a nearby matrix, near by its norm and not element by element.
     """
-    unbounded: Errors = [torch.full(out.shape, math.inf, dtype=torch.float64) for out in outputs]
+    unbounded: Errors = [torch.full_like(out, math.inf, dtype=torch.float64) for out in outputs]
     if any(error_of(tensor).isinf().any() for tensor in inputs):
         return unbounded, False
     generator = torch.Generator().manual_seed(0)
@@ -36,14 +37,15 @@ def sampled_bound(
     def shake(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor.clone()
-        reach = unit * magnitude(tensor)
+        reach = unit * size_of(tensor, torch.float64).values
         if normwise and tensor.dim() and tensor.numel():
             rms = reach.square().mean(list(range(tensor.dim()))[-2:], keepdim=True).sqrt()
             reach = (reach + rms) * (2 + math.sqrt(tensor.shape[-1]) / 4)
         reach = torch.maximum(error_of(tensor), reach)
-        return tensor + reach * torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+        noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
+        return tensor + reach * noise.to(tensor.device)
 
-    squares = [torch.zeros(out.shape, dtype=torch.float64) for out in outputs]
+    squares = [torch.zeros_like(out, dtype=torch.float64) for out in outputs]
     narrow = False
     for _ in range(_RUNS):
         try:

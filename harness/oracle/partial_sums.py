@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .private import Op
+from .shadow import place
 
 # So short a sum is a few additions and no accumulator, and under `low` each of them may round.
 FEW_TERMS = 4
@@ -63,7 +64,3 @@ class PartialSums:
     def _take(self, operand: Tensor, out: Tensor) -> PartialSum | None:
         partial = self._unread.get(operand.untyped_storage(), {}).pop(place(operand), None)
         return partial if operand.shape == out.shape else None
-
-
-def place(tensor: Tensor) -> object:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()

@@ -17,7 +17,7 @@ Function = Callable[..., Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     """What the oracle needs to know about one overload of a dispatcher op."""
 
@@ -32,14 +32,12 @@ class Op:
     is_view: bool
     is_pointwise: bool
     is_random: bool
+    shows_values: bool  # as a Python number, or in the shape of its result
     expansion: Function | None  # torch's own definition of it in other ops
     decomposition: Function | None  # an equivalent formula, which the real kernel need not follow
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
-
-    def __hash__(self) -> int:
-        return hash(self.run)
 
 
 class OpMode(TorchDispatchMode):
@@ -82,6 +80,7 @@ def describe(func: Any) -> Op:
         is_view=aliases or torch.Tag.inplace_view in func.tags or name in ("_unsafe_view", "resize_", "set_"),
         is_pointwise=torch.Tag.pointwise in func.tags,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        shows_values=torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags,
         expansion=expansion,
         decomposition=decomposition_table.get(func),
     )
@@ -124,6 +123,18 @@ def unobserved() -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def below_autograd() -> Iterator[None]:
+    """Inside, ops run as they do in `OpMode.handle`: without autograd, autocast or any mode of the caller's."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+@contextmanager
 def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any]) -> Iterator[None]:
     """In this thread, each `apply` of a custom autograd function goes to `handle`, with its arguments.
 
@@ -151,12 +162,12 @@ def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any])
             base.apply = own
 
 
-def has_custom_backward(outputs: Iterable[Tensor], besides: type) -> bool:
+def has_custom_backward(outputs: Iterable[Tensor], besides: tuple[type, ...]) -> bool:
     """Whether any step of their backward is not torch's own, and so might write to a tensor that it saved."""
     waiting, seen = [out.grad_fn for out in outputs], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if getattr(node, "_forward_cls", besides) is not besides or "CppNode" in node.name():
+            if getattr(node, "_forward_cls", besides[0]) not in besides or "CppNode" in node.name():
                 return True
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]

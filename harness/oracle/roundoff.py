@@ -3,22 +3,22 @@
 import functools
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Array, Format
+from ..numerics.formats import Format
+from .sizes import Size, size_of
 
 # A bound above this share of a value says almost nothing about it.
 UNVERIFIED_ABOVE = 0.1
-# Sizes are capped, so that an exact infinity does not get an infinite error.
-LARGEST = 1e305
 # The bound of `low`, less its allowance for underflow: see `judge`.
 LOW_WITHOUT_UNDERFLOW = "low without underflow"
 # The bound of `fp32`, but with the casts that the reference spells, and a matmul may round an operand that was computed
 # to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows, and results
 # that the reference joins and computes with.
 OPERANDS = "operands"
+# So small a share of an error is not worth a pass.
+_NEGLIGIBLE = 2.0**-20
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,31 @@ class Roundoff:
     stored_matmuls: int = 0  # with `operands`, the results of the forward's first so many may round too
     stored_joins: bool = False  # with `operands`, so may computed values that the forward stacks or concatenates
     textbook: bool = False  # whether sums may err as in the worst case
+    dtype: torch.dtype = torch.float64  # that holds sizes and errors
 
     @classmethod
     @functools.cache
     def at(
-        cls, level: str, dtype: torch.dtype, *, special: bool = False, tf32: bool = False, textbook: bool = False
+        cls,
+        level: str,
+        dtype: torch.dtype,
+        *,
+        special: bool = False,
+        tf32: bool = False,
+        textbook: bool = False,
+        ordinary: bool = False,
     ) -> "Roundoff":
-        """`special` is for the `extreme` and `nonfinite` suites, whose huge values are data and not masks."""
+        """`special` is for the `extreme` and `nonfinite` suites, whose huge values are data and not masks.
+
+        The errors of a sample with `ordinary` values are held in float32.
+        """
         tested = Format.of(dtype)
         base = cls(tested, masks=not special, tf32=tf32 and level != "fp32", textbook=textbook)
         if tested.bits == 64:
             # Twice the usual, since the reference then rounds as much as the subject does.
             return replace(base, u=32 * 2.0**-53, tiny=16 * tested.tiny, limit=2.0**1000, tf32=False)
+        if ordinary and not special:
+            base = replace(base, dtype=torch.float32)
         if level in ("fp32", "tf32", OPERANDS):
             return replace(base, operands=level == OPERANDS)
         sub = 0.0 if level == LOW_WITHOUT_UNDERFLOW else tested.tiny * tested.eps
@@ -57,26 +70,49 @@ class Roundoff:
     def without_storage(self) -> "Roundoff":
         return replace(self, us=0.0, sub=0.0) if self.us else self
 
-    def local_of(self, size: Array, k: float) -> Array:
-        """The error that a step of `k` roundoffs adds to a result of that size."""
-        error: Array = size * (k * self.u + self.us)
-        smallest = size.min(initial=np.inf)
-        if smallest >= max(self.tiny, self.sub):
-            error += self.tiny + self.sub
-            return error
-        error += self.tiny if smallest >= self.tiny else np.minimum(size * 16, self.tiny)
-        if self.sub:
-            error += np.minimum(size * 2, self.sub)
-        return error
-
-    def storing(self, out: Tensor) -> Array:
-        """The part of a step's error that comes from storing its result in 16 bits."""
-        size = magnitude(out).numpy(force=True)
-        return np.asarray(size * self.us + np.minimum(size * 2, self.sub))
+    def size(self, tensor: Tensor) -> Size:
+        return size_of(tensor, self.dtype)
 
     def local(self, out: Tensor, k: float) -> Tensor:
-        return torch.from_numpy(np.asarray(self.local_of(magnitude(out).numpy(force=True), k)))
+        return self.local_of(self.size(out), k)
+
+    def local_of(self, size: Size, k: float) -> Tensor:
+        """The error that a step of `k` roundoffs adds to a result of that size. It is a new tensor."""
+        error = size.values * (k * self.u + self.us)
+        self.add_underflow(error, size)
+        return error
+
+    def add_underflow(self, error: Tensor, size: Size) -> None:
+        lost = self.tiny + self.sub
+        if size.least * self.u * _NEGLIGIBLE > lost:
+            return
+        if size.least >= max(self.tiny, self.sub):
+            error.add_(lost)
+            return
+        error.add_(size.values.clamp(max=self.tiny / 16), alpha=16)
+        if self.sub > self.tiny:
+            error.add_(size.values.clamp(max=self.sub / 2), alpha=2)
+
+    def storing(self, size: Size) -> Tensor:
+        """The part of a step's error that comes from storing its result in 16 bits."""
+        error = size.values * self.us
+        if self.sub > self.tiny:
+            error.add_(size.values.clamp(max=self.sub / 2), alpha=2)
+        return error
 
 
-def magnitude(tensor: Tensor) -> Tensor:
-    return tensor.abs().clamp_(max=LARGEST)
+def rounding_to(fmt: Format, size: Tensor) -> Tensor:
+    """The most that values of that size may lose in that format."""
+    return (size * fmt.eps).add_(size.clamp(max=fmt.tiny * fmt.eps / 2), alpha=2)
+
+
+def add_product(error: Tensor, first: Tensor | float, second: Tensor | float) -> None:
+    """`error += first * second`, in one pass."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        error.addcmul_(first, second)
+    elif isinstance(first, Tensor):
+        error.add_(first, alpha=float(second))
+    elif isinstance(second, Tensor):
+        error.add_(second, alpha=first)
+    else:
+        error.add_(first * second)

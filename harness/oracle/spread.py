@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Array, Format
+from ..numerics.formats import Format
 from ..numerics.spacing import ulp
 from .blocks import Index, SliceSums, block_indices, part_of, slices_in
 
@@ -47,10 +47,6 @@ class Spread:
                 return block.sigmas
             sigma[block.place] = block.sigmas
         return sigma
-
-    @property
-    def old_sigma(self) -> Array:
-        return self.sigma.numpy(force=True)
 
     def blocks(self, *, leave_out: bool) -> Iterator[Block]:
         """With one sigma that all kernels show or, if each is to be left out in turn, with one for each of them."""

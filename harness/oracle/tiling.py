@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..numerics.pieces import tiles
@@ -15,23 +13,26 @@ from .findings import Observer
 from .private import Function
 
 ErrorsOf = Callable[[Call, Function | None], Errors]
-_TILE = 2**16
-_SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
+_TILE = 2**17
+# An accelerator has no cache to fit, and pays for each launch. There, tiles only limit the memory.
+_ACCELERATOR_TILE = 2**24
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
 def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, observer: Observer) -> Errors | None:
     """None if the op is not worth cutting, or cannot be cut. `formula` is its decomposition, unless it has a rule."""
     out = call.out
-    whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * _TILE else None
+    size = _TILE if out.is_cpu else _ACCELERATOR_TILE
+    whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * size else None
     if whole is None or math.prod(out.shape[: out.dim() - whole]) < 2:
         return None
-    by_rows = list(tiles(out.shape, whole, _TILE))
+    by_rows = list(tiles(out.shape, whole, size))
     if call.op.name != "native_layer_norm_backward":
         return _tiled(call, by_rows, lambda tile: errors_of(tile, formula), observer)
     # The input's gradient goes row by row, and those of the parameters column by column.
     rows = replace(call, args=(*call.args[:-1], [True, False, False]), outputs=call.outputs[:1])
     found = _tiled(rows, by_rows, lambda tile: errors_of(tile, formula), observer)
-    width, step = out.shape[-1], max(_TILE * out.shape[-1] // out.numel(), 4)
+    width, step = out.shape[-1], max(size * out.shape[-1] // out.numel(), 4)
     by_columns = [(*[slice(None)] * (out.dim() - 1), slice(at, at + step)) for at in range(0, width, step)]
     columns = replace(call, args=(*call.args[:-1], [False, *call.args[-1][1:]]), outputs=call.outputs[1:])
     if columns.outputs:
@@ -72,7 +73,6 @@ def _tiled(
             for position, error in enumerate(errors_of(tile)):
                 if error is not None:
                     if (buffer := found[position]) is None:
-                        # NumPy asks for huge pages, which are much quicker to touch for the first time.
-                        buffer = found[position] = torch.from_numpy(np.zeros(call.outputs[position].shape))
+                        buffer = found[position] = call.shadow.filled(call.outputs[position], 0.0)
                     part(buffer).copy_(error)
     return found

@@ -2,23 +2,25 @@
 
 import math
 import re
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Format, is_narrow
+from ..numerics.formats import CPU, Format, is_narrow
+from ..numerics.spacing import rounded
 from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer
 from .opaque import sampled_bound
-from .partial_sums import Addition, PartialSum, PartialSums, place
+from .partial_sums import Addition, PartialSum, PartialSums
 from .private import Function, Op
-from .roundoff import Roundoff, magnitude
+from .roundoff import Roundoff, rounding_to
 from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
 from .rules.registry import rule_for
-from .shadow import Shadow
+from .shadow import Shadow, place
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -27,25 +29,43 @@ _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
+# Their errors are at least a roundoff of each value.
+_ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 _MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
 
 
 class Tracker(private.OpMode):
-    def __init__(self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0) -> None:
+    def __init__(
+        self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0, device: torch.device = CPU
+    ) -> None:
         super().__init__()
-        self.roundoff = roundoff
-        self.shadow = Shadow()
+        self.roundoff, self.device = roundoff, device
+        self.shadow = Shadow(roundoff.dtype)
         self.observer = observer
         self._hyper_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
         self._sums, self._gates = PartialSums(), gates.Gates()
         self.marker: Format | None = None  # while set, a copy is `harness.low` and may round to this format
+        self.plays_backward: bool | None = None  # set while a tape is played
+
+    def in_backward(self) -> bool:
+        return private.in_backward() if self.plays_backward is None else self.plays_backward
+
+    def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        """For a tracker that records, as the next is."""
+
+    def saw_upstream(self, key: Hashable, given: Tensor, wide: Tensor) -> None:
+        pass
+
+    def override_error(self, tensor: Tensor, error: Tensor) -> None:
+        """For what the ops themselves do not show."""
+        self.shadow.put(tensor, error)
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.expansion is not None:
+        if op.expansion is not None and op.name not in FORMULAS:
             with self:
                 return op.expansion(*args, **kwargs)
         if op.is_view:
@@ -59,9 +79,18 @@ class Tracker(private.OpMode):
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
             return self._write(op, functional, args, kwargs)
+        if not any(map(self._must_change, (*args, *kwargs.values()))):
+            return self._compute(op, args, kwargs)
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
         args = tuple(self._widen(arg, kept) for arg in args)
         return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
+
+    def _must_change(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return is_narrow(value.dtype) or (value.is_cpu and self.device.type != "cpu")
+        if type(value) in (list, tuple):
+            return any(map(self._must_change, tensors_in(value)))
+        return isinstance(value, torch.dtype) and (value is torch.complex64 or is_narrow(value))
 
     def _widen(self, value: Any, kept: set[int]) -> Any:
         if value is torch.complex64:
@@ -70,12 +99,20 @@ class Tracker(private.OpMode):
             if not self._decomposing:
                 self.observer.saw_narrow_cast(value)
             return torch.float64
-        # A narrow tensor can only be a constant that the reference brought along, and widening it is exact.
-        return map_tensors(lambda t: t.double() if is_narrow(t.dtype) and id(t) not in kept else t, value)
+        return map_tensors(lambda tensor: tensor if id(tensor) in kept else self._adopted(tensor), value)
+
+    def _adopted(self, tensor: Tensor) -> Tensor:
+        """A constant that the reference brought along may be narrow, or on the CPU. Widening it is exact."""
+        if is_narrow(tensor.dtype):
+            tensor = tensor.double()
+        if tensor.is_cpu and self.device.type != "cpu":
+            error, tensor = self.shadow.get(tensor), tensor.to(self.device)
+            self.shadow.put(tensor, error)
+        return tensor
 
     def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
-        result, error = ordering.quantised(source.detach().double(), self.shadow.dense(source), dtype)
+        result, error = ordering.quantised(source.detach().double(), self.shadow.wide(source), dtype)
         self.shadow.put(result, error)
         self.observer.saw_arithmetic()
         return result
@@ -89,7 +126,7 @@ class Tracker(private.OpMode):
                 self.observer.saw_narrow_values("its code outside torch")
             result = result.double()
             if self._scalar_slack:
-                self.shadow.put(result, magnitude(result) * self._scalar_slack)
+                self.shadow.put(result, self.shadow.size(result).values * self._scalar_slack)
         return result
 
     def _write(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -104,9 +141,10 @@ class Tracker(private.OpMode):
             error = self.shadow.get(result)
             if is_narrow(target.dtype):
                 self.observer.saw_narrow_values("a tensor that it writes to")
-                error = self.shadow.dense(result) + magnitude(result) * Format.of(target.dtype).eps
+                error = self.shadow.dense(result) + self.shadow.size(result).values * Format.of(target.dtype).eps
             target.copy_(result)
-            self.shadow.put(target, error)
+            self.shadow.put(target, error, is_rounded=self.shadow.is_rounded(result))
+            self.shadow.forget_size(target)
             self._sums.copied(result, target)
         if not op.returns:
             return None
@@ -114,12 +152,14 @@ class Tracker(private.OpMode):
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         operands = tensors_in([*args, *kwargs.values()])
-        if any(tensor.layout != torch.strided for tensor in operands):
-            raise TypeError("it uses sparse tensors, whose errors cannot be followed")
+        is_complex = False
+        for tensor in operands:
+            is_complex |= tensor.is_complex()
+            if tensor.layout != torch.strided:
+                raise TypeError("it uses sparse tensors, whose errors cannot be followed")
         rule = rule_for(op)
         if "upsample" in op.name and "nearest" not in op.name:
             self.observer.saw_fixed_weights()
-        is_complex = any(tensor.is_complex() for tensor in operands)
         formula = None if rule or is_complex or op in self._decomposing else decompositions.decomposition(op)
         is_inner = bool(self._decomposing) and op.name not in FORMULAS
         if formula is not None and (is_inner or op.written or op.name in _RUNNING_STATISTICS):
@@ -137,10 +177,10 @@ class Tracker(private.OpMode):
                 slack = 2 * float(self.shadow.dense(args[0])) / abs(result)
                 self._scalar_slack = max(self._scalar_slack, slack)
             return result
-        is_hyper = bool(operands) and all(map(self.shadow.is_hyper, operands))
+        is_hyper = self.shadow.are_hyper(operands)
         roundoff = self._hyper_roundoff if is_hyper else self.roundoff
         within = self._decomposing[0].name if self._decomposing else ""
-        call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, private.in_backward(), within)
+        call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, self.in_backward(), within)
         if is_complex or any(out.is_complex() for out in outputs):
             self.observer.saw_complex()
             errors = self._complex_errors(call, rule)
@@ -155,10 +195,10 @@ class Tracker(private.OpMode):
         return result
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
-        self.shadow.put(out, error)
+        self.shadow.put(out, error, is_rounded=rule_for(call.op) in _ROUNDING and out.is_floating_point())
 
     def _complex_errors(self, call: Call, rule: Rule | None) -> Errors:
-        return [torch.full(out.shape, math.inf, dtype=torch.float64) for out in call.outputs]
+        return [self.shadow.filled(out, math.inf) for out in call.outputs]
 
     def _undo_spelling(self, call: Call, operands: list[Tensor], errors: Errors) -> None:
         """The allowance follows the mathematics, where a reference can write the same thing in several ways."""
@@ -169,7 +209,7 @@ class Tracker(private.OpMode):
             for rounding in addition.needless:
                 errors[0] -= rounding
             errors[0].clamp_(min=0)
-            self._sums.keep(call.out, PartialSum(addition.terms, torch.from_numpy(call.roundoff.storing(call.out))))
+            self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(self.shadow.size(call.out))))
 
     def _addition(self, op: Op, kwargs: Kwargs, operands: list[Tensor], out: Tensor) -> Addition | None:
         if self.marker is not None:
@@ -211,9 +251,9 @@ class Tracker(private.OpMode):
         return closed_errors(call, self.observer)
 
     def _marked_error(self, source: Tensor, fmt: Format) -> Tensor:
-        error, size = self.shadow.dense(source), magnitude(source)
+        error = self.shadow.dense(source)
         if not self.roundoff.operands:
-            return error + size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
+            return rounding_to(fmt, self.shadow.size(source).values).add_(error)
         # A cast that the reference spells.
         return _kept_or_rounded(source, error, fmt)
 
@@ -287,9 +327,7 @@ class Tracker(private.OpMode):
             self.observer.saw_depth(6)
         else:
             self.observer.note(f"{op.name} has no error rule, so its bound is sampled and may be too small")
-        errors, narrow = sampled_bound(
-            run, inputs, outputs, self.shadow.dense, self.roundoff, normwise=is_factorisation
-        )
+        errors, narrow = sampled_bound(run, inputs, outputs, self.shadow.wide, self.roundoff, normwise=is_factorisation)
         if narrow:
             self.observer.saw_narrow_values(op.name)
         return errors
@@ -308,21 +346,22 @@ class Tracker(private.OpMode):
         result, outputs = run(lambda tensor: tensor)
         for out, error in zip(outputs, errors, strict=True):
             self.shadow.put(out, error)
+            self.shadow.forget_size(out)
         return result
 
     def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self.observer.saw_random(op.name)
         result = op.run(*args, **kwargs)
         for out in tensors_in(result):
-            self.shadow.put(out, torch.full(out.shape, math.inf, dtype=torch.float64))
+            self.shadow.put(out, self.shadow.filled(out, math.inf))
+            self.shadow.forget_size(out)
         return result
 
 
 def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:
     """The error if a kernel may keep each value, or round that very value to nearest."""
     for end in (values - error, values + error):
-        rounded = torch.from_numpy(fmt.round(end.numpy(force=True)))
-        error = torch.maximum(error, ordering.change(rounded, values).nan_to_num(0.0, 0.0))
+        error = torch.maximum(error, ordering.change(rounded(end, fmt), values).nan_to_num(0.0, 0.0))
     return error
 
 

@@ -85,4 +85,4 @@ def _carry_error(source: Tensor, result: Tensor, factor: float, roundoffs: float
     tracker = active[0]
     with private.unobserved():
         own = result.detach().abs() * (roundoffs * tracker.roundoff.u) + tracker.roundoff.sub
-        tracker.shadow.put(result, tracker.shadow.dense(source) * factor + own)
+        tracker.override_error(result, tracker.shadow.wide(source) * factor + own)

@@ -1,9 +1,11 @@
 """Runs the subject and the reference on one sample, forward and backward, and hands the results to the judge."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...inputs.sample import Sample
 from ...inputs.upstream import takes_upstream, upstream_for
+from ...oracle.expectation import Forward
 from ...plan.check import GRADIENTS, OutputKey
 from ...plan.execution import Actor
 from ..common.execute import Context
@@ -21,7 +23,7 @@ class SampleCheck:
         self._context, self._check, self._builder = context, context.check, context.builder
         self._running = context.stages.running
         self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
-        self._latest: tuple[object, OpExpectation] | None = None
+        self._latest: tuple[tuple[Any, ...], OpExpectation] | None = None
         self._seen_parts: set[str] = set()
 
     def forget(self) -> None:
@@ -97,6 +99,7 @@ class SampleCheck:
         key = (sample.identity, sample.where.within, [(name, out.shape, out.dtype) for name, out in outputs.items()])
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
+        forward = self._earlier_forward(sample, key)
         # The old one goes first, so that two are never in memory together.
         self._latest = None
         self._judge.forget(keep_forward=sample.repeats_forward and sample.rows is None)
@@ -104,7 +107,9 @@ class SampleCheck:
         expected = None if cache is None else cache.find(key, sample)
         if expected is None:
             upstream = upstream_for(self._check, sample, outputs)
-            expected = OpExpectation(self._check, self._reference, sample, list(outputs), upstream, rough=True)
+            expected = OpExpectation(
+                self._check, self._reference, sample, list(outputs), upstream, rough=True, forward=forward
+            )
             if cache is not None:
                 cache.keep(key, sample, expected)
         self._latest = key, expected
@@ -113,6 +118,13 @@ class SampleCheck:
         if sample.rows is not None:
             self._seen_parts.add(repr(key))
         return expected, is_new
+
+    def _earlier_forward(self, sample: Sample, key: tuple[Any, ...]) -> Forward[OutputKey] | None:
+        """Of the latest expectation, if this sample differs from its sample only in the upstream gradients."""
+        if self._latest is None or not sample.repeats_forward or sample.rows is not None:
+            return None
+        latest_key, latest = self._latest
+        return latest.forward_of(latest.forward) if latest_key[1:] == key[1:] and latest.is_of(sample) else None
 
     def _require_gradients(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
         floats, differentiable = takes_upstream(self._check, run.outputs), run.differentiable()

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...numerics.formats import Array, Format, torch_dtype, widened
+from ...numerics.formats import Format, torch_dtype
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts
-from ...oracle.expectation import Expectation, float64_by_default
-from ...oracle.gradients import attach, before_backward
+from ...oracle.expectation import Expectation, Forward, float64_by_default
+from ...oracle.gradients import attach, before_backward, wide_upstream
 from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
+from ...oracle.sizes import extremes
+from ...oracle.tracing import Tracer, on
 from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
 from ...subjects.op_run import RETURNED, gradients
@@ -26,6 +28,7 @@ from .losses import of_all_rows
 _BYTES = 2**28
 # For each element of an output: its value and two bounds in float64, and the upstream gradient.
 _PER_OUTPUT = 28
+_MOST_FOR_MEDIAN = 2**14
 
 
 class OpReference:
@@ -64,10 +67,14 @@ class _Program:
         # Those without a gradient first, since they may share memory with one that overflows.
         outputs = {key: out if key in live else out.detach().clone() for key, out in outputs.items()}
         outputs |= before_backward(live, {key: self._offered[key].dtype for key in live})
-        with private.unobserved():
-            upstream = [widened(self._offered[key]) for key in live]
-        grads = gradients(list(live.values()), leaves, upstream)
+        grads = gradients(list(live.values()), leaves, wide_upstream(self._offered, live))
         return outputs | {gradient_key(name, outputs): grad for name, grad in grads.items()}
+
+    def prepare(self) -> None:
+        """The module is built ahead, or its random initial values would count as a part of the reference."""
+        if self._reference.is_module:
+            with float64_by_default():
+                self._reference.module(self._sample.names)
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """What the reference returns, and the new values of the inputs that the op may overwrite."""
@@ -92,7 +99,10 @@ class _Program:
 
 
 class OpExpectation(Expectation[OutputKey]):
-    """`returned` are the subject's outputs, and `upstream` has a gradient for each float one."""
+    """`returned` are the subject's outputs, and `upstream` has a gradient for each float one.
+
+    `forward` is from the expectation of a sample that differs only in its upstream gradients.
+    """
 
     def __init__(
         self,
@@ -103,6 +113,8 @@ class OpExpectation(Expectation[OutputKey]):
         upstream: Mapping[OutputKey, Tensor],
         *,
         rough: bool = False,
+        device: str = "cpu",
+        forward: Forward[OutputKey] | None = None,
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
         program = _Program(reference, sample, returned, upstream)
@@ -117,23 +129,30 @@ class OpExpectation(Expectation[OutputKey]):
             rough=rough,
             repeats=sample.repeats_slices,
             affords_ensemble=sample.affords_ensemble,
+            device=device,
+            prepare=program.prepare,
+            forward=forward,
+            upstream=upstream,
         )
-        self.upstream = program.upstream  # for the outputs that the reference can differentiate
+        # For the outputs that the reference can differentiate.
+        self.upstream = program.upstream if self._tracer.tape is None else dict(self._tracer.tape.upstream)
 
     @property
     def forward(self) -> dict[OutputKey, Tensor]:
         return {key: out for key, out in self.outputs.items() if not key.is_gradient}
 
-    def old_bound(self, key: OutputKey, level: str) -> Array:
-        if level == OPERANDS and not key.is_gradient:
-            return self._forward_with_operands[key]
-        return super().old_bound(key, level)
+    def is_of(self, sample: Sample) -> bool:
+        """Whether that sample has this one's very inputs."""
+        return sample.tensors is self._sample.tensors
 
-    @cached_property
-    def _forward_with_operands(self) -> dict[OutputKey, Array]:
-        """Without the backward, since gradients are seldom held to this bound."""
-        program = _Program(self._reference, self._sample, self._returned, {})
-        return self._trace(program, OPERANDS)[1]
+    def _bounded_with(self, key: OutputKey, level: str) -> list[OutputKey]:
+        """Gradients are seldom held to the bound of rounded operands, so the forward's leaves the backward out."""
+        return list(self.forward) if level == OPERANDS and not key.is_gradient else super()._bounded_with(key, level)
+
+    def _tracer_of(self, keys: list[OutputKey]) -> Tracer[OutputKey]:
+        if any(key.is_gradient for key in keys):
+            return self._tracer
+        return self._tracer.with_program(_Program(self._reference, self._sample, self._returned, {}))
 
     @property
     def has_separate_reference(self) -> bool:
@@ -147,9 +166,10 @@ class OpExpectation(Expectation[OutputKey]):
 
     def eager(self, sample: Sample) -> dict[OutputKey, Tensor]:
         """The reference in the dtypes of `sample`, which has this one's shapes. Empty if it cannot run so."""
-        tensors = {name: tensor.clone() for name, tensor in sample.tensors.items()}
+        tensors = {name: tensor.to(self.device, copy=True) for name, tensor in sample.tensors.items()}
         try:
-            outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
+            with on(self.device):
+                outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
         except Exception:
             return {}
         return {key: out.detach() for key, out in outputs.items()}
@@ -163,7 +183,7 @@ class OpExpectation(Expectation[OutputKey]):
         # In a subject that is its own reference, a cast in a loop is the very fault to find.
         return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=self._reference.is_separate)
 
-    def _adjusted(self, level: str, bounds: dict[OutputKey, Array]) -> dict[OutputKey, Array]:
+    def _adjusted(self, level: str, bounds: dict[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
         """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
 
         So it may err there as much as it usually may elsewhere. If all of it is zero, the other outputs set the scale.
@@ -172,37 +192,33 @@ class OpExpectation(Expectation[OutputKey]):
             return bounds
         adjusted = dict(bounds)
         for key, bound in bounds.items():
-            if key.is_gradient and not bound.all():
+            if key.is_gradient and not extremes(bound)[0]:
                 usual = _usual(bound)
                 # At a length of 1, say. On an ordinary sample the input is unused, and zero is the only right answer.
                 if not usual and self.is_deep and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
-                adjusted[key] = np.where((bound == 0) & (self.old_values[key] == 0), usual, bound)
+                adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and self.is_deep and self._has_odd_values:
-                adjusted[key] = np.maximum(adjusted[key], self._cancelling_noise(key))
+                adjusted[key] = torch.maximum(adjusted[key], self._cancelling_noise(key).to(bound.dtype))
         return adjusted
 
     @property
     def _has_odd_values(self) -> bool:
         return not (self._sample.where.typical or self.special)
 
-    def _cancelling_noise(self, key: OutputKey) -> Array:
+    def _cancelling_noise(self, key: OutputKey) -> Tensor:
         """A saturated gate's gradient is all but zero. A chunked kernel sums it from terms as large as its outputs."""
         eps, own = Format.of(self.dtype).eps, self.extent(key).rms
         terms = max(own, *(self.extent(other).rms for other in self.forward))
-        is_nearly_zero = np.abs(self.old_values[key]) <= eps * own
-        return np.where(is_nearly_zero, eps * terms, max(eps * own, self._roundoff("fp32").u * terms))
-
-    def _prepare(self) -> None:
-        """The module is built ahead, or its random initial values would count as a part of the reference."""
-        if self._reference.is_module:
-            with float64_by_default():
-                self._reference.module(self._sample.names)
+        is_nearly_zero = self.values[key].abs() <= eps * own
+        usual = torch.full_like(self.values[key], max(eps * own, self._roundoff("fp32").u * terms))
+        return usual.masked_fill_(is_nearly_zero, eps * terms)
 
 
-def _usual(bound: Array) -> float:
-    finite = bound[(bound > 0) & np.isfinite(bound)]
-    return float(np.median(finite)) if finite.size else 0.0
+def _usual(bound: Tensor) -> float:
+    """The median of those that are neither zero nor infinite."""
+    finite = bound[(bound > 0) & (bound < torch.inf)]
+    return float(finite[:: finite.numel() // _MOST_FOR_MEDIAN | 1].quantile(0.5)) if finite.numel() else 0.0
 
 
 class ReferenceCache:

@@ -1,12 +1,14 @@
 """Ops that give booleans or integers. They are exact, except on a knife edge, where the result is in doubt."""
 
+import functools
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ...numerics.formats import Format
+from ...numerics.spacing import rounded
 from ..call import Call, Errors
 from .registry import rule
 
@@ -15,18 +17,23 @@ def _doubt(mask: Tensor, out: Tensor) -> Errors:
     if not mask.any():
         return []
     size = 1.0 if out.dtype == torch.bool else math.inf
-    return [torch.zeros(out.shape, dtype=torch.float64).masked_fill_(mask, size)]
+    return [torch.zeros(out.shape, dtype=torch.float32, device=out.device).masked_fill_(mask, size)]
 
 
 def _radius(call: Call, operand: Any) -> Tensor | float:
     if isinstance(operand, Tensor):
         error = call.shadow.get(operand)
-        return 0.0 if error is None else error
+        return 0.0 if error is None else error.double()
     if not math.isfinite(operand) or not call.args[0].is_floating_point():
         return 0.0
     # A kernel may hold a threshold such as 0.1 in the tested dtype, and so find an element equal to it.
-    rounding = abs(float(call.roundoff.tested.round(np.array(float(operand)))) - operand)
+    rounding = abs(_held(float(operand), call.roundoff.tested) - operand)
     return (1.001 * rounding if math.isfinite(rounding) else 0.0) + call.scalar_slack * abs(float(operand))
+
+
+@functools.lru_cache(maxsize=256)
+def _held(number: float, fmt: Format) -> float:
+    return float(rounded(torch.tensor(number, dtype=torch.float64, device="cpu"), fmt))
 
 
 @rule("eq ne lt le gt ge", exact=True)
@@ -91,12 +98,12 @@ def discrete(call: Call) -> Errors:
     if call.exact(operands):
         return []
     doubts = [call.shadow.dense(operand) > 0 for operand in operands if not operand.is_floating_point()]
-    changed = [torch.zeros(out.shape, dtype=torch.bool) for out in call.outputs]
+    changed = [torch.zeros_like(out, dtype=torch.bool) for out in call.outputs]
     for doubt in doubts:
         changed = [mask | (doubt if call.op.is_pointwise else doubt.any()) for mask in changed]
     floats = [operand for operand in call.data if operand.is_floating_point()]
     for moved, sign in ((operand, sign) for operand in floats for sign in (1, -1)):
-        shifted = moved + sign * call.shadow.dense(moved)
+        shifted = moved + sign * call.shadow.wide(moved)
         results = call.rerun(lambda t: shifted if t is moved else t)  # noqa: B023
         changed = [
             mask | (new != out if new.shape == out.shape else True)

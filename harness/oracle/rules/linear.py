@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ...numerics.formats import roomy
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
-from ..roundoff import Roundoff, magnitude
+from ..roundoff import Roundoff, add_product, rounding_to
+from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of
 from .movement import misplaced, moved
 from .ordering import change
 from .registry import rule
@@ -19,14 +19,63 @@ Terms = Sequence[float | Tensor]
 
 @rule("sum nansum mean trace")
 def reduction(call: Call) -> Errors:
-    return summed(call, [call.args[0].numel() / max(call.out.numel(), 1)], mean=call.op.name == "mean")
+    source, roundoff, is_mean = call.args[0], call.roundoff, call.op.name == "mean"
+    terms = source.numel() / max(call.out.numel(), 1)
+    size = call.shadow.size(source) if source.dtype == torch.float64 else None
+    if size is None or not _is_ordinary(call, size):
+        return summed(call, [terms], mean=is_mean)
+
+    def reduced(values: Tensor) -> Tensor:
+        return call.op.run(values, *call.args[1:], **{k: v for k, v in call.kwargs.items() if k != "dtype"})  # type: ignore[no-any-return]
+
+    spread = None
+    if roundoff.us:
+        squares = reduced(size.values.square())
+        spread = (squares.div_(terms) if is_mean else squares).sqrt_()
+    error = error_of_sum(roundoff, call.shadow.size(call.out), terms, reduced(size.values), spread)
+    if (inherited := call.shadow.get(source)) is not None:
+        error += reduced(inherited)
+    return [error]
 
 
 @rule("mm bmm mv dot vdot addmm addmv baddbmm addbmm")
 def matmul(call: Call) -> Errors:
-    left = call.data[-2]
-    terms = left.shape[-1] * (left.shape[0] if call.op.name == "addbmm" else 1)
-    return summed(call, [terms + len(call.data) - 2], products=True)
+    roundoff, left = call.roundoff, call.data[-2]
+    terms = left.shape[-1] * (left.shape[0] if call.op.name == "addbmm" else 1) + len(call.data) - 2
+    is_scaled = any(factor != 1 for factor in _factors(call, abs).values())
+    if not (roundoff.tf32 or roundoff.textbook or is_scaled or call.op.name == "addbmm"):
+        sizes = [call.shadow.size(operand) for operand in call.data]
+        if all(_is_ordinary(call, size) for size in sizes) and sizes[-2].most * sizes[-1].most <= ORDINARY_MOST:
+            return [_error_of_matmul(call, terms, [size.values for size in sizes])]
+    return summed(call, [terms], products=True)
+
+
+def _is_ordinary(call: Call, size: Size) -> bool:
+    """Whether sums of such terms, and of their squares, neither overflow nor vanish in the errors' dtype."""
+    return call.roundoff.masks and call.out.dtype == torch.float64 and ORDINARY_LEAST <= size.most <= ORDINARY_MOST
+
+
+def _error_of_matmul(call: Call, terms: int, sizes: list[Tensor]) -> Tensor:
+    """What `summed` gives, with fewer matmuls: the operands' errors ride on the one that sums the terms' sizes."""
+    roundoff = call.roundoff
+    share = float(_share_of_total(roundoff, terms))
+    errors = [call.shadow.get(operand) for operand in call.data]
+    raised = []
+    for position, (size, error) in enumerate(zip(sizes, errors, strict=True)):
+        if error is not None and roundoff.operands:
+            error = errors[position] = rounding_to(roundoff.tested, size).add_(error)
+        raised.append(size if error is None else size.add(error, alpha=1 / share))
+    (left, right), (left_error, right_error) = sizes[-2:], errors[-2:]
+    if left_error is None or right_error is None:
+        total = raised[-2] @ raised[-1]
+    else:
+        total = (raised[-2] @ right).add_((left + left_error) @ right_error, alpha=1 / share)
+    squares = left.square() @ right.square() if roundoff.us else None
+    if len(sizes) == 3:
+        total += raised[0]
+        squares = None if squares is None else squares.addcmul_(sizes[0], sizes[0])
+    spread = None if squares is None else squares.sqrt_()
+    return error_of_sum(roundoff, call.shadow.size(call.out), terms, total, spread)
 
 
 @rule("convolution")
@@ -83,7 +132,9 @@ def adaptive_average_pool(call: Call) -> Errors:
 )
 def accumulation(call: Call) -> Errors:
     """The number of terms differs from element to element, so the op itself counts them."""
-    terms = call.rerun(lambda t: torch.ones(t.shape, dtype=torch.float64), **_factors(call, lambda factor: 1))
+    terms = call.rerun(
+        lambda t: torch.ones(t.shape, dtype=torch.float64, device=t.device), **_factors(call, lambda factor: 1)
+    )
     return misplaced(call, summed(call, terms))
 
 
@@ -92,9 +143,9 @@ def running_logsumexp(call: Call) -> Errors:
     """Each step adds an absolute error, and later steps never magnify it."""
     source, out, roundoff = call.args[0], call.out, call.roundoff
     terms = source.shape[call.named["dim"]] if source.dim() else 1
-    error = (magnitude(out) + 1) * (roundoff.u * (2 + terms**0.5 / 2 + terms / 32) + roundoff.us)
+    error = (call.shadow.size(out).values + 1) * (roundoff.u * (2 + terms**0.5 / 2 + terms / 32) + roundoff.us)
     if not call.exact([source]):
-        error += change(call.rerun(lambda t: t + call.shadow.dense(t))[0], out)
+        error += change(call.rerun(lambda t: t + call.shadow.wide(t))[0], out)
     return [error]
 
 
@@ -108,12 +159,7 @@ def stored(call: Call, errors: Errors) -> Errors:
     error = errors[0]
     if error is None or not call.out.is_floating_point():
         return errors
-    return [error + _rounding(call, magnitude(call.out))]
-
-
-def _rounding(call: Call, size: Tensor) -> Tensor:
-    fmt = call.roundoff.tested
-    return size * fmt.eps + (2 * size).clamp(max=fmt.tiny * fmt.eps)
+    return [error + rounding_to(call.roundoff.tested, call.shadow.size(call.out).values)]
 
 
 def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
@@ -121,39 +167,52 @@ def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
 
 
 def _absolute(tensor: Tensor) -> Tensor:
-    return torch.abs(tensor.double(), out=roomy(tensor) if tensor.is_contiguous() else None)
+    return tensor.double().abs()
 
 
-def error_of_sum(roundoff: Roundoff, out: Tensor, n: float | Tensor, total: Tensor, spread: Tensor | None) -> Tensor:
+def _share_of_total(roundoff: Roundoff, n: float | Tensor) -> float | Tensor:
+    """Of the sum of the terms' sizes, what adding `n` of them may lose."""
+    return roundoff.u * (1 + n**0.5 / 8) + _share_of_few(roundoff, n)
+
+
+def _share_of_few(roundoff: Roundoff, n: float | Tensor) -> float | Tensor:
+    return roundoff.us * ((n > 2) * (n <= FEW_TERMS) * (n - 2) / 2) if roundoff.us else 0.0
+
+
+def error_of_sum(roundoff: Roundoff, out: Size, n: float | Tensor, total: Tensor, spread: Tensor | None) -> Tensor:
     """What adding `n` exact terms may lose. `total` is the sum of their sizes, and `spread` their 2-norm."""
     root = n**0.5
-    error = total * (roundoff.u * (1 + root / 8))
-    error += out.abs().mul_(roundoff.u * (root / 2 + n / 32))
+    error = total * _share_of_total(roundoff, n)
+    drift = roundoff.u * (root / 2 + n / 32)
     if roundoff.textbook:
-        error = torch.maximum(error, total * (roundoff.u * (1 + n / 16)))
-    error += roundoff.local(out, 0)
-    error += (16 * total).clamp_(max=roundoff.tiny * root)
+        add_product(error, out.values, drift)
+        error = torch.maximum(error, total * (roundoff.u * (1 + n / 16) + _share_of_few(roundoff, n)))
+        drift = 0.0
+    add_product(error, out.values, drift + roundoff.us)
+    roundoff.add_underflow(error, out)
+    if not out.least >= ORDINARY_LEAST:
+        error.add_(total.clamp(max=roundoff.tiny * root / 16), alpha=16)
     if spread is not None:
-        error += roundoff.us * (spread + total * ((n > 2) * (n <= FEW_TERMS) * (n - 2) / 2))
+        error.add_(spread, alpha=roundoff.us)
     return error
 
 
 def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, products: bool = False) -> Errors:
     """The error of any usual order of summation, for outputs that are sums of `terms` terms.
 
-    A mean divides by their number, or else by `count`.
+    A mean divides by their number, or else by `count`. This works in float64, and so for values of any size.
     """
-    roundoff, dense = call.roundoff, call.shadow.dense
+    roundoff = call.roundoff
     if not call.out.is_floating_point():
         is_exact = call.exact(call.data)
         if is_exact or products:
-            return [None if is_exact else torch.full(call.out.shape, math.inf, dtype=torch.float64)]
-        return list(call.rerun(dense, dtype=None))
+            return [None if is_exact else call.shadow.filled(call.out, math.inf)]
+        return list(call.rerun(call.shadow.wide, dtype=None))
 
     def with_error(tensor: Tensor) -> Tensor:
         size, error = _absolute(tensor), call.shadow.get(tensor)
         if error is not None and products and roundoff.operands:
-            error = error + _rounding(call, size)
+            error = error + rounding_to(roundoff.tested, size)
         return size if error is None else size.add_(error)
 
     positive = _factors(call, abs)
@@ -166,7 +225,7 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
     errors: Errors = []
     for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
         spread = (square / (count or n) if mean else square).abs().sqrt_() if needs_squares else None
-        error = error_of_sum(roundoff, out, n, total, spread)
+        error = error_of_sum(roundoff, size_of(out, torch.float64), n, total, spread)
         if high is not total:
             error += high.sub_(total).clamp_(min=0)
         if tf32 and spread is not None:

@@ -70,7 +70,7 @@ def chosen(call: Call) -> Errors:
     is_where = call.op.name == "where"
     condition = named["condition" if is_where else "mask"]
     branches = (named["self"], named["other"]) if is_where else (named["value"], named["self"])
-    first, second = (torch.as_tensor(branch) for branch in branches)
+    first, second = (torch.as_tensor(branch, device=call.out.device) for branch in branches)
     if call.exact((condition, first, second)):
         return []
     first_error, second_error = call.shadow.dense(first), call.shadow.dense(second)
@@ -89,7 +89,7 @@ def misplaced(call: Call, errors: Errors) -> Errors:
     reach = _reach(call, doubts[0])
     errors = errors or [None] * len(call.outputs)
     return [
-        torch.where(reach, math.inf, torch.zeros_like(out, dtype=torch.float64) if error is None else error)
+        torch.where(reach, math.inf, call.shadow.filled(out, 0.0) if error is None else error)
         for out, error in zip(call.outputs, errors, strict=True)
     ]
 
@@ -105,4 +105,4 @@ def _reach(call: Call, doubt: Tensor) -> Tensor:
             return slices
     if "max_pool" in name:
         return doubt.any(tuple(range(-3 if "3d" in name else -2, 0)), keepdim=True)
-    return torch.tensor(True)
+    return torch.tensor(True, device=out.device)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ...numerics.formats import Format
+from ...numerics.spacing import rounded
 from ..call import Call, Errors
 from .registry import rule
 
 # Too small to matter in any bound, but it puts a later comparison with zero in doubt.
-_ON_THE_KINK = 1e-300
+_ON_THE_KINK = {torch.float32: 2.0**-126, torch.float64: 1e-300}
 
 
 def change(moved: Tensor, value: Tensor) -> Tensor:
@@ -24,8 +25,8 @@ def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor
     fmt = Format.of(dtype)
 
     def cast(source: Tensor) -> Tensor:
-        rounded = torch.from_numpy(fmt.round(source.numpy(force=True)))
-        return torch.where(rounded.isinf(), rounded.to(dtype).double(), rounded)
+        nearest = rounded(source, fmt)
+        return torch.where(nearest.isinf(), nearest.to(dtype).double(), nearest)
 
     result = cast(values)
     moves = torch.maximum(change(cast(values + error), result), change(cast(values - error), result))
@@ -38,8 +39,8 @@ def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor
 def monotone(call: Call) -> Errors:
     if call.exact(call.data):
         return []
-    dense = call.shadow.dense
-    raised, lowered = call.rerun(lambda t: t + dense(t)), call.rerun(lambda t: t - dense(t))
+    wide = call.shadow.wide
+    raised, lowered = call.rerun(lambda t: t + wide(t)), call.rerun(lambda t: t - wide(t))
     return [
         torch.maximum(change(high, out), change(low, out)).double()
         for out, high, low in zip(call.outputs, raised, lowered, strict=True)
@@ -61,7 +62,7 @@ def monotone_pointwise(call: Call) -> Errors:
     operand, name = call.args[0], call.op.name
     is_kinked = operand.requires_grad if name == "relu" else call.backward and name in ("sign", "sgn")
     if is_kinked and (on_kink := operand == 0).any():
-        doubt = on_kink.double() * (_ON_THE_KINK if name == "relu" else 1.0)
+        doubt = on_kink.double() * (_ON_THE_KINK[call.roundoff.dtype] if name == "relu" else 1.0)
         error = doubt if error is None else error + doubt
     return [error]
 
@@ -82,7 +83,7 @@ def selection(call: Call) -> Errors:
             return tensor.reshape(-1)
         return (tensor if tensor.dim() == source.dim() else tensor.unsqueeze(dim)).movedim(dim, -1).contiguous()
 
-    data, errors, picks = slices(source.double()), slices(call.shadow.dense(source)), slices(indices)
+    data, errors, picks = slices(source.double()), slices(call.shadow.wide(source)), slices(indices)
     data = data.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # A rival overlaps the chosen element's interval unless it ends below it or starts above it.
     lows, highs = (data - errors).nan_to_num(-math.inf), (data + errors).nan_to_num(math.inf)
@@ -98,15 +99,16 @@ def selection(call: Call) -> Errors:
 def windowed_selection(call: Call) -> Errors:
     """Windows overlap, so ties are found by shaking the elements within their errors and watching the indices."""
     source, indices = call.args[0], call.outputs[1]
-    reach = call.shadow.dense(source) + source.abs().clamp(max=1e300) * 2.0**-30 + _ON_THE_KINK
+    reach = call.shadow.wide(source) + source.abs().clamp(max=1e300) * 2.0**-30 + _ON_THE_KINK[torch.float64]
     generator = torch.Generator().manual_seed(0)
-    tied = torch.zeros(indices.shape, dtype=torch.bool)
+    tied = torch.zeros_like(indices, dtype=torch.bool)
     for _ in range(1 if call.exact([source]) else 4):
-        shake = reach * (2 * torch.rand(source.shape, generator=generator, dtype=torch.float64) - 1)
+        noise = torch.rand(source.shape, generator=generator, dtype=torch.float64, device="cpu")
+        shake = reach * (2 * noise.to(source.device) - 1)
         for shaken in (source + shake, source - shake):
             tied |= call.rerun(self=shaken)[1] != indices
     return [*(monotone(call)[:1] or [None]), _in_doubt(tied)]
 
 
 def _in_doubt(tied: Tensor) -> Tensor | None:
-    return torch.zeros(tied.shape, dtype=torch.float64).masked_fill_(tied, math.inf) if tied.any() else None
+    return torch.zeros_like(tied, dtype=torch.float32).masked_fill_(tied, math.inf) if tied.any() else None

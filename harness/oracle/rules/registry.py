@@ -1,5 +1,6 @@
 """Which rule bounds which op."""
 
+import functools
 from collections.abc import Callable
 
 from ..call import Call, Errors
@@ -23,5 +24,6 @@ def rule(names: str, *, exact: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
+@functools.cache
 def rule_for(op: Op) -> Rule | None:
     return RULES.get(f"{op.name}.{op.overload or 'default'}") or RULES.get(op.name)

@@ -14,7 +14,7 @@ _CUBIC_GAIN = 1.375
 
 def _peak(call: Call, source: Tensor) -> Tensor:
     """The largest magnitude in each channel."""
-    return (source.abs() + call.shadow.dense(source)).amax(list(range(2, source.dim())), keepdim=True)
+    return (source.abs() + call.shadow.wide(source)).amax(list(range(2, source.dim())), keepdim=True)
 
 
 def _coordinate_error(call: Call) -> float:
@@ -46,37 +46,37 @@ def cubic_interpolation(call: Call) -> Errors:
     fan = max(1.0, source.numel() / out.numel())
     gain = _CUBIC_GAIN**2 * (fan if call.op.name.endswith("backward") else 1)
     relative = roundoff.u * (2 + fan**0.5) + 4 * _coordinate_error(call) + roundoff.us / fan**0.5
-    inherited = call.shadow.dense(source).amax([2, 3], keepdim=True)
+    inherited = call.shadow.wide(source).amax([2, 3], keepdim=True)
     return [roundoff.local(out, 0) + gain * (relative * _peak(call, source) + inherited)]
 
 
 @rule("grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sample(call: Call) -> Errors:
     """The coordinates move by their errors, to each side along each axis. On a cell's edge, that finds the jump."""
-    roundoff, dense = call.roundoff, call.shadow.dense
+    roundoff, wide = call.roundoff, call.shadow.wide
     source, grid = call.named["input"], call.named["grid"]
     if source.numel() == 0 or grid.numel() == 0:
         return []
-    reach = dense(grid) + (roundoff.u + roundoff.us) * (grid.abs() + 1)
+    reach = wide(grid) + (roundoff.u + roundoff.us) * (grid.abs() + 1)
     errors = [roundoff.local(out, 2) for out in call.outputs]
-    for axis in torch.eye(grid.shape[-1], dtype=torch.float64):
+    for axis in torch.eye(grid.shape[-1], dtype=torch.float64, device=grid.device):
         up, down = (call.rerun(grid=grid + sign * axis * reach) for sign in (1, -1))
         for error, out, *sides in zip(errors, call.outputs, up, down, strict=True):
             error += torch.maximum(*(change(side, out) for side in sides))
     step = (4 * roundoff.u + roundoff.us) * (2 if call.named["interpolation_mode"] == 2 else 1)
     spatial = list(range(2, source.dim()))
-    spread = step * _peak(call, source) + 2 * dense(source).amax(spatial, keepdim=True)
+    spread = step * _peak(call, source) + 2 * wide(source).amax(spatial, keepdim=True)
     if not call.op.name.endswith("backward"):
         return [errors[0] + spread]
     upstream, longest = call.args[0], max(source.shape[2:])
     wants_input = len(errors) == 2
     # The slope within a cell, for each point.
-    slopes = (upstream.abs() * spread + dense(upstream) * _peak(call, source)).sum(1) * longest
+    slopes = (upstream.abs() * spread + wide(upstream) * _peak(call, source)).sum(1) * longest
     errors[-1] += slopes.unsqueeze(-1)
     if wants_input:
         # Points that move together may cancel each other's change, so each also counts alone, on every pixel near it.
         shift = reach.amax(-1).unsqueeze(1) * longest + step + roundoff.u * upstream[0, 0].numel() ** 0.5
-        alone = upstream.abs() * shift + dense(upstream)
+        alone = upstream.abs() * shift + wide(upstream)
         errors[0] += _around(call.rerun(grad_output=alone, interpolation_mode=0)[0])
     return list(errors)
 

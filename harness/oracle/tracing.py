@@ -1,0 +1,175 @@
+"""Runs a reference under a tracker, from its code or from its tape, and turns the errors into bounds."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..numerics.formats import widened
+from .casts import Casts, marking
+from .findings import ExitWatch, Findings, Observer
+from .marker import ACTIVE
+from .opaque import sampled_bound
+from .roundoff import Roundoff
+from .sizes import extremes, range_of
+from .tape import Recorder, Tape
+from .tracker import Tracker
+
+# What tells one output from another. It means nothing here.
+Key = TypeVar("Key", bound=Hashable)
+# The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.
+Program = Callable[[dict[str, Tensor]], dict[Key, Tensor]]
+
+
+@contextmanager
+def _default_float64() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+@contextmanager
+def float64_by_default() -> Iterator[None]:
+    """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
+    with _default_float64(), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+class Trace(NamedTuple, Generic[Key]):
+    outputs: dict[Key, Tensor]
+    bounds: dict[Key, Tensor]  # flat
+    findings: Findings
+
+
+class Tracer(Generic[Key]):
+    """`prepare` is called before each run of the program, for work that is not to be followed."""
+
+    def __init__(
+        self,
+        program: Program[Key],
+        inputs: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        hyper: Collection[str],
+        scalar_slack: float,
+        prepare: Callable[[], None] | None,
+    ) -> None:
+        self.inputs, self.device, self.scalar_slack = inputs, device, scalar_slack
+        self._program, self._dtype, self._hyper, self._prepare = program, dtype, hyper, prepare
+        self.range = range_of(inputs.values())
+        self.tape: Tape | None = None
+
+    def with_program(self, program: Program[Key]) -> Self:
+        """For one that takes the same steps, or the first of them."""
+        twin = copy.copy(self)
+        twin._program = program
+        return twin
+
+    def with_upstream(self, program: Program[Key], upstream: Mapping[Key, Tensor]) -> Self:
+        """For a `program` that differs only in its upstream gradients."""
+        assert self.tape is not None
+        twin = self.with_program(program)
+        twin.tape = replace(self.tape, upstream={key: upstream[key] for key in self.tape.upstream})
+        return twin
+
+    def run(
+        self, tracker: Tracker, keys: Collection[Key] | None = None, casts: Casts | None = None
+    ) -> dict[Key, Tensor]:
+        """The outputs, or at least those of `keys`. A kernel may round at the `casts`."""
+        tracker.device = self.device
+        if self.tape is None or casts:
+            return self._run_code(tracker, {name: self._wide_input(name, tracker) for name in self.inputs}, casts)
+        with _default_float64():
+            return self.tape.play(tracker, lambda name: self._wide_input(name, tracker), keys or self.tape.outputs)
+
+    def _wide_input(self, name: str, tracker: Tracker) -> Tensor:
+        wide = widened(self.inputs[name], self.device)
+        if name in self._hyper:
+            tracker.shadow.mark_hyper(wide)
+        return wide
+
+    def _run_code(self, tracker: Tracker, inputs: dict[str, Tensor], casts: Casts | None = None) -> dict[Key, Tensor]:
+        if self._prepare is not None:
+            self._prepare()
+        tracker.saw_inputs(inputs)
+        marks = marking(casts) if casts else nullcontext()
+        token = ACTIVE.set((tracker, self._dtype))
+        try:
+            with float64_by_default(), on(self.device), ExitWatch(tracker.observer), marks, tracker:
+                outputs = self._program(inputs)
+        finally:
+            ACTIVE.reset(token)
+        return {key: out.detach() for key, out in outputs.items()}
+
+    def record(self, roundoff: Roundoff, observer: Observer) -> Trace[Key]:
+        """A trace that also makes the tape, if there can be one."""
+        recorder = Recorder(roundoff, observer, self.scalar_slack, self.device)
+        outputs = self.run(recorder)
+        self.tape = recorder.tape(outputs)
+        return self._bounded(outputs, recorder)
+
+    def trace(
+        self, roundoff: Roundoff, observer: Observer, keys: Collection[Key] | None = None, casts: Casts | None = None
+    ) -> Trace[Key]:
+        tracker = Tracker(roundoff, observer, self.scalar_slack, self.device)
+        return self._bounded(self.run(tracker, keys, casts), tracker)
+
+    def _bounded(self, outputs: dict[Key, Tensor], tracker: Tracker) -> Trace[Key]:
+        roundoff, observer = tracker.roundoff, tracker.observer
+        errors = {key: tracker.shadow.dense(out) for key, out in outputs.items()}
+        if observer.findings.left_torch:
+            observer.note("the reference computes outside torch, so its bound is sampled and may be too small")
+            for key, error in zip(outputs, self._sampled(outputs, tracker), strict=True):
+                errors[key] = (errors[key] + error).nan_to_num(nan=math.inf, posinf=math.inf)
+        # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
+        underflow = 2 * roundoff.sub * max(1.0, self.range.largest) if roundoff.sub else 0.0
+        bounds, owners = {}, Counter(error.untyped_storage() for error in errors.values())
+        for key, error in errors.items():
+            is_shared = owners[error.untyped_storage()] > 1 or not error.is_contiguous()
+            bound = error.to(self.device, memory_format=torch.contiguous_format, copy=is_shared).reshape(-1)
+            # Hardware may flush any subnormal result to zero.
+            _raise_inexact(bound, underflow, roundoff.tiny / 16)
+            bounds[key] = bound.repeat_interleave(2) if outputs[key].is_complex() else bound
+        observer.finish()
+        return Trace({key: out.to(self.device) for key, out in outputs.items()}, bounds, observer.findings)
+
+    def _sampled(self, outputs: dict[Key, Tensor], tracker: Tracker) -> list[Tensor]:
+        inputs, roundoff = {name: widened(t, self.device) for name, t in self.inputs.items()}, tracker.roundoff
+
+        def run(shake: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            shaken = {name: shake(tensor) for name, tensor in inputs.items()}
+            return list(self._run_code(Tracker(roundoff, Observer(), self.scalar_slack, self.device), shaken).values())
+
+        errors, narrow = sampled_bound(run, [*inputs.values()], [*outputs.values()], tracker.shadow.wide, roundoff)
+        if narrow:
+            tracker.observer.saw_narrow_values("its code outside torch")
+        return [error for error in errors if error is not None]
+
+
+@contextmanager
+def on(device: torch.device) -> Iterator[None]:
+    """Inside, a new tensor that names no device is made on that one."""
+    with nullcontext() if device.type == "cpu" else device:
+        yield
+
+
+def _raise_inexact(bound: Tensor, by: float, at_least: float) -> None:
+    """Wherever it is not zero."""
+    least, most = extremes(bound)
+    if not most or (least >= at_least and by <= least * 2.0**-20):
+        return
+    is_inexact = None if least else bound.sign()
+    bound.add_(by).clamp_(min=at_least)
+    if is_inexact is not None:
+        bound.mul_(is_inexact)
