@@ -9,6 +9,7 @@ import functools
 import importlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -93,7 +94,21 @@ def install():
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
         if name.startswith("aten::") and not is_composite:
             aten.impl(name, functools.partial(_run_by_name, name), "PrivateUse1")
+    _let_storage_be_copied()
     return aten, others
+
+
+def _let_storage_be_copied():
+    """`torch.load` and `copy.deepcopy` would ask for the device's allocator, which Python cannot define."""
+
+    def loaded(memory, location):
+        return _storage_over(memory) if location.startswith(DEVICE) else None
+
+    def clone(storage, usual=torch.UntypedStorage.clone):
+        return _storage_over(usual(storage.host)) if storage.device.type == DEVICE else usual(storage)
+
+    torch.serialization.register_package(0, lambda storage: None, loaded)
+    torch.UntypedStorage.clone = clone
 
 
 def simulated(test):
@@ -103,7 +118,11 @@ def simulated(test):
     def elsewhere(**arguments):
         if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
             pytest.skip("this torch cannot define a device in Python")
-        _process(test.__module__).submit(_run_test, test.__module__, test.__name__, arguments).result()
+        try:
+            _process(test.__module__).submit(_run_test, test.__module__, test.__name__, arguments).result()
+        except BrokenProcessPool:
+            _process.cache_clear()
+            raise
 
     return elsewhere
 
@@ -254,10 +273,15 @@ def _on_device(twins, host):
         tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     memory, storage = host.untyped_storage(), tensor.untyped_storage()
     if getattr(storage, "host", None) is not memory or storage.nbytes() != memory.nbytes():
-        storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
-        storage.host = memory
+        storage = _storage_over(memory)
     _point(tensor, storage, host)
     return tensor
+
+
+def _storage_over(memory):
+    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device(DEVICE, 0), memory.nbytes())
+    storage.host = memory
+    return storage
 
 
 def _point(tensor, storage, like):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..numerics.formats import CPU
 from .call import map_tensors, tensors_in
 from .findings import Observer
 from .private import Op
@@ -19,8 +20,8 @@ class TooLarge(BaseException):
 class PlainRun(Tracker):
     """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`."""
 
-    def __init__(self, limit: int) -> None:
-        super().__init__(Roundoff.at("fp32", torch.float32), Observer())
+    def __init__(self, limit: int, device: torch.device = CPU) -> None:
+        super().__init__(Roundoff.at("fp32", torch.float32), Observer(), device=device)
         self._limit = limit
         self._live = 0
         self.peak = 0  # the most elements that were alive at one time, beside the inputs

@@ -160,7 +160,11 @@ class Tracer(Generic[Key]):
 @contextmanager
 def on(device: torch.device) -> Iterator[None]:
     """Inside, a new tensor that names no device is made on that one."""
-    with nullcontext() if device.type == "cpu" else device:
+    if device.type == "cpu":
+        yield
+        return
+    # Or a backward would run in the device's own thread, which does not know the active tracker.
+    with device, torch.autograd.set_multithreading_enabled(False):
         yield
 
 

@@ -66,7 +66,7 @@ CHECKS = {
     ),
     "module": lambda: ("passed", small_block(), bf16((16, 32)), {}),
     "scaled": lambda: ("failed", lambda x: x.tanh() * 1.02, bf16((16, 130)), {"reference": torch.tanh}),
-    "unwritten": lambda: ("failed", torch.empty_like, bf16((16, 130)), {"reference": torch.tanh, "backward": False}),
+    "nan": lambda: ("failed", torch.sqrt, bf16((16, 130)), {"reference": lambda x: x.abs().sqrt(), "backward": False}),
     "mutation": lambda: ("failed", lambda x: x.tanh_(), bf16((9,)), {"reference": torch.tanh, "backward": False}),
     "rows": lambda: ("passed", lambda x: x.softmax(-1), bf16((3000, 130)), {"max_memory": "16MiB"}),
     "wrong rows": lambda: ("failed", spoilt_tail, bf16((3000, 130)), {"reference": torch.tanh, "max_memory": "16MiB"}),
@@ -116,7 +116,9 @@ def test_only_summaries_and_a_few_rows_leave_the_device(name):
     with accelerator.traffic() as traffic:
         result = harness.check(op, *inputs, **keys)
     assert (result.status, fallbacks(result)) == (status, []), result
-    assert sum(traffic.to_cpu) < inputs[0].numel() / 2, sorted(traffic.to_cpu)[-20:]
+    elements = sum(tensor.numel() for tensor in inputs)
+    assert max(traffic.to_cpu) < elements / 16
+    assert sum(traffic.to_cpu) < elements / 2
 
 
 CASES = {

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
-from ...numerics.formats import widened
+from ...numerics.formats import CPU, widened
 from ...oracle.expectation import float64_by_default
 from ...oracle.gradients import attach
 from ...oracle.plain import PlainRun, TooLarge
+from ...oracle.tracing import on
 from ...plan.check import CaseCheck, Check
 from ...subjects.op_run import gradients
 from ...subjects.settings import default_device
@@ -73,16 +74,20 @@ class PlainResult(NamedTuple):
 
 
 def run_plainly(reference: OpReference, sample: Sample, max_memory: int) -> PlainResult:
-    """The reference's forward in float64, with no bounds. Raises `TooLarge` before it would take more memory."""
+    """The reference's forward in float64, with no bounds, on the device where the sample lies.
+
+    Raises `TooLarge` before it would take more memory.
+    """
     known = footprint_of_inputs(sample)
-    run = PlainRun(max_memory // _PER_PLAIN - known.inputs)
+    device = next((tensor.device for tensor in sample.tensors.values()), CPU)
+    run = PlainRun(max_memory // _PER_PLAIN - known.inputs, device)
     if known.inputs * _PER_PLAIN > max_memory:
         raise TooLarge
     with torch.random.fork_rng(devices=[]), default_device("cpu"), float64_by_default():
         reference.module(sample.names)
-        inputs = {name: widened(tensor) for name, tensor in sample.tensors.items()}
+        inputs = {name: widened(tensor, device) for name, tensor in sample.tensors.items()}
         leaves = {name: attach(inputs[name]) for name in sample.signature.gradients}
-        with run:
+        with on(device), run:
             outputs = reference(sample, inputs)
     elements = sum(out.numel() for out in outputs.values())
     elements += sum(inputs[name].numel() for name in sample.signature.mutable)

@@ -10,6 +10,7 @@ from ...plan.check import GRADIENTS, OutputKey
 from ...plan.execution import Actor
 from ..common.execute import Context
 from ..result.faults import StageError
+from .audit import Audit
 from .judge import Comparand, OpJudge
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference, ReferenceCache
@@ -24,6 +25,7 @@ class SampleCheck:
         self._running = context.stages.running
         self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
         self._latest: tuple[tuple[Any, ...], OpExpectation] | None = None
+        self._audit = Audit(context, reference)
         self._seen_parts: set[str] = set()
 
     def forget(self) -> None:
@@ -96,7 +98,9 @@ class SampleCheck:
 
     def _expectation(self, sample: Sample, outputs: Outputs) -> tuple[OpExpectation, bool]:
         """The expectation, and whether no earlier sample had it."""
-        key = (sample.identity, sample.where.within, [(name, out.shape, out.dtype) for name, out in outputs.items()])
+        device, returned = self._context.reference_device, list(outputs)
+        kinds = [(name, out.shape, out.dtype) for name, out in outputs.items()]
+        key = (sample.identity, sample.where.within, kinds, device)
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         forward = self._earlier_forward(sample, key)
@@ -108,10 +112,11 @@ class SampleCheck:
         if expected is None:
             upstream = upstream_for(self._check, sample, outputs)
             expected = OpExpectation(
-                self._check, self._reference, sample, list(outputs), upstream, rough=True, forward=forward
+                self._check, self._reference, sample, returned, upstream, rough=True, device=device, forward=forward
             )
             if cache is not None:
                 cache.keep(key, sample, expected)
+        self._audit.require_sound(sample, returned, expected)
         self._latest = key, expected
         # Another layout of a sample goes through the same parts again.
         is_new = repr(key) not in self._seen_parts
