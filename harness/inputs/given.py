@@ -14,7 +14,7 @@ from .sample import GIVEN, Given, Sample, Upstream, Where, assemble
 
 # Of a larger storage offset, only the effect on alignment matters.
 _ALIGNMENT = 64
-_MOST_COPIED = 2**22
+MOST_COPIED = 2**22
 
 
 def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None) -> Iterator[Sample]:
@@ -25,7 +25,7 @@ def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch
     copies = {}
     for name, tensor in original.tensors.items():
         # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
-        is_small = tensor.numel() <= _MOST_COPIED
+        is_small = tensor.numel() <= MOST_COPIED
         copies[name] = tensor.detach().to("cpu", copy=is_small).contiguous()
     sample = replace(original, tensors=copies, layouts=_layouts(passed))
     if not sample.signature.gradients:

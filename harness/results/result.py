@@ -1,7 +1,7 @@
 """`harness.Result`, and the text that a failing test shows of it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from ..spec.vocabulary import Comparison
 from .records import Failure, ResultFields
@@ -101,8 +101,50 @@ def describe(result: ResultFields) -> str:
     return "\n".join([title, *body])
 
 
+class _Later:
+    """Stands for the fields that explain a result until they are first needed. Copies of the result share it."""
+
+    def __init__(self, explain: Callable[[], dict[str, Any]]) -> None:
+        self._explain: Callable[[], dict[str, Any]] | None = explain
+        self._fields: dict[str, Any] = {}
+
+    def fields(self) -> dict[str, Any]:
+        if (explain := self._explain) is not None:
+            self._fields = explain()
+            self._explain = None
+        return self._fields
+
+
+# pydantic reads `__dict__` to dump, compare, copy, pickle or show a model.
+_NEED_EXPLANATIONS = frozenset({"outputs", "notes", "__dict__"})
+
+
+def _as_stored(result: "Result") -> dict[str, Any]:
+    fields: dict[str, Any] = object.__getattribute__(result, "__dict__")
+    return fields
+
+
 class Result(ResultFields):
     """What one check found. `str(result)` is the failure message."""
 
     def __str__(self) -> str:
         return describe(self)
+
+    def explained_by(self, explain: Callable[[], dict[str, Any]]) -> Self:
+        """`explain` gives its `outputs` and its `notes`, when either is first needed."""
+        _as_stored(self)["outputs"] = _Later(explain)
+        return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        fields = _as_stored(self)
+        if isinstance(fields["outputs"], _Later) and update and not deep and _NEED_EXPLANATIONS.isdisjoint(update):
+            return self.model_construct(self.model_fields_set | set(update), **{**fields, **update})
+        return super().model_copy(update=update, deep=deep)
+
+    # A type checker would take this to mean that any attribute exists.
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name):
+            if name in _NEED_EXPLANATIONS and isinstance(later := _as_stored(self).get("outputs"), _Later):
+                _as_stored(self).update(later.fields())
+            return object.__getattribute__(self, name)

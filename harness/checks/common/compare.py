@@ -3,8 +3,9 @@
 import math
 import os
 import sys
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -111,17 +112,18 @@ def resolution_of(
 
 def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[Any], verdict: Verdict) -> Judgement:
     """The verdict, with what the CPU or the control adds to it."""
-    sides = control = None
+    sides = None
+    control: Callable[[], Control] | None = None
     control_did: Literal["passes", "fails"] | None = None
     if seen.on_cpu is not None:
         want = expected.values[seen.key]
         sides = Sides(device=from_reference(seen.got, want), cpu=from_reference(seen.on_cpu, want))
     elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
-        own = _judge_control(seen, seen.control, expected)
-        distance, ulps = furthest(seen.got, seen.control)
-        max_abs = own.details.max_abs() if own.details else 0.0
-        control = Control(ratio=own.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
-        control_did = "fails" if own.misses else "passes"
+        control = partial(_control, seen, seen.control, expected)
+        may_run_code = not expected.replays and (expected.tf32 or _may_be_sampled(expected))
+        if verdict.misses or may_run_code:
+            found = control()
+            control, control_did = (lambda: found), "fails" if found.ratio > 1 else "passes"
     faults = []
     for miss in verdict.misses:
         fault = Fault(**vars(miss), output=seen.output, control=control_did)
@@ -131,9 +133,18 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
     return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides)
 
 
-def _judge_control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Verdict:
+def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Control:
     verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
-    return _judge_control(seen, control, expected.thorough) if verdict.misses and expected.is_rough else verdict
+    if verdict.misses and expected.is_rough and _may_be_sampled(expected):
+        return _control(seen, control, expected.thorough)
+    distance, ulps = furthest(seen.got, control)
+    max_abs = verdict.details.max_abs() if verdict.details else 0.0
+    return Control(ratio=verdict.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
+
+
+def _may_be_sampled(expected: Expectation[Any]) -> bool:
+    """Whether the `fp32` bound may come from emulated kernels, and so differ with their number."""
+    return expected.is_deep or expected.findings.has_complex
 
 
 def _hints(check: Check, seen: Observed) -> list[str]:

@@ -61,6 +61,7 @@ def run_call(check: Check, call: DirectCall, max_memory: int) -> Result:
 
     def body(context: Context) -> None:
         _require_room(check, call, max_memory)
+        context.builder.defer_explanations(max_memory)
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)

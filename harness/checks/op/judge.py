@@ -107,6 +107,7 @@ class OpJudge:
         if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
         with self._running(Actor.REFERENCE):
+            self._builder.make_room(found.expected, sum(tensor.numel() for tensor in found.sample.tensors.values()))
             for key, verdict in verdicts.items():
                 # The control of a repeated forward has been judged too.
                 self._add(found, key, verdict, None if found.is_new and key in recalled else control.get(key))
@@ -159,8 +160,8 @@ class OpJudge:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
-            resolution = compare.resolution_of(self._check, seen, found.expected, verdict, promise)
-            judgement = replace(judgement, resolution=resolution)
+            resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
+            judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
         self._builder.add(replace(judgement, is_surely_zero=is_surely_zero(verdict, key, found.expected)))
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:

@@ -5,6 +5,7 @@ A bound on a whole trajectory would grow until it hid real faults.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -152,7 +153,7 @@ class Steps:
                 judgement = replace(judgement, telling=_count_moving(start, verdict.details.limit))
                 seen = replace(seen, start=start)
             if builder.wants_resolution(key, verdict):
-                resolution = compare.resolution_of(check, seen, expected, verdict, check.promise(key))
+                resolution = partial(compare.resolution_of, check, seen, expected, verdict, check.promise(key))
                 judgement = replace(judgement, resolution=resolution)
             builder.add(judgement)
         return True

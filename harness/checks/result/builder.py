@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from ...errors import CaseError, Problem, unknown
@@ -14,6 +15,7 @@ from ...results.result import Result, describe_sample
 from ...subjects.devices import is_fatal
 from ...verdict.records import Verdict
 from . import status
+from .deferral import Deferral
 from .faults import Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
 from .known import KnownFailures
@@ -50,6 +52,7 @@ class ResultBuilder:
         self._answered = False
         self._safe_within: float | None = None
         self._drift: Drift | None = None
+        self._deferral: Deferral | None = None
 
     @property
     def where(self) -> Where:
@@ -96,13 +99,38 @@ class ResultBuilder:
         return self._summaries[key]
 
     def wants_resolution(self, output: OutputKey, verdict: Verdict) -> bool:
-        return self.where.other_dtype is None and self._summary(output).wants_resolution(self.where, verdict)
+        return self.where.other_dtype is None and self._summary(output).resolutions.wants(self.where, verdict)
 
     def has_failed(self, output: OutputKey) -> bool:
         return self._summary(output).failed
 
+    def defer_explanations(self, max_memory: int) -> None:
+        """If the check passes, its result works them out when they are first asked for."""
+        self._deferral = Deferral(self._check, max_memory)
+
+    def make_room(self, expected: Expectation[Any], input_elements: int) -> None:
+        """Before the judgements of a sample are added. If they would keep too much memory, nothing waits any longer."""
+        if self._deferral is not None and not self._deferral.keep(expected, input_elements):
+            self._explain()
+
+    def _explain(self) -> None:
+        for summary in self._summaries.values():
+            summary.explain()
+        # A bound that only a resolution needed may have added a note.
+        for expected in self._deferral.expectations if self._deferral else ():
+            self.add_findings(expected)
+        self._deferral = None
+
     def add(self, judgement: Judgement) -> None:
-        self._summary(judgement.output).add(judgement, self.where)
+        # First, so that a run of the reference which raises leaves nothing half added.
+        if self._deferral is None:
+            judgement = judgement.with_control_measured()
+        if self._deferral is None or not judgement.replays:
+            judgement = judgement.with_resolution_measured()
+        summary = self._summary(judgement.output)
+        summary.add(judgement, self.where)
+        if self._deferral is None:
+            summary.explain()
         self.hint(*judgement.hints)
         for fault in judgement.faults:
             self.fail(fault)
@@ -212,21 +240,31 @@ class ResultBuilder:
             standing = status.of_failures(failures, self._samples)
         else:
             standing = self._without_failures()
+        deferral = self._deferral if standing.status == "passed" else None
         raised = error if standing.kind == "exception" else None
-        return Result(
+        result = Result(
             **self._check.labels,
             **plain(standing._asdict()),
             sample=raised.stage.sample if raised else {},
             samples=self._samples,
-            outputs=[summary.record() for summary in self._summaries.values()],
             failures=failures,
             drift=self._drift,
             sizes=free_sizes(self._ran),
             typical=describe_typical(self._ran),
-            notes=plain(self._shown_notes(standing)),
             known=self._known.uses(),
             traceback=plain(raised.trace) if raised else "",
+            **({"outputs": [], "notes": []} if deferral else self._explanations(standing)),
         )
+        return result.explained_by(partial(self._late_explanations, deferral, standing)) if deferral else result
+
+    def _explanations(self, standing: Standing) -> dict[str, Any]:
+        self._explain()
+        outputs = [summary.record() for summary in self._summaries.values()]
+        return {"outputs": outputs, "notes": plain(self._shown_notes(standing))}
+
+    def _late_explanations(self, deferral: Deferral, standing: Standing) -> dict[str, Any]:
+        with deferral.as_in_the_check():
+            return self._explanations(standing)
 
     def _without_failures(self) -> Standing:
         summaries = self._summaries.values()

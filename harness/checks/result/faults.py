@@ -2,7 +2,8 @@
 
 import os
 import traceback
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -47,10 +48,24 @@ class Judgement:
     hints: list[str]
     # How many of the verified elements would expose a wrong answer, if not all of them.
     telling: int | None = None
-    control: Control | None = None
     sides: Sides | None = None
-    resolution: float | None = None
+    # These two may be called after the check has ended, when the user's code must not run again.
+    control: Callable[[], Control] | None = None
+    resolution: Callable[[], float | None] | None = None
+    replays: bool = False  # whether `resolution` can do without that code. If not, it is called at once
     is_surely_zero: bool = False  # the output is zero by mathematics, and a wrong one would have shown
+
+    def with_control_measured(self) -> "Judgement":
+        if self.control is None:
+            return self
+        control = self.control()
+        return replace(self, control=lambda: control)
+
+    def with_resolution_measured(self) -> "Judgement":
+        if self.resolution is None:
+            return self
+        resolution = self.resolution()
+        return replace(self, resolution=lambda: resolution)
 
 
 class Stop(BaseException):

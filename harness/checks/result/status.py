@@ -58,7 +58,7 @@ def why_vague(summaries: Iterable[Summary]) -> str | None:
         cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
     if vague[0].key.role is Role.PARAMETER:
         cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
-    coarse = vague[0].resolution
+    coarse = vague[0].resolutions.finest()
     if coarse is not None and coarse > UNVERIFIED_ABOVE:
         cause += f" (an error of up to {percent(coarse)} would pass)"
     return f"no ordinary sample could tell a wrong {names} from a right one: {cause}"

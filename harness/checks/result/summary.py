@@ -7,13 +7,13 @@ from typing import NamedTuple
 from ...inputs.sample import GIVEN, Where
 from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...plan.check import OutputKey
-from ...results.records import GRADES, Control, OutputSummary, Sides
+from ...results.records import GRADES, OutputSummary
 from ...verdict import means
 from ...verdict.means import MEAN_SHARE_LIMIT
 from ...verdict.records import Verdict
-from ...verdict.resolution import FINE_ENOUGH
+from .explanation import Explanation
 from .faults import Fault, Judgement
-from .plots import Plots
+from .resolutions import Resolutions
 
 # The two means: with the sign of the error in fp32, and without it in 16 bits.
 LEAN, SCATTER = "lean", "scatter"
@@ -27,7 +27,6 @@ _DETAILS = {
 }
 
 CONCLUSIVE_SHARE = 0.05
-_MOST_ODD_TRIES = 16
 
 
 class SampleMean(NamedTuple):
@@ -87,52 +86,53 @@ class Summary:
         self.ratios: dict[str, float] = {}  # the worst ratio against each bound that was used
         self._dtype = ""
         self._unverified = 0
-        self._resolutions: dict[bool, float] = {}  # the finest, by whether the sample is ordinary
-        self._samples = 0
-        self._max_abs = self._max_rel = self._max_ulp = 0.0
-        self._control: Control | None = None
-        self._sides: Sides | None = None
         self._nondeterminism: float | None = None
         self._telling: dict[bool, bool] = {}  # by whether the sample is ordinary
         self._biases: list[means.Bias] = []
-        self._plots, self._pools = Plots(), Pools(pooled)
+        self._unmeasured: list[Verdict] = []  # for their bias
+        self._pools, self._explanation = Pools(pooled), Explanation()
+        self.resolutions = Resolutions()
 
     def add(self, judgement: Judgement, where: Where) -> None:
+        """What does not decide the status waits for `explain`."""
         verdict = judgement.verdict
         self._dtype = self._dtype or verdict.dtype
         self.grade = max(self.grade, verdict.grade, key=GRADES.index)
         self.failed = self.failed or bool(verdict.misses)
         self.ratios[verdict.level] = max(self.ratios.get(verdict.level, 0.0), verdict.ratio)
-        self._max_abs = max(self._max_abs, verdict.distances.max_abs)
-        self._max_rel = max(self._max_rel, verdict.distances.max_rel)
-        self._max_ulp = max(self._max_ulp, verdict.distances.max_ulp)
-        if judgement.control is not None:
-            worst = self._control or Control()
-            self._control = Control(**{name: max(value, getattr(judgement.control, name)) for name, value in worst})
-        if judgement.sides is not None:
-            self._add_sides(judgement.sides)
-        self._plots.add(verdict, where)
         self._pools.add(verdict, where)
+        self._explanation.add(judgement, where)
         # A sample that is plainly wrong says nothing of how it was rounded.
-        if verdict.bias is not None and not verdict.misses:
-            self._biases.append(verdict.bias)
-        self._samples += 1
-        if judgement.resolution is not None:
-            self._resolutions[where.ordinary] = min(judgement.resolution, self._resolutions.get(where.ordinary, 1.0))
-        if size := verdict.elements:
-            self.elements += size
-            self._unverified += size - verdict.verified
-            telling = verdict.verified if judgement.telling is None else judgement.telling
-            is_telling = telling / size >= CONCLUSIVE_SHARE
-            is_telling |= verdict.evidence is not None and (judgement.resolution or math.inf) <= UNVERIFIED_ABOVE
-            is_telling |= judgement.is_surely_zero
-            self._telling[where.ordinary] = self._telling.get(where.ordinary, False) or is_telling
+        if not verdict.misses:
+            self._unmeasured.append(verdict)
+        self.resolutions.add(where, verdict, judgement.resolution)
+        if verdict.elements:
+            self.elements += verdict.elements
+            self._unverified += verdict.elements - verdict.verified
+            self._telling[where.ordinary] = self._telling.get(where.ordinary) or self._is_telling(judgement)
+        if judgement.resolution is not None and not judgement.replays:
+            self.resolutions.catch_up()
 
-    def _add_sides(self, sides: Sides) -> None:
-        worst = self._sides or Sides()
-        device, cpu = max(worst.device, sides.device), max(worst.cpu, sides.cpu)
-        nearer = "cpu" if cpu < device else "device"
-        self._sides = Sides(device=device, cpu=cpu, nearer="equal" if device == cpu else nearer)
+    def _is_telling(self, judgement: Judgement) -> bool:
+        """Whether a wrong output would have failed on the sample that was just added."""
+        verdict = judgement.verdict
+        telling = verdict.verified if judgement.telling is None else judgement.telling
+        if telling / verdict.elements >= CONCLUSIVE_SHARE or judgement.is_surely_zero:
+            return True
+        if verdict.evidence is None or judgement.resolution is None:
+            return False
+        return (self.resolutions.catch_up() or math.inf) <= UNVERIFIED_ABOVE
+
+    def explain(self) -> None:
+        """Afterwards it keeps no tensors."""
+        self._explanation.catch_up()
+        self.resolutions.catch_up()
+        self._measured_biases()
+
+    def _measured_biases(self) -> list[means.Bias]:
+        self._biases += [verdict.bias for verdict in self._unmeasured if verdict.bias is not None]
+        self._unmeasured = []
+        return self._biases
 
     def mark_outside(self) -> None:
         self.failed, self.grade = True, "outside"
@@ -141,8 +141,11 @@ class Summary:
         self._nondeterminism = max(self._nondeterminism or 0.0, difference)
 
     def judge_bias(self, *, stochastic: bool) -> list[Fault]:
+        # What is correctly rounded leans only as its reference does, and the limit allows for that.
+        if self.grade == "exact" and not stochastic:
+            return []
         faults = []
-        for bias in means.biases(self._biases, stochastic=stochastic, gradient=self.key.is_gradient):
+        for bias in means.biases(self._measured_biases(), stochastic=stochastic, gradient=self.key.is_gradient):
             if abs(bias.mean) > bias.limit:
                 self.failed = True
                 detail = f"{self.key} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
@@ -156,19 +159,6 @@ class Summary:
         return excess
 
     @property
-    def resolution(self) -> float | None:
-        """An odd sample, such as one of length 1, counts only where there is no other."""
-        return self._resolutions.get(True, self._resolutions.get(False))
-
-    def wants_resolution(self, where: Where, verdict: Verdict) -> bool:
-        """To measure it may take further runs of the reference, unless the verdict has made them."""
-        if verdict.evidence is not None and not verdict.evidence.is_shaky:
-            return where.ordinary or True not in self._resolutions
-        if where.ordinary:
-            return self._resolutions.get(True, 1.0) > FINE_ENOUGH
-        return not self._resolutions and self._samples < _MOST_ODD_TRIES
-
-    @property
     def conclusive(self) -> bool:
         """An output that never had an element has nothing to be wrong but its shape, and that was checked."""
         return self.failed or self._telling.get(True, self._telling.get(False, True))
@@ -176,20 +166,16 @@ class Summary:
     def record(self) -> OutputSummary:
         # Against the widest bound that any sample needed; the other samples are well inside that one.
         widest = max(self.ratios, key=(*GRADES, "explicit").index, default=None)
+        biases = self._measured_biases()
         return OutputSummary(
             name=str(self.key),
             dtype=self._dtype,
             ratio=self.ratios[widest] if widest else 0.0,
             grade=self.grade,
-            max_ulp=self._max_ulp,
-            max_abs=self._max_abs,
-            max_rel=self._max_rel,
-            bias_ulp=means.biases(self._biases)[0].mean if self._biases else None,
+            bias_ulp=means.biases(biases)[0].mean if biases else None,
             unverified=self._unverified / self.elements if self.elements else 0.0,
             conclusive=self.conclusive,
-            resolution=self.resolution,
-            **self._plots.fields(),
-            control=self._control,
-            sides=self._sides,
+            resolution=self.resolutions.finest(),
             nondeterminism=self._nondeterminism,
+            **self._explanation.fields(),
         )

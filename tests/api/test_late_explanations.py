@@ -1,0 +1,183 @@
+"""A passing `harness.check` explains itself only when asked, and then says what it would have said at once."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from pydantic import TypeAdapter
+from support import randn
+from torch.nn import functional as F
+
+import harness
+from harness.checks.result import deferral
+from harness.inputs.given import MOST_COPIED
+from harness.oracle.expectation import Expectation
+from harness.results.result import Result
+from harness.verdict import records
+
+
+def block(x, w):
+    return F.layer_norm(F.gelu(x @ w.T) @ w, [24]).softmax(-1) @ w.T
+
+
+def sorts_out(x, w):
+    """Its steps depend on its values, so it cannot be replayed."""
+    return x * w[:1] if x.sum() > -1e9 else x
+
+
+OPS = {
+    "shallow": lambda x, w: F.linear(x, w),
+    "elementwise": lambda x, w: F.gelu(x),
+    "block": block,
+    "data-dependent": sorts_out,
+    "with a cast": lambda x, w: (x.float().exp() * w[:1]).to(x.dtype),
+    "indices": lambda x, w: x.max(-1),
+}
+
+
+def inputs(dtype=torch.bfloat16):
+    return randn(20, 24, dtype=dtype), randn(32, 24, dtype=dtype, seed=1) / 4
+
+
+def at_once(op, *tensors):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deferral, "_MOST_BYTES", 0)
+        return harness.check(op, *tensors)
+
+
+def stored(result):
+    return result.model_dump(exclude={"seconds"})
+
+
+@pytest.fixture
+def surveys(monkeypatch):
+    """One entry for each time that an output's figures are worked out."""
+    gc.collect()
+    calls, figures = [], records.figures
+
+    def counted(*args):
+        calls.append(None)
+        return figures(*args)
+
+    monkeypatch.setattr(records, "figures", counted)
+    return calls
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", OPS)
+def test_late_fields_are_the_same_and_run_none_of_the_users_code(name, dtype, surveys):
+    calls = []
+
+    def op(x, w):
+        calls.append(None)
+        return OPS[name](x, w)
+
+    tensors = inputs(dtype)
+    result = harness.check(op, *tensors)
+    assert (result.status, surveys) == ("passed", [])
+    calls.clear()
+    for tensor in tensors:
+        tensor.zero_()
+    late = stored(result)
+    assert calls == []
+    assert late == stored(at_once(op, *inputs(dtype)))
+
+
+USES = {
+    "outputs": lambda result: result.outputs,
+    "notes": lambda result: result.notes,
+    "str": str,
+    "repr": repr,
+    "iteration": lambda result: dict(result)["outputs"],
+    "vars": lambda result: vars(result)["outputs"],
+    "json": lambda result: result.to_json(),
+    "pydantic's json": lambda result: result.model_dump_json(),
+    "inside a list": lambda result: TypeAdapter(list[Result]).dump_python([result]),
+    "pickle": lambda result: pickle.loads(pickle.dumps(result)),
+    "copy": copy.copy,
+    "deep copy": copy.deepcopy,
+    "changed copy": lambda result: result.model_copy(update={"reason": "other"}),
+    "other notes": lambda result: result.model_copy(update={"notes": ["other"]}),
+    "itself": lambda result: result,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_every_use_of_a_result_sees_all_of_it(use, surveys):
+    x = inputs()[0]
+    want, late = (check(F.gelu, x).model_copy(update={"seconds": 0.0}) for check in (at_once, harness.check))
+    assert type(late) is Result
+    assert USES[use](late) == USES[use](want)
+
+
+def test_the_callers_settings_do_not_matter_and_are_kept(surveys):
+    result, want = harness.check(block, *inputs()), stored(at_once(block, *inputs()))
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            late = stored(result)
+        assert torch.get_default_dtype() == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert late == want
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_subject_may_reuse_the_memory_of_its_output(surveys):
+    buffers = {dtype: torch.empty(20, 24, dtype=dtype) for dtype in (torch.bfloat16, torch.float32, torch.float64)}
+
+    def op(x):
+        return torch.exp(x, out=buffers[x.dtype])
+
+    result = harness.check(op, inputs()[0], reference=torch.exp, backward=False)
+    for buffer in buffers.values():
+        buffer.zero_()
+    assert result.outputs[0].max_ulp <= 0.5
+    assert result.outputs[0].control.ratio < 1
+
+
+def test_a_failure_is_explained_at_once(surveys):
+    result = harness.check(lambda x: x.exp() * 1.1, inputs()[0], reference=torch.exp)
+    assert (result.status, bool(surveys), result.failures[0].control) == ("failed", True, "fails")
+
+
+def test_an_input_that_is_not_copied_is_explained_at_once(surveys):
+    result = harness.check(lambda x: x[:8].exp(), torch.ones(MOST_COPIED + 1), backward=False)
+    assert (result.status, bool(surveys)) == ("passed", True)
+
+
+def test_kept_results_share_one_allowance_of_memory(monkeypatch, surveys):
+    monkeypatch.setattr(deferral, "_MOST_BYTES", deferral.Deferral._taken + 3 * deferral._PER_SAMPLE)
+    x = inputs()[0]
+    first = harness.check(F.gelu, x)
+    assert surveys == []
+    assert (harness.check(F.gelu, x).status, bool(surveys)) == ("passed", True)
+    del first
+    surveys.clear()
+    assert (harness.check(F.gelu, x).status, surveys) == ("passed", [])
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_tensors_go_with_the_result_or_once_it_is_read(is_read, monkeypatch, surveys):
+    alive, original = weakref.WeakSet(), Expectation.__init__
+
+    def counted(self, *args, **keys):
+        alive.add(self)
+        original(self, *args, **keys)
+
+    monkeypatch.setattr(Expectation, "__init__", counted)
+    gc.disable()
+    try:
+        result = harness.check(F.gelu, inputs()[0])
+        assert len(alive) == 2
+        if is_read:
+            assert result.outputs
+        else:
+            del result
+        assert len(alive) == 0
+    finally:
+        gc.enable()
