@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .formats import SPAN, Array, flat_array
 from .spacing import elements
 
 WHOLE = slice(None)
 # In elements. A float32 sum counts so many ones exactly.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**16, 2**23
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**23
 _VECTOR = 64
 # Larger values count as this in a sum of squares, which would otherwise overflow.
 _LARGEST_SQUARED = 1e140
@@ -26,21 +25,6 @@ def tiles(shape: Sequence[int], whole: int, elements: int) -> Iterator[tuple[sli
     steps = [*[1] * cut, max(elements // math.prod(shape[cut + 1 :]), 1)]
     for starts in itertools.product(*(range(0, size, step) for size, step in zip(shape, steps, strict=False))):
         yield tuple(slice(start, start + step) for start, step in zip(starts, steps, strict=True))
-
-
-class Pieces:
-    """A tensor's elements in row-major order, widened only a span at a time."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        is_small = tensor.numel() <= SPAN or tensor.is_complex()
-        self._flat = flat_array(tensor) if is_small else tensor.reshape(-1)
-
-    def __len__(self) -> int:
-        return len(self._flat)
-
-    def __getitem__(self, span: slice) -> Array:
-        piece = self._flat[span]
-        return flat_array(piece) if isinstance(piece, Tensor) else piece
 
 
 def blocks(values: Tensor) -> list[slice]:

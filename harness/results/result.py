@@ -1,7 +1,7 @@
 """`harness.Result`, and the text that a failing test shows of it."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from ..spec.vocabulary import Comparison
 from .records import Failure, ResultFields
@@ -138,7 +138,8 @@ class Result(ResultFields):
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         fields = _as_stored(self)
         if isinstance(fields["outputs"], _Later) and update and not deep and _NEED_EXPLANATIONS.isdisjoint(update):
-            return self.model_construct(self.model_fields_set | set(update), **{**fields, **update})
+            model: Any = type(self)
+            return cast(Self, model.model_construct(self.model_fields_set | set(update), **{**fields, **update}))
         return super().model_copy(update=update, deep=deep)
 
     # A type checker would take this to mean that any attribute exists.

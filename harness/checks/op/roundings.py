@@ -66,7 +66,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         places.append("in a matmul's result before an activation, as a library's matmul does")
     if findings.computes_with_joined:
         places.append("in results that the reference stacks or concatenates, as a recurrence's kernel stores them")
-    if expected.casts:
+    # To find the casts takes a run of the reference.
+    if findings.calls_casts and expected.casts:
         lines = dict.fromkeys(map(str, expected.casts))
         places.append(f"where the reference casts, at {', '.join(lines)}")
     return Rounding(OPERANDS, ", and ".join(places)) if places else None
