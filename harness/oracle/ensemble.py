@@ -5,7 +5,7 @@ except where a decision such as a ReLU or a top-k has fallen the other way.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -17,13 +17,31 @@ from .roundoff import Roundoff
 from .spread import Spread
 from .tracker import Tracker
 
-__all__ = ["PAIRS", "ROUGH_PAIRS", "Spread", "emulate"]
+__all__ = ["PAIRS", "ROUGH_PAIRS", "Spread", "Spreads", "emulate"]
 
 # One pair shows that most correct kernels are well within all limits. Only the whole ensemble may fail one.
 PAIRS, ROUGH_PAIRS = 6, 1
 # Sums of squares of larger ones would overflow, so those count as unknown.
 _LARGEST_ERROR = 1e145
 Key = TypeVar("Key", bound=Hashable)
+
+
+class Spreads(Mapping[Key, Spread]):
+    """Each is emulated when it is asked for. `find` gives None for one of the `keys` that has no spread."""
+
+    def __init__(self, keys: Collection[Key], find: Callable[[Key], Spread | None]) -> None:
+        self._keys, self._find = keys, find
+
+    def __getitem__(self, key: Key) -> Spread:
+        if key not in self._keys or (spread := self._find(key)) is None:
+            raise KeyError(key)
+        return spread
+
+    def __iter__(self) -> Iterator[Key]:
+        return (key for key in self._keys if key in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def emulate(
@@ -42,6 +60,8 @@ def emulate(
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
     wanted = {key: _real(out) for key, out in floats.items() if out.numel()}
+    if not wanted:
+        return {}
     # These are most of a large check's memory, and the errors of 16 bits need no more.
     kept_as = torch.float32 if kind is Rounder else torch.float64
 
@@ -61,7 +81,7 @@ def emulate(
     jumps = {}
     for key, want in wanted.items():
         jumps[key] = earlier[key].jumps.clone() if earlier else want.new_zeros(want.shape, dtype=kept_as)
-    done = max(map(len, errors.values()), default=0)
+    done = max(map(len, errors.values()))
     for seed in range(done, pairs):
         first = kind(roundoff, scalar_slack, seed, None)
         up = deviations(first)

@@ -13,11 +13,13 @@ from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
 from .casts import Casts
 from .emulators import Emulator, Rounder, Shaker
-from .ensemble import PAIRS, ROUGH_PAIRS, Spread, emulate
+from .ensemble import PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
 from .findings import Findings, Observer
 from .plain import TooLarge
+from .pruning import tapes_by_output
 from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .sizes import LARGEST
+from .tape import Tape
 from .tracing import Key, Program, Trace, Tracer, float64_by_default
 
 __all__ = ["Expectation", "Forward", "Key", "Program", "float64_by_default"]
@@ -94,7 +96,7 @@ class Expectation(Generic[Key]):
         self.findings = first.findings
         self.values = {key: flat(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
-        self._spreads: dict[int, dict[Key, Spread]] = {}  # by the number of pairs. The twins share this
+        self._spreads: dict[int, dict[Key, Spread | None]] = {}  # by the number of pairs. The twins share this
         self._derived = {"fp32": first.bounds}  # and this
         self._bounds: dict[str, dict[Key, Tensor]] = {}
 
@@ -204,23 +206,41 @@ class Expectation(Generic[Key]):
         return self._tracer
 
     @property
-    def spreads(self) -> dict[Key, Spread]:
+    def spreads(self) -> Mapping[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
         findings = self.findings
         is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
         if not (self._typical and is_followed and self.dtype.itemsize == 2):
             return {}
-        if self._pairs not in self._spreads:
-            earlier = self._spreads.get(ROUGH_PAIRS, {})
-            self._spreads[self._pairs] = self._emulate(Rounder, self._roundoff("low"), earlier)
-        return self._spreads[self._pairs]
+        return Spreads(self.outputs, self._spread)
 
-    def _emulate(self, kind: type[Emulator], roundoff: Roundoff, earlier: dict[Key, Spread]) -> dict[Key, Spread]:
+    def emulated_with(self, key: Key) -> list[Key]:
+        """The outputs whose spreads come from the same runs."""
+        return [key] if self._own_tapes else list(self.outputs)
+
+    @cached_property
+    def _own_tapes(self) -> dict[Key, Tape]:
+        """A deep reference's sampled bounds need the spreads of all its outputs."""
+        tape = self._tracer.tape
+        return {} if tape is None or self.findings.depth >= _DEEP_IN_16_BITS else tapes_by_output(tape)
+
+    def _spread(self, key: Key) -> Spread | None:
+        spreads = self._spreads.setdefault(self._pairs, {})
+        if key not in spreads:
+            keys, rough = self.emulated_with(key), self._spreads.get(ROUGH_PAIRS, {})
+            earlier = {other: spread for other in keys if (spread := rough.get(other)) is not None}
+            tracer = self._tracer.playing(self._own_tapes[key]) if self._own_tapes else self._tracer
+            spreads |= dict.fromkeys(keys) | self._emulate(Rounder, self._roundoff("low"), tracer, keys, earlier)
+        return spreads[key]
+
+    def _emulate(
+        self, kind: type[Emulator], roundoff: Roundoff, tracer: Tracer[Key], keys: list[Key], earlier: dict[Key, Spread]
+    ) -> dict[Key, Spread]:
         if self._pairs == PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
-        run, slack = self._tracer.run, self._tracer.scalar_slack
-        spreads = emulate(run, self.outputs, kind, roundoff, slack, self._pairs, earlier)
+        exact = {key: self.outputs[key] for key in keys}
+        spreads = emulate(tracer.run, exact, kind, roundoff, tracer.scalar_slack, self._pairs, earlier)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 
     def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
@@ -250,8 +270,8 @@ class Expectation(Generic[Key]):
             return bounds
         roundoff = self._roundoff(level)
         spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
-        if not spreads:
-            spreads, sigmas = self._emulate(Shaker, roundoff, {}), _SIGMAS[Shaker]
+        if any(key not in spreads for key in loose):
+            spreads, sigmas = self._emulate(Shaker, roundoff, self._tracer, loose, {}), _SIGMAS[Shaker]
         kind = "complex" if findings.has_complex else "deep"
         self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny

@@ -16,6 +16,8 @@ from torch import Tensor
 Round = Callable[[Tensor], Tensor]
 # Each takes a `Round`, and then the op's own arguments, whose tensors are contiguous, in float64 and not empty.
 STEPWISE: dict[str, Callable[..., Any]] = {}
+# Stands for a layer norm whose output nothing needs. It is no op of torch's.
+LAYER_NORM_STATISTICS = "layer_norm_statistics"
 # The constants of GELU's approximation by tanh (Hendrycks and Gimpel 2016).
 _TANH_SCALE, _TANH_CUBE = math.sqrt(2 / math.pi), 0.044715
 
@@ -123,18 +125,27 @@ def _tanh_gelu_slope(rounded: Round, x: Tensor) -> Tensor:
     return rounded(gate.add_(half))
 
 
-@_steps_of("native_layer_norm")
-def layer_norm(
+@_steps_of(LAYER_NORM_STATISTICS)
+def layer_norm_statistics(
     rounded: Round, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """In the output's place, it gives a temporary of that shape."""
     inner = list(range(x.dim() - len(shape), x.dim()))
     mean = rounded(x.mean(inner, keepdim=True))
     squares = rounded(x - mean)
     rounded(squares.mul_(squares))
     variance = rounded(squares.sum(inner, keepdim=True))
     rounded(variance.div_(math.prod(shape)))
-    rstd = rounded(rounded(variance.add_(eps)).rsqrt_())
-    out = rounded(torch.sub(x, mean, out=squares))
+    rounded(variance.add_(eps))
+    return squares, mean, rounded(variance.rsqrt_())
+
+
+@_steps_of("native_layer_norm")
+def layer_norm(
+    rounded: Round, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    unwritten, mean, rstd = layer_norm_statistics(rounded, x, shape, weight, bias, eps)
+    out = rounded(torch.sub(x, mean, out=unwritten))
     rounded(out.mul_(rstd))
     if weight is not None:
         rounded(out.mul_(weight))

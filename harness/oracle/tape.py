@@ -44,7 +44,7 @@ class _Operand:
 
 
 @dataclass(slots=True)
-class _Step:
+class Step:
     op: Op
     args: Args
     kwargs: Kwargs
@@ -54,10 +54,14 @@ class _Step:
     fills: list[tuple[int, int, Place]] = field(default_factory=list)  # a result's position, its slot and its place
     frees: list[int] = field(default_factory=list)  # the slots that nothing reads after it
 
+    @property
+    def may_write(self) -> bool:
+        return bool(self.op.written) or "batch_norm" in self.op.name
+
 
 @dataclass(frozen=True)
 class Tape:
-    steps: list[_Step]
+    steps: list[Step]
     outputs: dict[Any, _Read]
     inputs: dict[int, str]  # by slot, as the next two are
     upstream_keys: dict[int, Hashable]
@@ -96,7 +100,7 @@ class Tape:
             return widened(self.upstream[self.upstream_keys[slot]], device)
         return self.constants[slot].clone() if slot in self.written else self.constants[slot]
 
-    def _steps_for(self, keys: Collection[Any]) -> list[_Step]:
+    def _steps_for(self, keys: Collection[Any]) -> list[Step]:
         forward, backward = self.steps[: self.backward_start], self.steps[self.backward_start :]
         if self.forward_keys is not None and self.forward_keys.isdisjoint(keys):
             return backward
@@ -104,7 +108,7 @@ class Tape:
         return forward if all(self.outputs[key].slot not in touched for key in keys) else self.steps
 
 
-def _play_step(step: _Step, tracker: Tracker, operands: list[Tensor], slots: dict[int, Tensor]) -> None:
+def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: dict[int, Tensor]) -> None:
     def filled(value: Any) -> Any:
         if type(value) is _Operand:
             return operands[value.position]
@@ -131,14 +135,14 @@ def _laid_out(result: Tensor, recorded: Place, tracker: Tracker) -> Tensor:
     return copy
 
 
-def _touched(steps: list[_Step]) -> set[int]:
+def _touched(steps: list[Step]) -> set[int]:
     """The slots that these steps fill, or may write to."""
     slots = {slot for step in steps for _, slot, _ in step.fills}
     return slots | _written(steps)
 
 
-def _written(steps: list[_Step]) -> set[int]:
-    return {read.slot for step in steps if step.op.written or "batch_norm" in step.op.name for read in step.reads}
+def _written(steps: list[Step]) -> set[int]:
+    return {read.slot for step in steps if step.may_write for read in step.reads}
 
 
 class Recorder(Tracker):
@@ -149,7 +153,7 @@ class Recorder(Tracker):
         self._is_spoilt, self._is_inside = bool(scalar_slack), False
         self._slots: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._fillers: list[tuple[Place, torch.dtype]] = []  # of each slot
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._inputs: dict[int, str] = {}
         self._upstream_keys: dict[int, Hashable] = {}
         self._upstream: dict[Hashable, Tensor] = {}
@@ -188,7 +192,7 @@ class Recorder(Tracker):
             self._keep_step(step, tensors_in(result))
         return result
 
-    def _step(self, op: Op, args: Args, kwargs: Kwargs) -> _Step | None:
+    def _step(self, op: Op, args: Args, kwargs: Kwargs) -> Step | None:
         tensors = {id(tensor): tensor for tensor in tensors_in([*args, *kwargs.values()])}
         if any(tensor.layout != torch.strided for tensor in tensors.values()):
             self._is_spoilt = True
@@ -200,9 +204,9 @@ class Recorder(Tracker):
 
         reads = [self._read(tensor) for tensor in tensors.values()]
         keywords = {name: blanked(value) for name, value in kwargs.items()}
-        return _Step(op, tuple(map(blanked, args)), keywords, reads, private.in_backward(), self.marker)
+        return Step(op, tuple(map(blanked, args)), keywords, reads, private.in_backward(), self.marker)
 
-    def _keep_step(self, step: _Step, results: list[Tensor]) -> None:
+    def _keep_step(self, step: Step, results: list[Tensor]) -> None:
         for position, result in enumerate(results):
             if result.layout != torch.strided:
                 self._is_spoilt = True

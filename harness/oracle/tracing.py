@@ -83,6 +83,11 @@ class Tracer(Generic[Key]):
         twin.tape = replace(self.tape, upstream={key: upstream[key] for key in self.tape.upstream})
         return twin
 
+    def playing(self, tape: Tape) -> Self:
+        twin = copy.copy(self)
+        twin.tape = tape
+        return twin
+
     def run(
         self, tracker: Tracker, keys: Collection[Key] | None = None, casts: Casts | None = None
     ) -> dict[Key, Tensor]:

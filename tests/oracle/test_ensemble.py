@@ -1,6 +1,7 @@
 """The ensemble's arithmetic, beside slow and obvious twins that work on whole arrays."""
 
 import math
+from functools import partial
 
 import accelerator
 import numpy as np
@@ -18,6 +19,7 @@ from harness.oracle.findings import Observer
 from harness.oracle.noise import Noise
 from harness.oracle.roundoff import Roundoff
 from harness.oracle.spread import Spread
+from harness.oracle.stepwise import LAYER_NORM_STATISTICS, STEPWISE
 from harness.oracle.tracker import Tracker
 from harness.verdict.scores import CLIP, LEAST_SLICE, Scorer
 
@@ -144,6 +146,22 @@ def test_steps_alone_err_as_the_decomposition_does_and_keep_the_strides(name, is
     alone = results()
     monkeypatch.setattr(Rounder, "_by_steps_alone", lambda *args: None)
     torch.testing.assert_close(alone, results(), rtol=1e-7, atol=1e-12, check_stride=True)
+
+
+def test_each_stepwise_formula_is_in_use(monkeypatch):
+    used = set()
+    for name, formula in STEPWISE.items():
+        monkeypatch.setitem(STEPWISE, name, partial(noting, used, name, formula))
+    for op in FUSED.values():
+        x = wide(3, 20, 20).requires_grad_()
+        with Rounder(Roundoff.at("low", torch.bfloat16), 0.0, 0, None):
+            op(x, wide(20), wide(20)).exp().sum().backward()
+    assert used == STEPWISE.keys() - {LAYER_NORM_STATISTICS}
+
+
+def noting(used, name, formula, *args, **kwargs):
+    used.add(name)
+    return formula(*args, **kwargs)
 
 
 def test_a_mask_beyond_the_range_is_not_rounded():

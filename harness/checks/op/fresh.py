@@ -1,6 +1,7 @@
 """Runs fresh samples beside one whose statistics are marginal, so that chance alone does not fail a kernel."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from ...inputs.derived import nearby
 from ...inputs.sample import Sample
@@ -13,10 +14,21 @@ from ...verdict.statistics import FRESH_SAMPLES, Evidence, evidence_of
 from ..common.execute import Context
 from ..result.faults import StageError
 from .reference import OpExpectation, OpReference
-from .subject import OpSubject
+from .subject import OpSubject, Outputs
 
 # A kernel that is always near a limit would otherwise make its check five times as long.
 _MOST_ROUNDS = 16
+
+
+@dataclass
+class _Run:
+    """Of the subject, on one fresh sample."""
+
+    sample: Sample
+    forward: Outputs
+    outputs: Outputs = field(default_factory=dict)  # with the gradients
+    on_cpu: Outputs = field(default_factory=dict)
+    found: dict[OutputKey, Evidence | None] = field(default_factory=dict)  # for the outputs that have been emulated
 
 
 class FreshSamples:
@@ -24,51 +36,63 @@ class FreshSamples:
         self._context, self._subject, self._reference = context, subject, reference
         self._rounds = 0
         self._sample: Sample | None = None
-        self._found: list[dict[OutputKey, Evidence]] = []
+        self._runs: list[_Run] = []
 
     def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[Evidence]:
         """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
-        if sample is not self._sample:
-            self._sample, self._found = sample, self._round(sample, keys)
-        found = [one[key] for one in self._found if key in one]
-        return found if len(found) == FRESH_SAMPLES else []
-
-    def _round(self, sample: Sample, keys: Collection[OutputKey]) -> list[dict[OutputKey, Evidence]]:
-        self._rounds += 1
-        if self._rounds > _MOST_ROUNDS:
-            return []
         try:
-            with self._context.log.optional():
-                return [self._one(nearby(sample, number), keys) for number in range(FRESH_SAMPLES)]
+            if sample is not self._sample:
+                self._sample, self._runs = sample, []
+                self._runs = self._round(sample, key, keys)
+            for run in self._runs:
+                if key not in run.found:
+                    self._judge(run, self._expectation(run), key)
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
                 raise
+            return []
+        found = [evidence for run in self._runs if (evidence := run.found[key])]
+        return found if len(found) == FRESH_SAMPLES else []
+
+    def _round(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[_Run]:
+        self._rounds += 1
+        if self._rounds > _MOST_ROUNDS:
+            return []
+        with self._context.log.optional():
+            return [self._one(nearby(sample, number), key, keys) for number in range(FRESH_SAMPLES)]
+        # A recording lacks them.
         return []
 
-    def _one(self, sample: Sample, keys: Collection[OutputKey]) -> dict[OutputKey, Evidence]:
-        check, running = self._context.check, self._context.stages.running
+    def _one(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> _Run:
+        running = self._context.stages.running
         with running(Actor.SUBJECT):
-            run = self._subject.start(sample, "fresh")
-        outputs = dict(run.outputs)
-        with running(Actor.REFERENCE):
-            expected = OpExpectation(
-                check, self._reference, sample, list(outputs), upstream_for(check, sample, outputs)
-            )
-        has_backward = any(key.is_gradient for key in keys)
+            started = self._subject.start(sample, "fresh")
+        run = _Run(sample, dict(started.outputs))
+        expected = self._expectation(run)
+        has_backward = any(other.is_gradient for other in keys)
         with running(Actor.SUBJECT):
-            outputs |= self._subject.backward(run, expected.upstream) if has_backward else {}
-        on_cpu = {}
-        if check.compares_devices:
+            run.outputs = run.forward | (self._subject.backward(started, expected.upstream) if has_backward else {})
+        if self._context.check.compares_devices:
             with running(Actor.SUBJECT_ON_CPU):
-                cpu_run = self._subject.start_on_cpu(sample)
-                on_cpu = cpu_run.outputs | (cpu_run.backward(expected.upstream) if has_backward else {})
-        found = {}
-        with running(Actor.REFERENCE):
-            for key in keys:
-                is_float = outputs[key].is_floating_point()
-                if is_float and (evidence := evidence_of(outputs[key], on_cpu.get(key), key, expected)):
-                    found[key] = evidence
-        return found
+                on_cpu = self._subject.start_on_cpu(sample)
+                run.on_cpu = on_cpu.outputs | (on_cpu.backward(expected.upstream) if has_backward else {})
+        self._judge(run, expected, key)
+        return run
+
+    def _expectation(self, run: _Run) -> OpExpectation:
+        """It is not kept, since four would take four times the memory."""
+        check = self._context.check
+        with self._context.stages.running(Actor.REFERENCE):
+            upstream = upstream_for(check, run.sample, run.forward)
+            return OpExpectation(check, self._reference, run.sample, list(run.forward), upstream)
+
+    def _judge(self, run: _Run, expected: OpExpectation, key: OutputKey) -> None:
+        """With the other outputs whose spreads then cost nothing."""
+        with self._context.stages.running(Actor.REFERENCE):
+            for other in dict.fromkeys([key, *expected.emulated_with(key)]):
+                run.found[other] = None
+                if (got := run.outputs.get(other)) is not None and got.is_floating_point():
+                    run.found[other] = evidence_of(got, run.on_cpu.get(other), other, expected)
