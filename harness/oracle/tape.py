@@ -108,14 +108,17 @@ class Tape:
         return forward if all(self.outputs[key].slot not in touched for key in keys) else self.steps
 
 
-def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: dict[int, Tensor]) -> None:
-    def filled(value: Any) -> Any:
-        if type(value) is _Operand:
-            return operands[value.position]
-        return [filled(item) for item in value] if type(value) is list else value
+def _filled(value: Any, operands: list[Tensor]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep the operands until the next collection."""
+    if type(value) is _Operand:
+        return operands[value.position]
+    return [_filled(item, operands) for item in value] if type(value) is list else value
 
+
+def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: dict[int, Tensor]) -> None:
     tracker.plays_backward, tracker.marker = step.backward, step.marker
-    args, kwargs = tuple(map(filled, step.args)), {name: filled(value) for name, value in step.kwargs.items()}
+    args = tuple(_filled(arg, operands) for arg in step.args)
+    kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
     results = tensors_in(tracker.handle(step.op, args, kwargs))
     tracker.marker = None
     for position, slot, recorded in step.fills:

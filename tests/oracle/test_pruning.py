@@ -1,5 +1,7 @@
 """A large and shallow reference is emulated one output at a time, and gives what all its outputs together would."""
 
+import gc
+
 import pytest
 import torch
 from support import faults, randn
@@ -73,6 +75,19 @@ def test_the_gradient_of_a_norms_weight_takes_under_a_third_of_the_roundings(mon
     alone = roundings()
     monkeypatch.setattr(pruning, "_MOST_WORK", 0)
     assert alone < roundings() / 3
+
+
+def test_emulated_runs_leave_no_tensors_for_the_collector():
+    expected = expected_of(layer_norm, *norm_inputs())
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert "w" in expected.spreads
+        gc.collect()
+        assert not any(type(item) is torch.Tensor for item in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_step_that_reads_a_partial_sum_is_never_left_out(monkeypatch):
