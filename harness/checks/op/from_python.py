@@ -61,6 +61,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
 
     def body(context: Context) -> None:
         _require_room(check, call, how.max_memory)
+        context.builder.defer_explanations(how.max_memory)
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)
