@@ -2,7 +2,8 @@
 
 Its tensors have storage that views share, refuse `.numpy()`, and do not mix with the CPU's. Its backward runs in a
 thread of its own, and it has its own random state. torch cannot forget a device again, so a test that uses it is marked
-`@simulated` and runs in another process. A script calls `install()`. It has no `torch.Generator` of its own.
+`@simulated` and runs in another process. A script calls `install()`. It has no `torch.Generator` of its own, and
+an exception inside its backward ends the process.
 """
 
 import functools

@@ -68,6 +68,8 @@ def emulate(
     def deviations(emulator: Emulator) -> dict[Key, Tensor]:
         try:
             outputs = run(emulator)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             # Something refuses values this near, so nothing can be said.
             outputs = {}

@@ -50,6 +50,8 @@ def sampled_bound(
     for _ in range(_RUNS):
         try:
             results = run(shake)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             # The code refuses inputs this close to the given ones, so nothing can be said about its error here.
             return unbounded, False

@@ -292,6 +292,8 @@ class Tracker(private.OpMode):
         try:
             with self:
                 return formula(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             # Formulas do not cover every argument. If the arguments are at fault, the op itself will say so.
             return NotImplemented

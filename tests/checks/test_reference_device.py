@@ -11,6 +11,7 @@ from support import faults, invoke, randn, run_all, stored, write
 from torch.nn import functional as F
 
 import harness
+from harness.oracle.emulators import Rounder
 
 FELL_BACK = f"the reference ran on the CPU, since on {DEVICE}"
 X = {"inputs": {"x": [7, 16]}, "layouts": "contiguous"}
@@ -121,13 +122,14 @@ def test_only_summaries_and_a_few_rows_leave_the_device(name):
     assert sum(traffic.to_cpu) < elements / 2
 
 
+SGD = {"optimizer": torch.optim.SGD, "args": {"lr": 0.1}, "intermediates": "low", "steps": 2, "params": [[67]]}
 CASES = {
     "op": {"op": torch.softmax, "args": {"dim": -1}, "inputs": {"x": ["B", "D"]}},
     "module": {"module": torch.nn.PReLU, "inputs": {"x": [5, 7]}},
     "example": {"op": torch.exp, "examples": [{"inputs": {"x": [0.0]}, "expect": [1.0]}], **X},
     "nonfinite": {"op": torch.tanh, "values": ["normal", "nonfinite", "extreme"], **X},
-    "rule": {"optimizer": torch.optim.SGD, "reference": "sgd", "args": {"lr": 0.1}, "steps": 2, "params": [[67]]},
-    "own rule": {"optimizer": torch.optim.SGD, "args": {"lr": 0.1}, "steps": 2, "params": [[67]]},
+    "rule": {"reference": "sgd", **SGD},
+    "own rule": SGD,
 }
 
 
@@ -251,14 +253,40 @@ def test_a_reference_that_needs_the_cpu_gets_it(why):
     assert why in fallbacks(right)[0], right
 
 
-@pytest.mark.parametrize("op", ["tanh", "tanh_backward"])
 @pytest.mark.parametrize("message", ["\"tanh\" not implemented for 'Double'", "CUDA out of memory"])
 @simulated
-def test_a_device_that_cannot_run_the_reference_leaves_it_to_the_cpu(op, message):
-    with accelerator.raising_in_float64(RuntimeError(message), op):
+def test_a_device_that_cannot_run_the_reference_leaves_it_to_the_cpu(message):
+    with accelerator.raising_in_float64(RuntimeError(message), "tanh"):
         result = harness.check(torch.tanh, randn(9).to(DEVICE))
     assert result.status == "passed", result
     assert message in fallbacks(result)[0]
+
+
+@simulated
+def test_a_check_starts_again_if_a_later_sample_is_too_much_for_the_device():
+    def reference(x):
+        if not x.is_cpu and not x.is_meta and len(x) > 100:
+            raise torch.OutOfMemoryError("out of memory")
+        return x.tanh()
+
+    keys = {"op": torch.tanh, "reference": reference, "inputs": {"x": ["N"]}}
+    (on_cpu,), (precision, comparison) = run_all(**keys), run_all(device=DEVICE, **keys)
+    assert (precision.status, comparison.status, len(fallbacks(precision))) == ("passed", "passed", 1)
+    assert (precision.samples, precision.outputs) == (on_cpu.samples, on_cpu.outputs)
+
+
+@simulated
+def test_an_ensemble_that_lacks_memory_does_not_let_a_fault_pass():
+    def compute(self, *args, usual=Rounder._compute):
+        if self.device.type != "cpu":
+            raise torch.OutOfMemoryError("out of memory")
+        return usual(self, *args)
+
+    inputs = [tensor.to(DEVICE) for tensor in bf16(*[(1, 2, 32, 16)] * 3)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rounder, "_compute", compute)
+        result = harness.check(lambda *qkv: attention(*qkv) * 1.02, *inputs, reference=F.scaled_dot_product_attention)
+    assert (result.status, len(fallbacks(result))) == ("failed", 1), result
 
 
 @simulated

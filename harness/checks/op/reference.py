@@ -171,6 +171,9 @@ class OpExpectation(Expectation[OutputKey]):
             with on(self.device):
                 outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
         except Exception:
+            # The CPU may have a kernel, or the memory, that the device lacks.
+            if self.device.type != "cpu":
+                raise
             return {}
         return {key: out.detach() for key, out in outputs.items()}
 
