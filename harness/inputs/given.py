@@ -37,6 +37,7 @@ def given_samples(settings: Settings, inputs: Mapping[str, Given], module: torch
             where=replace(where, upstream=suite),
             upstream=Upstream(suite, is_tabulated=True),
             identity=(suite,),
+            shares_forward=suite == "normal",
             repeats_forward=suite != "normal",
         )
 

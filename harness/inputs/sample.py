@@ -151,6 +151,7 @@ class Sample:
     special: bool = False  # it has extreme or non-finite values, so only its forward is judged
     identity: tuple[Any, ...] = ()  # equal for samples that differ only in how their values lie in memory
     scalable: tuple[str, ...] = ()  # the tensors whose size the harness chose, and so may reduce
+    shares_forward: bool = False  # the sample after it differs from it only in its upstream gradients
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too

@@ -42,7 +42,7 @@ class Forward(Generic[Key]):
 
     tracer: Tracer[Key]
     outputs: dict[Key, Tensor]
-    bounds: dict[Key, Tensor]  # the derived `fp32` ones
+    bounds: dict[str, dict[Key, Tensor]]  # the derived ones, by level
     findings: Findings
 
 
@@ -55,7 +55,8 @@ class Expectation(Generic[Key]):
     emulates only one kernel, so whatever does not clearly pass must be judged again by its `thorough` twin. Unless it
     `affords_ensemble`, whatever needs the whole one raises `TooLarge`. With `repeats`, an input's rows are all equal.
 
-    Given the `forward` of an earlier expectation, only the gradients are new: those for the `upstream` ones.
+    One that `keeps_forward` can hand its `Forward` on. Given such a `forward`, only the gradients are new: those for
+    the `upstream` ones.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Expectation(Generic[Key]):
         affords_ensemble: bool = True,
         device: str = "cpu",
         prepare: Callable[[], None] | None = None,
+        keeps_forward: bool = False,
         forward: Forward[Key] | None = None,
         upstream: Mapping[Key, Tensor] | None = None,
     ) -> None:
@@ -82,22 +84,30 @@ class Expectation(Generic[Key]):
         self._typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
-        first = None if forward is None else self._trace_after(forward, program, upstream or {})
-        if first is None:
-            where = torch.device(device)
+        if forward is None:
             self._tracer = Tracer(
-                program, inputs, dtype, where, hyper=hyper, scalar_slack=scalar_slack, prepare=prepare
+                program,
+                inputs,
+                dtype,
+                torch.device(device),
+                hyper=hyper,
+                scalar_slack=scalar_slack,
+                prepare=prepare,
+                keeps_forward=keeps_forward,
             )
             # Wider dtypes seldom need another run.
-            follow = self._tracer.record if dtype.itemsize <= 2 else self._tracer.trace
+            follow = self._tracer.record if dtype.itemsize <= 2 or keeps_forward else self._tracer.trace
             first = follow(self._roundoff("fp32"), self._first_observer())
+        else:
+            self._tracer = forward.tracer.with_upstream(program, upstream or {})
+            first = self._trace_after(forward)
         self.outputs = first.outputs
         # Replaced by another record if a bound that is computed later adds a note.
         self.findings = first.findings
         self.values = {key: flat(out) for key, out in self.outputs.items()}
         self._extents: dict[Key, Extent] = {}
         self._spreads: dict[int, dict[Key, Spread | None]] = {}  # by the number of pairs. The twins share this
-        self._derived = {"fp32": first.bounds}  # and this
+        self._derived = {**(forward.bounds if forward else {}), "fp32": first.bounds}  # and this
         self._bounds: dict[str, dict[Key, Tensor]] = {}
 
     def _first_observer(self) -> Observer:
@@ -105,25 +115,24 @@ class Expectation(Generic[Key]):
         tested = self._roundoff("fp32").tested
         return Observer(tested if self._typical and tested.bits <= 16 else None)
 
-    def forward_of(self, keys: Collection[Key]) -> Forward[Key] | None:
-        """`keys` are the outputs that are not gradients. None if another expectation must run the program again."""
-        if (tape := self._tracer.tape) is None or self.findings.has_custom_backward or not tape.upstream:
+    def hand_on(self) -> Forward[Key] | None:
+        """None if an expectation for other upstream gradients must run the program again."""
+        tape = self._tracer.tape
+        if tape is None or not tape.gradient_keys or tape.overwrites_saved or self.findings.has_custom_backward:
             return None
-        bounds = {key: self._derived["fp32"][key] for key in keys} if tape.forward_keys == frozenset(keys) else {}
-        return Forward(self._tracer, {key: self.outputs[key] for key in keys}, bounds, self.findings)
 
-    def _trace_after(
-        self, forward: Forward[Key], program: Program[Key], upstream: Mapping[Key, Tensor]
-    ) -> Trace[Key] | None:
-        """None if the tape does not give the same forward, as when a kernel that torch cannot see wrote to a tensor."""
-        self._tracer = forward.tracer.with_upstream(program, upstream)
+        def of_forward(tensors: dict[Key, Tensor]) -> dict[Key, Tensor]:
+            return {key: tensor for key, tensor in tensors.items() if key not in tape.gradient_keys}
+
+        bounds = {level: of_forward(derived) for level, derived in self._derived.items()}
+        return Forward(self._tracer, of_forward(self.outputs), bounds, self.findings)
+
+    def _trace_after(self, forward: Forward[Key]) -> Trace[Key]:
         assert self._tracer.tape is not None
         keys = self._tracer.tape.outputs
-        wanted = [key for key in keys if key not in forward.bounds]
+        wanted = [key for key in keys if key not in forward.outputs]
         played = self._tracer.trace(self._roundoff("fp32"), self._first_observer(), wanted)
-        if not all(torch.equal(played.outputs[key], forward.outputs[key]) for key in wanted if key in forward.outputs):
-            return None
-        outputs, bounds = played.outputs | forward.outputs, played.bounds | forward.bounds
+        outputs, bounds = played.outputs | forward.outputs, played.bounds | forward.bounds["fp32"]
         fewest = min(forward.findings.fewest_with_backward, played.findings.fewest_with_backward)
         findings = replace(forward.findings, fewest_with_backward=fewest)
         return Trace({key: outputs[key] for key in keys}, {key: bounds[key] for key in keys}, findings)
@@ -196,9 +205,9 @@ class Expectation(Generic[Key]):
 
     def _derive(self, level: str, keys: list[Key]) -> dict[Key, Tensor]:
         derived = self._derived.setdefault(level, {})
-        if any(key not in derived for key in keys):
+        if missing := [key for key in keys if key not in derived]:
             casts = self._marked_casts if level == OPERANDS else None
-            derived |= self._tracer_of(keys).trace(self._roundoff(level), Observer(), keys, casts).bounds
+            derived |= self._tracer_of(missing).trace(self._roundoff(level), Observer(), missing, casts).bounds
         return {key: derived[key] for key in keys}
 
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:

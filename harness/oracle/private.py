@@ -117,9 +117,11 @@ def signatures(name: str) -> Iterator[list[str]]:
             yield [arg.name for arg in arguments if not arg.has_default_value()]
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Ops that run inside this context are hidden from every `OpMode`."""
-    return _disable_current_modes()
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops that run inside this context are hidden from every mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 @contextmanager

@@ -42,7 +42,8 @@ def _pruned(tape: Tape, key: Any) -> Tape:
             steps.append(_shortened(replace(step, fills=fills, frees=list(reads - needed))))
             needed |= reads
     steps.reverse()
-    return replace(tape, steps=steps, outputs={key: tape.outputs[key]}, backward_start=len(steps), forward_keys=None)
+    alone = replace(tape, steps=steps, outputs={key: tape.outputs[key]})
+    return replace(alone, backward_start=len(steps), gradient_keys=frozenset(), saved=frozenset())
 
 
 def _shortened(step: Step) -> Step:

@@ -4,7 +4,6 @@ That is quicker, and it stays right after the variables that the code reads have
 the same steps whatever its values are can be recorded.
 """
 
-import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,21 +13,16 @@ from torch import Tensor
 
 from ..numerics.formats import Format, widened
 from . import private
-from .call import map_tensors, tensors_in
-from .findings import Observer
+from .call import tensors_in
 from .private import Op
-from .roundoff import Roundoff
 from .shadow import place
 from .tracker import Args, Kwargs, Tracker
 
 Place = tuple[int, torch.Size, tuple[int, ...]]
-# These give a tensor other memory, or another meaning to its bits.
-_UNRECORDABLE = frozenset({"resize_", "resize_as_", "set_", "_neg_view", "_conj", "_efficientzerotensor"})
-# Of the tensors that a reference brings along, which a tape must copy.
-_MOST_CONSTANT_ELEMENTS = 2**22
+Slots = dict[int, Tensor]
 
 
-class _Read(NamedTuple):
+class Read(NamedTuple):
     """One of a step's tensors. A slot stands for a storage, so views need no steps."""
 
     slot: int
@@ -37,7 +31,7 @@ class _Read(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Operand:
+class Operand:
     """Stands for a tensor among a step's arguments."""
 
     position: int  # among the step's reads
@@ -48,7 +42,7 @@ class Step:
     op: Op
     args: Args
     kwargs: Kwargs
-    reads: list[_Read]
+    reads: list[Read]
     backward: bool
     marker: Format | None
     fills: list[tuple[int, int, Place]] = field(default_factory=list)  # a result's position, its slot and its place
@@ -62,25 +56,35 @@ class Step:
 @dataclass(frozen=True)
 class Tape:
     steps: list[Step]
-    outputs: dict[Any, _Read]
+    outputs: dict[Any, Read]
     inputs: dict[int, str]  # by slot, as the next two are
     upstream_keys: dict[int, Hashable]
     constants: dict[int, Tensor]
     written: frozenset[int]
     upstream: Mapping[Any, Tensor]  # as the subject gets them
     backward_start: int  # the first step after the upstream gradients were given
-    # If the backward reads nothing that the forward made, the outputs of the forward. Each part then plays alone.
-    forward_keys: frozenset[Any] | None
+    gradient_keys: frozenset[Any]  # the outputs that come from the backward
+    saved: frozenset[int]  # the slots that the forward fills or writes to, and the backward reads
+
+    @property
+    def overwrites_saved(self) -> bool:
+        return not self.saved.isdisjoint(written(self.steps[self.backward_start :]))
 
     def keys_played_with(self, key: Any) -> list[Any]:
-        forward = self.forward_keys
-        return [other for other in self.outputs if forward is None or (other in forward) == (key in forward)]
+        """Where the forward saves nothing, it and the backward each play alone."""
+        is_gradient = key in self.gradient_keys
+        return [other for other in self.outputs if self.saved or (other in self.gradient_keys) == is_gradient]
 
-    def play(self, tracker: Tracker, wide_input: Callable[[str], Tensor], keys: Collection[Any]) -> dict[Any, Tensor]:
-        """The outputs of these `keys`."""
-        slots: dict[int, Tensor] = {}
+    def play(
+        self, tracker: Tracker, wide_input: Callable[[str], Tensor], keys: Collection[Any], saved: Slots | None
+    ) -> dict[Any, Tensor]:
+        """The outputs of these `keys`.
 
-        def fetch(read: _Read) -> Tensor:
+        The forward adds what it saves to `saved`. If that is there already, gradients need no forward.
+        """
+        slots = dict(saved or {})
+
+        def fetch(read: Read) -> Tensor:
             if (tensor := slots.get(read.slot)) is None:
                 tensor = slots[read.slot] = self._source(read.slot, wide_input, tracker.device)
             if read.place is not None:
@@ -88,9 +92,17 @@ class Tape:
                 tensor = tensor.as_strided(shape, strides, offset)
             return tensor.detach().requires_grad_() if read.requires_grad else tensor
 
-        with private.below_autograd():
-            for step in self._steps_for(keys):
+        def play_steps(steps: list[Step]) -> None:
+            for step in steps:
                 _play_step(step, tracker, [fetch(read) for read in step.reads], slots)
+
+        with private.below_autograd():
+            if not (self.gradient_keys.issuperset(keys) and self.saved.issubset(slots)):
+                play_steps(self.steps[: self.backward_start])
+                if saved is not None:
+                    saved.update({slot: slots[slot] for slot in self.saved})
+            if not self.gradient_keys.isdisjoint(keys):
+                play_steps(self.steps[self.backward_start :])
             return {key: fetch(self.outputs[key]) for key in keys}
 
     def _source(self, slot: int, wide_input: Callable[[str], Tensor], device: torch.device) -> Tensor:
@@ -100,17 +112,10 @@ class Tape:
             return widened(self.upstream[self.upstream_keys[slot]], device)
         return self.constants[slot].clone() if slot in self.written else self.constants[slot]
 
-    def _steps_for(self, keys: Collection[Any]) -> list[Step]:
-        forward, backward = self.steps[: self.backward_start], self.steps[self.backward_start :]
-        if self.forward_keys is not None and self.forward_keys.isdisjoint(keys):
-            return backward
-        touched = _touched(backward) | set(self.upstream_keys)
-        return forward if all(self.outputs[key].slot not in touched for key in keys) else self.steps
 
-
-def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: dict[int, Tensor]) -> None:
+def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slots) -> None:
     def filled(value: Any) -> Any:
-        if type(value) is _Operand:
+        if type(value) is Operand:
             return operands[value.position]
         return [filled(item) for item in value] if type(value) is list else value
 
@@ -135,146 +140,11 @@ def _laid_out(result: Tensor, recorded: Place, tracker: Tracker) -> Tensor:
     return copy
 
 
-def _touched(steps: list[Step]) -> set[int]:
+def touched(steps: list[Step]) -> set[int]:
     """The slots that these steps fill, or may write to."""
     slots = {slot for step in steps for _, slot, _ in step.fills}
-    return slots | _written(steps)
+    return slots | written(steps)
 
 
-def _written(steps: list[Step]) -> set[int]:
+def written(steps: list[Step]) -> set[int]:
     return {read.slot for step in steps if step.may_write for read in step.reads}
-
-
-class Recorder(Tracker):
-    """Follows a reference as any tracker does, and records it."""
-
-    def __init__(self, roundoff: Roundoff, observer: Observer, scalar_slack: float, device: torch.device) -> None:
-        super().__init__(roundoff, observer, scalar_slack, device)
-        self._is_spoilt, self._is_inside = bool(scalar_slack), False
-        self._slots: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._fillers: list[tuple[Place, torch.dtype]] = []  # of each slot
-        self._steps: list[Step] = []
-        self._inputs: dict[int, str] = {}
-        self._upstream_keys: dict[int, Hashable] = {}
-        self._upstream: dict[Hashable, Tensor] = {}
-        self._constants: dict[int, Tensor] = {}
-        self._constant_elements = 0
-        self._backward_start: int | None = None
-
-    def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
-        self._inputs = {self._new_slot(tensor, tensor): name for name, tensor in inputs.items()}
-
-    def saw_upstream(self, key: Hashable, given: Tensor, wide: Tensor) -> None:
-        self._upstream_keys[self._new_slot(wide, wide)] = key
-        self._upstream[key] = given
-        if self._backward_start is None:
-            self._backward_start = len(self._steps)
-
-    def override_error(self, tensor: Tensor, error: Tensor) -> None:
-        self._is_spoilt = True
-        super().override_error(tensor, error)
-
-    def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self._is_inside or self._is_spoilt:
-            return super().handle(op, args, kwargs)
-        self._is_spoilt = not _can_record(op, args)
-        step = None if op.is_view or self._is_spoilt else self._step(op, args, kwargs)
-        self._is_inside = True
-        try:
-            result = super().handle(op, args, kwargs)
-        except Exception:
-            # The reference may catch it, and go another way.
-            self._is_spoilt = True
-            raise
-        finally:
-            self._is_inside = False
-        if step is not None:
-            self._keep_step(step, tensors_in(result))
-        return result
-
-    def _step(self, op: Op, args: Args, kwargs: Kwargs) -> Step | None:
-        tensors = {id(tensor): tensor for tensor in tensors_in([*args, *kwargs.values()])}
-        if any(tensor.layout != torch.strided for tensor in tensors.values()):
-            self._is_spoilt = True
-            return None
-        operands = {identity: _Operand(position) for position, identity in enumerate(tensors)}
-
-        def blanked(value: Any) -> Any:
-            return map_tensors(lambda tensor: operands[id(tensor)], value)
-
-        reads = [self._read(tensor) for tensor in tensors.values()]
-        keywords = {name: blanked(value) for name, value in kwargs.items()}
-        return Step(op, tuple(map(blanked, args)), keywords, reads, private.in_backward(), self.marker)
-
-    def _keep_step(self, step: Step, results: list[Tensor]) -> None:
-        for position, result in enumerate(results):
-            if result.layout != torch.strided:
-                self._is_spoilt = True
-            elif result.untyped_storage() not in self._slots:
-                step.fills.append((position, self._new_slot(result, result), place(result)))
-        self._steps.append(step)
-
-    def _new_slot(self, tensor: Tensor, filler: Tensor) -> int:
-        slot = self._slots[tensor.untyped_storage()] = len(self._fillers)
-        self._fillers.append((place(filler), filler.dtype))
-        return slot
-
-    def _read(self, tensor: Tensor) -> _Read:
-        if (slot := self._slots.get(tensor.untyped_storage())) is None:
-            slot = self._constant(tensor)
-        (filler_place, dtype), own = self._fillers[slot], place(tensor)
-        self._is_spoilt |= dtype != tensor.dtype
-        return _Read(slot, None if own == filler_place else own, tensor.requires_grad)
-
-    def _constant(self, tensor: Tensor) -> int:
-        length = tensor.untyped_storage().nbytes() // tensor.element_size()
-        self._constant_elements += length
-        self._is_spoilt |= self._constant_elements > _MOST_CONSTANT_ELEMENTS
-        whole = tensor if self._is_spoilt else tensor.detach().as_strided((length,), (1,), 0).clone()
-        slot = self._new_slot(tensor, whole)
-        self._constants[slot] = whole
-        return slot
-
-    def tape(self, outputs: Mapping[Any, Tensor]) -> Tape | None:
-        """None if the run cannot be played again."""
-        findings = self.observer.findings
-        if self._is_spoilt or findings.has_complex or findings.reads_values:
-            return None
-        reads = {key: self._read(out) for key, out in outputs.items()}
-        if self._is_spoilt:
-            return None
-        steps = self._steps
-        last_steps = {}
-        for step in steps:
-            last_steps.update(dict.fromkeys([read.slot for read in step.reads], step))
-            last_steps.update(dict.fromkeys([slot for _, slot, _ in step.fills], step))
-        kept = {read.slot for read in reads.values()}
-        for slot, step in last_steps.items():
-            if slot not in kept:
-                step.frees.append(slot)
-        start = len(steps) if self._backward_start is None else self._backward_start
-        return Tape(
-            steps=steps,
-            outputs=reads,
-            inputs=self._inputs,
-            upstream_keys=self._upstream_keys,
-            constants=self._constants,
-            written=frozenset(_written(steps)),
-            upstream=self._upstream,
-            backward_start=start,
-            forward_keys=self._forward_keys(reads, start),
-        )
-
-    def _forward_keys(self, outputs: Mapping[Any, _Read], start: int) -> frozenset[Any] | None:
-        by_forward, backward = _touched(self._steps[:start]), self._steps[start:]
-        if any(read.slot in by_forward for step in backward for read in step.reads):
-            return None
-        by_backward = _touched(backward) | set(self._upstream_keys)
-        return frozenset(key for key, read in outputs.items() if read.slot not in by_backward)
-
-
-def _can_record(op: Op, args: Args) -> bool:
-    """Not if its results could steer the reference's code, or if it is itself a user's code."""
-    if op.name == "index":
-        return all(index.dtype in (torch.int32, torch.int64) for index in tensors_in(args[1]))
-    return op.namespace == "aten" and not (op.is_random or op.shows_values or op.name in _UNRECORDABLE)

@@ -17,9 +17,10 @@ from .casts import Casts, marking
 from .findings import ExitWatch, Findings, Observer
 from .marker import ACTIVE
 from .opaque import sampled_bound
+from .recorder import Recorder
 from .roundoff import Roundoff
 from .sizes import extremes, range_of
-from .tape import Recorder, Tape
+from .tape import Slots, Tape
 from .tracker import Tracker
 
 # What tells one output from another. It means nothing here.
@@ -52,7 +53,10 @@ class Trace(NamedTuple, Generic[Key]):
 
 
 class Tracer(Generic[Key]):
-    """`prepare` is called before each run of the program, for work that is not to be followed."""
+    """`prepare` is called before each run of the program, for work that is not to be followed.
+
+    One that `keeps_forward` holds what each trace's forward saves, for the backward of another upstream gradient.
+    """
 
     def __init__(
         self,
@@ -64,11 +68,14 @@ class Tracer(Generic[Key]):
         hyper: Collection[str],
         scalar_slack: float,
         prepare: Callable[[], None] | None,
+        keeps_forward: bool,
     ) -> None:
         self.inputs, self.device, self.scalar_slack = inputs, device, scalar_slack
         self._program, self._dtype, self._hyper, self._prepare = program, dtype, hyper, prepare
         self.range = range_of(inputs.values())
         self.tape: Tape | None = None
+        self._keeps_forward = keeps_forward
+        self._forwards: dict[Roundoff, tuple[Tracker, Slots]] = {}
 
     def with_program(self, program: Program[Key]) -> Self:
         """For one that takes the same steps, or the first of them."""
@@ -77,10 +84,12 @@ class Tracer(Generic[Key]):
         return twin
 
     def with_upstream(self, program: Program[Key], upstream: Mapping[Key, Tensor]) -> Self:
-        """For a `program` that differs only in its upstream gradients."""
+        """For a `program` that differs only in its upstream gradients. The twin takes the kept forwards over."""
         assert self.tape is not None
         twin = self.with_program(program)
         twin.tape = replace(self.tape, upstream={key: upstream[key] for key in self.tape.upstream})
+        self._keeps_forward = twin._keeps_forward = False
+        self._forwards = {}
         return twin
 
     def playing(self, tape: Tape) -> Self:
@@ -95,8 +104,13 @@ class Tracer(Generic[Key]):
         tracker.device = self.device
         if self.tape is None or casts:
             return self._run_code(tracker, {name: self._wide_input(name, tracker) for name in self.inputs}, casts)
+        return self._play(self.tape, tracker, keys, None)
+
+    def _play(
+        self, tape: Tape, tracker: Tracker, keys: Collection[Key] | None, saved: Slots | None
+    ) -> dict[Key, Tensor]:
         with _default_float64():
-            return self.tape.play(tracker, lambda name: self._wide_input(name, tracker), keys or self.tape.outputs)
+            return tape.play(tracker, lambda name: self._wide_input(name, tracker), keys or tape.outputs, saved)
 
     def _wide_input(self, name: str, tracker: Tracker) -> Tensor:
         wide = widened(self.inputs[name], self.device)
@@ -119,18 +133,30 @@ class Tracer(Generic[Key]):
 
     def record(self, roundoff: Roundoff, observer: Observer) -> Trace[Key]:
         """A trace that also makes the tape, if there can be one."""
-        recorder = Recorder(roundoff, observer, self.scalar_slack, self.device)
+        saved: Slots | None = {} if self._keeps_forward else None
+        recorder = Recorder(roundoff, observer, self.scalar_slack, self.device, saved)
         outputs = self.run(recorder)
         self.tape = recorder.tape(outputs)
-        return self._bounded(outputs, recorder)
+        return self._bounded(outputs, recorder, saved)
 
     def trace(
         self, roundoff: Roundoff, observer: Observer, keys: Collection[Key] | None = None, casts: Casts | None = None
     ) -> Trace[Key]:
         tracker = Tracker(roundoff, observer, self.scalar_slack, self.device)
-        return self._bounded(self.run(tracker, keys, casts), tracker)
+        if self.tape is None or casts:
+            return self._bounded(self.run(tracker, keys, casts), tracker, None)
+        if roundoff in self._forwards and keys and self.tape.gradient_keys.issuperset(keys):
+            tracker, kept = self._forwards.pop(roundoff)
+            tracker.observer = observer
+            return self._bounded(self._play(self.tape, tracker, keys, kept), tracker, None)
+        saved: Slots | None = {} if self._keeps_forward else None
+        return self._bounded(self._play(self.tape, tracker, keys, saved), tracker, saved)
 
-    def _bounded(self, outputs: dict[Key, Tensor], tracker: Tracker) -> Trace[Key]:
+    def _bounded(self, outputs: dict[Key, Tensor], tracker: Tracker, saved: Slots | None) -> Trace[Key]:
+        """The tracker is kept with what its forward has `saved`, if that is given."""
+        if saved and self.tape is not None and not self.tape.overwrites_saved:
+            self._forwards[tracker.roundoff] = tracker, saved
+        kept = [tracker.shadow.get(tensor) for tensor in (saved or {}).values()]
         roundoff, observer = tracker.roundoff, tracker.observer
         errors = {key: tracker.shadow.dense(out) for key, out in outputs.items()}
         if observer.findings.left_torch:
@@ -139,7 +165,10 @@ class Tracer(Generic[Key]):
                 errors[key] = (errors[key] + error).nan_to_num(nan=math.inf, posinf=math.inf)
         # A kernel may multiply in another order, so that an input magnifies what an intermediate lost to underflow.
         underflow = 2 * roundoff.sub * max(1.0, self.range.largest) if roundoff.sub else 0.0
-        bounds, owners = {}, Counter(error.untyped_storage() for error in errors.values())
+        bounds, owners = (
+            {},
+            Counter(error.untyped_storage() for error in (*errors.values(), *kept) if error is not None),
+        )
         for key, error in errors.items():
             is_shared = owners[error.untyped_storage()] > 1 or not error.is_contiguous()
             bound = error.to(self.device, memory_format=torch.contiguous_format, copy=is_shared).reshape(-1)

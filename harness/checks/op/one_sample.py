@@ -124,7 +124,7 @@ class SampleCheck:
         if self._latest is None or not sample.repeats_forward or sample.rows is not None:
             return None
         latest_key, latest = self._latest
-        return latest.forward_of(latest.forward) if latest_key[1:] == key[1:] and latest.is_of(sample) else None
+        return latest.hand_on() if latest_key[1:] == key[1:] and latest.is_of(sample) else None
 
     def _require_gradients(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
         floats, differentiable = takes_upstream(self._check, run.outputs), run.differentiable()

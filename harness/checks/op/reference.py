@@ -131,6 +131,7 @@ class OpExpectation(Expectation[OutputKey]):
             affords_ensemble=sample.affords_ensemble,
             device=device,
             prepare=program.prepare,
+            keeps_forward=sample.shares_forward and sample.rows is None,
             forward=forward,
             upstream=upstream,
         )

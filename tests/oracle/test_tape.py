@@ -1,0 +1,155 @@
+"""A tape gives what the reference's own code gives, and float32 errors what float64 ones do."""
+
+import pytest
+import torch
+from support import randn
+from torch.nn import functional as F
+
+import harness
+from harness.oracle import sizes
+from harness.oracle.expectation import Expectation
+from harness.oracle.gradients import attach, before_backward, wide_upstream
+from harness.oracle.recorder import Recorder
+
+TABLE = randn(4, 40, seed=5)
+
+
+def in_place(x, w):
+    total = torch.tensor(0.5).expand(x.shape).clone()
+    for row in range(len(x)):
+        total[row] += x[row] * w
+    return total.mul_(x).relu_()
+
+
+def by_a_loop(x, w):
+    total = x[0] * w
+    for row in x[1:]:
+        total = total + row * w
+    return total
+
+
+STRAIGHT = {
+    "saves nothing": lambda x, w: F.gelu(x) + w,
+    "saves its result": lambda x, w: (x * w).softmax(-1),
+    "views": lambda x, w: (x.mT[::2].exp().mT @ x[:, 1::2].mT).diagonal() * w[:6],
+    "constants": lambda x, w: x[[0, 2, 2, 5]] * TABLE + TABLE[1, ::2].repeat(2) * w,
+    "in place": in_place,
+    "a loop of additions": by_a_loop,
+    "a gate": lambda x, w: x * (x * w).sigmoid(),
+    "a marker": lambda x, w: harness.low(x * w).tanh(),
+    "a kink": lambda x, w: (x.round() * w).relu(),
+    "a mask": lambda x, w: (x * w).masked_fill(TABLE[0] > 0, -torch.inf).softmax(-1),
+    "a block": lambda x, w: F.layer_norm(F.scaled_dot_product_attention(x, x, x, is_causal=True), w.shape, w),
+    "a loss": lambda x, w: F.cross_entropy(x * w, torch.arange(6)),
+}
+STEERED = {
+    "a number": lambda x, w: x * w.max().item(),
+    "a branch": lambda x, w: x * w if x.sum() > 0 else x + w,
+    "a shape": lambda x, w: (x * w)[x > 0],
+    "a list": lambda x, w: (x * w)[x.argmax(0).tolist()],
+    "chance": lambda x, w: F.dropout(x * w),
+}
+
+
+def inputs_in(dtype, scale=1.0):
+    return {"x": (randn(6, 40) * scale).to(dtype), "w": randn(40, seed=1).to(dtype)}
+
+
+def expected_of(op, inputs, seed=2, **keys):
+    upstream = {"out": randn(*op(inputs["x"].float(), inputs["w"].float()).shape, 1, seed=seed)[..., 0]}
+
+    def program(wide):
+        leaves = {name: attach(tensor) for name, tensor in wide.items()}
+        live = {"out": op(**wide)}
+        outputs = before_backward(live, {"out": torch.float32})
+        if live["out"].shape != upstream["out"].shape:
+            return outputs
+        grads = torch.autograd.grad(
+            live["out"], list(leaves.values()), wide_upstream(upstream, live), materialize_grads=True
+        )
+        return outputs | dict(zip(leaves, grads, strict=True))
+
+    return Expectation(program, inputs, inputs["x"].dtype, upstream=upstream, **keys)
+
+
+def figures(expected):
+    bounds = [expected.bound(key, level).double() for level in ("fp32", "low", "operands") for key in expected.outputs]
+    return [*expected.values.values(), *bounds, *(spread.sigma for spread in expected.spreads.values())]
+
+
+@pytest.mark.parametrize("op", STRAIGHT.values(), ids=STRAIGHT)
+def test_a_tape_gives_the_bounds_and_the_spreads_of_the_code(op, monkeypatch):
+    played = expected_of(op, inputs_in(torch.float16), typical=True, rough=True)
+    monkeypatch.setattr(Recorder, "tape", lambda self, outputs: None)
+    run = expected_of(op, inputs_in(torch.float16), typical=True, rough=True)
+    assert (played.replays, run.replays) == (True, False)
+    torch.testing.assert_close(figures(played), figures(run), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("op", STRAIGHT.values(), ids=STRAIGHT)
+def test_one_forward_serves_another_upstream_gradient(op):
+    inputs = inputs_in(torch.float16)
+    first = expected_of(op, inputs, keeps_forward=True)
+    first.bound("x", "low")
+    forward = first.hand_on()
+    assert forward is not None
+    second, alone = expected_of(op, inputs, seed=3, forward=forward), expected_of(op, inputs, seed=3)
+    torch.testing.assert_close(figures(second), figures(alone), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("op", STEERED.values(), ids=STEERED)
+def test_a_reference_that_its_values_steer_has_no_tape(op):
+    expected = expected_of(op, inputs_in(torch.bfloat16), keeps_forward=True)
+    assert (expected.replays, expected.hand_on()) == (False, None)
+
+
+def test_a_tape_keeps_the_constants_that_the_reference_read():
+    scale = torch.full((40,), 2.0, dtype=torch.float64)
+    early, late = (expected_of(lambda x, w: x * scale + w, inputs_in(torch.bfloat16)) for _ in range(2))
+    bound = early.bound("out", "low")
+    scale *= 100
+    assert torch.equal(late.bound("out", "low"), bound)
+
+
+def test_a_check_runs_the_code_of_its_reference_once():
+    dtypes = []
+
+    def reference(x):
+        dtypes.append(x.dtype)
+        return x.softmax(-1)
+
+    result = harness.check(lambda x: x.softmax(-1), randn(6, 40, dtype=torch.bfloat16), reference=reference)
+    assert (result.status, result.outputs[1].resolution < 0.1, dtypes) == ("passed", True, [torch.float64])
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 16.0])
+@pytest.mark.parametrize("op", STRAIGHT.values(), ids=STRAIGHT)
+def test_errors_in_float32_are_those_in_float64(op, scale, monkeypatch):
+    narrow = expected_of(op, inputs_in(torch.bfloat16, scale))
+    monkeypatch.setattr(sizes, "ORDINARY_LEAST", torch.inf)
+    wide = expected_of(op, inputs_in(torch.bfloat16, scale))
+    assert (narrow.bound("out", "low").dtype, wide.bound("out", "low").dtype) == (torch.float32, torch.float64)
+    for ours, theirs in zip(figures(narrow), figures(wide), strict=True):
+        # Neither says anything of a value that a kernel may have overflowed on.
+        torch.testing.assert_close(ours.clamp(max=1e30), theirs.clamp(max=1e30), rtol=0.03, atol=1e-25, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "is_ordinary"),
+    [
+        ([0.0, 1.0, -3e4], True),
+        ([1.0, -torch.inf, torch.finfo(torch.float32).min], True),
+        ([0.0, 1.0, 1e-20], False),
+        ([1.0, 1e12], False),
+        ([1.0, torch.inf], False),
+        ([1.0, torch.nan], False),
+    ],
+)
+def test_only_values_of_ordinary_size_and_masks_get_errors_in_float32(values, is_ordinary):
+    assert sizes.range_of([torch.tensor(values)]).is_ordinary == is_ordinary
+
+
+def test_a_value_below_float32s_range_is_not_taken_for_an_exact_zero():
+    x = torch.tensor([-300.0, 0.0], dtype=torch.bfloat16)
+    expected = Expectation(lambda wide: {"out": wide["x"].exp() * wide["x"]}, {"x": x}, x.dtype)
+    assert (expected.bound("out", "fp32") > 0).tolist() == [True, False]
