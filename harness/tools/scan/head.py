@@ -81,7 +81,7 @@ class Head(TorchFunctionMode):
         call = self._latest
         if call is None or not call.gives(output) or not _pays(call, runs):
             return
-        self._size = math.hypot(*(float(rows.double().norm()) for rows in call.result.cpu().flatten().split(2**16)))
+        self._size = math.hypot(*(float(piece.double().norm()) for (piece,) in trees.pieces(call.result.cpu())))
         if 0 < self._size < math.inf:
             self._first = replace(call, input=call.input.clone())
             self._gram = _gram(call.weight.detach())

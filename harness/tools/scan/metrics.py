@@ -11,8 +11,6 @@ from . import trees
 from .passes import relative
 
 Metric = Callable[[Any, Any], Any]
-# Elements that stay in the cache together.
-_PIECE = 2**16
 
 
 def relative_error(output: Any, reference: Any) -> float:
@@ -22,7 +20,7 @@ def relative_error(output: Any, reference: Any) -> float:
         if not math.isfinite(norm := float(torch.linalg.vector_norm(want))):
             is_data = want.isfinite() & (want > -1e30)
             got, want, norm = got[is_data], want[is_data], float(torch.linalg.vector_norm(want[is_data]))
-        pieces = zip(got.cpu().reshape(-1).split(_PIECE), want.reshape(-1).split(_PIECE), strict=True)
+        pieces = trees.pieces(got.cpu(), want)
         apart, size = apart + sum(float(torch.linalg.vector_norm(b - a)) ** 2 for a, b in pieces), size + norm**2
     return relative(apart, size)
 
@@ -30,7 +28,7 @@ def relative_error(output: Any, reference: Any) -> float:
 def kl(output: Any, reference: Any) -> float:
     """The mean over positions, with the largest float output as logits along its last dimension."""
     got, want = (torch.atleast_2d(max(trees.floats(v), key=Tensor.numel)).flatten(0, -2) for v in (output, reference))
-    total, rows = 0.0, max(_PIECE // want.shape[-1], 1)
+    total, rows = 0.0, max(trees.PIECE // want.shape[-1], 1)
     for ours, theirs in zip(got.cpu().split(rows), want.split(rows), strict=True):
         ours, theirs = ours.double().log_softmax(-1), theirs.log_softmax(-1)
         total += float((theirs - ours).mul_(theirs.exp()).masked_fill_(theirs == -math.inf, 0.0).sum())

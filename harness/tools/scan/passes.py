@@ -1,5 +1,6 @@
 """The two forwards that measure each layer: one in the low dtype, and one in float64 that is compared with it."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -102,7 +103,7 @@ class HighPass(Visitor):
 
     def _compare(self, seen: Seen, lows: list[Tensor], highs: list[Tensor]) -> None:
         apart = size = 0.0
-        for low, high in zip(lows, highs, strict=True):
+        for low, high in itertools.chain(*map(trees.pieces, lows, highs)):
             # A mask is the lowest value of its dtype, and so differs between the runs.
             if not (is_data := high.isfinite() & (high > -1e30)).all():
                 seen.nonfinite += int((~is_data & (low.isnan() | low.isposinf())).sum())

@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+# Elements that stay in the cache together.
+PIECE = 2**16
 
 
 class _Copying(TorchFunctionMode):
@@ -68,6 +71,11 @@ def tensors(value: Any) -> list[Tensor]:
 
 def floats(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors(value) if tensor.is_floating_point() and tensor.layout == torch.strided]
+
+
+def pieces(*matching: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Tensors of one shape, in flat pieces that stay in the cache together."""
+    return zip(*(tensor.reshape(-1).split(PIECE) for tensor in matching), strict=True)
 
 
 def refilled(value: Any, new: list[Tensor]) -> Any:
