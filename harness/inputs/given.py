@@ -39,6 +39,7 @@ def given_samples(
             where=replace(where, upstream=suite),
             upstream=Upstream(suite, is_tabulated=True),
             identity=(suite,),
+            shares_forward=suite == "normal",
             repeats_forward=suite != "normal",
         )
 
