@@ -15,6 +15,7 @@ from harness.numerics.formats import Format
 from harness.oracle import blocks
 from harness.oracle.emulators import Rounder, Shaker
 from harness.oracle.ensemble import PAIRS, emulate
+from harness.oracle.expectation import Expectation
 from harness.oracle.findings import Observer
 from harness.oracle.noise import Noise
 from harness.oracle.roundoff import Roundoff
@@ -22,6 +23,7 @@ from harness.oracle.spread import Spread
 from harness.oracle.stepwise import LAYER_NORM_STATISTICS, STEPWISE
 from harness.oracle.tracker import Tracker
 from harness.verdict.scores import CLIP, LEAST_SLICE, Scorer
+from harness.verdict.statistics import evidence_of
 
 BF16 = Format.of(torch.bfloat16)
 CPU = torch.device("cpu")
@@ -222,3 +224,20 @@ def test_an_accelerator_gives_the_same_spread_and_keeps_it():
     assert sum(moved.to_cpu) < 40
     torch.testing.assert_close(spread.sigma.cpu(), on_cpu.sigma)
     assert torch.equal(Noise(3).draw((5, 7), torch.device(DEVICE)).cpu(), Noise(3).draw((5, 7), CPU))
+
+
+@simulated
+def test_an_accelerator_gives_the_same_evidence_and_sampled_bound():
+    def program(wide):
+        return {"out": (F.layer_norm(wide["x"], [30]) @ wide["w"]).softmax(-1) @ wide["w"].T}
+
+    def found(device):
+        expected = Expectation(program, inputs, torch.bfloat16, typical=True, device=device)
+        with accelerator.traffic() as moved:
+            evidence = evidence_of(got.to(device), None, "out", expected)
+        assert sum(moved.to_cpu) < 50
+        return torch.tensor([evidence.subject, *evidence.correct]), expected.bound("out", "fp32").cpu()
+
+    inputs = {"x": wide(40, 30).bfloat16(), "w": wide(30, 50, seed=1).bfloat16()}
+    got = program(inputs)["out"]
+    torch.testing.assert_close(found(DEVICE), found("cpu"), rtol=1e-4, atol=0)

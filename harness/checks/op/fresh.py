@@ -38,6 +38,10 @@ class FreshSamples:
         self._sample: Sample | None = None
         self._runs: list[_Run] = []
 
+    def forget(self) -> None:
+        """Frees what was kept for the latest sample's other outputs."""
+        self._sample, self._runs = None, []
+
     def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[Evidence]:
         """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
@@ -79,6 +83,8 @@ class FreshSamples:
             with running(Actor.SUBJECT_ON_CPU):
                 on_cpu = self._subject.start_on_cpu(sample)
                 run.on_cpu = on_cpu.outputs | (on_cpu.backward(expected.upstream) if has_backward else {})
+        # The subject's copies and its graph would stay in memory beside the ensemble's.
+        del started
         self._judge(run, expected, key)
         return run
 

@@ -61,6 +61,7 @@ class OpJudge:
 
     def forget(self, *, keep_forward: bool) -> None:
         """The next sample has another expectation."""
+        self._fresh.forget()
         self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
 
     def well_formed(self, found: Comparand, keys: Iterable[OutputKey]) -> list[OutputKey]:
