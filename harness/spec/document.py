@@ -2,9 +2,6 @@
 
 The tree is built from the parser's events, so that the limits apply before anything large exists, and so that a
 tuple which the parser has cut at its commas can be joined again.
-
-ruamel.yaml says what a file means, and what is wrong with it. PyYAML's binding of libyaml gives the same events many
-times as fast, but knows only YAML 1.1. So it reads only files that have no mistake and nothing on which the two differ.
 """
 
 import re
@@ -12,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
@@ -26,14 +22,6 @@ MAX_NODES = 100_000
 _TEXT_KEYS = frozenset({"description", "reason", "link", "tags", "torch", "file", "match"})
 _DATA_KEYS = frozenset({"args", "init", "sweep", "variants", "params", "expect", "state"})
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_PARSERS_DIFFER = re.compile(
-    r"""[\t\x85\u2028\u2029\ufeff]  # what counts as a space, or as the end of a line
-    | ^% | ^\.\.\. | (?<!\w)(\?|!(?!=))  # a directive, a document's end, an explicit key, a tag
-    | [&*][\w-]+[:?%@`]  # where the name of an anchor ends
-    | [|>][-+0-9]*\# | ^[ ]+$  # how a block of text may start
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
 
 
 @dataclass(slots=True)
@@ -59,23 +47,6 @@ def parse(text: str) -> tuple[Node, list[Problem]]:
     # The parser would need many seconds to get as far as this many items.
     if re.sub(r"""#.*|"[^"\n]*"|'[^'\n]*'""", "", text).count(",") > MAX_NODES:
         raise CaseError([Problem(f"this file has over {MAX_NODES:,} nodes; keep tensors in .npy files", line=1)])
-    if (root := _read_with_libyaml(text)) is not None:
-        return root, []
-    return _read_with_ruamel(text)
-
-
-def _read_with_libyaml(text: str) -> Node | None:
-    if not yaml.__with_libyaml__ or _PARSERS_DIFFER.search(text):
-        return None
-    try:
-        reader = _Reader(yaml.parse(text, yaml.CBaseLoader))
-        root = reader.document()
-    except (CaseError, yaml.YAMLError, OverflowError, ValueError):
-        return None
-    return root if root.items and not reader.problems else None
-
-
-def _read_with_ruamel(text: str) -> tuple[Node, list[Problem]]:
     reader = _Reader(YAML(typ="safe", pure=True).parse(text))
     try:
         return reader.document(), reader.problems
@@ -109,13 +80,8 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _kind(event: Any) -> str:
-    """The two parsers have classes of their own, with the same names."""
-    return type(event).__name__
-
-
 def _is_plain(event: Any) -> bool:
-    return _kind(event) == "ScalarEvent" and not event.style and event.tag is None
+    return isinstance(event, events.ScalarEvent) and not event.style and event.tag is None
 
 
 class _Reader:
@@ -128,8 +94,8 @@ class _Reader:
 
     def document(self) -> Node:
         root = Node(None, 1)
-        while _kind(event := self._next()) != "StreamEndEvent":
-            if _kind(event) in ("AliasEvent", "ScalarEvent", "SequenceStartEvent", "MappingStartEvent"):
+        while not isinstance(event := self._next(), events.StreamEndEvent):
+            if isinstance(event, events.NodeEvent):
                 node = self._node(event, (), flow=False)
                 if root.value is None:
                     root = node
@@ -154,14 +120,14 @@ class _Reader:
 
     def _node(self, event: Any, path: KeyPath, flow: bool) -> Node:
         line = _line(event)
-        if _kind(event) == "AliasEvent":
+        if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 message = f"the alias *{event.anchor} has no complete anchor &{event.anchor} before it"
                 raise CaseError([Problem(message, path, line=line)])
             node = self._anchors[event.anchor]
             self._count(node.size, len(path) + node.height, path, line)
             return node
-        is_scalar = _kind(event) == "ScalarEvent"
+        is_scalar = isinstance(event, events.ScalarEvent)
         self._count(1, len(path) + (not is_scalar), path, line)
         tag = str(event.tag or "").replace(_STANDARD_TAG, "!!")
         if tag not in ("", "!", "!!str", "!!int", "!!float", "!!bool", "!!null", "!!seq", "!!map"):
@@ -169,7 +135,7 @@ class _Reader:
         if is_scalar:
             node = Node(self._scalar(event, tag, path, flow), line)
         else:
-            is_list = _kind(event) == "SequenceStartEvent"
+            is_list = isinstance(event, events.SequenceStartEvent)
             items = (self._sequence if is_list else self._mapping)(path, bool(event.flow_style))
             values = {key: item.value for key, item in items.items()}
             size = 1 + sum(item.size for item in items.values())
@@ -203,7 +169,7 @@ class _Reader:
 
     def _sequence(self, path: KeyPath, flow: bool) -> dict[str | int, Node]:
         items: dict[str | int, Node] = {}
-        while _kind(event := self._next()) != "SequenceEndEvent":
+        while not isinstance(event := self._next(), events.SequenceEndEvent):
             items[len(items)] = self._node(event, (*path, len(items)), flow)
         return items
 
@@ -212,9 +178,9 @@ class _Reader:
         merged: dict[str | int, Node] = {}
         # Inputs are passed in order, so merged keys stand where their `<<` does.
         order: list[str | int] = []
-        while _kind(event := self._next()) != "MappingEndEvent":
+        while not isinstance(event := self._next(), events.MappingEndEvent):
             line = _line(event)
-            if _kind(event) != "ScalarEvent":
+            if not isinstance(event, events.ScalarEvent):
                 raise CaseError([Problem("a key must be a word, not a list, a mapping or an alias", path, line=line)])
             key, value = event.value, self._next()
             if flow and _is_plain(event) and _is_plain(value) and not value.value:
