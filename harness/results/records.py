@@ -102,6 +102,8 @@ class Failure(Record):
     pattern: str = ""
     pooled: str | None = None  # if it is a figure of many elements: lean, scatter, rms, slice or gain
     control: Literal["passes", "fails"] | None = None
+    probe: str | None = None  # the way of calling the subject that shows it, if a plain call does not
+    setup: dict[str, Any] = Field(default_factory=dict)  # what that probe chose
     known: str | None = None  # the reason of the entry that accepts it
     link: str | None = None
 

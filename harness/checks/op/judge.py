@@ -151,6 +151,21 @@ class OpJudge:
             for key in self.well_formed(found, keys):
                 self._add(found, key, self._assess(found, key), None)
 
+    def has_passed(self, key: OutputKey, got: Tensor) -> bool:
+        """Whether that output of the latest sample passed with these very bits."""
+        return self._recall(key, got) is not None
+
+    def fault_in(self, found: Comparand, key: OutputKey) -> Fault | None:
+        """The worst, if there is one. The result's figures stay as they are."""
+        with self._running(Actor.REFERENCE):
+            if (flaw := self._flaw(found, key)) is not None:
+                return flaw
+            misses = self._assess(found, key).misses
+        if not misses:
+            return None
+        fault = Fault(**vars(misses[0]), output=key)
+        return fault if found.sample.rows is None else _in_whole(fault, key, found.sample.rows)
+
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
         seen = replace(found.observed(key), control=control)
         judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)

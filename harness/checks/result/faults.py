@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -36,6 +36,8 @@ class Fault:
     pooled: str | None = None  # which mean over samples it is, if it is one
     symptoms: Symptoms = field(default_factory=Symptoms)
     hint: str = ""
+    probe: str | None = None  # the way of calling the subject that shows it, if a plain call does not
+    setup: dict[str, Any] = field(default_factory=dict)  # plain data that its `repro.py` needs
 
 
 @dataclass(frozen=True)

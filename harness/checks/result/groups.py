@@ -44,12 +44,12 @@ class _Group:
 class FaultGroups:
     def __init__(self, known: Mapping[int, Known]) -> None:
         self._known = known
-        self._groups: dict[tuple[OutputKey | None, str, int | None], _Group] = {}
+        self._groups: dict[tuple[OutputKey | None, str, str | None, int | None], _Group] = {}
 
     def add(self, fault: Fault, where: Where, sample: int, entry: int | None) -> bool:
         """Says whether it is the first of its group. `entry` is the `known` entry that accepts it."""
         output = fault.output and folded(fault.output)
-        group = self._groups.setdefault((output, fault.kind, entry), _Group(fault, where))
+        group = self._groups.setdefault((output, fault.kind, fault.probe, entry), _Group(fault, where))
         if (fault.ratio or 0) > (group.worst.ratio or 0):
             group.worst, group.worst_at = fault, where
         group.samples.add(sample)
@@ -63,15 +63,16 @@ class FaultGroups:
     def failures(self, ran: Sequence[Where]) -> list[Failure]:
         """The worst first, and the accepted ones last."""
         failures = []
-        for (_, _, entry), group in self._groups.items():
+        for (*_, entry), group in self._groups.items():
             fault, known = group.worst, None if entry is None else self._known[entry]
-            is_mean = fault.kind == "bias" or fault.pooled
+            # A probe runs on so few samples that what they have in common says nothing.
+            has_no_pattern = fault.kind == "bias" or fault.pooled or fault.probe
             failure = Failure(
                 **{name: getattr(fault, name) for name in _SHARED_FIELDS},
                 output=None if fault.output is None else str(fault.output),
                 sample=group.worst_at.coordinates,
                 samples=len(group.samples),
-                pattern="" if is_mean else pattern(group.places, ran, group.symptoms),
+                pattern="" if has_no_pattern else pattern(group.places, ran, group.symptoms),
                 known=None if known is None else known.reason,
                 link=None if known is None else known.link,
             )
@@ -79,7 +80,7 @@ class FaultGroups:
         return sorted(failures, key=lambda one: (bool(one.known), -(1e308 if one.ratio is None else one.ratio)))
 
 
-_SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "ratio", "control", "pooled")
+_SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "ratio", "control", "pooled", "probe", "setup")
 
 
 def pattern(failing: Sequence[Where], ran: Sequence[Where], symptoms: Sequence[Symptoms]) -> str:

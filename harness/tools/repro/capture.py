@@ -39,6 +39,8 @@ from ...subjects.call_log import CallLog
 from . import stored
 from .op_script import op_script, right_values
 from .optimizer_script import optimizer_script
+from .probes import WRITERS
+from .probes.base import ProbeScript
 from .script import Script
 
 # The files travel in a test report. A larger sample is drawn again by its seed.
@@ -116,6 +118,10 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
         expected = OpExpectation(check, reference, sample, returned, sample.upstream.given)
         tensors |= right_values(script, expected, output)
     has_script = not check.traits.framework and check.backend in vocabulary.BACKENDS
+    if failure.probe in WRITERS:
+        repro = ProbeScript(script, op, subject, sample, output, tensors)
+        WRITERS[failure.probe](repro)
+        return Captured(None if repro.needs_whole_check else inputs, tensors, script.text() if has_script else None)
     text = op_script(script, op, subject, sample, output, tensors) if has_script else None
     # Where rounding is random, a sample on its own would meet other random numbers than it did within the check.
     needs_whole_check = script.judges_all_elements or check.stochastic or sample.where.example is not None

@@ -48,7 +48,7 @@ def op_script(
     script.define({name: t for name, t in tensors.items() if has_backward or not name.startswith(UPSTREAM_PREFIX)})
     first_line = len(script.lines)
     _prepare_inputs(script, op, sample)
-    _call(script, subject, sample)
+    write_call(script, subject, sample)
     if has_backward:
         _backward(script, sample, output)
     if output is None:
@@ -62,7 +62,7 @@ def op_script(
     if output.is_gradient:
         add(f"leaf = leaves[{output.path!r}]")
         add("grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()")
-    got = "grad" if output.is_gradient else _output(script, sample, output.path)
+    got = "grad" if output.is_gradient else output_expression(script, sample, output.path)
     if script.judges_all_elements:
         assert_all_right(script, got, first_line, tensors)
     else:
@@ -73,7 +73,7 @@ def op_script(
 def _backward(script: Script, sample: Sample, failing: OutputKey | None) -> None:
     add, outputs, incoming = script.lines.append, [], []
     for key, values in sample.upstream.given.items():
-        outputs.append(_output(script, sample, key.path))
+        outputs.append(output_expression(script, sample, key.path))
         stored = f"t[{UPSTREAM_PREFIX + key.path!r}]"
         incoming.append(script.laid_out(stored, values, layout_of(sample.upstream.layout, values.shape)))
     add(f"outputs, incoming = [{', '.join(outputs)}], [{', '.join(incoming)}]")
@@ -102,7 +102,7 @@ def _prepare_inputs(script: Script, op: Op, sample: Sample) -> None:
             add(f"t[{name!r}] = t[{name!r}].clone()")
 
 
-def _call(script: Script, subject: Caller, sample: Sample) -> None:
+def write_call(script: Script, subject: Caller, sample: Sample) -> None:
     check, case, add = script.check, script.check.case, script.lines.append
     inputs = sample.signature.inputs({name: _Code(f"t[{name!r}]") for name in sample.tensors})
     args, kwargs = subject.arguments(sample, inputs)
@@ -128,7 +128,7 @@ def written(args: list[Any], kwargs: Mapping[str, Any]) -> str:
     return ", ".join([*map(repr, args), *named])
 
 
-def _output(script: Script, sample: Sample, name: str) -> str:
+def output_expression(script: Script, sample: Sample, name: str) -> str:
     """An expression for the output of that name."""
     if name in sample.signature.mutable:
         return f"t[{name!r}]"

@@ -2,15 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ....inputs.sample import Sample
 from ....plan.check import OutputKey
+from ...common.compare import identical
 from ...common.execute import Context
+from ...result.faults import Fault
 from ..judge import Comparand, OpJudge, Overflow
 from ..subject import OpSubject
+
+# In elements of all inputs and outputs. A run of this size costs little more than one of a few elements.
+SMALL = 2**16
+# A size that is long enough for a vector body and a tail.
+_LONG = 67
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,12 @@ class Judged:
     overflow: Overflow | None = None
     nonfinite_row: int | None = None  # outside the judged part of a large sample, and not finite in the subject
 
+    @property
+    def is_small(self) -> bool:
+        sample = self.found.sample
+        tensors = [*sample.tensors.values(), *self.found.expected.forward.values()]
+        return sample.rows is None and sum(tensor.numel() for tensor in tensors) <= SMALL
+
 
 class Probe(ABC):
     """One lasts for a check. Recordings store the label that it gives to `subject.start`."""
@@ -33,4 +46,56 @@ class Probe(ABC):
 
     @abstractmethod
     def after(self, judged: Judged) -> None:
+        """Hands what it finds to the context's builder."""
+
+    def newly_wrong(self, judged: Judged, outputs: Mapping[OutputKey, Tensor]) -> list[Fault]:
+        """Among the outputs and gradients of another run on that sample: those that miss, where the first run passed.
+
+        The oracle is asked only about those whose bits differ.
+        """
+        first, faults = judged.found, []
+        again = replace(first, outputs={**first.outputs, **outputs}, is_new=False)
+        for key in judged.sound:
+            if key not in outputs or identical(first.outputs[key], outputs[key]):
+                continue
+            if self.judge.has_passed(key, first.outputs[key]) and (fault := self.judge.fault_in(again, key)):
+                faults.append(fault)
+        return faults
+
+
+class OnFewSamples(Probe):
+    """Runs on a check's first sample, however large, and on its first small one that has a long size.
+
+    The choice depends on no verdict, so a recording holds the same runs wherever it is verified. A saved failure's
+    sample is the first of its replay.
+    """
+
+    wants_long = True
+
+    def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
+        super().__init__(context, subject, judge)
+        self._has_any = self._has_typical = False
+        self._has_long = not self.wants_long
+
+    def after(self, judged: Judged) -> None:
+        if self._takes(judged):
+            self.probe(judged)
+
+    def _takes(self, judged: Judged) -> bool:
+        sample = judged.found.sample
+        where = sample.where
+        if sample.special or sample.repeats_forward or where.within is not None or where.input is not None:
+            return False
+        # Zeros or constants hide much, so a case that starts with those gets a typical sample too.
+        if not self._has_any or (where.typical and not self._has_typical):
+            self._has_any, self._has_typical = True, where.typical
+            return True
+        is_long = where.focus is not None and sample.names[where.focus] >= _LONG
+        if self._has_long or not is_long or where.typical != self._has_typical or not judged.is_small:
+            return False
+        self._has_long = True
+        return True
+
+    @abstractmethod
+    def probe(self, judged: Judged) -> None:
         """Hands what it finds to the context's builder."""
