@@ -50,6 +50,13 @@ class Rounder(Emulator):
             seed, self.magnified, opposite._roundings if isinstance(opposite, Rounder) else None
         )
 
+    def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """A closed form may stand in for an op's expansion in a bound, but it has no steps to round."""
+        if op.expansion is None:
+            return super().handle(op, args, kwargs)
+        with self:
+            return op.expansion(*args, **kwargs)
+
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         rule = rule_for(op)
         operands = tensors_in([*args, *kwargs.values()])
