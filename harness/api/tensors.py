@@ -34,6 +34,7 @@ def check(
     tolerance: str | Mapping[str, Any] | None = None,
     outputs: Sequence[str] | Mapping[str, Any] | None = None,
     mutates: str | int | Sequence[str | int] = (),
+    scratch: str | int | Sequence[str | int] = (),
     known: Sequence[Mapping[str, Any]] = (),
     name: str | None = None,
     seed: int = 0,
@@ -43,7 +44,7 @@ def check(
     """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
 
     The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
-    parameters of `op`; `mutates` takes those names, or positions. The other arguments are the keys of a case file.
+    parameters of `op`; `mutates` and `scratch` take those names, or positions. The other arguments are keys of a case.
     The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
     large to be judged whole within `max_memory`, some of their rows are. The reference runs on their device if that has
     float64, unless `reference_device` names another.
@@ -61,7 +62,8 @@ def check(
         backward=backward,
         backend=backend,
         summation=summation,
-        mutates=[labels[item] if item in range(len(labels)) else str(item) for item in listed(mutates)],
+        mutates=_named(mutates, labels),
+        scratch=_named(scratch, labels),
         known=known,
         **{key: value for key, value in optional.items() if value is not None},
     )
@@ -125,6 +127,10 @@ def check_optimizer(
     comparison = Comparison.DEVICE if against_cpu else Comparison.PRECISION
     planned = CaseCheck(case, options.dtype[0], devices[0], case.backend, comparison, seed, depth=options.depth)
     return run_case(planned, Execution(reference_device=options.reference_device))
+
+
+def _named(inputs: str | int | Sequence[str | int], labels: Sequence[str]) -> list[str]:
+    return [labels[item] if item in range(len(labels)) else str(item) for item in listed(inputs)]
 
 
 def _name_of(subject: Callable[..., Any]) -> str:

@@ -112,7 +112,12 @@ class Signature:
     state: tuple[str, ...] = ()  # a module's parameters and buffers
     gradients: tuple[str, ...] = ()
     mutable: tuple[str, ...] = ()  # may be overwritten, and are then checked as outputs
-    scratch: tuple[str, ...] = ()  # a module's buffers: may be overwritten, and are not checked
+    scratch: tuple[str, ...] = ()  # may be overwritten, and are not checked. A module's buffers are among them
+    scratch_upstream: bool = False  # the backward may overwrite the upstream gradients
+
+    @property
+    def writable(self) -> tuple[str, ...]:
+        return (*self.mutable, *self.scratch)
 
     def tensors_of(self, name: str) -> list[str]:
         slot = self.slots[name]
@@ -222,6 +227,7 @@ def assemble(
         state=(*parameters, *buffers),
         gradients=tuple(key for key in gradients if settings.backward and tensors[key].is_floating_point()),
         mutable=tuple(key for name in settings.mutates for key in keys[name]),
-        scratch=tuple(buffers),
+        scratch=(*(key for name in settings.scratch for key in keys.get(name, ())), *buffers),
+        scratch_upstream=upstream_name(inputs) in settings.scratch,
     )
     return Sample(where, names, tensors, signature)

@@ -173,11 +173,19 @@ class Schedule:
             return [CONTIGUOUS]
         choices = self._case.layouts or self._protocol.layouts
         if name is not None:
-            spec = self._case.inputs[name]
-            choices = spec.layouts or choices
-            if spec.fixed or spec.make is not None or name in self._case.mutates:
-                choices = tuple(choice for choice in choices if not LAYOUTS[choice].repeats)
+            choices = self._case.inputs[name].layouts or choices
+        if not self._may_repeat(name):
+            choices = tuple(choice for choice in choices if not LAYOUTS[choice].repeats)
         return sorted(choices, key=lambda choice: choice != CONTIGUOUS) or [CONTIGUOUS]
+
+    def _may_repeat(self, name: str | None) -> bool:
+        """Whether the elements of an input, or with None of the upstream gradient, may share their memory."""
+        case = self._case
+        if name is None:
+            has_gaps = any(entry.undefined is not None for entry in case.outputs.values())
+            return not has_gaps and upstream_name(case.inputs) not in case.scratch
+        spec = case.inputs[name]
+        return not (spec.fixed or spec.make is not None or name in (*case.mutates, *case.scratch))
 
     def _other_layouts(self, drawn: Sample) -> Iterator[Sample]:
         signature = drawn.signature

@@ -13,6 +13,7 @@ from . import draw
 from .draw import stream
 from .sample import Sample
 from .tabulated import tabulated
+from .undefined import Undefined
 
 
 def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:
@@ -21,9 +22,14 @@ def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[Ou
 
 
 def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
-    """Each is on the device of its output."""
+    """Each is on the device of its output, and is zero where that is undefined."""
     if not sample.signature.gradients:
         return {}
+    undefined = Undefined(check, sample)
+    return {key: undefined.cleared_where_it_fits(key, values) for key, values in _drawn(check, sample, outputs).items()}
+
+
+def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
     keys, wanted, found = takes_upstream(check, outputs), sample.upstream, {}
     if wanted.literal is not None:
         literals = by_output(wanted.literal, list(map(str, keys)))

@@ -42,6 +42,7 @@ class Settings(Model):
     outputs: _Outputs = key({}, "Names, or settings by name")
     known: Many[parts.Known] = key((), "Accepted failures")
     mutates: Many[str] = key((), "Inputs that the op may overwrite")
+    scratch: Many[str] = key((), "Inputs, or upstream, that the op may overwrite with anything")
     requires: Many[str] = key((), "Modules without which the case is skipped")
 
     def __init__(self, /, **keys: Any) -> None:
@@ -170,6 +171,7 @@ def targets(case: Case) -> Iterator[tuple[KeyPath, str]]:
     for name, variant in case.variants.items():
         found += [(("variants", name, key), getattr(variant, key)) for key in SUBJECT_KEYS]
     found += [(("inputs", name, "make"), spec.make) for name, spec in case.inputs.items()]
+    found += [(("outputs", name, "undefined"), entry.undefined) for name, entry in case.outputs.items()]
     found.append((("reference",), case.reference and case.reference.rule))
     found.append((("wraps", "optimizer"), case.wraps and case.wraps.optimizer))
     return ((path, target) for path, target in found if isinstance(target, str))

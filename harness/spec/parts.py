@@ -143,6 +143,7 @@ class Output(Model):
     indexes: str | None = key(None, "The input that it indexes, so that ties pass")
     dim: fields.Size | None = key(None, "The dimension that it indexes")
     grad: bool = key(True, "Whether it gets an upstream gradient")
+    undefined: fields.Target | None = key(None, "A function of the inputs that is true where anything may stand")
 
     @model_validator(mode="before")
     @classmethod

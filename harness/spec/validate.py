@@ -22,7 +22,7 @@ _ONLY_FOR = {
     "optimizer": ("params", "steps", "wraps", "rename", "state", "master", "state_scale"),
     "module": ("init", "train"),
 }
-_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation")
+_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation", "scratch")
 
 
 def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> list[Problem]:
@@ -66,6 +66,8 @@ def _subject(case: Case) -> Iterator[Problem]:
     if key == "optimizer":
         misplaced = [name for name in _NOT_FOR_OPTIMIZERS if name in case.model_fields_set]
         yield from (Problem("this key is for ops; an optimizer case has params", (name,)) for name in misplaced)
+        partial = [name for name, entry in case.outputs.items() if entry.undefined is not None]
+        yield from (Problem("this key is for ops", ("outputs", name, "undefined")) for name in partial)
     elif not case.inputs and not case.examples:
         yield Problem("give inputs, as in inputs: {x: [B, D]}")
 
@@ -150,6 +152,12 @@ def _named_inputs(settings: Settings, inputs: Sequence[str]) -> Iterator[Problem
     for index, name in enumerate(settings.mutates):
         if name not in inputs:
             yield Problem(unknown("input", name, inputs), ("mutates", index))
+    writable = [*inputs, "upstream gradient" if "upstream" in inputs else "upstream"]
+    for index, name in enumerate(settings.scratch):
+        if name not in writable:
+            yield Problem(unknown("input", name, writable), ("scratch", index))
+        elif name in settings.mutates:
+            yield Problem(f"{name} is also in mutates, which checks its new values; choose one", ("scratch", index))
     for name, output in settings.outputs.items():
         if output.indexes is not None and output.indexes not in inputs:
             yield Problem(unknown("input", output.indexes, inputs), ("outputs", name, "indexes"))

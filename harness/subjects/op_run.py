@@ -34,7 +34,7 @@ class OpRun:
         passed = {name: placed.tensor for name, placed in self._placed.items()}
         self._leaves: dict[str, Tensor] = {}
         for name in sample.signature.gradients:
-            if name in mutable:
+            if name in sample.signature.writable:
                 # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
                 self._leaves[name] = passed[name].clone().requires_grad_()
                 passed[name].copy_(self._leaves[name])
@@ -67,20 +67,23 @@ class OpRun:
 
     def damage(self) -> list[Damage]:
         signature, found = self._sample.signature, []
-        writable = {name: self._placed[name] for name in (*signature.mutable, *signature.scratch)}
+        writable = {name: self._placed[name] for name in signature.writable}
         for name, placed in self._placed.items():
             inside, outside = placed.written(writable.values())
             if (inside or placed.is_replaced()) and name not in writable:
-                detail = f"the input {name} was overwritten, and is not listed in mutates"
+                detail = f"the input {name} was overwritten, and is not listed in mutates or scratch"
                 found.append(Damage("mutation", name, detail))
             if outside:
                 found.append(Damage("overwrite", name, f"memory outside the view {name} was overwritten"))
         for placed in self._upstream:
             inside, outside = placed.written()
             # Autograd may hand the same tensor to another backward.
-            if inside or outside:
-                kind, name = "mutation" if inside else "overwrite", upstream_name(signature.slots)
-                found.append(Damage(kind, name, "the backward wrote to its upstream gradient"))
+            name = upstream_name(signature.slots)
+            if inside and not signature.scratch_upstream:
+                detail = f"the backward wrote to its upstream gradient, and the case does not say scratch: [{name}]"
+                found.append(Damage("mutation", name, detail))
+            elif outside:
+                found.append(Damage("overwrite", name, "the backward wrote outside its upstream gradient"))
         return found
 
 

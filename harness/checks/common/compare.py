@@ -153,6 +153,8 @@ def _hints(check: Check, seen: Observed) -> list[str]:
         hints.append(
             f"{seen.output} holds the junk that fresh memory is filled with, so a part of it was never written"
         )
+        if not check.is_optimizer:
+            hints.append(f"if that part is never used, write outputs: {{{seen.output}: {{undefined: FUNCTION}}}}")
     if check.dtype == "bf16" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules:
         hints.append(
             "Triton's interpreter truncates casts to bf16 and cannot add in it, so this fault may be its own; "

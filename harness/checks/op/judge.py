@@ -178,6 +178,8 @@ class OpJudge:
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
+        if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
+            judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
         self._builder.add(replace(judgement, is_surely_zero=is_surely_zero(verdict, key, found.expected)))
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:

@@ -133,7 +133,8 @@ class OpCheck:
             if isinstance(error.cause, TooLarge | CaseError):
                 raise
             if error.actor is Actor.SUBJECT and _WRITE_TO_INPUT in str(error.cause):
-                self._builder.fail(Fault("mutation", detail="the op writes to an input that is not listed in mutates"))
+                detail = "the op writes to an input that is not listed in mutates or scratch"
+                self._builder.fail(Fault("mutation", detail=detail))
             elif not self._builder.accepts(error):
                 self._builder.hint(*self._hints_after(error, sample))
                 raise

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
+from ...inputs.undefined import Undefined
 from ...numerics.formats import Format, torch_dtype
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts
@@ -50,6 +51,7 @@ class _Program:
     _sample: Sample
     _returned: Collection[OutputKey]
     _offered: Mapping[OutputKey, Tensor]
+    _undefined: Undefined
     upstream: dict[OutputKey, Tensor] = field(default_factory=dict)
 
     def __call__(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
@@ -62,13 +64,16 @@ class _Program:
             if out.requires_grad and not is_repeat and key in self._offered and self._offered[key].shape == out.shape:
                 live[key] = out
         self.upstream = {key: self._offered[key] for key in live}
+        outputs = {key: self._undefined.cleared(key, out) for key, out in outputs.items()}
+        live = {key: outputs[key] for key in live}
         if not live:
             return outputs
         # Those without a gradient first, since they may share memory with one that overflows.
         outputs = {key: out if key in live else out.detach().clone() for key, out in outputs.items()}
         outputs |= before_backward(live, {key: self._offered[key].dtype for key in live})
         grads = gradients(list(live.values()), leaves, wide_upstream(self._offered, live))
-        return outputs | {gradient_key(name, outputs): grad for name, grad in grads.items()}
+        by_key = {gradient_key(name, outputs): grad for name, grad in grads.items()}
+        return outputs | {key: self._undefined.cleared(key, grad) for key, grad in by_key.items()}
 
     def prepare(self) -> None:
         """The module is built ahead, or its random initial values would count as a part of the reference."""
@@ -117,7 +122,8 @@ class OpExpectation(Expectation[OutputKey]):
         forward: Forward[OutputKey] | None = None,
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
-        program = _Program(reference, sample, returned, upstream)
+        self.undefined = Undefined(check, sample)
+        program = _Program(reference, sample, returned, upstream, self.undefined)
         super().__init__(
             program,
             sample.tensors,
@@ -153,7 +159,7 @@ class OpExpectation(Expectation[OutputKey]):
     def _tracer_of(self, keys: list[OutputKey]) -> Tracer[OutputKey]:
         if any(key.is_gradient for key in keys):
             return self._tracer
-        return self._tracer.with_program(_Program(self._reference, self._sample, self._returned, {}))
+        return self._tracer.with_program(_Program(self._reference, self._sample, self._returned, {}, self.undefined))
 
     @property
     def has_separate_reference(self) -> bool:
@@ -170,7 +176,7 @@ class OpExpectation(Expectation[OutputKey]):
         tensors = {name: tensor.to(self.device, copy=True) for name, tensor in sample.tensors.items()}
         try:
             with on(self.device):
-                outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
+                outputs = _Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
         except Exception:
             # The CPU may have a kernel, or the memory, that the device lacks.
             if self.device.type != "cpu":

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Sample
+from ...inputs.undefined import Undefined
 from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
@@ -30,7 +31,11 @@ class SubjectRun:
     def __init__(self, context: Context, sample: Sample, run: OpRun) -> None:
         # A recording's tensors come from the CPU.
         self._check, self._device, self._sample, self._run = context.check, context.reference_device, sample, run
-        self.outputs = {output_key(name): tensor.to(self._device) for name, tensor in run.outputs().items()}
+        self._undefined = Undefined(context.check, sample)
+        self.outputs = {output_key(name): self._taken(output_key(name), out) for name, out in run.outputs().items()}
+
+    def _taken(self, key: OutputKey, tensor: Tensor) -> Tensor:
+        return self._undefined.cleared_where_it_fits(key, tensor.to(self._device))
 
     def differentiable(self) -> list[OutputKey]:
         return [output_key(name) for name in self._run.differentiable()]
@@ -39,7 +44,7 @@ class SubjectRun:
         shortcuts = self._check.shortcuts(backward=True)
         with nullcontext() if shortcuts == self._check.shortcuts() else flags.shortcuts(**shortcuts):
             grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
-        return {key: grads[str(key)].to(self._device) for key in gradient_keys(self._sample, self.outputs)}
+        return {key: self._taken(key, grads[str(key)]) for key in gradient_keys(self._sample, self.outputs)}
 
     def nonfinite_row(self) -> int | None:
         """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""

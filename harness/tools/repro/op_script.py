@@ -97,7 +97,7 @@ def _prepare_inputs(script: Script, op: Op, sample: Sample) -> None:
     # Even a forward may take another kernel when a gradient is wanted.
     if gradients := list(sample.signature.gradients):
         add(f"leaves = {{name: t[name].requires_grad_() for name in {gradients}}}")
-    for name in sample.signature.mutable:
+    for name in sample.signature.writable:
         if name in gradients:
             add(f"t[{name!r}] = t[{name!r}].clone()")
 

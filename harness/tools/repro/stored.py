@@ -63,7 +63,7 @@ def _names(case: Case, saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_sample(sample: Sample) -> Stored:
-    data = {name: getattr(sample.signature, name) for name in (*_SIGNATURE_TUPLES, "slots")}
+    data = {name: getattr(sample.signature, name) for name in (*_SIGNATURE_TUPLES, "slots", "scratch_upstream")}
     data |= {
         "identity": sample.identity,
         "upstream": sample.upstream.suite,
@@ -84,11 +84,13 @@ def to_sample(data: Mapping[str, Any], tensors: Mapping[str, Tensor], names: Map
     for name, tensor in tensors.items():
         if name.startswith(UPSTREAM_PREFIX):
             given[output_key(name.removeprefix(UPSTREAM_PREFIX))] = tensor
+    roles: dict[str, Any] = {name: tuple(data[name]) for name in _SIGNATURE_TUPLES}
+    signature = Signature(data["slots"], frozenset(data["keywords"]), **roles)
     return Sample(
         _to_where(data["where"]),
         names,
         tensors={name: tensors[name] for name in data["order"]},
-        signature=Signature(data["slots"], frozenset(data["keywords"]), *(tuple(data[n]) for n in _SIGNATURE_TUPLES)),
+        signature=replace(signature, scratch_upstream=data.get("scratch_upstream", False)),
         layouts={name: layout_of(layout, tensors[name].shape) for name, layout in data["layouts"].items()},
         upstream=Upstream(data["upstream"], given=given, layout=data["upstream_layout"]),
         special=data["special"],

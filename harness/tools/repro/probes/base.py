@@ -77,7 +77,7 @@ class ProbeScript:
         script, signature = self.script, self.sample.signature
         write_call(script, self.subject, self.sample)
         start = len(script.lines) - 1
-        if written := [name for name in signature.mutable if name in signature.gradients]:
+        if written := [name for name in signature.writable if name in signature.gradients]:
             # Autograd forbids writing to a leaf.
             script.lines.insert(start, f"t = t | {{name: t[name].clone() for name in {written}}}")
         outputs = [f"{name!r}: {output_expression(script, self.sample, name)}" for name in self._output_names()]
