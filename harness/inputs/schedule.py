@@ -59,6 +59,10 @@ class Schedule:
                     if point.focus is None or (is_for_layouts and suite == suites[0]):
                         yield from self._other_layouts(drawn)
 
+    def another(self, point: grid.Point, suite: str) -> Sample:
+        """With values that none of the samples has."""
+        return self._laid_out(self._draw(point, suite, SUITES[suite].parts))
+
     def example(self, index: int, dtype: torch.dtype) -> Sample:
         case, example = self._case, self._case.examples[index]
         specs = case.inputs | {name: example_input(case, name, data) for name, data in example.inputs.items()}

@@ -81,7 +81,7 @@ class GuardedCopy:
             self._original: Tensor = torch.cat([values.flatten(), _margin(margin, values)])
         else:
             self._original = _canaries(end + margin, values) if beside is None else beside._original
-            _copy_into(place.view(self._original), values)
+            copy_into(place.view(self._original), values)
         if beside is None:
             self._memory: Tensor = self._original.to(device, copy=True)
             self._occupied: list[_Place] = []
@@ -151,7 +151,7 @@ def _float_margin(length: int, dtype: torch.dtype) -> Tensor:
     return torch.full((length,), _CANARY, dtype=dtype, device="cpu")
 
 
-def _copy_into(view: Tensor, values: Tensor) -> None:
+def copy_into(view: Tensor, values: Tensor) -> None:
     """torch refuses to write to an expanded tensor, so each repeated slice is written once."""
     for dim, stride in enumerate(view.stride()):
         if stride == 0 and view.shape[dim] > 1:

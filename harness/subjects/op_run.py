@@ -87,11 +87,13 @@ class OpRun:
         return found
 
 
-def gradients(outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: list[Tensor]) -> dict[str, Tensor]:
+def gradients(
+    outputs: list[Tensor], leaves: Mapping[str, Tensor], upstream: list[Tensor], *, retain_graph: bool = False
+) -> dict[str, Tensor]:
     """Of each leaf. One that autograd does not reach counts as zeros."""
     found: Sequence[Tensor | None] = [None] * len(leaves)
     if outputs:
-        found = torch.autograd.grad(outputs, list(leaves.values()), upstream, allow_unused=True)
+        found = torch.autograd.grad(outputs, list(leaves.values()), upstream, retain_graph, allow_unused=True)
     grads = {}
     for (name, leaf), grad in zip(leaves.items(), found, strict=True):
         grads[name] = torch.zeros_like(leaf) if grad is None else grad.to_dense()

@@ -56,10 +56,10 @@ def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) ->
 
 
 def likely_cuts(
-    reference: OpReference, sample: Sample, outputs: Mapping[str, Tensor], max_memory: int
+    reference: OpReference, sample: Sample, outputs: Mapping[str, Tensor], max_memory: int, most: int | None = None
 ) -> Iterator[Cut]:
     """Those at which the reference runs on two rows, and gives fewer of its `outputs`. The rows may still meet."""
-    for candidate in _candidates(sample):
+    for candidate in _candidates(sample)[:most]:
         if candidate.length <= 2:
             continue
         try:

@@ -51,7 +51,7 @@ class Overflow(NamedTuple):
 
 class OpJudge:
     def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
-        self._is_own = reference.is_the_subject
+        self.reference, self._is_own = reference, reference.is_the_subject
         self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control

@@ -68,6 +68,8 @@ class OpCheck:
         try:
             while (sample := self._draw(remaining)) is not None:
                 self.run_sample(sample)
+            for probe in self._probes:
+                probe.finish()
         finally:
             if self._fewest_rows is not None:
                 self._builder.note(*self._fewest_rows[1])

@@ -16,6 +16,7 @@ from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend
+from ...subjects.call_sequence import CallSequence
 from ...subjects.op_run import OpRun
 from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
@@ -92,6 +93,21 @@ class OpSubject:
     def backward(self, run: SubjectRun, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
         """Of a run from `start`. A mutant changes it."""
         return run.backward(upstream)
+
+    def sequence(self, samples: Mapping[str, Sample]) -> CallSequence:
+        """For calls on these samples that are alive together, or their recording."""
+        context, backend = self._context, self._context.backend
+
+        def start() -> CallSequence:
+            given = {}
+            for name, sample in samples.items():
+                tested = self._op.in_tested_dtype(sample, backend.dtype)
+                tensors = {key: backend.given(sample.tensors[key]) for key in tested}
+                given[name] = replace(sample, tensors={**sample.tensors, **tensors})
+            forward = functools.partial(self._caller, backend=backend)
+            return CallSequence(given, self._check.device, context.reference_device, forward)
+
+        return context.log.run("calls", {name: sample.tensors for name, sample in samples.items()}, start)
 
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
         return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))

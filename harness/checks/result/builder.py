@@ -104,6 +104,10 @@ class ResultBuilder:
     def has_failed(self, output: OutputKey) -> bool:
         return self._summary(output).failed
 
+    def has_fault_of(self, kinds: Collection[str]) -> bool:
+        """Whether or not a `known` entry accepts it."""
+        return not self._groups.kinds().isdisjoint(kinds)
+
     def defer_explanations(self, max_memory: int) -> None:
         """If the check passes, its result works them out when they are first asked for."""
         self._deferral = Deferral(self._check, max_memory)

@@ -57,6 +57,9 @@ class FaultGroups:
         group.symptoms.append(fault.symptoms)
         return len(group.places) == 1
 
+    def kinds(self) -> set[str]:
+        return {group.worst.kind for group in self._groups.values()}
+
     def places(self) -> list[Where]:
         return [where for group in self._groups.values() for where in group.places]
 

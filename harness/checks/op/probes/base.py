@@ -48,6 +48,9 @@ class Probe(ABC):
     def after(self, judged: Judged) -> None:
         """Hands what it finds to the context's builder."""
 
+    def finish(self) -> None:  # noqa: B027
+        """After the last of the samples that were drawn."""
+
     def newly_wrong(self, judged: Judged, outputs: Mapping[OutputKey, Tensor]) -> list[Fault]:
         """Among the outputs and gradients of another run on that sample: those that miss, where the first run passed.
 

@@ -1,0 +1,177 @@
+"""The samples of a trial: its own, and those that are called in between. No verdict decides what they are."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ....inputs.protocol import CheckProtocol
+from ....inputs.rows import Cut
+from ....inputs.sample import GIVEN, Sample
+from ....inputs.schedule import ModuleAt, Schedule
+from ....plan.check import CaseCheck, Check, OutputKey
+from ....spec import grid
+from ....subjects.call_sequence import OWN
+from ...common.arguments import arguments
+from ..cutting import likely_cuts
+from ..probes.base import SMALL
+from ..reference import OpReference
+
+# Other values in the same shapes. The halved ones are for a subject that refuses those, as a Cholesky solver may.
+OTHER, HALVED = "other", "halved"
+RESIZED = "resized"
+
+_MOST_CUTS = 12
+# A kernel may count on whole tiles, so fewer rows keep the factors that the length shares with this, or with less.
+_TILE, _SHORT_TILE = 128, 16
+_LEAST_ROWS = 4
+
+
+class TrialSamples:
+    def __init__(self, check: Check, protocol: CheckProtocol, reference: OpReference, module_at: ModuleAt) -> None:
+        self._check, self._reference, self._max_memory = check, reference, protocol.max_memory
+        self._schedule = None
+        if isinstance(check, CaseCheck):
+            self._schedule = Schedule(check, protocol, module_at, lambda point: (0, True))
+
+    def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], *, may_cut: bool) -> dict[str, Sample]:
+        """By name. `sample` has its upstream gradients given. Empty if it is too large, and cannot be cut."""
+        elements = sum(tensor.numel() for tensor in (*sample.tensors.values(), *outputs.values()))
+        if sample.rows is not None:
+            return self._of_part(sample) if may_cut else {}
+        if elements <= SMALL and self._schedule is not None:
+            return self._of_case(sample)
+        # Even a cut of a case's sample is at sizes that the case has not named, so it must be worth that.
+        cut = self._cut(sample, outputs) if may_cut else None
+        if cut is not None and elements > SMALL and _may_shorten(cut, sample):
+            count = _row_count(cut.length, elements)
+            if count < cut.length:
+                return _with_rows(sample, cut, count)
+        samples = _with_other_values(sample)
+        if cut is not None and self._schedule is None:
+            samples[RESIZED] = _taken(samples[HALVED], cut, 2 * cut.length)
+        return samples
+
+    def drawn_at(self, sample: Sample, names: Mapping[str, object]) -> Sample:
+        """Of a case: other values of the same suite, at these sizes."""
+        assert self._schedule is not None
+        return self._schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
+
+    def _of_part(self, part: Sample) -> dict[str, Sample]:
+        """The part's own rows fit the reference, so as many as those may be judged."""
+        assert part.rows is not None
+        rows, cut = part.rows, part.rows.cut
+        count = _row_count(cut.length, sum(tensor.numel() for tensor in rows.whole.values()))
+        if count > len(rows.indices):
+            return {}
+        return _with_rows(replace(part, rows=None), replace(cut, length=len(rows.indices)), count)
+
+    def _of_case(self, sample: Sample) -> dict[str, Sample]:
+        if sample.where.values in (None, GIVEN):
+            return _with_other_values(sample)
+        samples = {OWN: sample, OTHER: self.drawn_at(sample, sample.names)}
+        if (names := self._other_sizes(sample)) != sample.names:
+            samples[RESIZED] = self.drawn_at(sample, names)
+        return samples
+
+    def _other_sizes(self, sample: Sample) -> Mapping[str, object]:
+        """Each free size changes a little, unless that would take another module."""
+        assert isinstance(self._check, CaseCheck)
+        case, point = self._check.case, grid.Point(sample.names, sample.where.free)
+        for name in point.free:
+            size = point.names[name]
+            for moved in filter(None, (grid.with_size(case, point, name, to) for to in (size + 2, 2 * size))):
+                is_small = sum(grid.input_elements(case, moved.names)) <= 2 * SMALL
+                if moved.names[name] != size and is_small and self.share_a_module(moved.names, sample.names):
+                    point = moved
+                    break
+        return point.names
+
+    def share_a_module(self, names: Mapping[str, object], others: Mapping[str, object]) -> bool:
+        assert isinstance(self._check, CaseCheck)
+        init = self._check.case.init
+        return init is None or bool(arguments(init, names) == arguments(init, others))
+
+    def _cut(self, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> Cut | None:
+        # On a GPU an index that is out of range would end the process.
+        has_indices = any(map(_may_index, sample.tensors.values()))
+        plain = replace(sample.on("cpu") if has_indices else sample, layouts={})
+        shapes = {key.path: out for key, out in outputs.items()}
+        return next(likely_cuts(self._reference, plain, shapes, self._max_memory, most=_MOST_CUTS), None)
+
+
+def _may_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
+def _may_shorten(cut: Cut, sample: Sample) -> bool:
+    """Offsets into the rows would point past their end, where the reference's slices forgive that."""
+    return not any(_may_index(tensor) and name not in cut.inputs for name, tensor in sample.tensors.items())
+
+
+def _row_count(length: int, elements: int) -> int:
+    unit = math.gcd(length, _TILE if length >= _TILE else _SHORT_TILE)
+    return unit * math.ceil(max(_LEAST_ROWS, length * SMALL / elements) / unit)
+
+
+def _with_rows(sample: Sample, cut: Cut, count: int) -> dict[str, Sample]:
+    samples = _with_other_values(_taken(sample, cut, count))
+    samples[RESIZED] = _taken(samples[HALVED], replace(cut, length=count), 2 * count)
+    return samples
+
+
+def _taken(sample: Sample, cut: Cut, count: int) -> Sample:
+    """The first rows. If there are too few, they repeat."""
+    rows, upstream = torch.arange(count, device="cpu") % cut.length, {}
+    for key, values in sample.upstream.given.items():
+        dim = cut.dim_of(key)
+        upstream[key] = values if dim is None else values.index_select(dim, rows.to(values.device))
+    layouts = {}
+    for name, layout in sample.layouts.items():
+        if layout is not None and cut.inputs.keys().isdisjoint((name, *layout.shared)):
+            layouts[name] = layout
+    tensors, given = cut.take(sample.tensors, rows), replace(sample.upstream, given=upstream)
+    return replace(sample, tensors=tensors, layouts=layouts, upstream=given, shares_forward=False)
+
+
+def _with_other_values(sample: Sample) -> dict[str, Sample]:
+    """Nothing says what the inputs mean, so they keep their signs, stay in range, and keep what is in each row."""
+    halved = dict(sample.tensors)
+    for name in changing_floats(sample):
+        halved[name] = _halved(halved[name])
+    other = dict(halved)
+    indices = [name for name, tensor in halved.items() if _may_index(tensor)]
+    offsets = [name for name in indices if _is_rising(halved[name])]
+    for name in _changing(sample):
+        tensor = halved[name]
+        # Offsets and the lengths that go with them would no longer fit each other.
+        if tensor.dim() == 0 or (name in indices and offsets and offsets != indices):
+            continue
+        rows = torch.arange(len(tensor) - 1, -1, -1, device=tensor.device)
+        flipped = tensor.index_select(0, rows)
+        other[name] = tensor[0] + tensor[-1] - flipped if name in offsets else flipped
+    return {OWN: sample, OTHER: replace(sample, tensors=other), HALVED: replace(sample, tensors=halved)}
+
+
+def _changing(sample: Sample) -> Iterator[str]:
+    """A module may take its buffers for constants."""
+    signature = sample.signature
+    return (name for name in sample.tensors if not (name in signature.state and name in signature.scratch))
+
+
+def changing_floats(sample: Sample) -> list[str]:
+    """A format of one byte may hold scales or packed values, for which torch has no arithmetic."""
+    tensors = sample.tensors
+    return [name for name in _changing(sample) if tensors[name].is_floating_point() and tensors[name].itemsize > 1]
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    """A bias often starts as zeros, which would stay as they are."""
+    is_zero = tensor.numel() and not tensor.reshape(-1)[0] and not tensor.any()
+    return tensor + 0.5 if is_zero else tensor * 0.5
+
+
+def _is_rising(tensor: Tensor) -> bool:
+    return tensor.dim() == 1 and len(tensor) > 1 and bool((tensor[1:] >= tensor[:-1]).all())

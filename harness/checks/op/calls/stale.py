@@ -1,0 +1,135 @@
+"""What a subject keeps from one call must not change the next."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from ....plan.check import OutputKey, output_key
+from ....plan.execution import Actor
+from ....subjects.call_sequence import OWN
+from ...common.compare import identical
+from ...result.faults import Fault
+from ..memory import run_plainly
+from ..subject import Outputs
+from .findings import Mechanism
+from .samples import RESIZED, changing_floats
+from .trial import Trial, raised_by, real
+
+SAME_STORAGE = Mechanism(
+    "same_storage",
+    "state",
+    "after new values were written to the memory of {inputs}",
+    "the subject keeps something that it made from the old values, as a cache by address, identity or version does",
+)
+NEW_ADDRESS = Mechanism(
+    "new_address",
+    "state",
+    "when the same values come at a new address",
+    "the subject still reads the memory of an earlier call",
+)
+OTHER_SHAPE = Mechanism(
+    "other_shape",
+    "state",
+    "after a call with another shape",
+    "the subject keeps a workspace, a table or a setting that was made for that shape",
+)
+EARLIER_SHAPES = OTHER_SHAPE._replace(probe="earlier_shapes", when="after the calls with other shapes")
+IGNORED = Mechanism(
+    "ignored_values",
+    "state",
+    "when {inputs} has new values, though the reference's changes",
+    "the subject uses what it kept of an earlier {inputs} with that shape",
+)
+
+# Each takes one more forward.
+_MOST_INPUTS = 8
+# So many of the reference's elements must move by so much of their root mean square. No rounding hides that.
+_MOVED_SHARE, _MOVED_BY = 0.1, 0.25
+
+
+def new_address(trial: Trial, old: str, earlier: Outputs, new: str) -> Fault | None:
+    """`old` holds the other values, which gave `earlier`. Only those were first seen where they can be overwritten."""
+
+    def calls() -> Fault | None:
+        trial.refill(old)
+        trial.place(new, trial.other)
+        trial.forward(new)
+        return trial.fault_in(trial.outputs(new), earlier, trial.other)
+
+    return NEW_ADDRESS.tried(trial, calls)
+
+
+def same_storage(trial: Trial, slot: str) -> Fault | None:
+    """The latest call was on `slot`, with the other values."""
+
+    def calls() -> Fault | None:
+        trial.refill(slot)
+        return trial.fault_in(trial.call(slot))
+
+    def with_new(name: str) -> Fault | None:
+        trial.place(slot)
+        trial.refill(slot, other=[name])
+        return SAME_STORAGE.tried(trial, calls, inputs=name, changed=[name]) if trial.disturb(slot) else None
+
+    fault = SAME_STORAGE.tried(trial, calls, inputs="its inputs", changed=list(trial.own.tensors))
+    return fault and next(filter(None, map(with_new, _separate(trial))), fault)
+
+
+def other_shape(trial: Trial, slot: str) -> Fault | None:
+    """The latest call had another shape."""
+
+    def calls() -> Fault | None:
+        trial.place(slot)
+        return trial.fault_in(trial.call(slot))
+
+    return OTHER_SHAPE.tried(trial, calls)
+
+
+def ignored_values(trial: Trial, slot: str) -> Fault | None:
+    """What is kept by shape stays from the very first call, and so is right for the own sample."""
+    floats = changing_floats(trial.own)
+    for name in [name for name in _separate(trial) if name in floats][:_MOST_INPUTS]:
+        found: list[OutputKey] = []
+        raised_by(lambda: found.extend(_ignoring(trial, slot, name)))  # noqa: B023
+        if found and _looks_at(trial, slot, name):
+            return IGNORED.fault(Fault("state", found[0]), "stays the same", inputs=name, changed=[name])
+        if found:
+            trial.context.builder.note(f"the subject does not use {name}, so it must have its own copy of that")
+    return None
+
+
+def _separate(trial: Trial) -> list[str]:
+    """The inputs that can get new values on their own."""
+    own, other = trial.own, trial.samples[trial.other]
+    shared = {name for name, layout in own.layouts.items() if layout is not None and len(layout.shared) > 1}
+    return [name for name in own.tensors if name not in shared and other.tensors[name] is not own.tensors[name]]
+
+
+def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
+    """The outputs that should have changed, if none has."""
+    trial.refill(slot, other=[name])
+    trial.forward(slot)
+    outputs, own = trial.outputs(slot), trial.own
+    if not all(identical(out, trial.first[key]) for key, out in outputs.items()):
+        return []
+    changed = replace(own, tensors={**own.tensors, name: trial.samples[trial.other].tensors[name]})
+    device, limit = trial.context.reference_device, trial.context.protocol.max_memory
+    with trial.context.stages.running(Actor.REFERENCE):
+        before, after = (run_plainly(trial.reference, one.forward_only().on(device), limit) for one in (own, changed))
+        moved = [output_key(path) for path, out in before.outputs.items() if _has_moved(out, after.outputs[path])]
+    return [key for key in moved if key in trial.trusted and key in outputs and real(outputs[key]).isfinite().all()]
+
+
+def _has_moved(before: Tensor, after: Tensor) -> bool:
+    if before.shape != after.shape or not before.is_floating_point() or not before.numel():
+        return False
+    size = before.square().mean().sqrt()
+    return bool(((after - before).abs() > _MOVED_BY * size).double().mean() >= _MOVED_SHARE)
+
+
+def _looks_at(trial: Trial, slot: str, name: str) -> bool:
+    """A wrapper around weights that were packed beforehand takes them only because its reference does."""
+    trial.refill(slot)
+    if raised_by(lambda: trial.forward(slot, withheld=[name])):
+        return True
+    return not all(identical(out, trial.first[key]) for key, out in trial.outputs(slot).items())

@@ -1,0 +1,184 @@
+"""Calls the subject as training and serving do: again and again, with several calls alive, and for some gradients."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ....inputs.sample import Sample, Where
+from ....plan.check import CaseCheck, OutputKey
+from ....plan.execution import Actor
+from ....subjects.call_sequence import OWN, without_recompiling
+from ....subjects.settings import default_device
+from ...common.compare import identical
+from ...common.execute import Context
+from ...result.faults import Fault
+from ..calls import aliases, backwards, stale
+from ..calls.samples import HALVED, OTHER, RESIZED, TrialSamples
+from ..calls.trial import Trial, raised_by
+from ..judge import OpJudge
+from ..subject import OpSubject, Outputs
+from .base import Judged, OnFewSamples
+
+# The slots: sets of inputs, each at addresses of its own.
+_FIRST, _SECOND, _THIRD = "first", "second", "third"
+
+
+class _Start(NamedTuple):
+    """What is kept of a check's first trial, to call it again at the end."""
+
+    sample: Sample
+    results: Outputs
+    trusted: list[OutputKey]
+
+
+class BetweenCalls(OnFewSamples):
+    def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
+        super().__init__(context, subject, judge)
+        self._samples = TrialSamples(context.check, context.protocol, judge.reference, subject.module)
+        self._start: _Start | None = None
+        self._has_failed = False
+        # The sizes at which each free size was longest, and under None those of the latest row of the sweep.
+        self._longest: dict[str | None, Mapping[str, Any]] = {}
+
+    def after(self, judged: Judged) -> None:
+        where = judged.drawn.where
+        if where.sizes and where.example is None:
+            known = self._longest.setdefault(where.focus, where.sizes)
+            if where.focus is None or where.sizes[where.focus] > known[where.focus]:
+                self._longest[where.focus] = where.sizes
+        super().after(judged)
+
+    def probe(self, judged: Judged) -> None:
+        builder = self.context.builder
+        # A subject that writes to its inputs has failed for that, and would fail again here for nothing else.
+        if self._has_failed or builder.has_fault_of(("mutation", "overwrite")):
+            return
+        trusted = [key for key in judged.sound if not builder.has_failed(key)]
+        # What is called next depends on the verdicts so far.
+        with self.context.log.optional(), self._compiling():
+            if trusted and (trial := self._begin(judged, trusted)) is not None:
+                for fault in self._faults(trial):
+                    self._fail(fault, trial, judged)
+                if self._start is None and judged.is_small and not trial.is_random:
+                    self._start = _Start(trial.own, trial.first, trusted)
+
+    def finish(self) -> None:
+        """The first sample comes again, now that the subject has met every shape."""
+        start = self._start
+        if start is None or self._has_failed or not isinstance(self.context.check, CaseCheck):
+            return
+        sizes = [dict(names) for names in self._longest.values() if names != start.sample.names]
+        if not sizes:
+            return
+        self.context.stages.where = start.sample.where
+        with self.context.log.optional(), self._compiling():
+            trial = Trial(self.context, self.subject, self.judge, {OWN: start.sample}, start.trusted)
+            trial.first = start.results
+            trial.place(_FIRST)
+            if fault := stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(_FIRST)), sizes=sizes):
+                self.context.builder.fail(fault, start.sample.where)
+
+    def _compiling(self) -> AbstractContextManager[object]:
+        check = self.context.check
+        has_time = isinstance(check, CaseCheck) and check.depth == "full" and check.backend == "compile"
+        return nullcontext() if has_time else without_recompiling()
+
+    def _begin(self, judged: Judged, trusted: list[OutputKey]) -> Trial | None:
+        """A trial that has made its first call. A subject may refuse fewer rows, and then gets them all."""
+        context, found = self.context, judged.found
+        sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream))
+        for may_cut in (True, False):
+            samples: dict[str, Sample] = {}
+            raised_by(lambda: samples.update(self._around(sample, found.expected.forward, may_cut)))  # noqa: B023
+            if not samples:
+                continue
+            is_whole = samples[OWN] is sample
+            trial = Trial(context, self.subject, self.judge, samples, trusted, found.expected if is_whole else None)
+            if raised_by(lambda: self._first_call(trial)) is None:  # noqa: B023
+                return trial
+            if is_whole:
+                return None
+        if sample.rows is not None:
+            context.builder.note("a sample is too large to try what the subject keeps between calls")
+        return None
+
+    def _around(self, sample: Sample, outputs: Outputs, may_cut: bool) -> dict[str, Sample]:
+        with self.context.stages.running(Actor.DRAWING), default_device("cpu"):
+            return self._samples.around(sample, outputs, may_cut=may_cut)
+
+    def _first_call(self, trial: Trial) -> None:
+        trial.place(_FIRST)
+        trial.first = trial.call(_FIRST)
+        trial.is_random = trial.step("is_random")
+
+    def _faults(self, trial: Trial) -> Iterator[Fault]:
+        """One fault of state spoils the calls after it, so those are not made."""
+        yield from aliases.aliases_within(trial, _FIRST)
+        held = trial.outputs(_FIRST) | trial.gradients(_FIRST)
+        is_repeatable = not trial.is_random or self._repeats(trial)
+        has_other = self._call_other(trial)
+        if has_other:
+            outputs = trial.outputs(_SECOND)
+            moved = stale.new_address(trial, _SECOND, outputs, _THIRD)
+            has_other = raised_by(lambda: trial.backward(_THIRD)) is None
+            now = trial.outputs(_FIRST) | trial.gradients(_FIRST)
+            lost = [*aliases.overwritten(trial, held, now)] or [*aliases.kept_buffers(trial, _FIRST, _SECOND)]
+            if lost or moved:
+                yield from lost or filter(None, [moved])
+                return
+        if not is_repeatable:
+            yield from filter(None, [backwards.second_backward(trial, _FIRST) if trial.has_backward else None])
+            return
+        if fault := next(filter(None, self._faults_of_state(trial, has_other)), None):
+            yield fault
+        elif trial.has_backward:
+            yield from backwards.each_input_alone(trial, _FIRST)
+            yield from backwards.each_output_alone(trial, _FIRST)
+
+    def _faults_of_state(self, trial: Trial, has_other: bool) -> Iterator[Fault | None]:
+        if has_other:
+            yield stale.same_storage(trial, _THIRD)
+            yield stale.ignored_values(trial, _THIRD)
+        has_resized = RESIZED in trial.samples
+        if has_resized:
+            trial.place(_SECOND, RESIZED)
+            has_resized = trial.disturb(_SECOND)
+        if has_resized:
+            yield stale.other_shape(trial, _FIRST)
+        if not trial.has_backward:
+            return
+        # Another framework's autodiff knows neither of these.
+        if not self.context.check.traits.framework:
+            yield backwards.second_backward(trial, _FIRST)
+            yield backwards.checkpointed(trial, _FIRST)
+        if has_other:
+            yield backwards.interleaved(trial, RESIZED if has_resized else trial.other)
+
+    def _call_other(self, trial: Trial) -> bool:
+        """Says whether the subject takes any other values."""
+        for values in (OTHER, HALVED):
+            if values in trial.samples:
+                trial.other = values
+                trial.place(_SECOND, values)
+                if raised_by(lambda: trial.forward(_SECOND)) is None:
+                    return True
+        return False
+
+    def _repeats(self, trial: Trial) -> bool:
+        """Whether a random subject draws from nothing but the global generators."""
+        again: Outputs = {}
+        trial.place(_SECOND)
+        raised_by(lambda: again.update(trial.call(_SECOND)))
+        return all(key in again and identical(first, again[key]) for key, first in trial.first.items())
+
+    def _fail(self, fault: Fault, trial: Trial, judged: Judged) -> None:
+        self._has_failed = True
+        setup = {**fault.setup, "values": trial.other, "random": trial.is_random}
+        shapes = {name: list(tensor.shape) for name, tensor in trial.own.tensors.items()}
+        original = judged.found.sample
+        whole = original.tensors if original.rows is None else original.rows.whole
+        if cut := [name for name in shapes if shapes[name] != list(whole[name].shape)]:
+            setup["cut"] = True
+            fault = replace(fault, hint=f"this was found on some rows, with {cut[0]} of shape {shapes[cut[0]]}")
+        self.context.builder.fail(replace(fault, setup=setup))
