@@ -76,23 +76,29 @@ class GuardedCopy:
         end = start + math.prod(shape)
         self._place = place = _Place(start, end, shape, layout)
         # A whole number of words, which are compared much faster than elements.
-        margin = _MARGIN + -end % _WORD.itemsize
-        if layout is None:
-            self._original: Tensor = torch.cat([values.flatten(), _margin(margin, values)])
-        else:
-            self._original = _canaries(end + margin, values) if beside is None else beside._original
-            _copy_into(place.view(self._original), values)
+        self._length = end + _MARGIN + -end % _WORD.itemsize
+        # Only one that has a layout is kept. A contiguous one is quick to make again, if it is needed at all.
+        self._kept: Tensor | None = None
+        if layout is not None:
+            self._kept = _canaries(self._length, values) if beside is None else beside._original()
+            _copy_into(place.view(self._kept), values)
         if beside is None:
-            self._memory: Tensor = self._original.to(device, copy=True)
+            self._memory: Tensor = self._original().to(device, copy=layout is not None)
             self._occupied: list[_Place] = []
             self.tensor = place.view(self._memory).detach()
         else:
-            self._memory, self._occupied = beside._memory.copy_(self._original), beside._occupied
+            self._memory, self._occupied = beside._memory.copy_(self._original()), beside._occupied
             # Unlike `detach`, this does not let autograd take a write to one input for a write to the other.
             self.tensor = place.view(self._memory).data
         self._occupied.append(place)
         self._has_address = self.tensor.is_cpu or self.tensor.device.type != "lazy"
         self._header = self._current_header()
+
+    def _original(self) -> Tensor:
+        """What the memory held at first."""
+        if self._kept is not None:
+            return self._kept
+        return torch.cat([self._values.flatten(), _margin(self._length - self._values.numel(), self._values)])
 
     def _current_header(self) -> tuple[object, ...]:
         tensor = self.tensor
@@ -106,7 +112,7 @@ class GuardedCopy:
     def refilled(self, other: "GuardedCopy") -> "GuardedCopy":
         """This memory, with the contents of `other`, which has the same layout."""
         self._memory.copy_(other._memory)
-        self._values, self._original = other._values, other._original
+        self._values, self._kept = other._values, other._kept
         return self
 
     def holds(self, tensor: Tensor | None) -> bool:
@@ -120,7 +126,7 @@ class GuardedCopy:
 
         What it shares with one of the `writable` inputs may change.
         """
-        now, before = self._memory.to(self._original.device), self._original
+        now, before = self._memory.to(self._values.device), self._original()
         if torch.equal(now.view(_WORD), before.view(_WORD)):
             return False, False
         changed = (now.view(torch.uint8) != before.view(torch.uint8)).view(len(before), -1).any(1)
