@@ -112,13 +112,17 @@ def _let_storage_be_copied():
     torch.UntypedStorage.clone = clone
 
 
+def require():
+    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot define a device in Python")
+
+
 def simulated(test):
     """Runs a test in the process that has the device. Its arguments must be picklable."""
 
     @functools.wraps(test)
     def elsewhere(**arguments):
-        if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-            pytest.skip("this torch cannot define a device in Python")
+        require()
         try:
             _process(test.__module__).submit(_run_test, test.__module__, test.__name__, arguments).result()
         except BrokenProcessPool:

@@ -36,9 +36,14 @@ class Stage:
     actor: Actor = Actor.HARNESS
     what: str = ""  # that is started or imported
     sample: dict[str, Any] = field(default_factory=dict)  # its coordinates, as a result stores them
+    reference_device: str = "cpu"
 
     def __str__(self) -> str:
         return f"{self.actor} {self.what}".strip()
+
+    @property
+    def is_reference_on_device(self) -> bool:
+        return self.actor is Actor.REFERENCE and self.reference_device != "cpu"
 
     def describe(self, event: str) -> str:
         """Such as `the subject timed out (on N=7, normal)`."""
@@ -54,6 +59,10 @@ class Recorded:
     protocol: int
     environment: Environment
     result: Result  # as it was judged there
+
+
+def note_on_fallback(device: str, why: str) -> str:
+    return f"the reference ran on the CPU, since on {device} {why}"
 
 
 def on_this_machine(check: Check, recorded: Recorded | None) -> Check:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
-from ..plan.execution import Actor, Execution, News, Spent, Stage, on_this_machine
+from ..plan.execution import Actor, Execution, News, Spent, Stage, note_on_fallback, on_this_machine
 from ..results import failures
 from ..results.records import Failure
 from ..results.result import Result
@@ -102,6 +102,11 @@ class Runner:
         if isinstance(news, Environment):
             self._environment = news
 
+    def _again(self, task: Task[Extra], how: Execution, echo: bool, note: str) -> Answer[Extra]:
+        """Without what has just ended the child."""
+        answer = self._in_child(task, how, echo)
+        return replace(answer, result=answer.result.model_copy(update={"notes": [*answer.result.notes, note]}))
+
     def _in_child(self, task: Task[Extra], how: Execution, echo: bool) -> Answer[Extra]:
         key = _instruction_set(task)
         if key not in self._children:
@@ -120,7 +125,8 @@ class Runner:
                             timeout = max(timeout, _START_TIMEOUT)
                     case Result():
                         found = reply.failures
-                    case Spent(Stage(actor=Actor.CONTROL)):
+                    case Spent(culprit) if culprit.actor is Actor.CONTROL or culprit.is_reference_on_device:
+                        stage = culprit
                         raise Died("it left the device unusable")
                     case Spent():
                         is_spent = True
@@ -132,9 +138,10 @@ class Runner:
             output = child.take_output()
             self._children.pop(key).close()
             if stage.actor is Actor.CONTROL:
-                answer = self._in_child(task, replace(how, control=False), echo)
-                notes = [*answer.result.notes, f"the {stage} {event}"]
-                return replace(answer, result=answer.result.model_copy(update={"notes": notes}))
+                return self._again(task, replace(how, control=False), echo, f"the {stage} {event}")
+            if stage.is_reference_on_device:
+                note = note_on_fallback(stage.reference_device, f"it {event}")
+                return self._again(task, replace(how, reference_device="cpu"), echo, note)
             result = Result(
                 **task.check.labels,
                 status="error",

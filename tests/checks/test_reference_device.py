@@ -1,5 +1,6 @@
 """The reference runs on the subject's device, gives the CPU's verdicts, and goes back to the CPU where it must."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import accelerator
 import pytest
 import torch
 from accelerator import DEVICE, simulated
-from support import faults, invoke, randn, run_all, stored, write
+from support import ROOT, faults, invoke, randn, run_all, stored, write
 from torch.nn import functional as F
 
 import harness
@@ -346,3 +347,31 @@ def test_recordings_and_saved_failures_come_from_the_device():
             verified = stored(folder, device)["results"]
             assert {result["id"]: result["status"] for result in verified} == wanted
             assert not any(FELL_BACK in note for result in verified for note in result["notes"])
+
+
+CRASHING = """
+    import os
+
+    def crashes(x):
+        return x.tanh() if x.is_cpu or x.is_meta else os._exit(3)
+
+    def asserts(x):
+        if not (x.is_cpu or x.is_meta):
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return x.tanh()
+"""
+
+
+def test_a_reference_that_ends_its_process_on_the_device_gets_another_on_the_cpu(tmp_path, monkeypatch):
+    accelerator.require()
+    names = ("crashes", "asserts")
+    cases = "\n".join(f"{name}: {{op: torch.tanh, reference: k.py:{name}, inputs: {{x: [3]}}}}" for name in names)
+    install = "import accelerator\naccelerator.install()"
+    write(tmp_path, {"cases/k.py": CRASHING, "cases/c.yaml": cases, "site/sitecustomize.py": install})
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests")]))
+    keys = {"device": "cpu", "reference_device": DEVICE, "dtype": "fp32", "depth": "quick"}
+    results = harness.run(tmp_path / "cases", **keys)
+    assert [(result.status, result.notes) for result in results] == [
+        ("passed", [f"{FELL_BACK} it crashed (exit code 3)"]),
+        ("passed", [f"{FELL_BACK} it crashed (it left the device unusable)"]),
+    ]

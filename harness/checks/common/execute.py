@@ -12,7 +12,7 @@ from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Where
 from ...numerics.formats import torch_dtype
 from ...plan.check import Check, output_key
-from ...plan.execution import Actor, Execution, Spent, Stage, on_this_machine
+from ...plan.execution import Actor, Execution, Spent, Stage, note_on_fallback, on_this_machine
 from ...results.result import Result
 from ...spec.options import AUTOMATIC
 from ...subjects import devices, flags, settings
@@ -34,7 +34,7 @@ class Stages:
     @contextmanager
     def running(self, actor: Actor, what: str = "") -> Iterator[None]:
         """Whatever is raised inside comes out as a `StageError`, or as `OffDevice` if the CPU may do better."""
-        stage = Stage(actor, what, self.where.coordinates)
+        stage = Stage(actor, what, self.where.coordinates, self.reference_device)
         self._how.tell(stage)
         device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
         try:
@@ -122,7 +122,7 @@ def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *
     try:
         result = _attempt(check, body, how, protocol, stages, needs_subject)
     except OffDevice as why:
-        result, note = None, f"the reference ran on the CPU, since on {stages.reference_device} {why}"
+        result, note = None, note_on_fallback(stages.reference_device, str(why))
     if stages.reference_device != "cpu" and (result is None or how.worker is not None):
         devices.release_memory(stages.reference_device)
     if result is None:
