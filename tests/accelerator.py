@@ -26,6 +26,8 @@ _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _HEADER_OPS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_"}
 # torch's general kernels for these know only its own devices.
 _GENERAL_OPS = ["copy_", "convolution", "convolution_backward"]
+# The harness wraps these to fill fresh memory, and torch remembers only one kernel in Python for an op and a key.
+_ALLOCATIONS = {"aten::empty.memory_format", "aten::empty_strided"}
 _TAKE_CPU_INDICES = {"index", "index_put_", "_index_put_impl_"}
 
 # Each is called with an op's name and its results, which it may change.
@@ -94,7 +96,8 @@ def install():
     for name in [*names, *(f"aten::{name}" for name in _GENERAL_OPS)]:
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
         if name.startswith("aten::") and not is_composite:
-            aten.impl(name, functools.partial(_run_by_name, name), "PrivateUse1")
+            key = "CompositeExplicitAutograd" if name in _ALLOCATIONS else "PrivateUse1"
+            aten.impl(name, functools.partial(_run_by_name, name), key)
     _let_storage_be_copied()
     return aten, others
 
