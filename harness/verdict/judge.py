@@ -37,7 +37,7 @@ def judge(
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 
-    Unless `graded`, neither the `low` bound nor the ensemble is tried.
+    Unless `graded`, neither the `low` bound nor the ensemble is tried, and only the ratio and the misses are certain.
     """
     stochastic = stochastic and got.element_size() <= 2
     narrow = tolerance.derived and expected.bound(key, "fp32").dtype == torch.float32
@@ -51,7 +51,7 @@ def judge(
     grade = "outside"
     for level in levels:
         widest = Derived(output, key, expected, level)
-        sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised)
+        sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised, graded=graded)
         if not sweep.failing:
             grade = "exact" if sweep.is_exact else level
             break
@@ -59,7 +59,7 @@ def judge(
         sweep = sweeps.get(promised, sweep)
     else:
         keeps_signs = expected.findings.only_moves and not gradient
-        sweep = _sweep(Explicit(output, tolerance, keeps_signs=keeps_signs), to_the_end=True)
+        sweep = _sweep(Explicit(output, tolerance, keeps_signs=keeps_signs), to_the_end=True, graded=graded)
 
     limit = sweep.limit
     details = Details(limit, widest, input_elements=expected.input_elements)
@@ -116,18 +116,20 @@ class _Sweep:
     failing: list[slice] = field(default_factory=list)
 
 
-def _sweep(limit: Limit, *, to_the_end: bool) -> _Sweep:
+def _sweep(limit: Limit, *, to_the_end: bool, graded: bool) -> _Sweep:
     """Unless `to_the_end`, it stops at the first block that fails."""
-    found = _Sweep(limit)
+    found = _Sweep(limit, is_exact=graded)
     for block in limit.output.blocks():
         ratio = limit.worst(block)
         found.ratio = max(found.ratio, ratio)
         if not ratio <= 1:
+            limit.is_missed = True
             found.failing.append(block.span)
             if not to_the_end:
                 break
-        found.is_exact = found.is_exact and ratio == 0 and block.is_exact()
-        found.verified += limit.count_verified(block)
+        if graded:
+            found.is_exact = found.is_exact and ratio == 0 and block.is_exact()
+            found.verified += limit.count_verified(block)
     return found
 
 

@@ -19,6 +19,7 @@ from .output import Block, Errors, Output
 class Limit(ABC):
     output: Output
     level: str
+    is_missed = False  # until a sweep finds an element that fails
 
     @abstractmethod
     def allowed(self, span: slice) -> Tensor:
@@ -116,7 +117,8 @@ class Derived(Limit):
         return block.r.numel() if self.is_all_tight and block.fmt is not None else super().count_verified(block)
 
     def judged(self, block: Block) -> Tensor:
-        return (self.allowed(block.span).isfinite() & ~block.undefined) | (self.ratios(block) > 1)
+        judged = (self.allowed(block.span) < math.inf) & ~block.undefined
+        return judged | (self.ratios(block) > 1) if self.is_missed else judged
 
 
 class Explicit(Limit):

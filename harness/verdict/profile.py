@@ -1,7 +1,7 @@
 """Compact figures of one output in one sample, from which reports draw their plots and their tolerances."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -56,10 +56,6 @@ class Figures(NamedTuple):
     profile: Profile | None  # of floats
 
 
-# The elements of a block that count.
-_Choice = Callable[[Block], Tensor]
-
-
 def figures(limit: Limit, widest: Derived) -> Figures:
     """Of an output that was held to `limit`. `widest` is the last bound that was tried for its grade."""
     output, fmt = limit.output, limit.output.fmt
@@ -71,39 +67,57 @@ def figures(limit: Limit, widest: Derived) -> Figures:
         # An element that is not finite shows here, and so does a quotient that overflows in float32.
         if math.isfinite(found.distances.max_ulp + found.distances.max_rel):
             return found
-
-    def are_finite(block: Block) -> Tensor:
-        return limit.judged(block) & block.y.isfinite() & block.target.isfinite()
-
+    choices = [_Choice(block, limit) for block in output.blocks()]
+    finite = [choice.finite for choice in choices]
+    found = _survey_of(widest, finite)
     if fmt is None:
-        return _survey_of(widest, are_finite)
-
-    def are_in_range(block: Block) -> Tensor:
-        return limit.judged(block) & (block.target.abs() <= fmt.max) & widest.allowed(block.span).isfinite()
-
-    def is_infinitely_far(block: Block) -> bool:
-        return bool((limit.judged(block) & ~block.y.isfinite() & (block.target.abs() <= fmt.max / 2)).any())
-
-    profile = _survey_of(widest, are_in_range).profile
-    if any(map(is_infinitely_far, output.blocks())):
-        return Figures(Distances(*[math.inf] * 5), profile)
-    return Figures(_survey_of(widest, are_finite).distances, profile)
+        return found
+    in_range = [choice.in_range for choice in choices]
+    if not widest.is_finite:
+        in_range = [mask & (widest.allowed(span) < math.inf) for mask, span in zip(in_range, output.spans, strict=True)]
+    profile = found.profile if all(map(torch.equal, finite, in_range)) else _survey_of(widest, in_range).profile
+    is_far = any(choice.is_infinitely_far for choice in choices)
+    return Figures(Distances(*[math.inf] * 5) if is_far else found.distances, profile)
 
 
-def _survey_of(widest: Derived, choice: _Choice) -> Figures:
-    """The chosen elements as a whole of their own, in float64."""
-    targets = (block.target[choice(block)] for block in widest.output.blocks())
-    return _Survey(widest, Extent.of_blocks(part for part in targets if part.numel()), choice).figures()
+def largest_error(limit: Derived) -> float:
+    """The `max_abs` of a float output's figures against its reference, for less work."""
+    largest = 0.0
+    for block in limit.output.blocks():
+        errors = block.errors.towards.abs()
+        if not (limit.is_finite and block.errors.is_finite):
+            choice = _Choice(block, limit)
+            errors = torch.where(choice.finite, errors, math.inf if choice.is_infinitely_far else 0.0)
+        largest = max(largest, errors.max().item())
+    return largest
+
+
+class _Choice:
+    """Which elements of a block count: the `finite` ones for the distances, and those `in_range` for the profile."""
+
+    def __init__(self, block: Block, limit: Limit) -> None:
+        judged, sizes, is_finite = limit.judged(block), block.target.abs(), block.y.abs() < math.inf
+        self.finite = judged & is_finite & (sizes < math.inf)
+        self.in_range, self.is_infinitely_far = judged, False
+        if block.fmt is not None:
+            self.in_range = judged & (sizes <= block.fmt.max)
+            self.is_infinitely_far = bool((judged & ~is_finite & (sizes <= block.fmt.max / 2)).any())
+
+
+def _survey_of(widest: Derived, masks: Sequence[Tensor]) -> Figures:
+    """The elements that each block's mask chooses, as a whole of their own and in float64."""
+    targets = (block.target.masked_select(mask) for block, mask in zip(widest.output.blocks(), masks, strict=True))
+    return _Survey(widest, Extent.of_blocks(part for part in targets if part.numel()), masks).figures()
 
 
 class _Part:
     """The elements of a block that count, with what several figures need."""
 
-    def __init__(self, block: Block, widest: Derived, extent: Extent, choice: _Choice | None) -> None:
-        self.span, self._fmt, self._extent, self._most_bound = block.span, block.fmt, extent, widest.most
+    def __init__(self, block: Block, widest: Derived, extent: Extent, mask: Tensor | None) -> None:
+        self._fmt, self._extent, self._most_bound = block.fmt, extent, widest.most
         self._tiny = block.fmt.tiny if block.fmt else 1.0
         self.bound, self._target = widest.allowed(block.span), block.target
-        if block.fmt is not None and block.other is None and choice is None:
+        if block.fmt is not None and block.other is None and mask is None:
             self.error, self.size = block.errors.towards.abs(), block.size
         else:
             self.error, self.size = (block.y - block.target).abs_(), block.target.abs()
@@ -111,10 +125,10 @@ class _Part:
         self.width = self.bound
         if block.fmt is not None and block.other is not None:
             self.width = 2 * self.bound + ulp(block.r, block.fmt, 0.5)
-        if choice is not None:
-            at = choice(block).nonzero().flatten()
-            self.bound, self.width, self._target = self.bound[at].double(), self.width[at].double(), self._target[at]
-            self.error, self.size = self.error[at].nan_to_num_(nan=math.inf, posinf=math.inf), self.size[at]
+        if mask is not None:
+            columns = torch.stack([self.error, self.size, self._target, self.bound.double(), self.width.double()])
+            self.error, self.size, self._target, self.bound, self.width = columns[:, mask].contiguous().unbind()
+            self.error.nan_to_num_(nan=math.inf, posinf=math.inf)
 
     @cached_property
     def ulp(self) -> Tensor:
@@ -149,14 +163,14 @@ class _Rest(NamedTuple):
 
     atol: float
     rtol: float
-    span: slice
+    block: int
 
 
 class _Survey:
     """Gathers the figures block by block."""
 
-    def __init__(self, widest: Derived, extent: Extent, choice: _Choice | None) -> None:
-        self._widest, self._extent, self._choice = widest, extent, choice
+    def __init__(self, widest: Derived, extent: Extent, masks: Sequence[Tensor] | None) -> None:
+        self._widest, self._extent, self._masks = widest, extent, masks
         self._output = widest.output
         self._distances, self._profile = Distances(), Profile()
         self._nearest_share, self._bound_rtol = -1.0, 0.0
@@ -165,9 +179,9 @@ class _Survey:
 
     def figures(self) -> Figures:
         fmt, distances, profile = self._output.fmt, self._distances, self._profile
-        for part in map(self._part, self._output.spans):
-            if part.size.numel():
-                self._add(part)
+        for block in range(len(self._output.spans)):
+            if (part := self._part(block)).size.numel():
+                self._add(part, block)
         distances.atol = self._atol(self._error_rests, distances.rtol, lambda part: part.error)
         if fmt is not None and self._bound_rests:
             # With a whole ulp to spare, since a test may round its reference to the dtype too.
@@ -175,10 +189,11 @@ class _Survey:
             profile.atol = self._atol(self._bound_rests, self._bound_rtol, lambda part: part.bound) + fmt.tiny * fmt.eps
         return Figures(distances, None if fmt is None else profile)
 
-    def _part(self, span: slice) -> _Part:
-        return _Part(self._output.block(span), self._widest, self._extent, self._choice)
+    def _part(self, block: int) -> _Part:
+        mask = None if self._masks is None else self._masks[block]
+        return _Part(self._output.block(self._output.spans[block]), self._widest, self._extent, mask)
 
-    def _add(self, part: _Part) -> None:
+    def _add(self, part: _Part, block: int) -> None:
         distances, fmt = self._distances, self._output.fmt
         ulps = part.error / part.ulp
         largest, most_ulps = fetch(part.error.max(), ulps.max())
@@ -189,12 +204,12 @@ class _Survey:
         if largest:
             relative, rtol = fetch(part.relative_errors().max(), (part.error / part.large_sizes).max())
             distances.max_rel, distances.rtol = max(distances.max_rel, relative), max(distances.rtol, rtol)
-            self._error_rests.append(_Rest(part.rest(part.error, distances.rtol).item(), distances.rtol, part.span))
+            self._error_rests.append(_Rest(part.rest(part.error, distances.rtol).item(), distances.rtol, block))
         if fmt is None:
             return
         self._add_ulps(ulps, most_ulps)
         if largest or part.width.max().item():
-            self._add_scaled(part, fmt, largest)
+            self._add_scaled(part, block, fmt, largest)
 
     def _add_ulps(self, ulps: Tensor, most: float) -> None:
         if most <= ULP_EDGES[0]:
@@ -207,7 +222,7 @@ class _Survey:
         for at, count in zip(_BINS, bits.bincount().tolist(), strict=False):
             self._profile.ulps[at] += count
 
-    def _add_scaled(self, part: _Part, fmt: Format, largest: float) -> None:
+    def _add_scaled(self, part: _Part, block: int, fmt: Format, largest: float) -> None:
         profile, least = self._profile, max(self._extent.rms, fmt.tiny)
         profile.peak = self._extent.peak
         if largest > profile.error * least:
@@ -220,7 +235,7 @@ class _Survey:
             profile.nearest = error / max(size, least), room / max(size, least)
         if self._output.other is None:
             rtol = self._bound_rtol = max(self._bound_rtol, (part.bound / part.large_sizes).max().item())
-            self._bound_rests.append(_Rest(part.rest(part.bound, rtol).item(), rtol, part.span))
+            self._bound_rests.append(_Rest(part.rest(part.bound, rtol).item(), rtol, block))
 
     def _atol(self, rests: list[_Rest], rtol: float, of: Callable[[_Part], Tensor]) -> float:
         atol = 0.0
@@ -228,6 +243,6 @@ class _Survey:
             if rest.atol > atol and rest.rtol == rtol:
                 atol = rest.atol
             elif rest.atol > atol:
-                part = self._part(rest.span)
+                part = self._part(rest.block)
                 atol = max(atol, part.rest(of(part), rtol).item())
         return atol

@@ -1,6 +1,5 @@
 """What judging one output of one sample gives."""
 
-import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -34,17 +33,6 @@ class Details:
     @cached_property
     def bias(self) -> means.Bias | None:
         return None if self.bias_test is None else means.bias_of(self.limit.output, self.bias_test)
-
-    def max_abs(self) -> float:
-        """That of `figures`, for less work."""
-        output, largest = self.limit.output, 0.0
-        if output.fmt is None or output.other is not None or not self.widest.is_finite:
-            return self.figures.distances.max_abs
-        for block in output.blocks():
-            if not math.isfinite(own := block.errors.towards.abs().max().item()):
-                return self.figures.distances.max_abs
-            largest = max(largest, own)
-        return largest
 
 
 @dataclass

@@ -20,6 +20,7 @@ from ...spec.parts import Tolerance
 from ...subjects.guards import bits, holds_junk
 from ...verdict.distance import difference, from_reference, furthest
 from ...verdict.judge import judge
+from ...verdict.profile import largest_error
 from ...verdict.records import Verdict
 from ...verdict.resolution import resolution
 from ...verdict.statistics import Fresh
@@ -138,7 +139,7 @@ def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Con
     if verdict.misses and expected.is_rough and _may_be_sampled(expected):
         return _control(seen, control, expected.thorough)
     distance, ulps = furthest(seen.got, control)
-    max_abs = verdict.details.max_abs() if verdict.details else 0.0
+    max_abs = largest_error(verdict.details.widest) if verdict.details else 0.0
     return Control(ratio=verdict.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
 
 

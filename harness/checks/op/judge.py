@@ -40,8 +40,8 @@ class Comparand:
     outputs: Outputs  # the subject's, to which its gradients are added
     on_cpu: Outputs | None = None
 
-    def observed(self, key: OutputKey) -> Observed:
-        return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key])
+    def observed(self, key: OutputKey, control: Tensor | None = None) -> Observed:
+        return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key], control)
 
 
 class Overflow(NamedTuple):
@@ -151,7 +151,7 @@ class OpJudge:
                 self._add(found, key, self._assess(found, key), None)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
-        seen = replace(found.observed(key), control=control)
+        seen = found.observed(key, control)
         judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
@@ -162,7 +162,9 @@ class OpJudge:
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
-        self._builder.add(replace(judgement, is_surely_zero=is_surely_zero(verdict, key, found.expected)))
+        if is_surely_zero(verdict, key, found.expected):
+            judgement = replace(judgement, is_surely_zero=True)
+        self._builder.add(judgement)
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
         if key in self._passed and same_bits(self._passed[key][0], got):

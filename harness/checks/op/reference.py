@@ -160,6 +160,8 @@ class OpExpectation(Expectation[OutputKey]):
 
     @property
     def has_submodules(self) -> bool:
+        if not self._reference.is_module:
+            return False
         with float64_by_default():
             module = self._reference.module(self._sample.names)
         return module is not None and len(list(module.children())) > 1

@@ -21,7 +21,9 @@ _MOST_ELEMENTS = 2**12
 
 def is_surely_zero(verdict: Verdict, key: OutputKey, expected: OpExpectation) -> bool:
     """Whether the reference vanishes, and an output a tenth as large as the others would have failed."""
-    if verdict.misses or verdict.level == "explicit" or verdict.details is None or verdict.verified == verdict.elements:
+    if verdict.misses or verdict.level == "explicit" or verdict.details is None:
+        return False
+    if verdict.verified == verdict.elements:
         return False
     others = [other for other, out in expected.outputs.items() if other != key and out.is_floating_point()]
     peak = expected.extent(key).peak
