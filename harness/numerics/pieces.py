@@ -43,11 +43,11 @@ def cut(values: Tensor, span: slice) -> Tensor:
     return values if span is WHOLE else values[span]
 
 
-def in_blocks(first: Tensor, *others: Tensor) -> Iterator[list[Tensor]]:
-    """Matching blocks of the elements of equally many, in float64 on the device of the first."""
+def in_blocks(first: Tensor, *others: Tensor, dtype: torch.dtype = torch.float64) -> Iterator[list[Tensor]]:
+    """Matching blocks of tensors that have equally many elements, on the device of the first."""
     flats = [elements(tensor) for tensor in (first, *others)]
     for span in blocks(flats[0]):
-        yield [cut(values, span).to(first.device).double() for values in flats]
+        yield [cut(values, span).to(first.device).to(dtype) for values in flats]
 
 
 def fetch(*scalars: Tensor) -> list[float]:

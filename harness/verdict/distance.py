@@ -15,16 +15,20 @@ def furthest(got: Tensor, other: Tensor) -> tuple[float, float]:
     """Also in ulps of the first's dtype. It is infinite if the first is not finite where the second is in range."""
     fmt = Format.of(got.dtype)
     distance = ulps = 0.0
-    for r, y in in_blocks(other, got):
-        error, gaps = (y - r).abs_(), ulp(r, fmt)
-        most, most_ulps = fetch(error.max(), (error / gaps).max())
-        if not math.isfinite(most):
+    is_narrow = max(got.element_size(), other.element_size()) <= 4
+    for r, y in in_blocks(other, got, dtype=torch.float32 if is_narrow else torch.float64):
+        most, most_ulps = _largest((y - r).abs_(), r, fmt)
+        if not math.isfinite(most_ulps):
+            y, r = y.double(), r.double()
             if (~y.isfinite() & (r.abs() <= fmt.max / 2)).any():
                 return math.inf, math.inf
-            error.nan_to_num_(nan=0.0, posinf=0.0)
-            most, most_ulps = fetch(error.max(), (error / gaps).max())
+            most, most_ulps = _largest((y - r).abs_().nan_to_num_(nan=0.0, posinf=0.0), r, fmt)
         distance, ulps = max(distance, most), max(ulps, most_ulps)
     return distance, ulps
+
+
+def _largest(errors: Tensor, r: Tensor, fmt: Format) -> list[float]:
+    return fetch(errors.max(), (errors / ulp(r, fmt)).max())
 
 
 def from_reference(got: Tensor, reference: Tensor) -> float:

@@ -78,7 +78,7 @@ class Derived(Limit):
         own = self._against_reference(block, block.errors, bound)
         if block.other is None:
             return own
-        worse = torch.maximum(own, self._against_reference(block, block.errors_of(block.other), bound))
+        worse = torch.maximum(own, self._against_reference(block, block.other_errors, bound))
         pair = ratios.over(ratios.excess_between(block.y, block.other, block.fmt), 2 * bound)
         # Two values may be as far apart as the lowest and the highest that would pass.
         width = rounded(block.r + bound, block.fmt) - rounded(block.r - bound, block.fmt)

@@ -60,7 +60,7 @@ def shares_of(limit: Derived, input_elements: int) -> Shares | None:
             ratio *= usable
         unsigned += ratio.sum().item()
         if has_sign:
-            signed -= ratio.copysign_(errors.towards * block.r.to(errors.towards.dtype)).sum().item()
+            signed -= ratio.copysign_(block.towards * block.r.to(block.towards.dtype)).sum().item()
     return Shares(count, unsigned / count, signed / count if has_sign else None) if count else None
 
 

@@ -18,16 +18,11 @@ _LEAST_ORDINARY, _MOST_ORDINARY = 2.0**-60, 2.0**100
 
 
 class Errors:
-    """How far values are from their float64 reference. The difference is taken in float64, and kept as `y` is."""
+    """How far values are from their reference, beyond their own rounding."""
 
-    def __init__(self, y: Tensor, r: Tensor, fmt: Format, stochastic: bool) -> None:
+    def __init__(self, y: Tensor, r: Tensor, towards: Tensor, fmt: Format, stochastic: bool) -> None:
         self.y = y
-        if y.dtype == torch.float64:
-            self.towards = r - y
-        else:
-            wide = y.double()
-            self.towards = torch.sub(r, wide, out=wide).float()
-        self.excess = ratios.finite_excess(y, self.towards, fmt, stochastic=stochastic)
+        self.excess = ratios.finite_excess(y, towards, fmt, stochastic=stochastic)
         self.most_excess = self.excess.max().item()
         self.is_finite = math.isfinite(self.most_excess)
         if not self.is_finite:
@@ -58,12 +53,23 @@ class Block:
         return torch.where(overflows, r * math.inf, y)
 
     @cached_property
-    def errors(self) -> Errors:
-        return self.errors_of(self.y)
+    def towards(self) -> Tensor:
+        """`r - y`, taken in float64 and kept as `y` is."""
+        if self.y.dtype == torch.float64:
+            return self.r - self.y
+        wide = self.y.double()
+        return torch.sub(self.r, wide, out=wide).float()
 
-    def errors_of(self, y: Tensor) -> Errors:
-        assert self.fmt is not None, "integers are equal or not"
-        return Errors(y, self.r, self.fmt, self._stochastic)
+    @cached_property
+    def errors(self) -> Errors:
+        assert self.fmt is not None
+        return Errors(self.y, self.r, self.towards, self.fmt, self._stochastic)
+
+    @cached_property
+    def other_errors(self) -> Errors:
+        assert self.fmt is not None
+        assert self.other is not None
+        return Errors(self.other, self.r, self.r - self.other, self.fmt, self._stochastic)
 
     @cached_property
     def size(self) -> Tensor:

@@ -84,11 +84,12 @@ def largest_error(limit: Derived) -> float:
     """The `max_abs` of a float output's figures against its reference, for less work."""
     largest = 0.0
     for block in limit.output.blocks():
-        errors = block.errors.towards.abs()
-        if not (limit.is_finite and block.errors.is_finite):
+        errors = block.towards.abs()
+        own = errors.max().item()
+        if not (limit.is_finite and math.isfinite(own)):
             choice = _Choice(block, limit)
-            errors = torch.where(choice.finite, errors, math.inf if choice.is_infinitely_far else 0.0)
-        largest = max(largest, errors.max().item())
+            own = math.inf if choice.is_infinitely_far else torch.where(choice.finite, errors, 0.0).max().item()
+        largest = max(largest, own)
     return largest
 
 
@@ -118,7 +119,7 @@ class _Part:
         self._tiny = block.fmt.tiny if block.fmt else 1.0
         self.bound, self._target = widest.allowed(block.span), block.target
         if block.fmt is not None and block.other is None and mask is None:
-            self.error, self.size = block.errors.towards.abs(), block.size
+            self.error, self.size = block.towards.abs(), block.size
         else:
             self.error, self.size = (block.y - block.target).abs_(), block.target.abs()
         # How far apart two implementations may be.
