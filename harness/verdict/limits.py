@@ -118,7 +118,8 @@ class Derived(Limit):
 
     def judged(self, block: Block) -> Tensor:
         judged = (self.allowed(block.span) < math.inf) & ~block.undefined
-        return judged | (self.ratios(block) > 1) if self.is_missed else judged
+        has_others = self.is_missed and (self.output.has_nan or not self.is_finite)
+        return judged | (self.ratios(block) > 1) if has_others else judged
 
 
 class Explicit(Limit):

@@ -127,8 +127,11 @@ class _Part:
         if block.fmt is not None and block.other is not None:
             self.width = 2 * self.bound + ulp(block.r, block.fmt, 0.5)
         if mask is not None:
-            columns = torch.stack([self.error, self.size, self._target, self.bound.double(), self.width.double()])
-            self.error, self.size, self._target, self.bound, self.width = columns[:, mask].contiguous().unbind()
+            at = mask.nonzero().flatten()
+            columns = (self.error, self.size, self._target, self.bound, self.width)
+            self.error, self.size, self._target, self.bound, self.width = (
+                column.index_select(0, at).double() for column in columns
+            )
             self.error.nan_to_num_(nan=math.inf, posinf=math.inf)
 
     @cached_property
