@@ -139,7 +139,7 @@ class Upstream:
 
 @dataclass(frozen=True)
 class Sample:
-    """CPU tensors, already rounded."""
+    """Its tensors are already rounded. They are drawn on the CPU, and judged on the reference's device."""
 
     where: Where
     names: Mapping[str, Any]  # what `$name` stands for
@@ -151,6 +151,7 @@ class Sample:
     special: bool = False  # it has extreme or non-finite values, so only its forward is judged
     identity: tuple[Any, ...] = ()  # equal for samples that differ only in how their values lie in memory
     scalable: tuple[str, ...] = ()  # the tensors whose size the harness chose, and so may reduce
+    shares_forward: bool = False  # the sample after it differs from it only in its upstream gradients
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
@@ -161,6 +162,11 @@ class Sample:
         layouts = self.layouts if self.rows is None else self.rows.layouts
         names = [self.upstream.layout, *(layout.name for layout in layouts.values() if layout is not None)]
         return any(LAYOUTS[name].repeats for name in names if name in LAYOUTS)
+
+    def on(self, device: str) -> "Sample":
+        moved = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+        is_there = all(moved[name] is tensor for name, tensor in self.tensors.items())
+        return self if is_there else replace(self, tensors=moved)
 
     def forward_only(self) -> "Sample":
         return replace(self, signature=replace(self.signature, gradients=()))

@@ -6,10 +6,9 @@ With junk, an unwritten output cannot be right by luck. torch's deterministic mo
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,15 +28,15 @@ _CPU_MEMORY = ("cpu", "lazy")
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """The elements of a tensor on any device, in row-major order, as integers on the CPU."""
-    tensor = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    """The elements of a tensor in row-major order, as integers."""
+    tensor = tensor.detach().to_dense().resolve_conj().resolve_neg()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     return flat.view(_SAME_SIZE[flat.element_size()])
 
 
-def to_cpu(tensor: Tensor) -> Tensor:
+def fetched(tensor: Tensor, device: str) -> Tensor:
     """A copy that later writes cannot change."""
-    return tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to(device, copy=True)
 
 
 class Damage(NamedTuple):
@@ -79,7 +78,7 @@ class GuardedCopy:
         # A whole number of words, which are compared much faster than elements.
         margin = _MARGIN + -end % _WORD.itemsize
         if layout is None:
-            self._original: Tensor = torch.cat([values.reshape(-1), _canaries(margin, values)])
+            self._original: Tensor = torch.cat([values.flatten(), _margin(margin, values)])
         else:
             self._original = _canaries(end + margin, values) if beside is None else beside._original
             _copy_into(place.view(self._original), values)
@@ -138,6 +137,18 @@ def _canaries(length: int, values: Tensor) -> Tensor:
     # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
     filler = _CANARY if values.is_floating_point() or not values.numel() else values.reshape(-1)[0].item()
     return values.new_full((length,), filler)
+
+
+def _margin(length: int, values: Tensor) -> Tensor:
+    """Canaries that must not be written to."""
+    if values.is_floating_point() and values.is_cpu:
+        return _float_margin(length, values.dtype)
+    return _canaries(length, values)
+
+
+@cache
+def _float_margin(length: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((length,), _CANARY, dtype=dtype, device="cpu")
 
 
 def _copy_into(view: Tensor, values: Tensor) -> None:
@@ -208,10 +219,9 @@ def filling(module: Any, fill: Callable[[Any], None]) -> Iterator[None]:
 
 
 def holds_junk(tensor: Tensor) -> bool:
-    """Whether the bytes of a CPU tensor show the allocator's pattern."""
+    """Whether the bytes of a tensor show the allocator's pattern."""
     if tensor.element_size() < 2 or tensor.layout != torch.strided or tensor.is_complex():
         return False
-    raw = tensor.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return bool(
-        (raw.view(np.uint16) == JUNK >> 16 if tensor.element_size() == 2 else raw.view(np.uint32) == JUNK).any()
-    )
+    if tensor.element_size() == 2:
+        return bool((bits(tensor) == JUNK >> 16).any())
+    return bool((bits(tensor).contiguous().view(torch.int32) == JUNK).any())

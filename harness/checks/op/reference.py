@@ -131,6 +131,7 @@ class OpExpectation(Expectation[OutputKey]):
             affords_ensemble=sample.affords_ensemble,
             device=device,
             prepare=program.prepare,
+            keeps_forward=sample.shares_forward and sample.rows is None,
             forward=forward,
             upstream=upstream,
         )
@@ -173,6 +174,9 @@ class OpExpectation(Expectation[OutputKey]):
             with on(self.device):
                 outputs = _Program(self._reference, sample, self._returned, self.upstream)(tensors)
         except Exception:
+            # The CPU may have a kernel, or the memory, that the device lacks.
+            if self.device.type != "cpu":
+                raise
             return {}
         return {key: out.detach() for key, out in outputs.items()}
 
