@@ -89,8 +89,3 @@ class Extent:
             count += part.numel()
             squares += own
         return cls(math.sqrt(squares / count) if count else 0.0, peak)
-
-
-def rms(values: Tensor) -> float:
-    """Of the finite values."""
-    return Extent.of(values).rms

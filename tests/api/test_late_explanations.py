@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 
+import accelerator
 import pytest
 import torch
 from pydantic import TypeAdapter
@@ -125,6 +126,14 @@ def test_the_callers_settings_do_not_matter_and_are_kept(surveys):
         torch.set_default_dtype(torch.float32)
     assert late == want
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@accelerator.simulated
+def test_late_fields_are_the_same_on_an_accelerator():
+    tensors = [tensor.to(accelerator.DEVICE) for tensor in inputs()]
+    result = harness.check(F.linear, *tensors)
+    assert result.status == "passed"
+    assert stored(result) == stored(at_once(F.linear, *tensors))
 
 
 def test_a_subject_may_reuse_the_memory_of_its_output(surveys):
