@@ -152,7 +152,8 @@ def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
 
     monkeypatch.setattr(expectation, "emulate", counted)
     keys = {"reference": normed, "intermediates": "low", "backward": False}
-    assert harness.check(normed, *images(), **keys).status == "passed"
+    result = harness.check(normed, *images(), **keys)
+    assert (result.status, result.outputs[0].resolution < 0.02) == ("passed", True)
     assert set(sizes) == {ROUGH_PAIRS}
     assert harness.check(lambda *inputs: normed(*inputs) * 1.02, *images(), **keys).status == "failed"
     assert sizes[-1] == PAIRS
