@@ -19,6 +19,7 @@ from .output import Block, Errors, Output
 class Limit(ABC):
     output: Output
     level: str
+    is_missed = False  # until a sweep finds an element that fails
 
     @abstractmethod
     def allowed(self, span: slice) -> Tensor:
@@ -77,7 +78,7 @@ class Derived(Limit):
         own = self._against_reference(block, block.errors, bound)
         if block.other is None:
             return own
-        worse = torch.maximum(own, self._against_reference(block, block.errors_of(block.other), bound))
+        worse = torch.maximum(own, self._against_reference(block, block.other_errors, bound))
         pair = ratios.over(ratios.excess_between(block.y, block.other, block.fmt), 2 * bound)
         # Two values may be as far apart as the lowest and the highest that would pass.
         width = rounded(block.r + bound, block.fmt) - rounded(block.r - bound, block.fmt)
@@ -116,7 +117,9 @@ class Derived(Limit):
         return block.r.numel() if self.is_all_tight and block.fmt is not None else super().count_verified(block)
 
     def judged(self, block: Block) -> Tensor:
-        return (self.allowed(block.span).isfinite() & ~block.undefined) | (self.ratios(block) > 1)
+        judged = (self.allowed(block.span) < math.inf) & ~block.undefined
+        has_others = self.is_missed and (self.output.has_nan or not self.is_finite)
+        return judged | (self.ratios(block) > 1) if has_others else judged
 
 
 class Explicit(Limit):
