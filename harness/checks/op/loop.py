@@ -68,11 +68,11 @@ class OpCheck:
         try:
             while (sample := self._draw(remaining)) is not None:
                 self.run_sample(sample)
-            for probe in self._probes:
-                probe.finish()
         finally:
             if self._fewest_rows is not None:
                 self._builder.note(*self._fewest_rows[1])
+        for probe in self._probes:
+            probe.finish()
         self._builder.judge_biases()
         self._builder.judge_pools()
 
