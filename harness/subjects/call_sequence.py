@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..inputs.sample import Sample
 from ..spec.layouts import layout_of
+from . import private
 from .guards import GuardedCopy, copy_into, fetched, guarded, guarded_copies
 from .op_run import RETURNED, gradients
 from .overlap import overlap
@@ -86,7 +86,7 @@ class CallSequence:
         if self._is_random and found.holds == OWN:
             self._generators.restore()
         with guarded(self._device):
-            found.outputs = checkpoint(call, *passed.values(), use_reentrant=False) if checkpointed else call()
+            found.outputs = private.checkpointed(call, *passed.values()) if checkpointed else call()
         if self._is_random is None:
             self._is_random = self._generators.have_moved()
 

@@ -39,13 +39,16 @@ class Caller(ABC):
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """With `inputs` in their places."""
 
-    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
+    def __call__(
+        self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend, module_of: Sample | None = None
+    ) -> dict[str, Tensor]:
+        """The module that was built for another sample may serve this one."""
         signature = sample.signature
         args, kwargs = self.arguments(sample, signature.inputs(tensors))
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
-        if (module := self.module(sample.names)) is not None:
+        if (module := self.module((module_of or sample).names)) is not None:
             call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
         else:

@@ -16,7 +16,7 @@ from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend
-from ...subjects.call_sequence import CallSequence
+from ...subjects.call_sequence import OWN, CallSequence
 from ...subjects.op_run import OpRun
 from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
@@ -104,7 +104,7 @@ class OpSubject:
                 tested = self._op.in_tested_dtype(sample, backend.dtype)
                 tensors = {key: backend.given(sample.tensors[key]) for key in tested}
                 given[name] = replace(sample, tensors={**sample.tensors, **tensors})
-            forward = functools.partial(self._caller, backend=backend)
+            forward = functools.partial(self._caller, backend=backend, module_of=samples[OWN])
             return CallSequence(given, self._check.device, context.reference_device, forward)
 
         return context.log.run("calls", {name: sample.tensors for name, sample in samples.items()}, start)

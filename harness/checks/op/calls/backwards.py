@@ -61,7 +61,7 @@ def interleaved(trial: Trial, last: str) -> Fault | None:
         trial.backward("first")
         return trial.fault_in(trial.gradients("first"))
 
-    return INTERLEAVED.tried(trial, calls)
+    return INTERLEAVED.tried(trial, calls, last=last)
 
 
 def second_backward(trial: Trial, slot: str) -> Fault | None:

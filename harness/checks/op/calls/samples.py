@@ -32,32 +32,32 @@ _LEAST_ROWS = 4
 class TrialSamples:
     def __init__(self, check: Check, protocol: CheckProtocol, reference: OpReference, module_at: ModuleAt) -> None:
         self._check, self._reference, self._max_memory = check, reference, protocol.max_memory
-        self._schedule = None
-        if isinstance(check, CaseCheck):
-            self._schedule = Schedule(check, protocol, module_at, lambda point: (0, True))
+        self._protocol, self._module_at = protocol, module_at
 
     def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], *, may_cut: bool) -> dict[str, Sample]:
         """By name. `sample` has its upstream gradients given. Empty if it is too large, and cannot be cut."""
         elements = sum(tensor.numel() for tensor in (*sample.tensors.values(), *outputs.values()))
         if sample.rows is not None:
             return self._of_part(sample) if may_cut else {}
-        if elements <= SMALL and self._schedule is not None:
+        is_case = isinstance(self._check, CaseCheck)
+        if elements <= SMALL and is_case:
             return self._of_case(sample)
-        # Even a cut of a case's sample is at sizes that the case has not named, so it must be worth that.
         cut = self._cut(sample, outputs) if may_cut else None
         if cut is not None and elements > SMALL and _may_shorten(cut, sample):
             count = _row_count(cut.length, elements)
             if count < cut.length:
                 return _with_rows(sample, cut, count)
         samples = _with_other_values(sample)
-        if cut is not None and self._schedule is None:
+        if cut is not None and not is_case:
             samples[RESIZED] = _taken(samples[HALVED], cut, 2 * cut.length)
         return samples
 
     def drawn_at(self, sample: Sample, names: Mapping[str, object]) -> Sample:
-        """Of a case: other values of the same suite, at these sizes."""
-        assert self._schedule is not None
-        return self._schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
+        """Of a case: other values of the same suite at these sizes, for the sample's module."""
+        assert isinstance(self._check, CaseCheck)
+        module = self._module_at(sample.names)
+        schedule = Schedule(self._check, self._protocol, lambda names: module, lambda point: (0, True))
+        return schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
 
     def _of_part(self, part: Sample) -> dict[str, Sample]:
         """The part's own rows fit the reference, so as many as those may be judged."""

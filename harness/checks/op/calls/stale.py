@@ -54,7 +54,13 @@ def new_address(trial: Trial, old: str, earlier: Outputs, new: str) -> Fault | N
         trial.refill(old)
         trial.place(new, trial.other)
         trial.forward(new)
-        return trial.fault_in(trial.outputs(new), earlier, trial.other)
+        if (fault := trial.fault_in(trial.outputs(new), earlier, trial.other)) is None:
+            return None
+        # A cache by address looks the same if the allocator has handed out an old one. This does not mend that.
+        trial.refill(old, trial.other)
+        trial.refill(new, trial.other)
+        trial.forward(new)
+        return None if trial.fault_in(trial.outputs(new), earlier, trial.other) else fault
 
     return NEW_ADDRESS.tried(trial, calls)
 

@@ -117,20 +117,17 @@ class BetweenCalls(OnFewSamples):
         yield from aliases.aliases_within(trial, _FIRST)
         held = trial.outputs(_FIRST) | trial.gradients(_FIRST)
         is_repeatable = not trial.is_random or self._repeats(trial)
-        has_other = self._call_other(trial)
-        if has_other:
-            outputs = trial.outputs(_SECOND)
-            moved = stale.new_address(trial, _SECOND, outputs, _THIRD)
+        moved = None
+        if has_other := self._call_other(trial):
+            moved = stale.new_address(trial, _SECOND, trial.outputs(_SECOND), _THIRD)
             has_other = raised_by(lambda: trial.backward(_THIRD)) is None
             now = trial.outputs(_FIRST) | trial.gradients(_FIRST)
-            lost = [*aliases.overwritten(trial, held, now)] or [*aliases.kept_buffers(trial, _FIRST, _SECOND)]
-            if lost or moved:
-                yield from lost or filter(None, [moved])
+            if lost := [*aliases.overwritten(trial, held, now)] or [*aliases.kept_buffers(trial, _FIRST, _SECOND)]:
+                yield from lost
                 return
         if not is_repeatable:
-            yield from filter(None, [backwards.second_backward(trial, _FIRST) if trial.has_backward else None])
-            return
-        if fault := next(filter(None, self._faults_of_state(trial, has_other)), None):
+            yield from filter(None, [backwards.second_backward(trial, _FIRST)] if trial.has_backward else [])
+        elif fault := moved or next(filter(None, self._faults_of_state(trial, has_other)), None):
             yield fault
         elif trial.has_backward:
             yield from backwards.each_input_alone(trial, _FIRST)

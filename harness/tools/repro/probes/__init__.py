@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+from . import between_calls
 from .base import ProbeScript
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {
+    **between_calls.WRITERS,
+}

@@ -52,8 +52,7 @@ class ProbeScript:
         """
         shown = [name for name in self.tensors if has_backward or not name.startswith(UPSTREAM_PREFIX)]
         self.script.define({name: self.tensors[name] for name in shown})
-        self._define_place()
-        self._define_call()
+        self.define_functions(self.sample)
         if has_backward:
             self.add(_BACKWARD, "upstream = {")
             for key, values in self.sample.upstream.given.items():
@@ -62,10 +61,15 @@ class ProbeScript:
                 self.add(f"    {key.path!r}: {stored},")
             self.add("}")
 
-    def _define_place(self) -> None:
-        check, sample = self.script.check, self.sample
+    def define_functions(self, sample: Sample, suffix: str = "") -> None:
+        """`place` and `call`, with that suffix, for a sample that has other sizes and the same module."""
+        self._define_place(sample, suffix)
+        self._define_call(sample, suffix)
+
+    def _define_place(self, sample: Sample, suffix: str) -> None:
+        check = self.script.check
         widened = self.op.in_tested_dtype(sample, torch_dtype(check.dtype)) if check.traits.mixes_precision else []
-        self.add("", "", f"def place(t, gradients={sample.signature.gradients}):", "    inputs = {")
+        self.add("", "", f"def place{suffix}(t, gradients={sample.signature.gradients}):", "    inputs = {")
         for name, values in sample.tensors.items():
             copy = f"t[{name!r}].float()" if name in widened else f"t[{name!r}].clone()"
             self.add(f"        {name!r}: {self.script.laid_out(copy, values, sample.layouts.get(name))},")
@@ -73,16 +77,18 @@ class ProbeScript:
             "    }", "    return {name: x.requires_grad_(name in gradients) for name, x in inputs.items()}", "", ""
         )
 
-    def _define_call(self) -> None:
-        script, signature = self.script, self.sample.signature
-        write_call(script, self.subject, self.sample)
+    def _define_call(self, sample: Sample, suffix: str) -> None:
+        script, signature, first = self.script, sample.signature, len(self.script.lines)
+        write_call(script, self.subject, sample)
+        if suffix:
+            del script.lines[first:-1]
         start = len(script.lines) - 1
         if written := [name for name in signature.writable if name in signature.gradients]:
             # Autograd forbids writing to a leaf.
             script.lines.insert(start, f"t = t | {{name: t[name].clone() for name in {written}}}")
-        outputs = [f"{name!r}: {output_expression(script, self.sample, name)}" for name in self._output_names()]
+        outputs = [f"{name!r}: {output_expression(script, sample, name)}" for name in self._output_names()]
         body = "\n".join([*script.lines[start:], f"return {{{', '.join(outputs)}}}"])
-        script.lines[start:] = ["", "", "def call(t):", textwrap.indent(body, "    "), ""]
+        script.lines[start:] = ["", "", f"def call{suffix}(t):", textwrap.indent(body, "    "), ""]
 
     def _output_names(self) -> list[str]:
         """The result has one row for the later tensors of a long list, so those come from the sample."""
