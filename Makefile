@@ -61,7 +61,7 @@ frameworks: $(READY)
 USABLE := import pydantic, rich, ruamel.yaml, safetensors, tabulate, torch, typer, xdist, yaml; assert torch.cuda.is_available()
 GPU_PYTHON ?= $(shell $(PYTHON) -c "$(USABLE)" 2>/dev/null && echo $(PYTHON) || echo $(BIN)/python)
 GPU_DEVICE ?= cuda
-# The references run on the CPU, so the cores set the time. Each worker also takes some of the GPU's memory.
+# The samples are small, so the cores set the time. Each worker also takes some of the GPU's memory.
 GPU_EFFORT ?= $(shell $(PYTHON) -c "import os; n = len(os.sched_getaffinity(0)); print('-n', min(n, 16), '--depth quick' * (n < 12))")
 
 gpu-check:
