@@ -44,7 +44,7 @@ class RowRunner:
 
 def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
     """Those at which the reference gives the same for some rows together as for groups of them."""
-    for candidate in _candidates(sample):
+    for candidate in candidates(sample):
         runner = RowRunner(reference, sample, candidate, max_memory)
         try:
             cut = _first_that_fits(runner, _FEW)
@@ -56,10 +56,14 @@ def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) ->
 
 
 def likely_cuts(
-    reference: OpReference, sample: Sample, outputs: Mapping[str, Tensor], max_memory: int, most: int | None = None
+    reference: OpReference,
+    sample: Sample,
+    outputs: Mapping[str, Tensor],
+    max_memory: int,
+    among: Sequence[Cut] | None = None,
 ) -> Iterator[Cut]:
     """Those at which the reference runs on two rows, and gives fewer of its `outputs`. The rows may still meet."""
-    for candidate in _candidates(sample)[:most]:
+    for candidate in candidates(sample) if among is None else among:
         if candidate.length <= 2:
             continue
         try:
@@ -71,7 +75,7 @@ def likely_cuts(
             yield cut
 
 
-def _candidates(sample: Sample) -> list[Cut]:
+def candidates(sample: Sample) -> list[Cut]:
     """A module's parameters keep their shapes. A last dimension is seldom a batch, so those come last."""
     shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
     found = []

@@ -82,7 +82,7 @@ def second_backward(trial: Trial, slot: str) -> Fault | None:
 
 
 def checkpointed(trial: Trial, slot: str) -> Fault | None:
-    """It may raise instead, since nobody trains on with that."""
+    """It may raise instead, which spoils no gradient in silence."""
     found: Outputs = {}
     trial.place(slot)
     error = raised_by(lambda: found.update(trial.call(slot, checkpointed=True)))

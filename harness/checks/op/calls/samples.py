@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from ....plan.check import CaseCheck, Check, OutputKey
 from ....spec import grid
 from ....subjects.call_sequence import OWN
 from ...common.arguments import arguments
-from ..cutting import likely_cuts
+from ..cutting import candidates, likely_cuts
 from ..probes.base import SMALL
 from ..reference import OpReference
 
@@ -28,29 +30,36 @@ _MOST_CUTS = 12
 _TILE, _SHORT_TILE = 128, 16
 _LEAST_ROWS = 4
 
+Shapes = Mapping[OutputKey, tuple[int, ...]]
+
+
+class Around(NamedTuple):
+    samples: dict[str, Sample]  # by name. None at all if the sample is too large, and cannot be cut
+    shapes: Shapes  # of the own sample's outputs
+
 
 class TrialSamples:
     def __init__(self, check: Check, protocol: CheckProtocol, reference: OpReference, module_at: ModuleAt) -> None:
         self._check, self._reference, self._max_memory = check, reference, protocol.max_memory
         self._protocol, self._module_at = protocol, module_at
 
-    def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], *, may_cut: bool) -> dict[str, Sample]:
-        """By name. `sample` has its upstream gradients given. Empty if it is too large, and cannot be cut."""
-        elements = sum(tensor.numel() for tensor in (*sample.tensors.values(), *outputs.values()))
+    def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], cuts: int) -> Around:
+        """`sample` has its upstream gradients given. If it is large, it is cut along up to so many dimensions."""
+        shapes = {key: out.shape for key, out in outputs.items()}
         if sample.rows is not None:
-            return self._of_part(sample) if may_cut else {}
+            return self._of_part(sample, shapes) if cuts == 1 else Around({}, {})
         is_case = isinstance(self._check, CaseCheck)
-        if elements <= SMALL and is_case:
-            return self._of_case(sample)
-        cut = self._cut(sample, outputs) if may_cut else None
-        if cut is not None and elements > SMALL and _may_shorten(cut, sample):
-            count = _row_count(cut.length, elements)
-            if count < cut.length:
-                return _with_rows(sample, cut, count)
-        samples = _with_other_values(sample)
-        if cut is not None and not is_case:
-            samples[RESIZED] = _taken(samples[HALVED], cut, 2 * cut.length)
-        return samples
+        if is_case and _elements(sample, shapes) <= SMALL:
+            return Around(self._of_case(sample), shapes)
+        own, rows = sample, self._cut(sample, shapes, is_first=True) if cuts else None
+        for turn in range(cuts if rows is not None else 0):
+            if (elements := _elements(own, shapes)) <= SMALL:
+                break
+            cut = self._cut(own, shapes, is_first=False) if turn else rows
+            if cut is not None and _may_shorten(cut, own) and (count := _row_count(cut.length, elements)) < cut.length:
+                own, shapes = _taken(own, cut, count), _shapes_at(shapes, cut, count)
+        # A case has named all the sizes that its op is for, so it gets another only if it has got one already.
+        return Around(_resized_too(own, None if is_case and own is sample else rows), shapes)
 
     def drawn_at(self, sample: Sample, names: Mapping[str, object]) -> Sample:
         """Of a case: other values of the same suite at these sizes, for the sample's module."""
@@ -59,21 +68,24 @@ class TrialSamples:
         schedule = Schedule(self._check, self._protocol, lambda names: module, lambda point: (0, True))
         return schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
 
-    def _of_part(self, part: Sample) -> dict[str, Sample]:
+    def _of_part(self, part: Sample, shapes: Shapes) -> Around:
         """The part's own rows fit the reference, so as many as those may be judged."""
         assert part.rows is not None
         rows, cut = part.rows, part.rows.cut
         count = _row_count(cut.length, sum(tensor.numel() for tensor in rows.whole.values()))
         if count > len(rows.indices):
-            return {}
-        return _with_rows(replace(part, rows=None), replace(cut, length=len(rows.indices)), count)
+            return Around({}, {})
+        own = _taken(replace(part, rows=None), replace(cut, length=len(rows.indices)), count)
+        return Around(_resized_too(own, cut), _shapes_at(shapes, cut, count))
 
     def _of_case(self, sample: Sample) -> dict[str, Sample]:
         if sample.where.values in (None, GIVEN):
             return _with_other_values(sample)
         samples = {OWN: sample, OTHER: self.drawn_at(sample, sample.names)}
-        if (names := self._other_sizes(sample)) != sample.names:
-            samples[RESIZED] = self.drawn_at(sample, names)
+        # A `make` function may refuse sizes that the case's own samples never have.
+        with suppress(Exception):
+            if (names := self._other_sizes(sample)) != sample.names:
+                samples[RESIZED] = self.drawn_at(sample, names)
         return samples
 
     def _other_sizes(self, sample: Sample) -> Mapping[str, object]:
@@ -94,12 +106,31 @@ class TrialSamples:
         init = self._check.case.init
         return init is None or bool(arguments(init, names) == arguments(init, others))
 
-    def _cut(self, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> Cut | None:
+    def _cut(self, sample: Sample, shapes: Shapes, *, is_first: bool) -> Cut | None:
+        """The rows mostly lie in the first input. A further cut must be worth it, and leaves the last sizes alone."""
+        leading, tensors = next(iter(sample.tensors)), sample.tensors
+        among = sorted(candidates(sample), key=lambda cut: (_is_last(cut, sample), leading not in cut.inputs))
+        if not is_first:
+            among = [cut for cut in among if not _is_last(cut, sample) and cut.length > _TILE]
         # On a GPU an index that is out of range would end the process.
-        has_indices = any(map(_may_index, sample.tensors.values()))
-        plain = replace(sample.on("cpu") if has_indices else sample, layouts={})
-        shapes = {key.path: out for key, out in outputs.items()}
-        return next(likely_cuts(self._reference, plain, shapes, self._max_memory, most=_MOST_CUTS), None)
+        plain = sample.on("cpu") if any(map(_may_index, tensors.values())) else sample
+        outputs = {key.path: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+        return next(likely_cuts(self._reference, plain, outputs, self._max_memory, among[:_MOST_CUTS]), None)
+
+
+def _elements(sample: Sample, shapes: Shapes) -> int:
+    return sum(tensor.numel() for tensor in sample.tensors.values()) + sum(map(math.prod, shapes.values()))
+
+
+def _is_last(cut: Cut, sample: Sample) -> bool:
+    return any(0 < dim == sample.tensors[name].dim() - 1 for name, dim in cut.inputs.items())
+
+
+def _shapes_at(shapes: Shapes, cut: Cut, count: int) -> Shapes:
+    found = {}
+    for key, shape in shapes.items():
+        found[key] = tuple(count if dim == cut.dim_of(key) else size for dim, size in enumerate(shape))
+    return found
 
 
 def _may_index(tensor: Tensor) -> bool:
@@ -116,9 +147,13 @@ def _row_count(length: int, elements: int) -> int:
     return unit * math.ceil(max(_LEAST_ROWS, length * SMALL / elements) / unit)
 
 
-def _with_rows(sample: Sample, cut: Cut, count: int) -> dict[str, Sample]:
-    samples = _with_other_values(_taken(sample, cut, count))
-    samples[RESIZED] = _taken(samples[HALVED], replace(cut, length=count), 2 * count)
+def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
+    """Twice the rows, since that keeps every factor of their number."""
+    samples = _with_other_values(sample)
+    if cut is not None:
+        name, dim = next(iter(cut.inputs.items()))
+        length = sample.tensors[name].shape[dim]
+        samples[RESIZED] = _taken(samples[HALVED], replace(cut, length=length), 2 * length)
     return samples
 
 

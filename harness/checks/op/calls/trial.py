@@ -26,6 +26,8 @@ from ..reference import OpExpectation
 from ..subject import OpSubject, Outputs
 from .samples import OTHER
 
+# The slot of the first call.
+FIRST = "first"
 # Times the bound. A nondeterministic kernel that is near its bound must not fail just because it ran more often.
 _CLEAR_MISS = 2.0
 # Of an output's largest value: a difference that no order of additions explains.
@@ -59,6 +61,11 @@ class Trial:
     @property
     def has_backward(self) -> bool:
         return bool(self.own.upstream.given)
+
+    def begin(self) -> None:
+        self.place(FIRST)
+        self.first = self.call(FIRST)
+        self.is_random |= self.step("is_random")
 
     def step(self, method: str, *args: Any) -> Any:
         """Calls a method of the `CallSequence`."""

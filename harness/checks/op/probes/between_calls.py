@@ -14,14 +14,14 @@ from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
 from ..calls import aliases, backwards, stale
-from ..calls.samples import HALVED, OTHER, RESIZED, TrialSamples
-from ..calls.trial import Trial, raised_by
+from ..calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
+from ..calls.trial import FIRST, Trial, raised_by
 from ..judge import OpJudge
 from ..subject import OpSubject, Outputs
 from .base import Judged, OnFewSamples
 
 # The slots: sets of inputs, each at addresses of its own.
-_FIRST, _SECOND, _THIRD = "first", "second", "third"
+_SECOND, _THIRD = "second", "third"
 
 
 class _Start(NamedTuple):
@@ -38,6 +38,7 @@ class BetweenCalls(OnFewSamples):
         self._samples = TrialSamples(context.check, context.protocol, judge.reference, subject.module)
         self._start: _Start | None = None
         self._has_failed = False
+        self._cuts = 0  # along how many dimensions the latest trial's sample could be cut
         # The sizes at which each free size was longest, and under None those of the latest row of the sweep.
         self._longest: dict[str | None, Mapping[str, Any]] = {}
 
@@ -75,8 +76,8 @@ class BetweenCalls(OnFewSamples):
         with self.context.log.optional(), self._compiling():
             trial = Trial(self.context, self.subject, self.judge, {OWN: start.sample}, start.trusted)
             trial.first = start.results
-            trial.place(_FIRST)
-            if fault := stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(_FIRST)), sizes=sizes):
+            trial.place(FIRST)
+            if fault := stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(FIRST)), sizes=sizes):
                 self.context.builder.fail(fault, start.sample.where)
 
     def _compiling(self) -> AbstractContextManager[object]:
@@ -85,17 +86,18 @@ class BetweenCalls(OnFewSamples):
         return nullcontext() if has_time else without_recompiling()
 
     def _begin(self, judged: Judged, trusted: list[OutputKey]) -> Trial | None:
-        """A trial that has made its first call. A subject may refuse fewer rows, and then gets them all."""
+        """A trial that has made its first call. A subject may refuse a smaller sample, and then gets a larger one."""
         context, found = self.context, judged.found
         sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream))
-        for may_cut in (True, False):
-            samples: dict[str, Sample] = {}
-            raised_by(lambda: samples.update(self._around(sample, found.expected.forward, may_cut)))  # noqa: B023
+        for cuts in (2, 1, 0):
+            self._cuts = cuts
+            samples, shapes = self._around(sample, found.expected.forward)
             if not samples:
                 continue
             is_whole = samples[OWN] is sample
             trial = Trial(context, self.subject, self.judge, samples, trusted, found.expected if is_whole else None)
-            if raised_by(lambda: self._first_call(trial)) is None:  # noqa: B023
+            has_run = raised_by(trial.begin) is None
+            if has_run and all(key in trial.first and trial.first[key].shape == shapes[key] for key in shapes):
                 return trial
             if is_whole:
                 return None
@@ -103,35 +105,37 @@ class BetweenCalls(OnFewSamples):
             context.builder.note("a sample is too large to try what the subject keeps between calls")
         return None
 
-    def _around(self, sample: Sample, outputs: Outputs, may_cut: bool) -> dict[str, Sample]:
-        with self.context.stages.running(Actor.DRAWING), default_device("cpu"):
-            return self._samples.around(sample, outputs, may_cut=may_cut)
+    def _around(self, sample: Sample, outputs: Outputs) -> Around:
+        """No samples if drawing them raises."""
+        found = [Around({}, {})]
 
-    def _first_call(self, trial: Trial) -> None:
-        trial.place(_FIRST)
-        trial.first = trial.call(_FIRST)
-        trial.is_random = trial.step("is_random")
+        def make() -> None:
+            with self.context.stages.running(Actor.DRAWING), default_device("cpu"):
+                found.append(self._samples.around(sample, outputs, self._cuts))
+
+        raised_by(make)
+        return found[-1]
 
     def _faults(self, trial: Trial) -> Iterator[Fault]:
         """One fault of state spoils the calls after it, so those are not made."""
-        yield from aliases.aliases_within(trial, _FIRST)
-        held = trial.outputs(_FIRST) | trial.gradients(_FIRST)
+        yield from aliases.aliases_within(trial, FIRST)
+        held = trial.outputs(FIRST) | trial.gradients(FIRST)
         is_repeatable = not trial.is_random or self._repeats(trial)
         moved = None
         if has_other := self._call_other(trial):
             moved = stale.new_address(trial, _SECOND, trial.outputs(_SECOND), _THIRD)
             has_other = raised_by(lambda: trial.backward(_THIRD)) is None
-            now = trial.outputs(_FIRST) | trial.gradients(_FIRST)
-            if lost := [*aliases.overwritten(trial, held, now)] or [*aliases.kept_buffers(trial, _FIRST, _SECOND)]:
+            now = trial.outputs(FIRST) | trial.gradients(FIRST)
+            if lost := [*aliases.overwritten(trial, held, now)] or [*aliases.kept_buffers(trial, FIRST, _SECOND)]:
                 yield from lost
                 return
         if not is_repeatable:
-            yield from filter(None, [backwards.second_backward(trial, _FIRST)] if trial.has_backward else [])
+            yield from filter(None, [backwards.second_backward(trial, FIRST)] if trial.has_backward else [])
         elif fault := moved or next(filter(None, self._faults_of_state(trial, has_other)), None):
             yield fault
         elif trial.has_backward:
-            yield from backwards.each_input_alone(trial, _FIRST)
-            yield from backwards.each_output_alone(trial, _FIRST)
+            yield from backwards.each_input_alone(trial, FIRST)
+            yield from backwards.each_output_alone(trial, FIRST)
 
     def _faults_of_state(self, trial: Trial, has_other: bool) -> Iterator[Fault | None]:
         if has_other:
@@ -142,13 +146,13 @@ class BetweenCalls(OnFewSamples):
             trial.place(_SECOND, RESIZED)
             has_resized = trial.disturb(_SECOND)
         if has_resized:
-            yield stale.other_shape(trial, _FIRST)
+            yield stale.other_shape(trial, FIRST)
         if not trial.has_backward:
             return
         # Another framework's autodiff knows neither of these.
         if not self.context.check.traits.framework:
-            yield backwards.second_backward(trial, _FIRST)
-            yield backwards.checkpointed(trial, _FIRST)
+            yield backwards.second_backward(trial, FIRST)
+            yield backwards.checkpointed(trial, FIRST)
         if has_other:
             yield backwards.interleaved(trial, RESIZED if has_resized else trial.other)
 
@@ -171,11 +175,10 @@ class BetweenCalls(OnFewSamples):
 
     def _fail(self, fault: Fault, trial: Trial, judged: Judged) -> None:
         self._has_failed = True
-        setup = {**fault.setup, "values": trial.other, "random": trial.is_random}
+        setup = {**fault.setup, "values": trial.other, "random": trial.is_random, "cuts": self._cuts}
         shapes = {name: list(tensor.shape) for name, tensor in trial.own.tensors.items()}
         original = judged.found.sample
         whole = original.tensors if original.rows is None else original.rows.whole
-        if cut := [name for name in shapes if shapes[name] != list(whole[name].shape)]:
-            setup["cut"] = True
-            fault = replace(fault, hint=f"this was found on some rows, with {cut[0]} of shape {shapes[cut[0]]}")
+        if cut := [f"{name} of shape {shape}" for name, shape in shapes.items() if shape != list(whole[name].shape)]:
+            fault = replace(fault, hint=f"this was found on a part of the sample, with {' and '.join(cut)}")
         self.context.builder.fail(replace(fault, setup=setup))

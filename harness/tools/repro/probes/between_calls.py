@@ -48,7 +48,7 @@ class _Calls:
         self.maker = TrialSamples(check, latest_protocol(check.depth, (), _NO_LIMIT), reference, repro.subject.module)
         outputs = run_plainly(reference, repro.sample.forward_only(), _NO_LIMIT).outputs
         like = {output_key(name): out for name, out in outputs.items()}
-        self.samples = self.maker.around(repro.sample, like, may_cut=bool(self.setup.get("cut")))
+        self.samples = self.maker.around(repro.sample, like, self.setup.get("cuts", 0)).samples
         if self.samples[OWN] is not repro.sample:
             repro.sample, repro.needs_whole_check = self.samples[OWN], True
             repro.tensors.clear()
