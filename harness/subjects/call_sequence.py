@@ -6,23 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..inputs.sample import Sample
 from ..spec.layouts import layout_of
-from . import private
 from .guards import GuardedCopy, copy_into, fetched, guarded, guarded_copies
 from .op_run import RETURNED, gradients
 from .overlap import overlap
+from .recomputing import recomputed
 
 # The name of the sample that is judged. The others are only there to disturb it.
 OWN = "own"
 # In the exception of compiled code that has no graph for a call.
 WOULD_RECOMPILE = "fail_on_recompile"
+
+Checkpointing = Literal["torch", "imitated"] | None
 
 
 @dataclass
@@ -71,7 +74,7 @@ class CallSequence:
             with torch.no_grad():
                 copy_into(target, self._samples[exceptions.get(name, values)].tensors[name].to(tensor.device))
 
-    def forward(self, slot: str, checkpointed: bool, withheld: Sequence[str]) -> None:
+    def forward(self, slot: str, checkpointing: Checkpointing, withheld: Sequence[str]) -> None:
         """The subject gets None for the inputs that are `withheld`."""
         found = self._slots[slot]
         sample, passed = self._samples[found.holds], dict(found.inputs)
@@ -82,11 +85,14 @@ class CallSequence:
                 passed[name] = passed[name].detach().copy_(found.leaves[name])
             else:
                 found.leaves[name] = passed[name].requires_grad_()
-        call = partial(self._call, sample, passed | dict.fromkeys(withheld), checkpointed)
+        call = partial(self._call, sample, passed | dict.fromkeys(withheld), checkpointing is not None)
         if self._is_random and found.holds == OWN:
             self._generators.restore()
         with guarded(self._device):
-            found.outputs = private.checkpointed(call, *passed.values()) if checkpointed else call()
+            if checkpointing == "torch":
+                found.outputs = checkpoint(call, *passed.values(), use_reentrant=False)
+            else:
+                found.outputs = recomputed(call, self._generators.restore_torch) if checkpointing else call()
         if self._is_random is None:
             self._is_random = self._generators.have_moved()
 
@@ -177,6 +183,10 @@ class _Generators:
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
+        self.restore_torch()
+
+    def restore_torch(self) -> None:
+        """These are all that a checkpoint restores."""
         torch.set_rng_state(self._torch[0])
         if self._module is not None:
             self._module.set_rng_state(self._torch[1], self._device)

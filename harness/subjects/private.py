@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils import _device
 
@@ -27,14 +26,6 @@ def start_lazy_device() -> None:
 def preload() -> None:
     """Imports what torch would otherwise import in the middle of the first sample."""
     import torch._dynamo  # noqa: F401
-
-
-def checkpointed(function: Callable[..., Any], *args: Any) -> Any:
-    """Under activation checkpointing. torch's wrapper around that would import Dynamo, which takes seconds."""
-    checkpoint: Any = torch.utils.checkpoint.checkpoint
-    if "torch._dynamo" not in sys.modules:
-        checkpoint = getattr(checkpoint, "__wrapped__", checkpoint)
-    return checkpoint(function, *args, use_reentrant=False)
 
 
 def set_cudnn_tf32(allowed: bool) -> None:

@@ -5,4 +5,8 @@ from .between_calls import BetweenCalls
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
 
-PROBES: dict[str, type[Probe]] = {"repeat": Repeat, "nonfinite_gradient": NonfiniteGradient, "between_calls": BetweenCalls,}
+PROBES: dict[str, type[Probe]] = {
+    "repeat": Repeat,
+    "nonfinite_gradient": NonfiniteGradient,
+    "between_calls": BetweenCalls,
+}

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ....inputs.sample import Sample, Where
+from ....inputs.sample import Sample
 from ....plan.check import CaseCheck, OutputKey
 from ....plan.execution import Actor
 from ....subjects.call_sequence import OWN, without_recompiling
@@ -13,9 +13,9 @@ from ....subjects.settings import default_device
 from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
-from ..calls import aliases, backwards, stale
-from ..calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
-from ..calls.trial import FIRST, Trial, raised_by
+from .calls import aliases, backwards, stale
+from .calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
+from .calls.trial import FIRST, Trial, raised_by
 from ..judge import OpJudge
 from ..subject import OpSubject, Outputs
 from .base import Judged, OnFewSamples

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ....checks.op.calls import aliases, backwards, stale
-from ....checks.op.calls.samples import RESIZED, TrialSamples
+from ....checks.op.probes.calls import aliases, backwards, stale
+from ....checks.op.probes.calls.samples import RESIZED, TrialSamples
 from ....checks.op.memory import run_plainly
 from ....checks.op.reference import OpReference
 from ....inputs.protocol import latest_protocol

@@ -7,16 +7,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ....numerics.formats import widened
-from ....oracle.expectation import float64_by_default
-from ....oracle.tracing import on
-from ....plan.check import output_key
-from ....plan.execution import Actor
-from ....subjects.guards import guarded_copies
-from ....subjects.overlap import overlap
-from ...common.compare import identical
-from ...result.faults import Fault
-from ..subject import Outputs
+from .....numerics.formats import widened
+from .....oracle.expectation import float64_by_default
+from .....oracle.tracing import on
+from .....plan.check import output_key
+from .....plan.execution import Actor
+from .....subjects.guards import guarded_copies
+from .....subjects.overlap import overlap
+from ....common.compare import identical
+from ....result.faults import Fault
+from ...subject import Outputs
 from .findings import Mechanism
 from .trial import Trial, largest_change
 

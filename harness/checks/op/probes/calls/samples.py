@@ -9,17 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ....inputs.protocol import CheckProtocol
-from ....inputs.rows import Cut
-from ....inputs.sample import GIVEN, Sample
-from ....inputs.schedule import ModuleAt, Schedule
-from ....plan.check import CaseCheck, Check, OutputKey
-from ....spec import grid
-from ....subjects.call_sequence import OWN
-from ...common.arguments import arguments
-from ..cutting import candidates, likely_cuts
-from ..probes.base import SMALL
-from ..reference import OpReference
+from .....inputs.protocol import CheckProtocol
+from .....inputs.rows import Cut
+from .....inputs.sample import GIVEN, Sample
+from .....inputs.schedule import ModuleAt, Schedule
+from .....plan.check import CaseCheck, Check, OutputKey
+from .....spec import grid
+from .....subjects.call_sequence import OWN
+from ....common.arguments import arguments
+from ...cutting import candidates, likely_cuts
+from ..base import SMALL
+from ...reference import OpReference
 
 # Other values in the same shapes. The halved ones are for a subject that refuses those, as a Cholesky solver may.
 OTHER, HALVED = "other", "halved"
@@ -45,7 +45,7 @@ class TrialSamples:
 
     def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], cuts: int) -> Around:
         """`sample` has its upstream gradients given. If it is large, it is cut along up to so many dimensions."""
-        shapes = {key: out.shape for key, out in outputs.items()}
+        shapes: Shapes = {key: out.shape for key, out in outputs.items()}
         if sample.rows is not None:
             return self._of_part(sample, shapes) if cuts == 1 else Around({}, {})
         is_case = isinstance(self._check, CaseCheck)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ....plan.check import OutputKey
-from ....subjects.call_sequence import OWN
-from ...result.faults import Fault
-from ..subject import Outputs
+from .....plan.check import OutputKey
+from .....subjects.call_sequence import OWN, Checkpointing
+from ....result.faults import Fault, StageError
+from ...subject import Outputs
 from .findings import Mechanism, is_refusal
 from .trial import Trial, is_gross, peak, raised_by, real
 
@@ -83,12 +83,19 @@ def second_backward(trial: Trial, slot: str) -> Fault | None:
 
 def checkpointed(trial: Trial, slot: str) -> Fault | None:
     """It may raise instead, which spoils no gradient in silence."""
-    found: Outputs = {}
-    trial.place(slot)
-    error = raised_by(lambda: found.update(trial.call(slot, checkpointed=True)))
-    if error is not None and not is_refusal(trial.context.check, error):
+
+    def attempt(checkpointing: Checkpointing) -> tuple[Fault | None, StageError | None]:
+        found: Outputs = {}
+        trial.place(slot)
+        error = raised_by(lambda: found.update(trial.call(slot, checkpointing=checkpointing)))
+        return trial.fault_in(found), None if error is None or is_refusal(trial.context.check, error) else error
+
+    # Only torch's own may condemn a subject, but it is slow to load.
+    if attempt("imitated") == (None, None):
+        return None
+    fault, error = attempt("torch")
+    if error is not None:
         trial.context.builder.note(f"under activation checkpointing the subject raises {error.summary}")
-    fault = trial.fault_in(found)
     return fault and CHECKPOINTED.fault(fault)
 
 

@@ -4,15 +4,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ....plan.check import OutputKey, output_key
-from ....plan.execution import Actor
-from ....subjects.call_sequence import OWN
-from ...common.compare import identical
-from ...result.faults import Fault
-from ..memory import run_plainly
-from ..subject import Outputs
+from .....plan.check import OutputKey, output_key
+from .....plan.execution import Actor
+from ....common.compare import identical
+from ....result.faults import Fault
+from ...memory import run_plainly
+from ...subject import Outputs
 from .findings import Mechanism
-from .samples import RESIZED, changing_floats
+from .samples import changing_floats
 from .trial import Trial, raised_by, real
 
 SAME_STORAGE = Mechanism(

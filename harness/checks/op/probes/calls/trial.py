@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....inputs.sample import Sample
-from ....inputs.undefined import Undefined
-from ....oracle.plain import TooLarge
-from ....plan.check import OutputKey, gradient_key, output_key
-from ....plan.execution import Actor, Stage
-from ....subjects import flags
-from ....subjects.call_sequence import OWN
-from ....subjects.devices import is_fatal
-from ....verdict.misses import index_of
-from ...common.compare import identical
-from ...common.execute import Context
-from ...result.faults import Fault, StageError
-from ..judge import Comparand, OpJudge
-from ..reference import OpExpectation
-from ..subject import OpSubject, Outputs
+from .....inputs.sample import Sample
+from .....inputs.undefined import Undefined
+from .....oracle.plain import TooLarge
+from .....plan.check import OutputKey, gradient_key, output_key
+from .....plan.execution import Actor, Stage
+from .....subjects import flags
+from .....subjects.call_sequence import OWN, Checkpointing
+from .....subjects.devices import is_fatal
+from .....verdict.misses import index_of
+from ....common.compare import identical
+from ....common.execute import Context
+from ....result.faults import Fault, StageError
+from ...judge import Comparand, OpJudge
+from ...reference import OpExpectation
+from ...subject import OpSubject, Outputs
 from .samples import OTHER
 
 # The slot of the first call.
@@ -81,8 +81,8 @@ class Trial:
         self._holds[slot] = values
         self.step("refill", slot, values, dict.fromkeys(other, self.other))
 
-    def forward(self, slot: str, *, checkpointed: bool = False, withheld: Sequence[str] = ()) -> None:
-        self.step("forward", slot, checkpointed, withheld)
+    def forward(self, slot: str, *, checkpointing: Checkpointing = None, withheld: Sequence[str] = ()) -> None:
+        self.step("forward", slot, checkpointing, withheld)
 
     def backward(self, slot: str, *, only: OutputKey | None = None, retain_graph: bool = False) -> None:
         if not self.has_backward:
@@ -109,9 +109,9 @@ class Trial:
         clear = self._undefined[values].cleared_where_it_fits
         return {key: clear(key, tensor.to(device)) for key, tensor in tensors.items()}
 
-    def call(self, slot: str, *, checkpointed: bool = False, retain_graph: bool = False) -> Outputs:
+    def call(self, slot: str, *, checkpointing: Checkpointing = None, retain_graph: bool = False) -> Outputs:
         """A forward and its backward. The outputs are read first, since a backward may reuse their memory."""
-        self.forward(slot, checkpointed=checkpointed)
+        self.forward(slot, checkpointing=checkpointing)
         outputs = self.outputs(slot)
         self.backward(slot, retain_graph=retain_graph)
         return outputs | self.gradients(slot)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ....plan.check import Check
-from ....subjects.call_sequence import WOULD_RECOMPILE
-from ....subjects.devices import is_out_of_memory
-from ...result.faults import Fault, StageError
+from .....plan.check import Check
+from .....subjects.call_sequence import WOULD_RECOMPILE
+from .....subjects.devices import is_out_of_memory
+from ....result.faults import Fault, StageError
 from .trial import Trial, raised_by
 
 
