@@ -13,12 +13,12 @@ from ....subjects.settings import default_device
 from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
-from .calls import aliases, backwards, stale
-from .calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
-from .calls.trial import FIRST, Trial, raised_by
 from ..judge import OpJudge
 from ..subject import OpSubject, Outputs
 from .base import Judged, OnFewSamples
+from .calls import aliases, backwards, stale
+from .calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
+from .calls.trial import FIRST, Trial, raised_by
 
 # The slots: sets of inputs, each at addresses of its own.
 _SECOND, _THIRD = "second", "third"

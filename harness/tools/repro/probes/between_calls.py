@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from ....checks.op.memory import run_plainly
 from ....checks.op.probes.calls import aliases, backwards, stale
 from ....checks.op.probes.calls.samples import RESIZED, TrialSamples
-from ....checks.op.memory import run_plainly
 from ....checks.op.reference import OpReference
 from ....inputs.protocol import latest_protocol
 from ....inputs.sample import Sample

@@ -15,11 +15,12 @@ from .....inputs.sample import GIVEN, Sample
 from .....inputs.schedule import ModuleAt, Schedule
 from .....plan.check import CaseCheck, Check, OutputKey
 from .....spec import grid
+from .....spec.layouts import Layout
 from .....subjects.call_sequence import OWN
 from ....common.arguments import arguments
 from ...cutting import candidates, likely_cuts
-from ..base import SMALL
 from ...reference import OpReference
+from ..base import SMALL
 
 # Other values in the same shapes. The halved ones are for a subject that refuses those, as a Cholesky solver may.
 OTHER, HALVED = "other", "halved"
@@ -148,9 +149,9 @@ def _row_count(length: int, elements: int) -> int:
 
 
 def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
-    """Twice the rows, since that keeps every factor of their number."""
+    """Twice the rows, since that keeps every factor of their number. Inputs that are packed together cannot grow."""
     samples = _with_other_values(sample)
-    if cut is not None:
+    if cut is not None and sharing_memory(sample).isdisjoint(cut.inputs):
         name, dim = next(iter(cut.inputs.items()))
         length = sample.tensors[name].shape[dim]
         samples[RESIZED] = _taken(samples[HALVED], replace(cut, length=length), 2 * length)
@@ -163,12 +164,20 @@ def _taken(sample: Sample, cut: Cut, count: int) -> Sample:
     for key, values in sample.upstream.given.items():
         dim = cut.dim_of(key)
         upstream[key] = values if dim is None else values.index_select(dim, rows.to(values.device))
-    layouts = {}
-    for name, layout in sample.layouts.items():
-        if layout is not None and cut.inputs.keys().isdisjoint((name, *layout.shared)):
-            layouts[name] = layout
+    layouts = dict(sample.layouts)
+    for name, dim in cut.inputs.items():
+        if (layout := layouts.get(name)) is not None:
+            layouts[name] = _narrowed(layout, dim, count) if count <= cut.length else None
     tensors, given = cut.take(sample.tensors, rows), replace(sample.upstream, given=upstream)
     return replace(sample, tensors=tensors, layouts=layouts, upstream=given, shares_forward=False)
+
+
+def _narrowed(layout: Layout, dim: int, count: int) -> Layout:
+    return replace(layout, view=lambda buffer: layout.view(buffer).narrow(dim, 0, count))
+
+
+def sharing_memory(sample: Sample) -> set[str]:
+    return {name for name, layout in sample.layouts.items() if layout is not None and len(layout.shared) > 1}
 
 
 def _with_other_values(sample: Sample) -> dict[str, Sample]:

@@ -11,7 +11,7 @@ from ....result.faults import Fault
 from ...memory import run_plainly
 from ...subject import Outputs
 from .findings import Mechanism
-from .samples import changing_floats
+from .samples import changing_floats, sharing_memory
 from .trial import Trial, raised_by, real
 
 SAME_STORAGE = Mechanism(
@@ -106,7 +106,7 @@ def ignored_values(trial: Trial, slot: str) -> Fault | None:
 def _separate(trial: Trial) -> list[str]:
     """The inputs that can get new values on their own."""
     own, other = trial.own, trial.samples[trial.other]
-    shared = {name for name, layout in own.layouts.items() if layout is not None and len(layout.shared) > 1}
+    shared = sharing_memory(own)
     return [name for name in own.tensors if name not in shared and other.tensors[name] is not own.tensors[name]]
 
 
