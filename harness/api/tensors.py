@@ -12,6 +12,7 @@ from ..checks.op.from_python import DirectCall, run_call
 from ..errors import CaseError, Problem, show
 from ..inputs.sample import Given
 from ..numerics.formats import Format, dtype_name
+from ..numerics.packing import FP4
 from ..plan.check import CaseCheck, Check
 from ..plan.execution import Execution
 from ..results.result import Result
@@ -55,6 +56,9 @@ def check(
     for label, value in (positional | keywords).items():
         if _holds_tensors(value):
             given[label] = Given(value if isinstance(value, Tensor) else list(value), keyword=label in keywords)
+    in_fp4 = [label for label, one in given.items() if isinstance(one.value, Tensor) and one.value.dtype == FP4]
+    for label in in_fp4:
+        given[label] = given[label]._replace(value=listed(given[label].value)[0].view(torch.uint8))
     optional = {"intermediates": intermediates, "tolerance": tolerance, "outputs": outputs}
     settings = Settings(
         name=name or _name_of(op),
@@ -152,7 +156,9 @@ def _input_names(op: Callable[..., Any], count: int, taken: Collection[str]) -> 
 def _tested_dtype(settings: Settings, tensors: Sequence[Tensor]) -> str:
     if any(tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
         raise CaseError([Problem("complex, sparse and meta tensors cannot be checked", (settings.name,))])
-    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    if any(tensor.dtype == FP4 for tensor in tensors):
+        raise CaseError([Problem("an fp4 tensor must be an argument of its own", (settings.name,))])
+    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point() and not Format.of(tensor.dtype).is_scale]
     # Beside 16-bit tensors, fp8 is for storage, and the arithmetic is theirs.
     floats = [dtype for dtype in floats if dtype.itemsize == 2] or floats
     try:

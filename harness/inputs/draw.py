@@ -13,13 +13,18 @@ from torch import Tensor
 
 from ..errors import CaseError, Problem
 from ..numerics.formats import Array, Format, flat_array, rounded_tensor, torch_dtype
+from ..numerics.packing import VALUES
+from ..numerics.scaling import LEAST_SCALE
 from ..spec import grid, resolve
 from ..spec.expressions import substitute
 from ..spec.fields import leaves
 from ..spec.layouts import Shape
 from ..spec.parts import Input
+from ..spec.quantisation import Quantisation
 from ..spec.suites import SUITES, FormatRange, Request
+from .quantised import encoded
 from .sample import Value
+from .whole_numbers import whole_numbers
 
 
 class _NoEntropy(ISeedSequence):
@@ -38,6 +43,8 @@ def stream(seed: Sequence[int]) -> RandomState:
 def takes_suite(spec: Input) -> bool:
     """Whether the input holds floats that come from a value suite."""
     is_drawn = not spec.fixed and spec.make is None and spec.integers is None
+    if spec.quantisation is not None:
+        return False
     return is_drawn and (spec.dtype is None or torch_dtype(spec.dtype).is_floating_point)
 
 
@@ -57,6 +64,8 @@ def drawn(
     first: bool = True,
 ) -> Value:
     """Floats are rounded once, to the input's own dtype or else to `dtype`."""
+    if (how := spec.quantisation) is not None:
+        return encoded(_unquantised(spec, how, names, folder, rng, suite, part), how, dtype)
     own = None if spec.dtype is None else torch_dtype(spec.dtype)
     if spec.fixed:
         return _fixed(spec, names, folder, own, dtype)
@@ -69,13 +78,31 @@ def drawn(
             low, high = grid.integer_range(spec.integers or (0, 2), names)
             values = integers(rng, shape, low, high, SUITES[suite].integers)
             return rounded_tensor(values, own or torch.int64)
+        if not (own or dtype).is_floating_point:
+            return whole_numbers(suite, rng, shape, dtype, part, substitute(spec.range, names))
         request = request_for(rng, shape, own or dtype, part, first)
         floats = np.asarray(SUITES[suite].floats(request))
+        if Format.of(own or dtype).is_scale:
+            # A scale has no zero. Its least value, which a cast would give, is subnormal in fp32, and so may be flushed.
+            floats = np.where(floats == 0, 1.0, np.maximum(np.abs(floats), LEAST_SCALE))
         if spec.range is not None:
             floats = in_range(floats, request, Format.of(own or dtype), *substitute(spec.range, names))
         return rounded_tensor(floats, own or dtype)
 
     return one() if spec.count is None else [one() for _ in range(grid.size_of(spec.count, names))]
+
+
+def _unquantised(
+    spec: Input, how: Quantisation, names: Mapping[str, Any], folder: Path, rng: RandomState, suite: str, part: int
+) -> Tensor:
+    """The values of a packed or block-scaled input, in fp32. Unless they have scales, they fill the elements' range."""
+    keys: dict[str, Any] = {"dtype": "fp32", "block": None, "scale": None}
+    is_free = not (how.block or spec.fixed or spec.make or spec.range or spec.integers)
+    if is_free and how.elements != "e2m1":
+        keys["integers"] = (min(VALUES[how.elements]), max(VALUES[how.elements]) + 1)
+    values = drawn(spec.model_copy(update=keys), names, folder, torch.float32, rng, suite, part)
+    assert isinstance(values, Tensor)
+    return 3 * values if is_free and how.elements == "e2m1" else values
 
 
 def converted(tensor: Tensor, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:

@@ -21,6 +21,7 @@ from ..spec.validate import example_input
 from . import draw
 from .draw import stream
 from .protocol import CheckProtocol
+from .quantised import decoded
 from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, assemble, upstream_name
 
 # Long enough for a vector body, so that a layout meets more than a kernel's scalar tail.
@@ -65,7 +66,8 @@ class Schedule:
         names = dict(next(grid.points(case, ())).names)
         values = {name: draw.drawn(spec, names, folder(case), dtype, RandomState(0)) for name, spec in specs.items()}
         for name, spec in case.inputs.items():
-            tensors = listed(values[name])
+            how = spec.quantisation
+            tensors = listed(values[name] if how is None else decoded(values[name], how))
             for size, actual in zip(spec.shape or (), tensors[0].shape if tensors else (), strict=False):
                 if str(size).lstrip("$") in names:
                     names[str(size).lstrip("$")] = actual
@@ -160,9 +162,10 @@ class Schedule:
         identity: tuple[Any, ...],
     ) -> Sample:
         def state(name: str, tensor: Tensor, is_parameter: bool) -> Tensor:
+            floats = dtype if dtype.is_floating_point else torch.float32
             if not is_parameter or not tensor.is_floating_point():
-                return draw.converted(tensor, None, dtype)
-            return draw.parameter(tuple(tensor.shape), dtype, stream(self._check.sample_seed(*identity, name)))
+                return draw.converted(tensor, None, floats)
+            return draw.parameter(tuple(tensor.shape), floats, stream(self._check.sample_seed(*identity, name)))
 
         sample = assemble(self._case, where, names, as_given(specs, values), self._module_at(names), state)
         return replace(sample, identity=identity)
@@ -218,7 +221,8 @@ def as_given(specs: Mapping[str, Input], values: Mapping[str, Value]) -> dict[st
     given = {}
     for name, value in values.items():
         spec = specs[name]
-        given[name] = Given(value, spec.keyword, spec.grad if "grad" in spec.model_fields_set else None)
+        grad = spec.grad if "grad" in spec.model_fields_set else None
+        given[name] = Given(value, spec.keyword, False if spec.quantisation else grad)
     return given
 
 

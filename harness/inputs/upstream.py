@@ -17,7 +17,8 @@ from .tabulated import tabulated
 
 def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:
     floats = [key for key, out in outputs.items() if out.is_floating_point() or out.is_complex()]
-    return [key for key in floats if check.output(key).grad]
+    floats = [key for key in floats if outputs[key].dtype not in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)]
+    return [key for key in floats if check.output(key).grad and not check.output(key).quantisation]
 
 
 def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
@@ -32,7 +33,7 @@ def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tenso
             values = draw.literal(literals.get(str(key), 0.0), None, out.real.dtype)
             found[key] = values.to(out.device, out.dtype).expand(out.shape).contiguous()
         return found
-    seed, dtype = check.sample_seed(*sample.identity, "upstream"), torch_dtype(check.dtype)
+    seed, dtype = check.sample_seed(*sample.identity, "upstream"), torch_dtype(check.float_dtype)
     rng = None if wanted.is_tabulated else stream(seed)
     # By name, so that two variants which return a mapping in another order get the same.
     for position, key in enumerate(sorted(keys, key=str)):

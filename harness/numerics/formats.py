@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..spec.vocabulary import DTYPES
+from ..spec.vocabulary import DTYPES, FP4_DTYPES
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -17,7 +17,8 @@ Mask = NDArray[np.bool_]
 SPAN = 2**16
 CPU = torch.device("cpu")
 _EXPONENT_BITS = np.int64(0x7FF << 52)
-_SHORT_NAMES = {long: short for short, long in DTYPES.items()}
+_LONG_NAMES = DTYPES | FP4_DTYPES
+_SHORT_NAMES = {long: short for short, long in _LONG_NAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES.get(name, name))
+    dtype: torch.dtype = getattr(torch, _LONG_NAMES.get(name, name))
     return dtype
 
 

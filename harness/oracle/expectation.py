@@ -59,6 +59,9 @@ class Expectation(Generic[Key]):
     the `upstream` ones.
     """
 
+    # Whether an integer that an output's dtype cannot hold is to wrap around, as it does in torch and in C.
+    wraps_integers = False
+
     def __init__(
         self,
         program: Program[Key],

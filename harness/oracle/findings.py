@@ -48,6 +48,7 @@ class Findings:
     computes_with_joined: bool = False  # and goes on after that, as a gate does after a recurrence
     kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
     has_marker: bool = False  # it says itself where a kernel may round
+    quantises_to: Format | None = None  # that of its last cast to the elements of a quantised tensor
     selected_dim: int | None = None  # along which dimension it last picked indices
 
     @property
@@ -141,6 +142,10 @@ class Observer:
 
     def saw_marker(self) -> None:
         self.findings = replace(self.findings, has_marker=True)
+
+    def saw_quantising(self, fmt: Format) -> None:
+        if not fmt.is_scale:
+            self.findings = replace(self.findings, quantises_to=fmt)
 
     def saw_selection(self, dim: int | None) -> None:
         self.findings = replace(self.findings, selected_dim=dim)

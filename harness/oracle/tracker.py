@@ -115,6 +115,7 @@ class Tracker(private.OpMode):
         result, error = ordering.quantised(source.detach().double(), self.shadow.wide(source), dtype)
         self.shadow.put(result, error)
         self.observer.saw_arithmetic()
+        self.observer.saw_quantising(Format.of(dtype))
         return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:

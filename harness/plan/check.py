@@ -112,6 +112,15 @@ class Check:
     def compares_devices(self) -> bool:
         return self.comparison is Comparison.DEVICE
 
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype in vocabulary.INTEGER_DTYPES
+
+    @property
+    def float_dtype(self) -> str:
+        """That in which the subject computes with floats."""
+        return "fp32" if self.is_integer else self.dtype
+
     @cached_property
     def traits(self) -> vocabulary.BackendTraits:
         return vocabulary.traits(self.backend)

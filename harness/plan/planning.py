@@ -83,7 +83,7 @@ def _dtypes(check: CaseCheck, backend: str, options: Options) -> list[str]:
     if stated is not None:
         return [dtype for dtype in dict.fromkeys(stated) if dtype in (options.dtype or stated)]
     if options.dtype:
-        return [dtype for dtype in options.dtype if not (check.is_optimizer and dtype in vocabulary.FP8_DTYPES)]
+        return [dtype for dtype in options.dtype if not check.is_optimizer or vocabulary.is_for_parameters(dtype)]
     is_mixed = vocabulary.traits(backend).mixes_precision
     return [dtype for dtype in vocabulary.DEFAULT_DTYPES if not (is_mixed and dtype == "fp32")]
 

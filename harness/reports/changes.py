@@ -21,7 +21,8 @@ _WRONG = ("failed", "error", "known")
 _SAME_INPUTS, _OTHER_INPUTS = 2.0, 8.0
 # Growth by less than this share of the bound, or by less than two ulps, is a reordered sum and no news.
 _LEAST_RATIO = 0.03
-_EPS = {"e4m3fn": 2.0**-3, "e5m2": 2.0**-2, "fp16": 2.0**-10, "bf16": 2.0**-7, "fp32": 2.0**-23, "fp64": 2.0**-52}
+_EPS = {"e4m3fn": 2.0**-3, "e4m3fnuz": 2.0**-3, "e5m2": 2.0**-2, "e5m2fnuz": 2.0**-2, "e8m0": 1.0}
+_EPS |= {"fp16": 2.0**-10, "bf16": 2.0**-7, "fp32": 2.0**-23, "fp64": 2.0**-52}
 _MORE_UNVERIFIED, _MORE_SAMPLES = 0.2, 1.25
 # A few elements may all cancel in one sample, and their scaled error is then huge by chance.
 _STEADY_ELEMENTS = 32

@@ -94,6 +94,13 @@ def _sections(run: Run) -> list[_Section]:
             "Where a device differs from the CPU", table(tables.SIDE_COLUMNS, tables.side_rows(results)), folded=True
         ),
         _Section(
+            "Quantised outputs",
+            table(tables.SQNR_COLUMNS, tables.sqnr_rows(run.results)),
+            "The power of the reference over that of the error, on values of ordinary size. The best is that of "
+            "rounding to nearest, under the best scale that a search finds for each block.",
+            folded=True,
+        ),
+        _Section(
             "Optimizers' drift",
             table(tables.DRIFT_COLUMNS, tables.drift_rows(run.results)),
             "A whole run with the case's own hyper-parameters, against the float64 trajectory; the state's error "

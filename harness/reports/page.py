@@ -39,7 +39,7 @@ def _shortened(value: Any) -> Any:
 
 
 def _details(result: Result) -> dict[str, Any]:
-    is_plain = result.status == "passed" and not result.notes
+    is_plain = result.status == "passed" and not result.notes and not tables.sqnr_rows([result])
     return {
         **_shortened(result.model_dump(include=_DETAILS)),
         "message": "" if is_plain else printable(str(result.model_copy(update={"replay": "", "saved": ""}))),

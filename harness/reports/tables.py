@@ -141,6 +141,18 @@ def side_rows(results: Iterable[Result]) -> list[Row]:
     return rows
 
 
+SQNR_COLUMNS = ["check", "output", "elements", "SQNR (dB)", "best possible (dB)"]
+
+
+def sqnr_rows(results: Iterable[Result]) -> list[Row]:
+    rows = []
+    for result in results:
+        for output in result.outputs:
+            if output.sqnr is not None:
+                rows.append([result.id, output.name, output.dtype, f"{output.sqnr:.2f}", f"{output.best_sqnr:.2f}"])
+    return rows
+
+
 DRIFT_COLUMNS = [
     *("check", "steps", "error of the update", "lost updates"),
     *("first non-finite step", "error of the state", "reading"),

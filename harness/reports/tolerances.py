@@ -7,13 +7,12 @@ from decimal import ROUND_CEILING, Context, Decimal
 from ..results.records import OutputSummary, Pair
 from ..results.result import Result
 from ..results.run import Run
-from ..spec.vocabulary import Comparison
+from ..spec.vocabulary import FP8_DTYPES, Comparison
 from .tables import Row, number, subject_label
 
 # `torch.testing.assert_close`'s rtol and atol.
 ASSERT_CLOSE = {
-    "e4m3fn": (0.0, 0.0),
-    "e5m2": (0.0, 0.0),
+    **dict.fromkeys(FP8_DTYPES, (0.0, 0.0)),
     "fp16": (1e-3, 1e-5),
     "bf16": (1.6e-2, 1e-5),
     "fp32": (1.3e-6, 1e-5),

@@ -72,6 +72,8 @@ class OutputSummary(Record):
     unverified: float = 0.0
     conclusive: bool = True
     resolution: float | None = None  # the smallest relative error that would have failed
+    sqnr: float | None = None  # of a quantised output, in dB
+    best_sqnr: float | None = None  # the best that its format allows for the same values
     rtol: float | None = None
     atol: float | None = None
     allowed: Pair | None = None  # what the bound admits, on the samples that `rtol` and `atol` are from

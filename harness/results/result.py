@@ -93,6 +93,11 @@ def describe(result: ResultFields) -> str:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
     if result.status == "passed":
         lines.append(("sees", _resolutions(result)))
+    for output in result.outputs:
+        if output.sqnr is not None:
+            lines.append(
+                ("sqnr", f"{output.sqnr:.1f} dB in {output.name}; its format allows {output.best_sqnr:.1f} dB")
+            )
     lines += [("note", note) for note in result.notes if note != result.reason]
     lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
     lines += [("saved", result.saved)]

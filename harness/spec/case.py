@@ -74,7 +74,7 @@ class Case(Settings):
     inputs: dict[fields.Name, parts.Input] = key({}, "The tensors, passed by position in this order. A list is a shape")
     args: Arguments = key({}, "Keyword arguments")
     call: Some[fields.FreeData] | None = key(None, "The positional order, where other values come between the tensors")
-    dtypes: Some[fields.FloatDtype] | None = key(None, "By default fp16, bf16 and fp32")
+    dtypes: Some[fields.TestedDtype] | None = key(None, "By default fp16, bf16 and fp32")
     devices: Annotated[Some[fields.Device], AfterValidator(vocabulary.distinct_devices)] | None = key(
         None, "By default cpu and cuda"
     )

@@ -175,6 +175,7 @@ Versions = Annotated[str, BeforeValidator(_versions, json_schema_input_type=floa
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 FloatDtype = Annotated[str, BeforeValidator(vocabulary.float_dtype), _dtype_schema(vocabulary.FLOAT_SPELLINGS)]
+TestedDtype = Annotated[str, BeforeValidator(vocabulary.tested_dtype), _dtype_schema(vocabulary.TESTED_SPELLINGS)]
 AnyDtype = Annotated[str, BeforeValidator(vocabulary.any_dtype), _dtype_schema(vocabulary.ANY_SPELLINGS)]
 Device = Annotated[str, BeforeValidator(vocabulary.device)]
 # Another package may add a backend, so any text is accepted.

@@ -92,7 +92,7 @@ def _shard(value: Any) -> tuple[int, int]:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "dtype": lambda value: tuple(dict.fromkeys(map(vocabulary.float_dtype, _words(value)))),
+    "dtype": lambda value: tuple(dict.fromkeys(map(vocabulary.tested_dtype, _words(value)))),
     "device": _devices,
     "backend": lambda value: tuple(dict.fromkeys(map(vocabulary.backend, _words(value)))),
     "require": lambda value: vocabulary.distinct_devices(map(vocabulary.device, _words(value))),

@@ -8,6 +8,7 @@ from ..errors import CaseError, Problem, nearest, show, unknown
 from . import fields, vocabulary
 from .expressions import is_template
 from .fields import Arguments, Many, Model, NonNegative, Some, key
+from .quantisation import SCALE_DTYPES, WHOLE, Quantisation, quantisation_of
 
 
 class Tolerance(Model):
@@ -51,7 +52,7 @@ def _by_dtype(value: Any) -> Any:
     tolerances, problems = {}, []
     for name, item in value.items():
         try:
-            dtype = name if name == EVERY_DTYPE else vocabulary.float_dtype(name)
+            dtype = name if name == EVERY_DTYPE else vocabulary.tested_dtype(name)
         except ValueError:
             problems.append(Problem(unknown("key", name, words[1:]), (str(name),)))
             continue
@@ -63,7 +64,7 @@ def _by_dtype(value: Any) -> Any:
     return tolerances
 
 
-_ToleranceForms = Tolerance | dict[fields.FloatDtype | Literal["*"], Tolerance]
+_ToleranceForms = Tolerance | dict[fields.TestedDtype | Literal["*"], Tolerance]
 Tolerances = Annotated[dict[str, Tolerance], BeforeValidator(_by_dtype, json_schema_input_type=_ToleranceForms)]
 
 
@@ -89,7 +90,32 @@ def _pair(value: Any) -> Any:
     return value
 
 
-class Input(Model):
+class _Stored(Model):
+    """The keys that say how an input or an output is stored."""
+
+    dtype: fields.AnyDtype | None = None
+    block: Some[int] | None = key(
+        None, "The lengths of a block that shares a scale, along the last dimensions; -1 is all"
+    )
+    scale: fields.FloatDtype | None = key(None, "The dtype of the blocks' scales")
+
+    @model_validator(mode="after")
+    def _is_storable(self) -> Self:
+        if any(length < 1 and length != WHOLE for length in self.block or ()):
+            raise ValueError(
+                f"a block's lengths are positive, or {WHOLE} for a whole dimension; got {show(self.block)}"
+            )
+        if self.scale not in (None, *SCALE_DTYPES):
+            raise ValueError(f"a scale cannot be {self.scale}; give one of {', '.join(SCALE_DTYPES)}")
+        quantisation_of(self.dtype, self.block, self.scale)
+        return self
+
+    @property
+    def quantisation(self) -> Quantisation | None:
+        return quantisation_of(self.dtype, self.block, self.scale)
+
+
+class Input(_Stored):
     """One tensor, or with `count` a list of tensors."""
 
     shorthand = {"type": ["array", "number", "string"]}
@@ -123,6 +149,12 @@ class Input(Model):
             raise ValueError(f"{' and '.join(sources)} exclude each other")
         if self.shape is None and not self.fixed:
             raise ValueError("give a shape, data or a file")
+        if (how := self.quantisation) is not None:
+            if self.count is not None or (self.grad and "grad" in self.model_fields_set):
+                raise ValueError("a packed or block-scaled input can have neither a count nor a gradient")
+            if self.shape is not None and len(self.shape) < max(len(how.block), 1):
+                raise ValueError(f"the shape {list(self.shape)} has too few dimensions for its blocks or its packing")
+            return self
         if self.range is not None and self.dtype in vocabulary.DISCRETE_DTYPES:
             raise ValueError("range is for floats; use integers: [low, high]")
         if self.integers is None and not self.fixed and self.make is None and "int" in (self.dtype or ""):
@@ -135,7 +167,7 @@ class Input(Model):
         return self.data is not None or self.file is not None
 
 
-class Output(Model):
+class Output(_Stored):
     shorthand = {"type": "null"}
 
     dtype: fields.AnyDtype | None = key(None, "Its dtype, where that is not an input's")
@@ -232,7 +264,7 @@ class Known(Model):
     reason: Annotated[fields.Text, Field(min_length=1)] = key(..., "The fault of the subject that this accepts")
     link: fields.Text | None = key(None, "Where it is reported")
     intermittent: bool = key(False, "It depends on the processor or on chance, so the entry is never stale")
-    dtype: Some[fields.FloatDtype] | None = key(None, "Only in these dtypes")
+    dtype: Some[fields.TestedDtype] | None = key(None, "Only in these dtypes")
     device: Some[fields.Device] | None = key(None, "Only on these devices")
     variant: Some[fields.Text] | None = key(None, "Only in these variants")
     backend: Some[fields.Backend] | None = key(None, "Only with these backends")

@@ -46,6 +46,8 @@ def example_input(case: Case, name: str, literal: Any) -> Input:
     declared = case.inputs.get(name, Input(shape=()))
     dtype = declared.dtype or ("int64" if declared.integers is not None else None)
     keys = {"keyword": declared.keyword, "grad": declared.grad, "dtype": dtype, "count": declared.count}
+    if declared.quantisation:
+        keys |= {"block": declared.block, "scale": declared.scale, "grad": False}
     return Input.model_validate({**keys, **(literal if isinstance(literal, dict) else {"data": literal})})
 
 
@@ -77,8 +79,8 @@ def _optimizer_and_module_limits(case: Case) -> Iterator[Problem]:
         traits = vocabulary.traits(backend or "eager")
         if (key == "optimizer" and not traits.optimizers) or (key == "module" and traits.framework):
             yield Problem(f"the backend {backend} does not run {key}s", (*path, "backend"))
-    if key == "optimizer" and vocabulary.FP8_DTYPES.keys() & set(case.dtypes or ()):
-        yield Problem("an optimizer's parameters cannot be fp8", ("dtypes",))
+    if key == "optimizer" and not all(map(vocabulary.is_for_parameters, case.dtypes or ())):
+        yield Problem("an optimizer's parameters cannot be fp8 or integers", ("dtypes",))
 
 
 def _files(case: Case) -> Iterator[Problem]:
@@ -151,6 +153,8 @@ def _named_inputs(settings: Settings, inputs: Sequence[str]) -> Iterator[Problem
         if name not in inputs:
             yield Problem(unknown("input", name, inputs), ("mutates", index))
     for name, output in settings.outputs.items():
+        if output.quantisation and name in settings.mutates:
+            yield Problem("a packed or block-scaled output must be returned", ("outputs", name))
         if output.indexes is not None and output.indexes not in inputs:
             yield Problem(unknown("input", output.indexes, inputs), ("outputs", name, "indexes"))
 
@@ -161,6 +165,9 @@ def _input_names(case: Case) -> Iterator[Problem]:
         ["grad"] if kind == "optimizer" else list(case.inputs or (case.examples[0].inputs if case.examples else ()))
     )
     yield from _named_inputs(case, inputs)
+    for index, name in enumerate(case.mutates):
+        if name in case.inputs and case.inputs[name].quantisation:
+            yield Problem("a packed or block-scaled input cannot be overwritten; return the result", ("mutates", index))
     for name in case.outputs:
         top, dot, rest = name.partition(".")
         # If an output is itself called `grad`, this may be one of its parts.

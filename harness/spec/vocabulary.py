@@ -9,10 +9,17 @@ from enum import StrEnum
 
 from ..errors import show, unknown
 
-FP8_DTYPES = {"e4m3fn": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+FP8_DTYPES = {
+    **{name: f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")},
+    "e8m0": "float8_e8m0fnu",
+}
 DTYPES = {**FP8_DTYPES, "fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 DEFAULT_DTYPES = ("fp16", "bf16", "fp32")
-DISCRETE_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64")
+INTEGER_DTYPES = ("uint8", "int8", "int16", "int32", "int64")
+DISCRETE_DTYPES = ("bool", *INTEGER_DTYPES)
+# Two of their elements share a byte.
+PACKED_DTYPES = ("e2m1", "int4", "uint4")
+FP4_DTYPES = {"e2m1": "float4_e2m1fn_x2"}
 FLOAT_SPELLINGS = {
     **{name: name for name in DTYPES},
     **{long: name for name, long in DTYPES.items()},
@@ -23,9 +30,16 @@ FLOAT_SPELLINGS = {
     "f32": "fp32",
     "f64": "fp64",
     **dict.fromkeys(("e4m3", "fp8_e4m3", "fp8_e4m3fn"), "e4m3fn"),
-    "fp8_e5m2": "e5m2",
+    **{f"fp8_{name}": name for name in ("e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0")},
+    "e8m0fnu": "e8m0",
 }
-ANY_SPELLINGS = {**FLOAT_SPELLINGS, **{name: name for name in DISCRETE_DTYPES}, "long": "int64", "int": "int32"}
+TESTED_SPELLINGS = {**FLOAT_SPELLINGS, **{name: name for name in INTEGER_DTYPES}, "long": "int64", "int": "int32"}
+ANY_SPELLINGS = {
+    **TESTED_SPELLINGS,
+    **{name: name for name in ("bool", *PACKED_DTYPES, "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")},
+    **dict.fromkeys(("fp4", "e2m1fn", "fp4_e2m1", "float4_e2m1fn", "float4_e2m1fn_x2"), "e2m1"),
+    "mxfp8_e4m3": "mxfp8",
+}
 
 DEFAULT_DEVICES = ("cpu", "cuda")
 _DEVICE_TYPES = ("cpu", "cuda", "lazy", "mps", "xpu", "xla", "hpu", "mtia", "maia", "ipu", "vulkan")
@@ -115,8 +129,22 @@ def float_dtype(word: object) -> str:
     return FLOAT_SPELLINGS[one_of("dtype", _bare(word), FLOAT_SPELLINGS)]
 
 
+def tested_dtype(word: object) -> str:
+    """Like `float_dtype`, with integers too."""
+    if _bare(word) in ("fp8", "float8"):
+        return float_dtype(word)
+    if _bare(word) in ANY_SPELLINGS.keys() - TESTED_SPELLINGS.keys():
+        raise ValueError(f"a whole check cannot run in {show(word)}; give it as the dtype of an input or an output")
+    return TESTED_SPELLINGS[one_of("dtype", _bare(word), TESTED_SPELLINGS)]
+
+
+def is_for_parameters(dtype: str) -> bool:
+    """Whether an optimizer can be checked in it."""
+    return dtype not in FP8_DTYPES and dtype not in INTEGER_DTYPES
+
+
 def any_dtype(word: object) -> str:
-    """Like `float_dtype`, with integers and `bool` too."""
+    """Like `tested_dtype`, with `bool`, the 4-bit formats and the block formats too."""
     if _bare(word) in ("fp8", "float8"):
         return float_dtype(word)
     return ANY_SPELLINGS[one_of("dtype", _bare(word), ANY_SPELLINGS)]

@@ -113,7 +113,9 @@ class GuardedCopy:
         """Whether `tensor` equals what was placed."""
         if tensor is None or tensor.dtype != self._values.dtype:
             return False
-        return torch.equal(tensor.detach().to(self._values.device), self._values)
+        found, placed = tensor.detach().to(self._values.device), self._values
+        # torch cannot compare every 8-bit format.
+        return torch.equal(*(one.view(torch.uint8) if one.itemsize == 1 else one for one in (found, placed)))
 
     def written(self, writable: Iterable["GuardedCopy"] = ()) -> tuple[bool, bool]:
         """Whether any of its own elements changed, and whether any memory between or around the inputs did.
@@ -173,7 +175,10 @@ def guarded_copies(
 
 
 def _fill(tensor: Tensor, sign: int) -> None:
-    if tensor.is_floating_point() or tensor.is_complex():
+    if tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu):
+        # torch cannot fill the first, and the second has no sign. All ones are -6 there, and NaN here.
+        tensor.view(torch.uint8).fill_({0: 0xFF, 1: 0xF7, -1: 0x11}[sign])
+    elif tensor.is_floating_point() or tensor.is_complex():
         tensor.fill_(sign * torch.finfo(tensor.dtype).max / 4 if sign else torch.nan)
     elif tensor.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64):
         tensor.fill_(0 if sign else True if tensor.dtype == torch.bool else JUNK & torch.iinfo(tensor.dtype).max)

@@ -20,6 +20,7 @@ _MISSING = re.compile(
 # How torch's fused CUDA optimizers refuse a gradient whose strides are not its parameter's.
 _OTHER_STRIDES = re.compile(r"must have same dtype, device, and layout|check_fast_path_restrictions")
 _TORCH_NAMES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "Float", "fp64": "Double"}
+_TORCH_NAMES |= {"uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long", "e8m0": "e8m0fnu"}
 
 
 def is_missing_kernel(error: BaseException, dtype: str, device: str) -> bool:
@@ -29,7 +30,7 @@ def is_missing_kernel(error: BaseException, dtype: str, device: str) -> bool:
         return False
     if found["torch"] is not None:
         return found["torch"].endswith(_TORCH_NAMES.get(dtype, dtype))
-    return found["paddle"] in (None, DTYPES[dtype])
+    return found["paddle"] in (None, DTYPES.get(dtype, dtype))
 
 
 def refuses_strides(error: BaseException) -> bool:

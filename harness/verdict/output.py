@@ -114,6 +114,9 @@ class Output:
         self.integers = None
         if self.fmt is None:
             self.integers = elements(expected.outputs[key]).to(device) if other is None else self.other
+            if expected.wraps_integers:
+                self.integers = self.integers.to(got.dtype)
+                self.reference = self.integers.double() if other is None else self.reference
         elif self.fmt.is_scale:
             self.reference = as_held(self.reference, self.fmt)
             self.extent = Extent.of(self.reference)

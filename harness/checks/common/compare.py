@@ -61,7 +61,10 @@ def _allowed_dtypes(check: Check, seen: Observed, want: Tensor, dtypes: Collecti
     if declared is not None and not (check.dtype == "fp64" and got.dtype == torch.float64):
         return [torch_dtype(declared)]
     if want.is_floating_point():
-        return list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(check.dtype)]
+        return list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(check.float_dtype)]
+    if check.is_integer and want.dtype == torch.int64:
+        # The reference was given int64, so it does not say how wide the result is.
+        return list(dict.fromkeys([torch_dtype(check.dtype), torch.int64]))
     if check.traits.framework and _is_integer(want) and _is_integer(got):
         # Each framework has its own width for indices.
         return [got.dtype]

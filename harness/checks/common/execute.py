@@ -79,7 +79,7 @@ class Context:
     def has_control(self) -> bool:
         """Whether the subject also runs in fp32."""
         is_alone = self.how.recorded is None and not self.check.compares_devices
-        return self.how.control and is_alone and torch_dtype(self.check.dtype).itemsize == 2
+        return self.how.control and is_alone and torch_dtype(self.check.float_dtype).itemsize == 2
 
     @property
     def reference_device(self) -> str:

@@ -14,15 +14,19 @@ from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
+from .encodings import Encodings
 
 
 class Caller(ABC):
     """A subject or a reference, as a function from named tensors to named outputs."""
 
-    def __init__(self, check: Check, target: Any, *, is_reference: bool, is_formula: bool) -> None:
+    def __init__(
+        self, check: Check, target: Any, *, is_reference: bool, is_formula: bool, encodings: Encodings
+    ) -> None:
         """A formula is a reference that is not the subject's own code."""
         self._target, self._dtype = target, torch_dtype(check.dtype)
-        self._float_dtype = torch.float64 if is_reference else self._dtype
+        self._float_dtype = torch.float64 if is_reference else torch_dtype(check.float_dtype)
+        self._is_reference, self.encodings = is_reference, encodings
         self.names = result_names(check.settings)
         # In the op itself, or in one of torch's, a `dtype` parameter has quite another meaning.
         is_torchs = str(getattr(target, "__module__", "")).partition(".")[0] == "torch"
@@ -41,7 +45,8 @@ class Caller(ABC):
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
         signature = sample.signature
-        args, kwargs = self.arguments(sample, signature.inputs(tensors))
+        encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
+        args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
@@ -51,7 +56,10 @@ class Caller(ABC):
         else:
             returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
-        return named_outputs(returned, self.names, taken, self._float_dtype)
+        if self._is_reference:
+            return self.encodings.of_reference(named_outputs(returned, self.names, taken, self._float_dtype))
+        returned = self.encodings.regrouped(returned)
+        return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
 
     def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """A module's reference function gets, by keyword, the parameters that it asks for."""

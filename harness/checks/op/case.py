@@ -25,6 +25,7 @@ from ..common.arguments import arguments
 from ..common.execute import Context
 from ..result.faults import StageError
 from .calling import Caller, Op, is_module_class
+from .encodings import Encodings
 from .loop import OpCheck
 from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject
@@ -70,7 +71,7 @@ class OpCaseCheck:
         check, example = self._check, self._check.case.examples[index]
         with self._running(Actor.DRAWING):
             sample = self.schedule.example(index, torch_dtype(check.dtype))
-            unrounded = self.schedule.example(index, torch.float64)
+            unrounded = sample if check.is_integer else self.schedule.example(index, torch.float64)
         if example.raises is not None:
             return self._raising_example(example, sample)
         if (outputs := self.loop.run_sample(sample)) is None:
@@ -124,7 +125,11 @@ class CaseCaller(Caller):
         self._builds = check.kind == "module" and (is_module_class(target) or not is_other_code)
         if is_module_class(target) and not self._builds:
             raise TypeError(f"{target.__name__} is a module class; name it with 'module', not 'op'")
-        super().__init__(check, target, is_reference=is_reference, is_formula=is_other_code and not self._builds)
+        quantised = {name: how for name, spec in case.inputs.items() if (how := spec.quantisation)}
+        widened = [name for name, spec in case.inputs.items() if spec.dtype is None and name not in case.mutates]
+        encodings = Encodings(check, quantised, widened)
+        is_formula = is_other_code and not self._builds
+        super().__init__(check, target, is_reference=is_reference, is_formula=is_formula, encodings=encodings)
         self._built: tuple[Mapping[str, Any], torch.nn.Module] | None = None
 
     @property
@@ -165,7 +170,7 @@ def work_at(case: Case, reference: OpReference, module_at: ModuleAt, point: grid
     """The size of the largest tensor that the reference takes or makes at `point`, and whether it ran to its end."""
     values: dict[str, Tensor | list[Tensor]] = {}
     for name, spec in case.inputs.items():
-        is_float = takes_suite(spec) or (spec.integers is None and spec.dtype is None)
+        is_float = takes_suite(spec) or spec.quantisation or (spec.integers is None and spec.dtype is None)
         dtype = torch.float64 if is_float else torch_dtype(spec.dtype or "int64")
         shape = grid.shape_of(spec.shape, point.names) if spec.shape is not None else ()
         tensor = torch.empty(shape, dtype=dtype, device="meta")

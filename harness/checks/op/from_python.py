@@ -1,6 +1,6 @@
 """The check of a function on a caller's own tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from ...plan.execution import Execution
 from ...results.result import Result
 from ...spec import resolve
 from ...spec.fields import listed
+from ...spec.quantisation import Quantisation
 from ..common.execute import Context, execute
 from . import memory
 from .calling import Caller, Op, is_module_class
+from .encodings import Encodings
 from .loop import OpCheck
 from .probes import PROBES
 
@@ -30,6 +32,7 @@ class DirectCall:
     positional: Mapping[str, Any]
     keywords: Mapping[str, Any]
     inputs: Mapping[str, Given]
+    in_fp4: Collection[str] = ()  # the inputs that are given as their bytes
 
 
 class _DirectCaller(Caller):
@@ -40,7 +43,8 @@ class _DirectCaller(Caller):
             target = resolve.target(target, Path.cwd())
         if is_module_class(target):
             raise TypeError(f"{target.__name__} is a module class; give an instance of it")
-        super().__init__(check, target, is_reference=is_reference, is_formula=is_formula)
+        encodings = Encodings(check, dict.fromkeys(call.in_fp4, Quantisation("e2m1")), ())
+        super().__init__(check, target, is_reference=is_reference, is_formula=is_formula, encodings=encodings)
         self._call = call
 
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

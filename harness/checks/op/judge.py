@@ -25,7 +25,9 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import overflow, roundings
 from .fresh import FreshSamples
+from .quantised import QuantisedJudge, noise_of_fp8
 from .reference import OpExpectation, OpReference
+from .saturation import with_saturation
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
@@ -56,6 +58,7 @@ class OpJudge:
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
         self._has_rounded = False
+        self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
 
@@ -78,10 +81,12 @@ class OpJudge:
             if outputs is not None and key not in outputs:
                 others = ", ".join(map(str, list(outputs)[:8])) or "none"
                 return Fault("shape", key, f"the {actor} has no output {key}; it has {others}")
+        if self._quantised.knows_form_of(key):
+            return self._quantised.flaw(key, found.outputs[key], found.expected.outputs[key])
         inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]
         if self._check.traits.mixes_precision or self._returns_fp32(found, key):
             inputs.append(torch.float32)
-        dtypes = dict.fromkeys([torch_dtype(self._check.dtype), *inputs] if inputs else [])
+        dtypes = dict.fromkeys([torch_dtype(self._check.float_dtype), *inputs] if inputs else [])
         return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
 
     def _returns_fp32(self, found: Comparand, key: OutputKey) -> bool:
@@ -98,6 +103,7 @@ class OpJudge:
     def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
         """Outputs that overflow as eager torch does get no verdict here."""
         with self._running(Actor.REFERENCE):
+            keys = self._after_quantised(found, keys)
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
             verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
             excused = self._overflow(found, [key for key in keys if verdicts[key].misses])
@@ -116,6 +122,12 @@ class OpJudge:
                     self._passed[key] = found.outputs[key], verdict
         self._builder.add_findings(found.expected)
         return excused
+
+    def _after_quantised(self, found: Comparand, keys: Sequence[OutputKey]) -> list[OutputKey]:
+        """Judges the quantised ones, and gives the others."""
+        for key in filter(self._quantised.judges, keys):
+            self._quantised.judge(key, found.outputs, found.expected, found.sample.where, is_new=found.is_new)
+        return [key for key in keys if not self._quantised.judges(key)]
 
     def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
         sample, expected, check = found.sample, found.expected, self._check
@@ -148,7 +160,7 @@ class OpJudge:
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""
         with self._running(Actor.REFERENCE):
-            for key in self.well_formed(found, keys):
+            for key in self._after_quantised(found, self.well_formed(found, keys)):
                 self._add(found, key, self._assess(found, key), None)
 
     def has_passed(self, key: OutputKey, got: Tensor) -> bool:
@@ -172,6 +184,10 @@ class OpJudge:
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        if found.is_new and found.sample.where.typical:
+            judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
+        if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
+            judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
         if not verdict.misses and self._builder.wants_resolution(key, verdict):

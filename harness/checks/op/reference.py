@@ -121,7 +121,7 @@ class OpExpectation(Expectation[OutputKey]):
         super().__init__(
             program,
             sample.tensors,
-            torch_dtype(check.dtype),
+            torch_dtype(check.float_dtype),
             special=sample.special,
             tf32=check.tf32,
             typical=sample.where.typical,
@@ -135,6 +135,7 @@ class OpExpectation(Expectation[OutputKey]):
             forward=forward,
             upstream=upstream,
         )
+        self.wraps_integers = check.is_integer
         # For the outputs that the reference can differentiate.
         self.upstream = program.upstream if self._tracer.tape is None else dict(self._tracer.tape.upstream)
 

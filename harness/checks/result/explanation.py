@@ -4,6 +4,7 @@ from typing import Any
 
 from ...inputs.sample import Where
 from ...results.records import Control, Sides
+from ...verdict.sqnr import Powers
 from .faults import Judgement
 from .plots import Plots
 
@@ -14,7 +15,7 @@ class Explanation:
         self._max_abs = self._max_rel = self._max_ulp = 0.0
         self._control: Control | None = None
         self._sides: Sides | None = None
-        self._plots = Plots()
+        self._plots, self._powers = Plots(), Powers()
 
     def add(self, judgement: Judgement, where: Where) -> None:
         """Its tensors are kept until `catch_up`."""
@@ -37,6 +38,8 @@ class Explanation:
             self._control = own
         if judgement.sides is not None:
             self._add_sides(judgement.sides)
+        if judgement.powers is not None:
+            self._powers = self._powers.plus(judgement.powers())
         self._plots.add(judgement.verdict, where)
 
     def _add_sides(self, sides: Sides) -> None:
@@ -49,4 +52,6 @@ class Explanation:
         """Of an `OutputSummary`."""
         self.catch_up()
         distances = {"max_abs": self._max_abs, "max_rel": self._max_rel, "max_ulp": self._max_ulp}
+        if (decibels := self._powers.decibels()) is not None:
+            distances["sqnr"], distances["best_sqnr"] = decibels
         return distances | self._plots.fields() | {"control": self._control, "sides": self._sides}

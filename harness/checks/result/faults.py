@@ -15,6 +15,7 @@ from ...results.records import Control, Sides
 from ...subjects.kernels import is_missing_kernel
 from ...verdict.misses import Symptoms
 from ...verdict.records import Verdict
+from ...verdict.sqnr import Powers
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent))
 _MOST_FRAMES = 6
@@ -54,6 +55,7 @@ class Judgement:
     # These two may be called after the check has ended, when the user's code must not run again.
     control: Callable[[], Control] | None = None
     resolution: Callable[[], float | None] | None = None
+    powers: Callable[[], Powers] | None = None  # for the SQNR of a quantised output
     replays: bool = False  # whether `resolution` can do without that code. If not, it is called at once
     is_surely_zero: bool = False  # the output is zero by mathematics, and a wrong one would have shown
 

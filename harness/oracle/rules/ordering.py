@@ -25,13 +25,17 @@ def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor
     fmt = Format.of(dtype)
 
     def cast(source: Tensor) -> Tensor:
+        if fmt.bits == 4:
+            # torch has no such cast. The format has neither infinity nor NaN, so every kernel's saturates.
+            return rounded(source.clamp(-fmt.max, fmt.max), fmt)
         nearest = rounded(source, fmt)
         return torch.where(nearest.isinf(), nearest.to(dtype).double(), nearest)
 
     result = cast(values)
     moves = torch.maximum(change(cast(values + error), result), change(cast(values - error), result))
-    # Where torch saturates, a kernel may overflow.
-    moves += (values.abs() + error > (fmt.max + fmt.top) / 2) * (fmt.top - fmt.max)
+    if fmt.bits > 4:
+        # Where torch saturates, a kernel may overflow.
+        moves += (values.abs() + error > (fmt.max + fmt.top) / 2) * (fmt.top - fmt.max)
     return result, moves.masked_fill(error.isinf(), math.inf)
 
 

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from ...numerics.formats import torch_dtype
+from ...spec.vocabulary import FP8_DTYPES
 from .. import guards
 from .framework import Flat, Framework, Pullback
 
 # NumPy lacks these, so they cross as integers of their size, and ml_dtypes gives the bits their meaning.
-_AS_BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
+_AS_BITS = {torch.bfloat16: torch.int16, **{torch_dtype(name): torch.int8 for name in FP8_DTYPES}}
 
 
 def _name(dtype: torch.dtype) -> str:
