@@ -83,7 +83,7 @@ def drawn(
         request = request_for(rng, shape, own or dtype, part, first)
         floats = np.asarray(SUITES[suite].floats(request))
         if Format.of(own or dtype).is_scale:
-            # A scale has no zero. Its least value, which a cast would give, is subnormal in fp32, and so may be flushed.
+            # A scale has no zero. A cast would give its least value, which is subnormal in fp32 and may be flushed.
             floats = np.where(floats == 0, 1.0, np.maximum(np.abs(floats), LEAST_SCALE))
         if spec.range is not None:
             floats = in_range(floats, request, Format.of(own or dtype), *substitute(spec.range, names))

@@ -15,6 +15,8 @@ from .spacing import binades, rounded, ulp
 _INTEGERS = {"int8": Format(2**-6, 64.0, 127.0, 8), "int4": Format(2**-2, 4.0, 7.0, 4)}
 # Kernels differ in what they make of a scale that is subnormal in fp32.
 LEAST_SCALE = 2.0**-126
+# Kernels keep a scale from zero with a floor, or with an epsilon. This covers 1e-4 on the largest size of an fp4 block.
+SCALE_FLOOR = 2e-5
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,16 @@ def squared_errors(values: Tensor, scales: Tensor, elements: Elements, blocks: B
     return blocks.sums(elements.nearest(values / each).mul_(each).sub_(values).square_())
 
 
-def units(values: Tensor, how: Quantisation) -> Tensor:
-    """At each element, the scale that brings its block's largest size to the elements' largest."""
-    if not how.block:
-        return torch.ones_like(values)
-    blocks = Blocks(how.block, values.shape)
+def usual_scales(values: Tensor, how: Quantisation) -> Tensor:
+    """At each element, the scale that just fits its block. Many kernels use no subnormal scale."""
+    blocks, fmt = Blocks(how.block, values.shape), Format.of(torch_dtype(how.scale or "fp32"))
     wanted = blocks.peaks(values).nan_to_num_(0.0, 0.0).div_(Elements.named(how.elements).fmt.max)
-    return blocks.spread(held_scales(wanted, Format.of(torch_dtype(how.scale or "fp32"))))
+    return blocks.spread(held_scales(wanted.clamp_(min=fmt.tiny), fmt))
+
+
+def most_lost(sizes: Tensor, how: Quantisation) -> Tensor:
+    """By values of these sizes, under any usual recipe. It is a whole step, which covers one that saturates."""
+    elements, scales = Elements.named(how.elements), usual_scales(sizes, how)
+    step = (scales + SCALE_FLOOR).mul_(elements.fmt.tiny * elements.fmt.eps)
+    lost = step if elements.is_integer else torch.maximum(step, sizes * elements.fmt.eps)
+    return lost.masked_fill_(sizes == 0, 0.0)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.spacing import rounded
+from ..numerics.scaling import most_lost
+from ..spec.quantisation import Quantisation
 from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
@@ -48,7 +50,8 @@ class Tracker(private.OpMode):
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
         self._sums, self._gates = PartialSums(), gates.Gates()
-        self.marker: Format | None = None  # while set, a copy is `harness.low` and may round to this format
+        # While set, a copy is `harness.low` and may round to this format.
+        self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
 
     def in_backward(self) -> bool:
@@ -251,8 +254,10 @@ class Tracker(private.OpMode):
             return None
         return closed_errors(call, self.observer)
 
-    def _marked_error(self, source: Tensor, fmt: Format) -> Tensor:
+    def _marked_error(self, source: Tensor, fmt: Format | Quantisation) -> Tensor:
         error = self.shadow.dense(source)
+        if isinstance(fmt, Quantisation):
+            return most_lost(source.detach().abs() + error, fmt).add_(error)
         if not self.roundoff.operands:
             return rounding_to(fmt, self.shadow.size(source).values).add_(error)
         # A cast that the reference spells.
@@ -278,7 +283,7 @@ class Tracker(private.OpMode):
         if rule in _ACTIVATIONS:
             observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
         if self.marker is not None:
-            observer.saw_marker()
+            observer.saw_marker(self.marker)
         if not (
             self._decomposing or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
         ):

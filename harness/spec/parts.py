@@ -90,7 +90,7 @@ def _pair(value: Any) -> Any:
     return value
 
 
-class _Stored(Model):
+class Stored(Model):
     """The keys that say how an input or an output is stored."""
 
     dtype: fields.AnyDtype | None = None
@@ -115,7 +115,7 @@ class _Stored(Model):
         return quantisation_of(self.dtype, self.block, self.scale)
 
 
-class Input(_Stored):
+class Input(Stored):
     """One tensor, or with `count` a list of tensors."""
 
     shorthand = {"type": ["array", "number", "string"]}
@@ -167,7 +167,7 @@ class Input(_Stored):
         return self.data is not None or self.file is not None
 
 
-class Output(_Stored):
+class Output(Stored):
     shorthand = {"type": "null"}
 
     dtype: fields.AnyDtype | None = key(None, "Its dtype, where that is not an input's")
@@ -175,6 +175,7 @@ class Output(_Stored):
     indexes: str | None = key(None, "The input that it indexes, so that ties pass")
     dim: fields.Size | None = key(None, "The dimension that it indexes")
     grad: bool = key(True, "Whether it gets an upstream gradient")
+    undefined: fields.Target | None = key(None, "A function of the inputs that is true where anything may stand")
 
     @model_validator(mode="before")
     @classmethod

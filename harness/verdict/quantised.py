@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from ..numerics.scaling import LEAST_SCALE, Blocks, Elements, held_scales, squared_errors
+from ..numerics.scaling import LEAST_SCALE, SCALE_FLOOR, Blocks, Elements, held_scales, squared_errors
 from ..numerics.spacing import binades, ulp
 from ..spec.quantisation import Quantisation
 from . import ratios
@@ -19,8 +19,6 @@ from .misses import Miss, index_of
 from .profile import Distances
 from .records import Verdict
 
-# Kernels keep a scale from zero with a floor, or with an epsilon. This is the highest in common use, 1e-4 over 6.
-_FLOOR = 2e-5
 # A scale that a search has found must beat the usual one by this share of its block's squared error.
 _CLEARLY_BETTER = 0.99
 # A mean over fewer distinct values says too little of random rounding.
@@ -113,9 +111,9 @@ def _element_miss(name: str, output: Quantised, wanted: Tensor, bound: Tensor, r
     if not math.isfinite(element):
         is_zero = not float(output.blocks.spread(output.peaks)[tuple(index)])
         cause = "a block of zeros is divided by its scale of zero" if is_zero else "a cast that overflows must saturate"
-        want = float(output.reference[tuple(index)])
-        step = max(abs(want) * output.format.fmt.eps, abs(scale))
-        return Miss("nonfinite", index, element, want, step, math.inf, detail=f"{name} holds {element}: {cause}")
+        value = float(output.reference[tuple(index)])
+        step = max(abs(value) * output.format.fmt.eps, abs(scale))
+        return Miss("nonfinite", index, element, value, step, math.inf, detail=f"{name} holds {element}: {cause}")
     fails = ratio > 1
     got, want = output.elements[fails], wanted[fails]
     if bool((got * want < 0).logical_and_(want.abs() >= output.format.fmt.max).all()):
@@ -164,7 +162,7 @@ def judge_scales(name: str, output: Quantised, bound: Tensor, level: str, dtype:
     emptiest, fullest = _fillings(output)
     rounding = 0.0 if fmt.is_scale else ulp(sizes, fmt)
     low = least_peak / fullest - rounding - LEAST_SCALE
-    high = (most_peak / emptiest + rounding + _FLOOR).clamp_(min=fmt.tiny)
+    high = (most_peak / emptiest + rounding + SCALE_FLOOR).clamp_(min=fmt.tiny)
     # Under a block of zeros any finite scale will do.
     high.masked_fill_(output.peaks == 0, fmt.max)
     fails = output.is_judged & ~((sizes >= low) & (sizes <= high))

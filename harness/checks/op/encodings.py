@@ -45,8 +45,8 @@ class Encodings:
             # To find the size of a sample, the reference runs on tensors that have no values.
             if not (isinstance(stored, Tensor) and stored.is_meta):
                 inputs[name] = self._values(stored, how)
-        for name in self._integers:
-            inputs[name] = _in_int64(inputs[name])
+        for name in inputs.keys() & self._integers:
+            inputs[name] = _in_int64(inputs[name], torch_dtype(self._check.dtype))
         return inputs
 
     def _values(self, stored: Any, how: Quantisation) -> Tensor:
@@ -84,10 +84,10 @@ class Encodings:
         return [next(rest) if width == 1 else (next(rest), next(rest)) for width in widths]
 
 
-def _in_int64(value: Any) -> Any:
+def _in_int64(value: Any, tested: torch.dtype) -> Any:
     if isinstance(value, list):
-        return [_in_int64(item) for item in value]
-    return value if value.is_floating_point() else value.long()
+        return [_in_int64(item, tested) for item in value]
+    return value.long() if value.dtype == tested else value
 
 
 def _from_pair(outputs: dict[str, Tensor], name: str, how: Quantisation) -> dict[str, Tensor]:

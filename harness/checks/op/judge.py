@@ -126,7 +126,9 @@ class OpJudge:
     def _after_quantised(self, found: Comparand, keys: Sequence[OutputKey]) -> list[OutputKey]:
         """Judges the quantised ones, and gives the others."""
         for key in filter(self._quantised.judges, keys):
-            self._quantised.judge(key, found.outputs, found.expected, found.sample.where, is_new=found.is_new)
+            verdict = self._quantised.judge(key, found.outputs, found.expected, found.sample.where, found.is_new)
+            if verdict is not None and not verdict.misses:
+                self._passed[key] = found.outputs[key], verdict
         return [key for key in keys if not self._quantised.judges(key)]
 
     def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
@@ -172,6 +174,8 @@ class OpJudge:
         with self._running(Actor.REFERENCE):
             if (flaw := self._flaw(found, key)) is not None:
                 return flaw
+            if self._quantised.judges(key):
+                return self._quantised.fault_in(key, found.outputs, found.expected)
             misses = self._assess(found, key).misses
         if not misses:
             return None
@@ -194,6 +198,8 @@ class OpJudge:
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
+        if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
+            judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
         if is_surely_zero(verdict, key, found.expected):
             judgement = replace(judgement, is_surely_zero=True)
         self._builder.add(judgement)

@@ -36,6 +36,12 @@ class _Part(NamedTuple):
     is_scales: bool
 
 
+class _Tensors(NamedTuple):
+    elements: Tensor
+    scales: Tensor | None
+    reference: Tensor
+
+
 class QuantisedJudge:
     def __init__(self, check: Check, builder: ResultBuilder) -> None:
         self._check, self._builder = check, builder
@@ -69,27 +75,50 @@ class QuantisedJudge:
             return Fault("shape", key, f"{key} has shape {list(got.shape)}, not {list(want.shape)}", hint=hint)
         return None
 
-    def judge(self, key: OutputKey, outputs: Outputs, expected: OpExpectation, where: Where, *, is_new: bool) -> None:
-        """Nothing is added if the output's other part is malformed, since that has failed already."""
+    def judge(
+        self, key: OutputKey, outputs: Outputs, expected: OpExpectation, where: Where, is_new: bool
+    ) -> Verdict | None:
+        """Adds the verdict to the result. There is none if the output's other part is malformed, and so has failed."""
         part = self._parts[key]
+        if (tensors := self._tensors(part, outputs, expected)) is None:
+            return None
+        verdict = self._assess(part, tensors, expected, bias=where.typical)
+        faults = [Fault(**vars(miss), output=key) for miss in verdict.misses]
+        powers = _powers(*tensors, part.how) if is_new and where.typical and not part.is_scales else None
+        self._builder.add(Judgement(key, verdict, faults, [], powers=powers))
+        return verdict
+
+    def fault_in(self, key: OutputKey, outputs: Outputs, expected: OpExpectation) -> Fault | None:
+        """In either part of that output, since other scales give the same elements another meaning."""
+        part = self._parts[key]
+        if (tensors := self._tensors(part, outputs, expected)) is None:
+            return None
+        for other_key, other in self._parts.items():
+            if other.name == part.name and (misses := self._assess(other, tensors, expected, bias=False).misses):
+                return Fault(**vars(misses[0]), output=other_key)
+        return None
+
+    def _tensors(self, part: _Part, outputs: Outputs, expected: OpExpectation) -> _Tensors | None:
+        """None if they are empty or malformed."""
         own, scales = output_key(part.name), output_key(part.name + SCALES)
         for needed in (own, scales) if part.how.block else (own,):
             if needed not in outputs or self.flaw(needed, outputs[needed], expected.outputs[needed]):
-                return
-        tensors = outputs[own], outputs[scales] if part.how.block else None, expected.outputs[own]
-        if not tensors[0].numel():
-            return
-        output = Quantised(*tensors, part.how)
-        if part.is_scales:
-            judge = partial(judge_scales, part.name, output, dtype=dtype_name(outputs[scales].dtype))
+                return None
+        if not outputs[own].numel():
+            return None
+        return _Tensors(outputs[own], outputs[scales] if part.how.block else None, expected.outputs[own])
+
+    def _assess(self, part: _Part, tensors: _Tensors, expected: OpExpectation, *, bias: bool) -> Verdict:
+        output, key = Quantised(*tensors, part.how), output_key(part.name)
+        judge: Callable[[Tensor, str], Verdict]
+        if part.is_scales and tensors.scales is not None:
+            judge = partial(judge_scales, part.name, output, dtype=dtype_name(tensors.scales.dtype))
         else:
-            judge = partial(judge_elements, part.name, output, stochastic=self._check.stochastic, bias=where.typical)
-        verdict = self._verdict(judge, own, output, expected)
+            judge = partial(judge_elements, part.name, output, stochastic=self._check.stochastic, bias=bias)
+        verdict = self._verdict(judge, key, output, expected)
         if verdict.misses and expected.is_rough:
-            verdict = self._verdict(judge, own, output, expected.thorough)
-        faults = [Fault(**vars(miss), output=key) for miss in verdict.misses]
-        powers = None if part.is_scales or not (is_new and where.typical) else _powers(*tensors, part.how)
-        self._builder.add(Judgement(key, verdict, faults, [], powers=powers))
+            return self._verdict(judge, key, output, expected.thorough)
+        return verdict
 
     def _verdict(
         self, judge: Callable[[Tensor, str], Verdict], key: OutputKey, output: Quantised, expected: OpExpectation
@@ -106,7 +135,7 @@ class QuantisedJudge:
         return verdict
 
     def _bounds(self, key: OutputKey, output: Quantised, expected: OpExpectation) -> Iterator[tuple[Tensor, str, bool]]:
-        """How far a value may be off before it is quantised, with the bound's level, and whether no case asked for it."""
+        """How far a value may be off before it is quantised, its level, and whether it exceeds the promise."""
         check, tested, sizes = self._check, Format.of(expected.dtype), output.reference.abs()
         if not (tolerance := check.tolerance(key)).derived:
             in_ulps = ulp(sizes, tested).mul_(tolerance.ulp or 0.0)

@@ -13,7 +13,7 @@ from .reference import OpExpectation
 
 
 def with_saturation(faults: list[Fault], got: Tensor, expected: OpExpectation) -> list[Fault]:
-    """Each inaccuracy, shown by a clipped value if that is the largest of all its errors, relative to its scale."""
+    """Each inaccuracy, shown by a clipped value if such values make up most of the error."""
     return [_explained(fault, got, expected) if fault.kind == "accuracy" and fault.index else fault for fault in faults]
 
 
@@ -31,11 +31,10 @@ def _explained(fault: Fault, got: Tensor, expected: OpExpectation) -> Fault:
     # Any wrong result may have those digits by chance, but not for most of the error.
     if not is_clipped[at] or 2 * errors[is_clipped].square().sum() < errors.clamp(min=0).square().sum():
         return fault
-    power = round(math.log2(abs(float(values[at])) / fmt.max))
     detail = (
         f"the largest values of {key}'s blocks saturate at {fmt.max:g} times their scale, so the scale is too small"
     )
-    hint = f"there the scale is 2^{power}; round the exponent of a block's scale up, not to the nearest"
+    hint = "a scale that is a power of two clips its block's largest values unless it is rounded up"
     allowed = float(bound[at]) + abs(float(want[at])) * torch.finfo(got.dtype).eps / 2
-    shown = {"got": float(values[at]), "want": float(want[at]), "allowed": allowed}
-    return replace(fault, detail=detail, hint=hint, index=index_of(at, got.shape), **shown)
+    fault = replace(fault, index=index_of(at, got.shape), got=float(values[at]), want=float(want[at]), allowed=allowed)
+    return replace(fault, detail=detail, hint=hint)

@@ -51,8 +51,15 @@ class Script:
     def judges_all_elements(self) -> bool:
         """Whether the failure is a mean, or is one that will hit other elements the next time."""
         failure = self.failure
+        if self.check.output(output_key(failure.output or "")).quantisation:
+            return False
         is_random = self.check.stochastic and self.check.tolerance(output_key(failure.output or "")).derived
         return failure.kind == "bias" or bool(failure.pooled) or (is_random and failure.kind == "accuracy")
+
+    @property
+    def _is_one_value(self) -> bool:
+        """Whether the failure is that one value is wrong, whatever its sentence says of the cause."""
+        return self.failure.kind in ("accuracy", "nonfinite") and self.failure.allowed is not None
 
     def dtype_of(self, output: OutputKey) -> torch.dtype:
         found = next((summary.dtype for summary in self.result.outputs if summary.name == str(folded(output))), "")
@@ -115,7 +122,7 @@ class Script:
             add(f'assert (memory == {_filler(values)}).all(), "memory outside the view was overwritten"')
         elif failure.kind == "mutation" and values is not None:
             add(f'assert torch.equal({got}, before), "it was overwritten"')
-        elif failure.index is not None and failure.want is not None and not failure.detail:
+        elif failure.index is not None and failure.want is not None and (not failure.detail or self._is_one_value):
             add(
                 f"got, want, allowed = {got}[{tuple(failure.index)}].item(), {failure.want!r}, {failure.allowed or 0!r}"
             )
