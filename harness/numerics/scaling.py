@@ -110,6 +110,13 @@ def usual_scales(values: Tensor, how: Quantisation) -> Tensor:
     return blocks.spread(held_scales(wanted.clamp_(min=fmt.tiny), fmt))
 
 
+def clipped_off(values: Tensor, how: Quantisation) -> Tensor:
+    """What saturates under OCP's recipe, which rounds the exponent of a block's largest size down."""
+    fmt, blocks = Elements.named(how.elements).fmt, Blocks(how.block, values.shape)
+    limits = blocks.spread(binades(blocks.peaks(values)).mul_(fmt.max / fmt.last_binade))
+    return (values - values.clamp(-limits, limits)).nan_to_num_(0.0, 0.0, 0.0)
+
+
 def most_lost(sizes: Tensor, how: Quantisation) -> Tensor:
     """By values of these sizes, under any usual recipe. It is a whole step, which covers one that saturates."""
     elements, scales = Elements.named(how.elements), usual_scales(sizes, how)

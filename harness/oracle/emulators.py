@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from ..numerics.scaling import Elements, usual_scales
+from ..numerics.scaling import Elements, clipped_off, usual_scales
 from ..spec.quantisation import Quantisation
 from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
@@ -28,6 +28,8 @@ from .stepwise import STEPWISE
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
+# Saturation is the same in every kernel that has it. The statistics allow twice the emulated error, so this covers it.
+_CLIPPED_SHARE = 0.6
 
 
 class Emulator(Tracker):
@@ -97,6 +99,9 @@ class Rounder(Emulator):
         if isinstance(marked, Format):
             self._roundings.apply(values, marked)
             return
+        if marked.scale == "e8m0":
+            share = _CLIPPED_SHARE * self.magnified
+            values.add_(clipped_off(values, marked), alpha=share if self._opposite is None else -share)
         scales = usual_scales(values, marked)
         self._roundings.apply(values.div_(scales), Elements.named(marked.elements).fmt)
         values.mul_(scales)

@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from ..numerics.formats import Format, is_narrow
-from ..numerics.spacing import ulp
 from ..numerics.scaling import Elements
+from ..numerics.spacing import ulp
 from ..spec.quantisation import Quantisation
 
 _ORACLE = os.path.dirname(__file__) + os.sep

@@ -1,11 +1,11 @@
 """`harness.low`: a reference's way to say that a kernel may round here."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from pydantic import ValidationError
-from collections.abc import Sequence
 from torch import Tensor
 
 from ..numerics.formats import Format, torch_dtype

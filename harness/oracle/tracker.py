@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import CPU, Format, is_narrow
-from ..numerics.spacing import rounded
 from ..numerics.scaling import most_lost
+from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
 from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in

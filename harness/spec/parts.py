@@ -182,6 +182,12 @@ class Output(Stored):
     def _from_nothing(cls, value: Any) -> Any:
         return {} if value is None else value
 
+    @model_validator(mode="after")
+    def _is_defined_if_scaled(self) -> Self:
+        if self.undefined is not None and (how := self.quantisation) is not None and how.block:
+            raise ValueError("undefined does not go with blocks; return only the defined part of the output")
+        return self
+
 
 class Limits(Model):
     """What a free size may be."""

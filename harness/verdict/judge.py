@@ -70,6 +70,8 @@ def judge(
         found.ratio = max(miss.ratio for miss in found.misses)
     # The limits on mean errors are those of the wider bound.
     details.has_shares = not found.misses and other is None and output.fmt is not None and limit.level != OPERANDS
+    # Nearly equal values err alike on the grid of a small format.
+    details.has_shares &= not expected.findings.marked_eps
     if found.level == OPERANDS:
         # Results know only the three promises.
         found.level = "low"

@@ -68,7 +68,8 @@ def resolution(
     if evidence is not None and start is None:
         # The statistics are asked only once an element has missed the fp32 bound, if there is one.
         tightest = expected.bound(key, "fp32")
-        by_tightest = 0.0 if is_unbounded(tightest) else by_bound(cut(tightest, some)) / 2
+        is_always_asked = expected.findings.marked_eps or is_unbounded(tightest)
+        by_tightest = 0.0 if is_always_asked else by_bound(cut(tightest, some)) / 2
         least = min(least, max(evidence.resolution, by_tightest))
     return least if least < 1 else None
 

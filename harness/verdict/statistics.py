@@ -42,8 +42,8 @@ _CLEAR = 2.0
 RMS, SLICE, GAIN = "rms", "slice", "gain"
 # Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
 _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
-# A quantiser that saturates, as OCP's does, shrinks its values. This share of its elements' eps stands for an eps.
-_MARKED_LEAN = 1 / 8
+# On a coarse grid, values that thin out towards one side lean that way. This share of the grid's eps stands for an eps.
+_MARKED_LEAN = 1 / 32
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
 # They are the same for every subject that shares a reference.

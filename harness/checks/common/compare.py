@@ -128,6 +128,9 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         if verdict.misses or may_run_code:
             found = control()
             control, control_did = (lambda: found), "fails" if found.ratio > 1 else "passes"
+    if expected.findings.marked_eps:
+        # The control is held to the bound alone, which says little of such a reference.
+        control_did = None
     faults = []
     for miss in verdict.misses:
         fault = Fault(**vars(miss), output=seen.output, control=control_did)

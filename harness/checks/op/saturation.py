@@ -1,6 +1,5 @@
 """Names the cause when a kernel that quantises and dequantises has clipped a block's largest values."""
 
-import math
 from dataclasses import replace
 
 import torch

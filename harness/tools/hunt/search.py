@@ -78,7 +78,9 @@ def pin(check: CaseCheck, candidate: Candidate) -> Find:
         if spec.quantisation is not None:
             value = decoded(value, spec.quantisation)
         tensor = value if isinstance(value, Tensor) else stack(value) if value else None
-        keys: dict[str, Any] = spec.model_dump(include={"keyword", "grad", "count", "dtype", "block", "scale"}, exclude_unset=True)
+        keys: dict[str, Any] = spec.model_dump(
+            include={"keyword", "grad", "count", "dtype", "block", "scale"}, exclude_unset=True
+        )
         if tensor is not None and not tensor.is_floating_point():
             keys["dtype"] = str(tensor.dtype).removeprefix("torch.")
         if tensor is None or 0 < tensor.numel() <= _MOST_LITERALS:

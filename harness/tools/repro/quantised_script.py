@@ -49,5 +49,7 @@ def _take_parts(script: Script, name: str, how: Quantisation) -> None:
     position = names.index(top)
     add(f"elif len(result) == {len(names)}:\n    {target} = result[{position}]{inner}")
     # Each pair before it has taken two places.
-    start = position + sum(bool((other := settings.outputs[one].quantisation) and other.block) for one in names[:position])
+    start = position + sum(
+        bool((other := settings.outputs[one].quantisation) and other.block) for one in names[:position]
+    )
     add(f"else:\n    {target} = result[{f'{start}:{start + 2}' if how.block else start}]")
