@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import CaseError, Problem
 from ..numerics.formats import Array, Format, flat_array, rounded_tensor, torch_dtype
 from ..numerics.packing import VALUES
-from ..numerics.scaling import LEAST_SCALE
+from ..numerics.scaling import LEAST_SCALE, Blocks
 from ..spec import grid, resolve
 from ..spec.expressions import substitute
 from ..spec.fields import leaves
@@ -95,13 +95,18 @@ def drawn(
 def _unquantised(
     spec: Input, how: Quantisation, names: Mapping[str, Any], folder: Path, rng: RandomState, suite: str, part: int
 ) -> Tensor:
-    """The values of a packed or block-scaled input, in fp32. Unless they have scales, they fill the elements' range."""
+    """The values of a packed or block-scaled input, before they are quantised."""
     keys: dict[str, Any] = {"dtype": "fp32", "block": None, "scale": None}
-    is_free = not (how.block or spec.fixed or spec.make or spec.range or spec.integers)
-    if is_free and how.elements != "e2m1":
+    is_free = not (spec.fixed or spec.make or spec.range or spec.integers)
+    if is_free and not how.block and how.elements != "e2m1":
         keys["integers"] = (min(VALUES[how.elements]), max(VALUES[how.elements]) + 1)
     values = drawn(spec.model_copy(update=keys), names, folder, torch.float32, rng, suite, part)
     assert isinstance(values, Tensor)
+    if is_free and how.block:
+        # Most blocks would have the same power of two, and a kernel that reads another block's scale would pass.
+        blocks = Blocks(how.block, values.shape)
+        return values * blocks.spread(torch.from_numpy(0.5 ** rng.randint(0, 3, blocks.counts)))
+    # So that ordinary values reach fp4's largest.
     return 3 * values if is_free and how.elements == "e2m1" else values
 
 

@@ -101,6 +101,9 @@ def test_the_marker_allows_the_rounding_of_its_format(dtype):
 
     # A whole ulp, as for every format.
     eps, x = finite_values(dtype)[finite_values(dtype) > 1][0] - 1, randn(130).abs() + 1
-    inside = check_cast(lambda x: x * (1 + 0.9 * eps), x, reference=marked)
+    first = torch.arange(130) == 0
+    inside = check_cast(lambda x: x * (1 + 0.9 * eps * first), x, reference=marked)
     assert inside.outputs[0].ratio == pytest.approx(0.9, abs=0.05)
-    assert faults(check_cast(lambda x: x * (1 + 1.1 * eps), x, reference=marked)) == {("out", "accuracy")}
+    assert faults(check_cast(lambda x: x * (1 + 1.1 * eps * first), x, reference=marked)) == {("out", "accuracy")}
+    # No rounding errs by so much in all of its values.
+    assert check_cast(lambda x: x * (1 + 0.9 * eps), x, reference=marked).failures[0].pooled == "gain"
