@@ -17,6 +17,9 @@ from ..spec.quantisation import Quantisation
 from . import ratios
 from .misses import Miss, index_of
 from .profile import Distances
+from .quantised_output import Quantised
+from ..results.records import GRADES
+from collections.abc import Sequence
 from .records import Verdict
 
 # A scale that a search has found must beat the usual one by this share of its block's squared error.
@@ -26,33 +29,6 @@ _LEAST_FOR_BIAS = 256
 _SIGMAS, _LEAST_BIAS = 6.0, 0.05
 
 
-class Quantised:
-    """An output's elements and scales, beside the reference's values. All are float64, on the reference's device."""
-
-    def __init__(self, elements: Tensor, scales: Tensor | None, reference: Tensor, how: Quantisation) -> None:
-        self.how, self.reference = how, reference.double()
-        self.format, self.blocks = Elements.named(how.elements), Blocks(how.block, reference.shape)
-        self.elements = elements.to(reference.device).double()
-        self.scale_format = None if scales is None else Format.of(scales.dtype)
-        self.scales = self.reference.new_ones(self.blocks.counts) if scales is None else scales.to(self.reference)
-        self.peaks = self.blocks.peaks(self.reference)
-
-    @cached_property
-    def each_scale(self) -> Tensor:
-        return self.blocks.spread(self.scales)
-
-    @cached_property
-    def is_judged(self) -> Tensor:
-        """For each block. Formats differ in what they make of NaN, and of values beyond the largest scale's reach."""
-        if self.scale_format is None:
-            return ~self.peaks.isnan()
-        return self.peaks <= min(self.scale_format.max * self.format.fmt.max, torch.finfo(torch.float32).max)
-
-    @property
-    def values(self) -> Tensor:
-        return self.elements * self.each_scale
-
-
 @dataclass
 class ElementVerdict(Verdict):
     apart: Distances = field(default_factory=Distances)
@@ -60,6 +36,18 @@ class ElementVerdict(Verdict):
     @property
     def distances(self) -> Distances:
         return self.apart
+
+
+def merged(verdicts: Sequence[Verdict]) -> Verdict:
+    """Of an output, from those of its pieces."""
+    if len(verdicts) == 1:
+        return verdicts[0]
+    worst = max(verdicts, key=lambda one: (bool(one.misses), one.ratio))
+    grade = max((one.grade for one in verdicts), key=GRADES.index)
+    elements, verified = sum(one.elements for one in verdicts), sum(one.verified for one in verdicts)
+    largest = {name: max(getattr(one.distances, name) for one in verdicts) for name in ("max_abs", "max_rel", "max_ulp")}
+    apart = Distances(**largest)
+    return ElementVerdict(worst.dtype, grade, worst.ratio, worst.level, elements, verified, misses=worst.misses, apart=apart)
 
 
 def judge_elements(
@@ -80,7 +68,7 @@ def judge_elements(
     ratio.masked_fill_(is_judged & ~elements.isfinite(), math.inf)
     is_exact = bool((output.format.nearest(wanted) == elements).logical_or_(~has_scale).all())
     typical = float(reference.nan_to_num(0.0, 0.0, 0.0).square_().mean().sqrt())
-    verified = int((ratios.is_tight(bound, reference.abs(), typical) * has_scale).sum())
+    verified = int((ratios.is_tight(bound, output.sizes, typical) * has_scale).sum())
     worst = float(ratio.max())
     grade = "outside" if worst > 1 else "exact" if is_exact else level
     found = ElementVerdict(output.how.elements, grade, worst, level, ratio.numel(), verified)
@@ -96,7 +84,7 @@ def _distances(output: Quantised, counts: Tensor) -> Distances:
     """An ulp is a step of the elements, times the scale."""
     errors = (output.values - output.reference).abs_().masked_fill_(~counts, 0.0).nan_to_num_(0.0, 0.0)
     steps = ulp(output.elements, output.format.fmt).mul_(output.each_scale.abs())
-    relative = (errors / output.reference.abs()).nan_to_num_(0.0, 0.0)
+    relative = (errors / output.sizes).nan_to_num_(0.0, 0.0)
     return Distances(
         max_abs=float(errors.max()), max_rel=float(relative.max()), max_ulp=float(ratios.over(errors, steps).max())
     )
@@ -113,7 +101,7 @@ def _element_miss(name: str, output: Quantised, wanted: Tensor, bound: Tensor, r
         cause = "a block of zeros is divided by its scale of zero" if is_zero else "a cast that overflows must saturate"
         value = float(output.reference[tuple(index)])
         step = max(abs(value) * output.format.fmt.eps, abs(scale))
-        return Miss("nonfinite", index, element, value, step, math.inf, detail=f"{name} holds {element}: {cause}")
+        return Miss("nonfinite", output.in_whole(index), element, value, step, math.inf, detail=f"{name} holds {element}: {cause}")
     fails = ratio > 1
     got, want = output.elements[fails], wanted[fails]
     if bool((got * want < 0).logical_and_(want.abs() >= output.format.fmt.max).all()):
@@ -127,7 +115,7 @@ def _element_miss(name: str, output: Quantised, wanted: Tensor, bound: Tensor, r
     step = float(ulp(wanted[tuple(index)], output.format.fmt)) * abs(scale)
     allowed = slack + (step if stochastic else step / 2)
     detail = f"the elements of {name} are not the nearest {output.how.elements} values ({cause})"
-    return Miss("accuracy", index, element * scale, right * scale, allowed, float(ratio.max()), detail=detail)
+    return Miss("accuracy", output.in_whole(index), element * scale, right * scale, allowed, float(ratio.max()), detail=detail)
 
 
 def _is_swapped(output: Quantised, wanted: Tensor) -> bool:
@@ -157,8 +145,8 @@ def judge_scales(name: str, output: Quantised, bound: Tensor, level: str, dtype:
     """`bound` is as for the elements."""
     fmt, sizes = output.scale_format, output.scales.abs()
     assert fmt is not None
-    least_peak = output.blocks.peaks((output.reference.abs() - bound).clamp_(min=0).nan_to_num_(0.0))
-    most_peak = output.blocks.peaks(output.reference.abs() + bound)
+    least_peak = output.blocks.peaks((output.sizes - bound).clamp_(min=0).nan_to_num_(0.0))
+    most_peak = output.blocks.peaks(output.sizes + bound)
     emptiest, fullest = _fillings(output)
     rounding = 0.0 if fmt.is_scale else ulp(sizes, fmt)
     low = least_peak / fullest - rounding - LEAST_SCALE
@@ -216,4 +204,4 @@ def _scale_miss(name: str, output: Quantised, low: Tensor, high: Tensor, ratio: 
         kind, detail = "accuracy", f"a scale of {name} is too large, so its block loses precision ({filling})"
     least = max(least, 0.0)
     middle = math.copysign((least + most) / 2, -1.0 if scale < 0 else 1.0)
-    return Miss(kind, index, scale, middle, (most - least) / 2, float(ratio.max()), detail=detail)
+    return Miss(kind, output.in_whole(index, of_scales=True), scale, middle, (most - least) / 2, float(ratio.max()), detail=detail)

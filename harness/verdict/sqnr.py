@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.scaling import held_scales, squared_errors
-from .quantised import Quantised
+from .quantised_output import QuantisedOutput
 
 # The scales that are tried, as multiples of the one that just fits a block's largest value.
 _POWERS = (0.25, 0.5, 1.0, 2.0)
@@ -32,8 +32,9 @@ class Powers(NamedTuple):
         return own, best
 
 
-def powers_of(output: Quantised) -> Powers:
-    """Over the blocks that are judged. A value that is not finite counts as lost."""
+def powers_of(whole: QuantisedOutput) -> Powers:
+    """Over the blocks of its first piece that are judged. A value that is not finite counts as lost."""
+    output = next(whole.pieces())
     reference, blocks = output.reference, output.blocks
     noise = blocks.sums((output.values.nan_to_num(0.0, 0.0, 0.0) - reference).square_())
     least = squared_errors(reference, output.scales, output.format, blocks).nan_to_num_(math.inf)

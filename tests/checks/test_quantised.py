@@ -65,6 +65,17 @@ def test_a_faulty_quantiser_fails_for_its_cause(op, stored, fault, found, cause)
     assert cause in result.reason
 
 
+def test_a_fault_in_a_large_output_is_found_where_it_is():
+    def op(x):
+        elements, scales = kernels.to_mxfp8(x)
+        elements.view(torch.uint8)[1, 200, 70] ^= 1
+        scales[1, 255, 3] = 255
+        return elements, scales
+
+    result = harness.check(op, randn(2, 256, 256), reference=torch.clone, outputs={"out": MXFP8})
+    assert {one.output: one.index for one in result.failures} == {"out": [1, 200, 70], "out.scales": [1, 255, 3]}
+
+
 def test_a_stated_promise_forbids_dividing_in_16_bits():
     result = quantiser(kernels.to_int8, BY_ROW, "in_16_bits", intermediates="fp32")
     assert faults(result) == {("out", "accuracy")}
@@ -240,7 +251,8 @@ def test_failures_record_replay_and_show_in_plain_torch(tmp_path, monkeypatch):
     assert "## Quantised outputs" in (tmp_path / "reports/latest/report.md").read_text()
     invoke("record", *options, "--out", "recorded")
     invoke("verify", "recorded", "--no-isolate", "--out", "verified")
-    assert statuses(tmp_path, "verified") == statuses(tmp_path)
+    against_cpu = {name.replace("]", "-vs-cpu]"): "passed" for name in statuses(tmp_path)}
+    assert statuses(tmp_path, "verified") == statuses(tmp_path) | against_cpu
     folders = sorted(tmp_path.glob("reports/latest/failures/*"))
     assert len(folders) == 5
     for folder in folders:

@@ -125,11 +125,21 @@ class OpJudge:
 
     def _after_quantised(self, found: Comparand, keys: Sequence[OutputKey]) -> list[OutputKey]:
         """Judges the quantised ones, and gives the others."""
-        for key in filter(self._quantised.judges, keys):
-            verdict = self._quantised.judge(key, found.outputs, found.expected, found.sample.where, found.is_new)
-            if verdict is not None and not verdict.misses:
+        if not (own := list(filter(self._quantised.judges, keys))):
+            return list(keys)
+        verdicts = {key: verdict for key in own if (verdict := self._recall(key, found.outputs[key]))}
+        where, expected = found.sample.where, found.expected
+        if len(verdicts) < len(own):
+            verdicts = self._quantised.verdicts(own, found.outputs, found.on_cpu, expected, where)
+        for key, verdict in verdicts.items():
+            measures_noise = found.is_new and where.typical and not verdict.is_repeat
+            judgement = self._quantised.judgement(key, verdict, found.outputs, expected, measures_noise=measures_noise)
+            if (rows := found.sample.rows) is not None:
+                judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            self._builder.add(judgement)
+            if not verdict.misses and found.on_cpu is None:
                 self._passed[key] = found.outputs[key], verdict
-        return [key for key in keys if not self._quantised.judges(key)]
+        return [key for key in keys if key not in own]
 
     def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
         sample, expected, check = found.sample, found.expected, self._check
@@ -175,8 +185,10 @@ class OpJudge:
             if (flaw := self._flaw(found, key)) is not None:
                 return flaw
             if self._quantised.judges(key):
-                return self._quantised.fault_in(key, found.outputs, found.expected)
-            misses = self._assess(found, key).misses
+                verdicts = self._quantised.verdicts([key], found.outputs, None, found.expected, found.sample.where)
+                key, misses = next(((part, one.misses) for part, one in verdicts.items() if one.misses), (key, []))
+            else:
+                misses = self._assess(found, key).misses
         if not misses:
             return None
         fault = Fault(**vars(misses[0]), output=key)
