@@ -4,22 +4,19 @@ A scale must suit its block's largest value. An element must be the reference ov
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..numerics.formats import Format
-from ..numerics.scaling import LEAST_SCALE, SCALE_FLOOR, Blocks, Elements, held_scales, squared_errors
+from ..numerics.scaling import LEAST_SCALE, SCALE_FLOOR, Elements, held_scales, squared_errors
 from ..numerics.spacing import binades, ulp
-from ..spec.quantisation import Quantisation
+from ..results.records import GRADES
 from . import ratios
 from .misses import Miss, index_of
 from .profile import Distances
 from .quantised_output import Quantised
-from ..results.records import GRADES
-from collections.abc import Sequence
 from .records import Verdict
 
 # A scale that a search has found must beat the usual one by this share of its block's squared error.
@@ -45,9 +42,13 @@ def merged(verdicts: Sequence[Verdict]) -> Verdict:
     worst = max(verdicts, key=lambda one: (bool(one.misses), one.ratio))
     grade = max((one.grade for one in verdicts), key=GRADES.index)
     elements, verified = sum(one.elements for one in verdicts), sum(one.verified for one in verdicts)
-    largest = {name: max(getattr(one.distances, name) for one in verdicts) for name in ("max_abs", "max_rel", "max_ulp")}
+    largest = {
+        name: max(getattr(one.distances, name) for one in verdicts) for name in ("max_abs", "max_rel", "max_ulp")
+    }
     apart = Distances(**largest)
-    return ElementVerdict(worst.dtype, grade, worst.ratio, worst.level, elements, verified, misses=worst.misses, apart=apart)
+    return ElementVerdict(
+        worst.dtype, grade, worst.ratio, worst.level, elements, verified, misses=worst.misses, apart=apart
+    )
 
 
 def judge_elements(
@@ -101,7 +102,15 @@ def _element_miss(name: str, output: Quantised, wanted: Tensor, bound: Tensor, r
         cause = "a block of zeros is divided by its scale of zero" if is_zero else "a cast that overflows must saturate"
         value = float(output.reference[tuple(index)])
         step = max(abs(value) * output.format.fmt.eps, abs(scale))
-        return Miss("nonfinite", output.in_whole(index), element, value, step, math.inf, detail=f"{name} holds {element}: {cause}")
+        return Miss(
+            "nonfinite",
+            output.in_whole(index),
+            element,
+            value,
+            step,
+            math.inf,
+            detail=f"{name} holds {element}: {cause}",
+        )
     fails = ratio > 1
     got, want = output.elements[fails], wanted[fails]
     if bool((got * want < 0).logical_and_(want.abs() >= output.format.fmt.max).all()):
@@ -115,7 +124,9 @@ def _element_miss(name: str, output: Quantised, wanted: Tensor, bound: Tensor, r
     step = float(ulp(wanted[tuple(index)], output.format.fmt)) * abs(scale)
     allowed = slack + (step if stochastic else step / 2)
     detail = f"the elements of {name} are not the nearest {output.how.elements} values ({cause})"
-    return Miss("accuracy", output.in_whole(index), element * scale, right * scale, allowed, float(ratio.max()), detail=detail)
+    return Miss(
+        "accuracy", output.in_whole(index), element * scale, right * scale, allowed, float(ratio.max()), detail=detail
+    )
 
 
 def _is_swapped(output: Quantised, wanted: Tensor) -> bool:
@@ -204,4 +215,12 @@ def _scale_miss(name: str, output: Quantised, low: Tensor, high: Tensor, ratio: 
         kind, detail = "accuracy", f"a scale of {name} is too large, so its block loses precision ({filling})"
     least = max(least, 0.0)
     middle = math.copysign((least + most) / 2, -1.0 if scale < 0 else 1.0)
-    return Miss(kind, output.in_whole(index, of_scales=True), scale, middle, (most - least) / 2, float(ratio.max()), detail=detail)
+    return Miss(
+        kind,
+        output.in_whole(index, of_scales=True),
+        scale,
+        middle,
+        (most - least) / 2,
+        float(ratio.max()),
+        detail=detail,
+    )

@@ -121,7 +121,11 @@ class QuantisedJudge:
         return [merged(verdicts) for verdicts in of_pieces]
 
     def _verdict(
-        self, judge: Callable[[Quantised, Tensor, str], Verdict], key: OutputKey, piece: Quantised, expected: OpExpectation
+        self,
+        judge: Callable[[Quantised, Tensor, str], Verdict],
+        key: OutputKey,
+        piece: Quantised,
+        expected: OpExpectation,
     ) -> Verdict:
         """Under the tightest allowance that it meets, or else the widest."""
         for allowance in self._allowances(key, piece, expected):
