@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ...inputs.quantised import decoded
-from ...numerics.formats import dtype_name, torch_dtype
+from ...numerics.formats import dtype_name, is_narrow, torch_dtype
 from ...numerics.packing import FP4, unpacked
 from ...numerics.scaling import Blocks
 from ...plan.check import Check, result_names
+from ...spec.fields import listed
 from ...spec.quantisation import Quantisation
 
 SCALES = ".scales"
@@ -40,21 +41,23 @@ class Encodings:
 
     def for_reference(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Integers are widened too, so that a step which overflows in the subject does not in the reference."""
+        if not (self._inputs or self._integers):
+            return inputs
+        # A reference also runs in the tested dtype, to show what eager torch does.
+        is_eager = any(is_narrow(tensor.dtype) for value in inputs.values() for tensor in listed(value))
         for name, how in self._inputs.items():
             stored = inputs[name]
             # To find the size of a sample, the reference runs on tensors that have no values.
             if not (isinstance(stored, Tensor) and stored.is_meta):
-                inputs[name] = self._values(stored, how)
+                inputs[name] = self._values(stored, how, is_eager)
         for name in inputs.keys() & self._integers:
             inputs[name] = _in_int64(inputs[name], torch_dtype(self._check.dtype))
         return inputs
 
-    def _values(self, stored: Any, how: Quantisation) -> Tensor:
+    def _values(self, stored: Any, how: Quantisation, is_eager: bool) -> Tensor:
         if not how.block and how.elements != "e2m1":
             return unpacked(stored, how.elements, torch.int64)
         values = decoded(stored, how)
-        # A reference also runs in the tested dtype, to show what eager torch does.
-        is_eager = torch.get_default_dtype() != torch.float64
         return values.to(torch_dtype(self._check.float_dtype)) if is_eager else values
 
     def of_subject(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
