@@ -14,6 +14,12 @@ from .scenarios import SCENARIOS
 
 _SIZES = {"quick": (7, 130), "standard": (1, 2, 7, 16, 67, 130, 4099), "full": (1, 2, 7, 16, 67, 130, 4099, 70001)}
 _MAX_ELEMENTS = {"quick": 2**20, "standard": 2**20, "full": 2**24}
+_DISPATCH_SIZES = {
+    "quick": (),
+    "standard": (257, 513, 1024, 2049),
+    "full": tuple(sorted({2**power + step for power in range(2, 14) for step in (-1, 0, 1)})),
+}
+_PAIRED_SIZES = {"quick": (), "standard": (131,), "full": (131, 256, 515)}
 
 
 class CheckProtocol(Record):
@@ -27,6 +33,9 @@ class CheckProtocol(Record):
     probes: tuple[str, ...]  # of ops
     scenarios: tuple[str, ...]  # of optimizers, beside the main one
     max_memory: int = 2**63  # in bytes; it decides which samples are judged by their rows
+    dispatch_sizes: tuple[int, ...] = ()  # each free size takes these too, with one suite
+    paired_sizes: tuple[int, ...] = ()  # any two free sizes take about these together, with one suite
+    takes_turns: bool = False  # whether the other suites and layouts take turns at those two kinds of point
 
 
 def latest_protocol(depth: str, probes: Iterable[str], max_memory: int) -> CheckProtocol:
@@ -40,6 +49,9 @@ def latest_protocol(depth: str, probes: Iterable[str], max_memory: int) -> Check
         probes=tuple(probes),
         scenarios=tuple(SCENARIOS),
         max_memory=max_memory,
+        dispatch_sizes=_DISPATCH_SIZES[depth],
+        paired_sizes=_PAIRED_SIZES[depth],
+        takes_turns=depth == "full",
     )
 
 

@@ -30,6 +30,7 @@ _WIDE = {"param": (-5, 0), "grad": (-9, 2)}
 _SPIKE = 30
 _SHORT_RUN = 5
 RESUME, RESUME_AFTER = "resume", 5
+RESUME_LR_CHANGE = "resume_lr_change"
 FULL_DRIFT_STEPS = 1000
 
 Gradients = Callable[[int], Sequence[Tensor | None]]
@@ -125,6 +126,11 @@ class Scenarios:
             return
         normal, wide = (self._drawn(RESUME, self._some(2), 2 * RESUME_AFTER, suite) for suite in ("normal", "wide"))
         yield replace(normal, gradients=lambda step: [normal.gradients(step)[0], wide.gradients(step)[1]], lr_change=3)
+
+    def _resume_lr_change(self) -> Iterator[Scenario]:
+        if not self._check.compares_devices:
+            plain = self._drawn(RESUME_LR_CHANGE, self._some(1), RESUME_AFTER + 2)
+            yield replace(plain, lr_change=RESUME_AFTER + 1)
 
     def drift(self) -> tuple[Scenario, Scenario]:
         """With the case's own hyper-parameters: steady gradients, and a spike followed by zeros."""
@@ -230,6 +236,7 @@ SCENARIOS: dict[str, Callable[[Scenarios], Iterator[Scenario]]] = {
     "closure": Scenarios._closure,
     "layouts": Scenarios._other_layouts,
     RESUME: Scenarios._resume,
+    RESUME_LR_CHANGE: Scenarios._resume_lr_change,
 }
 
 

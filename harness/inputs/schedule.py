@@ -1,5 +1,6 @@
 """The samples of a case's op: which sizes it can afford, with which values and layouts."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..numerics.formats import torch_dtype
 from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
-from ..spec import grid
+from ..spec import covering, grid
 from ..spec.case import Case, folder
 from ..spec.expressions import substitute
 from ..spec.fields import listed
@@ -27,6 +28,10 @@ from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, asse
 _LAYOUT_LENGTH = 67
 # More than one tile of 128, with a remainder.
 _TILES_LENGTH = 130
+# A covering point is never halved to fit, so it gets less room than the others, which mostly end up well below theirs.
+_COVERING_SHARE = 0.25
+# The sizes around one power of two. Between them they meet every layout.
+_TURNS = 3
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
@@ -49,7 +54,9 @@ class Schedule:
             *(self._case.values or ()),
             *(name for spec in self._case.inputs.values() for name in spec.values or ()),
         }
+        seen = []
         for point, is_for_layouts, is_for_tiles in self._points():
+            seen.append(point.names)
             for suite in suites:
                 if SUITES[suite].for_tiles and not is_for_tiles and suite not in named:
                     continue
@@ -58,6 +65,36 @@ class Schedule:
                     yield self._laid_out(drawn)
                     if point.focus is None or (is_for_layouts and suite == suites[0]):
                         yield from self._other_layouts(drawn)
+        for turn, point in enumerate(self._covering_points(seen)):
+            yield from self._covering_samples(point, suites, turn)
+
+    def _covering_points(self, earlier: Sequence[Mapping[str, Any]]) -> Iterator[grid.Point]:
+        case, protocol = self._case, self._protocol
+        for row in grid.rows(case):
+            if (short := grid.short_point(case, row)) is None or not short.free:
+                continue
+            seen = [names for names in earlier if row.items() <= names.items()]
+            singles = covering.single_points(case, short, protocol.dispatch_sizes, self._unhalved)
+            pairs = (covering.paired_points(case, short, size, self._unhalved) for size in protocol.paired_sizes)
+            for point in itertools.chain(singles, *pairs):
+                if point.names not in seen:
+                    seen.append(point.names)
+                    yield point
+
+    def _unhalved(self, point: grid.Point, long: Sequence[str]) -> grid.Point | None:
+        limit = int(self._protocol.max_elements * _COVERING_SHARE)
+        shrinking = _Shrinking(self._case, point, self._work)
+        shrinking.drop_others(long, limit)
+        return shrinking.point if shrinking.elements <= limit else None
+
+    def _covering_samples(self, point: grid.Point, suites: Sequence[str], turn: int) -> Iterator[Sample]:
+        drawn = self._draw(point, suites[0], 0)
+        yield self._laid_out(drawn)
+        if not self._protocol.takes_turns:
+            return
+        yield from itertools.islice(self._other_layouts(drawn), turn % _TURNS, None, _TURNS)
+        if others := [suite for suite in suites[1:] if not SUITES[suite].special]:
+            yield self._laid_out(self._draw(point, others[turn % len(others)], 0))
 
     def example(self, index: int, dtype: torch.dtype) -> Sample:
         case, example = self._case, self._case.examples[index]
@@ -268,25 +305,35 @@ def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, lim
     focus = point.focus
     if focus is None or point.names[focus] <= short.names[focus]:
         return point
-    elements, completed = work(point)
-
-    def attempt(candidate: grid.Point | None) -> None:
-        nonlocal point, elements
-        if candidate is not None and candidate != point and not grid.violations(case, candidate):
-            size, ran = work(candidate)
-            # A reference that stops working, say on an image smaller than its kernel, rules that size out.
-            if size < elements and (ran or not completed):
-                point, elements = candidate, size
-
-    for size in (3, 2):
-        for name in point.free:
-            if elements > limit and name != focus:
-                attempt(point.resized({name: grid.limits(case, name).fit(size)}))
-    length = point.names[focus]
-    while elements > limit:
+    shrinking = _Shrinking(case, point, work)
+    shrinking.drop_others([focus], limit)
+    length = shrinking.point.names[focus]
+    while shrinking.elements > limit:
         # An odd length keeps a tail after the vector body.
         length = length // 2 | 1
         if length <= short.names[focus]:
             return None
-        attempt(grid.with_size(case, point, focus, length))
-    return point
+        shrinking.attempt(grid.with_size(case, shrinking.point, focus, length))
+    return shrinking.point
+
+
+class _Shrinking:
+    """The smallest point so far, and the size of the reference's largest tensor there."""
+
+    def __init__(self, case: Case, point: grid.Point, work: Work) -> None:
+        self._case, self._work, self.point = case, work, point
+        self.elements, self._completed = work(point)
+
+    def attempt(self, candidate: grid.Point | None) -> None:
+        if candidate is None or candidate == self.point or grid.violations(self._case, candidate):
+            return
+        elements, ran = self._work(candidate)
+        # A reference that stops working, say on an image smaller than its kernel, rules that size out.
+        if elements < self.elements and (ran or not self._completed):
+            self.point, self.elements = candidate, elements
+
+    def drop_others(self, long: Collection[str], limit: int) -> None:
+        """The free sizes that are not `long` go to 3, and then to 2, while the work is over `limit`."""
+        for size, name in itertools.product((3, 2), self.point.free):
+            if self.elements > limit and name not in long:
+                self.attempt(self.point.resized({name: grid.limits(self._case, name).fit(size)}))

@@ -166,12 +166,12 @@ def violations(case: Case, point: Point) -> int:
     return failed
 
 
-def _repaired(case: Case, point: Point, movable: Sequence[str]) -> Point | None:
+def repaired(case: Case, point: Point, movable: Sequence[str], among: Sequence[int] = _REPAIRS) -> Point | None:
     """The point with some of `movable` changed so that it meets `where`, or None if no small change does."""
     failing = violations(case, point)
     while failing:
         present = [value for value in point.names.values() if type(value) is int and value > 256]
-        sizes = (*_REPAIRS, *present, *(size + 1 for size in present))
+        sizes = (*among, *present, *(size + 1 for size in present))
         candidates = (point.resized({name: limits(case, name).fit(size)}) for size in sizes for name in movable)
         better = next((candidate for candidate in candidates if violations(case, candidate) < failing), None)
         if better is None:
@@ -183,15 +183,15 @@ def _repaired(case: Case, point: Point, movable: Sequence[str]) -> Point | None:
 def short_point(case: Case, row: Mapping[str, Any]) -> Point | None:
     """The row with every free size at 7, or as near as its limits and `where` allow."""
     free = free_names(case, row)
-    return _repaired(case, Point({**row, **{name: limits(case, name).fit(SHORT) for name in free}}, free), free)
+    return repaired(case, Point({**row, **{name: limits(case, name).fit(SHORT) for name in free}}, free), free)
 
 
 def with_size(case: Case, short: Point, name: str, size: int) -> Point | None:
     """The short point with `name` at `size`. Other sizes give way to `where` first, then this one a little."""
     others = [other for other in short.free if other != name]
     point = replace(short.resized({name: limits(case, name).fit(size)}), focus=name)
-    if repaired := _repaired(case, point, others):
-        return repaired
+    if found := repaired(case, point, others):
+        return found
     nearby = (
         point.resized({name: limits(case, name).fit(larger)}) for larger in range(size, size + min(size + 2, 129))
     )

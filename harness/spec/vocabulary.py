@@ -48,7 +48,7 @@ class BackendTraits:
 
 BACKENDS = {
     "eager": BackendTraits("base:Eager", optimizers=True),
-    "compile": BackendTraits("compiled:Compiled"),
+    "compile": BackendTraits("compiled:Compiled", optimizers=True),
     "autocast": BackendTraits("autocast:Autocast", mixes_precision=True),
     **{
         f"cpu:{name}": BackendTraits(

@@ -10,6 +10,7 @@ from ..inputs.scenarios import Scenario
 from ..plan.check import OutputKey, Role, output_key
 from ..spec import resolve
 from ..spec.layouts import layout_of
+from .backends.base import plain_step
 from .guards import Damage, GuardedCopy, fetched, guarded
 from .settings import seed_global_generators
 
@@ -63,6 +64,7 @@ class OptimizerRun:
         dtype: torch.dtype | None = None,
         lr: str | None = None,
         scale: str | None = None,
+        stepper: Callable[[Any], Callable[..., Any]] = plain_step,
         judged_on: str = "cpu",
     ) -> None:
         self._judged_on = judged_on
@@ -72,6 +74,7 @@ class OptimizerRun:
         self.params = [placed.tensor.requires_grad_() for placed in self._placed]
         with guarded(device):
             self.optimizers = build(self.params)
+        self._step = stepper(self.optimizers[0])
 
     def _place(self, values: Tensor, layout: str) -> GuardedCopy:
         values = values.to(self._judged_on, self._dtype or values.dtype)
@@ -105,9 +108,9 @@ class OptimizerRun:
 
         with guarded(self._device):
             if self._scenario.closure:
-                self.optimizers[0].step(closure)
+                self._step(closure)
             else:
-                self.optimizers[0].step()
+                self._step()
 
     def takes_closure(self) -> bool:
         return bool(resolve.parameters(self.optimizers[0].step))

@@ -2,7 +2,7 @@
 
 from ...errors import CaseError, Problem, unknown
 from ...inputs.sample import MAIN_SCENARIO
-from ...inputs.scenarios import RESUME, Scenario, Scenarios
+from ...inputs.scenarios import RESUME, RESUME_LR_CHANGE, Scenario, Scenarios
 from ...numerics.formats import dtype_name
 from ...plan.check import CaseCheck
 from ...plan.execution import Actor
@@ -15,7 +15,7 @@ from ..result.faults import Fault, StageError
 from .drift import measure_drift
 from .examples import check_example
 from .reference import RuleReference
-from .resume import check_resume
+from .resume import check_lr_after_resume, check_resume
 from .steps import Setup, Steps
 
 
@@ -60,6 +60,8 @@ class OptimizerCheck:
         try:
             if scenario.name == RESUME:
                 check_resume(self._setup, scenario)
+            elif scenario.name == RESUME_LR_CHANGE:
+                check_lr_after_resume(self._setup, scenario)
             else:
                 self._steps(scenario)
         except StageError as error:

@@ -1,6 +1,7 @@
 """An optimizer that is saved and loaded must go on exactly as one that was not."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -12,13 +13,17 @@ from ...numerics.spacing import flat
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec.vocabulary import device_type
+from ...subjects.devices import is_fatal
 from ...subjects.optimizer_run import Snapshot, snapshot_key
 from ...verdict.misses import index_of
 from ...verdict.ratios import same
-from ..common.compare import differences
-from ..result.faults import Fault
+from ..common.compare import differences, same_bits
+from ..result.faults import Fault, StageError
 from .hyper import Hyper
 from .steps import Setup
+
+_PARAMETER = snapshot_key("param")
+_RAISES_ANYWAY = "a new learning rate after a resume was not checked, since the optimizer raises without one too"
 
 
 def check_resume(setup: Setup, scenario: Scenario) -> None:
@@ -35,9 +40,7 @@ def check_resume(setup: Setup, scenario: Scenario) -> None:
         builder.varies(found)
         varies = varies or bool(found)
     if "resumed" not in finals:
-        is_lazy = device_type(setup.check.device) == "lazy"
-        cause = "lazy tensors cannot be saved" if is_lazy else "the optimizer has no load_state_dict"
-        return builder.note(f"resuming was not checked, since {cause}")
+        return builder.note(_why_not_resumed(setup))
     builder.answered()
     if varies:
         builder.note("the values after resuming were not checked, since two unbroken runs differ too")
@@ -48,8 +51,65 @@ def check_resume(setup: Setup, scenario: Scenario) -> None:
                 builder.fail(fault)
 
 
-def _final_snapshots(setup: Setup, scenario: Scenario, hyper: Hyper) -> dict[str, list[Snapshot]]:
-    runs = {name: setup.live(scenario, hyper) for name in ("unbroken", "again")}
+def check_lr_after_resume(setup: Setup, scenario: Scenario) -> None:
+    """A scheduler writes to `param_groups`, which loading replaces. Other faults are left to `check_resume`."""
+    builder = setup.builder
+    setup.begin(scenario, step=scenario.steps)
+    hyper = setup.hyper(scenario)
+    inputs = [[parameter.values for parameter in scenario.parameters], scenario.gradients(1)]
+
+    def finals(label: str, of: Scenario, *, twice: bool) -> dict[str, list[Snapshot]]:
+        with setup.stages.running(Actor.SUBJECT):
+            return setup.log.take(label, inputs, lambda: _final_snapshots(setup, of, hyper, twice=twice))
+
+    try:
+        changed = finals("changed", scenario, twice=False)
+        if "resumed" not in changed:
+            return builder.leave_out(_why_not_resumed(setup))
+        builder.covers(_PARAMETER)
+        if _agree(changed["resumed"], changed["unbroken"]):
+            return
+        steady = finals("steady", replace(scenario, lr_change=None), twice=True)
+    except StageError as error:
+        if is_fatal(error.cause) or _resumes_without_raising(setup, scenario, hyper):
+            raise
+        return builder.leave_out(_RAISES_ANYWAY)
+    if not _agree(steady["unbroken"], steady["again"]):
+        return builder.leave_out("a new learning rate after a resume was not checked, since two unbroken runs differ")
+    start = "after load_state_dict, a learning rate that is set through param_groups"
+    if _agree(changed["resumed"], steady["resumed"]) and not _agree(changed["unbroken"], steady["unbroken"]):
+        detail = f"{start} has no effect: the step reads other groups, or a copy of the rate"
+        builder.fail(Fault("resume", _PARAMETER, detail))
+    elif _agree(steady["resumed"], steady["unbroken"]):
+        builder.fail(Fault("resume", _PARAMETER, f"{start} gives another step than in an unbroken run"))
+
+
+def _resumes_without_raising(setup: Setup, scenario: Scenario, hyper: Hyper) -> bool:
+    try:
+        with setup.stages.running(Actor.SUBJECT):
+            steady = replace(scenario, lr_change=None)
+            setup.log.take("raises", None, lambda: bool(_final_snapshots(setup, steady, hyper, twice=False)))
+    except StageError:
+        return False
+    return True
+
+
+def _agree(first: Sequence[Snapshot], second: Sequence[Snapshot]) -> bool:
+    """In their parameters."""
+    return all(same_bits(one["param"], other["param"]) for one, other in zip(first, second, strict=True))
+
+
+def _why_not_resumed(setup: Setup) -> str:
+    is_lazy = device_type(setup.check.device) == "lazy"
+    cause = "lazy tensors cannot be saved" if is_lazy else "the optimizer has no load_state_dict"
+    return f"resuming was not checked, since {cause}"
+
+
+def _final_snapshots(
+    setup: Setup, scenario: Scenario, hyper: Hyper, *, twice: bool = True
+) -> dict[str, list[Snapshot]]:
+    """Of the run `unbroken`; of `again`, if it is made `twice`; and of `resumed`, if the optimizer can be."""
+    runs = {name: setup.live(scenario, hyper) for name in (("unbroken", "again") if twice else ("unbroken",))}
     for run in runs.values():
         for step in range(1, RESUME_AFTER + 1):
             run.step(step, scenario.gradients(step))

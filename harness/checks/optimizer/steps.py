@@ -82,6 +82,7 @@ class Setup:
             lr=hyper.lr,
             scale=scale,
             judged_on=judged_on,
+            stepper=self._context.backend.stepper,
         )
 
 

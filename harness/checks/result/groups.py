@@ -95,9 +95,9 @@ def pattern(failing: Sequence[Where], ran: Sequence[Where], symptoms: Sequence[S
 
 
 def _by_size(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
-    # A size that never ran in a failing layout has not been cleared.
-    layouts = {where.layout for where in failing}
-    alike = [where for where in ran if where.layout in layouts]
+    # A size that never ran in a failing layout, or with failing values, has not been cleared.
+    layouts, suites = {where.layout for where in failing}, {where.values for where in failing}
+    alike = [where for where in ran if where.layout in layouts and where.values in suites]
     free = {name for where in ran for name in where.free}
     found, pinned = [], []
     for name in dict.fromkeys(name for where in ran for name in where.sizes or ()):
@@ -113,8 +113,11 @@ def _by_size(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
 def _by_kind(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
     found = []
     is_special = all(where.scenario not in (None, MAIN_SCENARIO) for where in failing)
+    # Nor have values that never ran at a failing size.
+    sizes_that_fail = {repr(where.sizes) for where in failing}
+    alike = [where for where in ran if repr(where.sizes) in sizes_that_fail]
     for name in ("scenario" if is_special else "values", "layout"):
-        bad, every = [getattr(where, name) for where in failing], [getattr(where, name) for where in ran]
+        bad, every = [getattr(where, name) for where in failing], [getattr(where, name) for where in alike]
         if CONTIGUOUS not in bad:
             found.append(_subset(f"with {name}", bad, every))
     if all(where.other_dtype for where in failing):
@@ -164,6 +167,10 @@ def _threshold(name: str, bad: list[Any], every: list[Any]) -> str:
     # Most samples hold a size at its short value, and a threshold there would say nothing.
     usual = Counter(size for size in every if size is not None).most_common(1)[0][0]
     if min(bad) > usual:
+        # Two longer sizes that pass point to the kernel for one band of sizes.
+        if len({size for size in every if size is not None and size > max(bad)}) >= 2:
+            is_one = min(bad) == max(bad)
+            return f"where {name} is {min(bad)}" if is_one else f"where {min(bad)} <= {name} <= {max(bad)}"
         return f"where {name} >= {min(bad)}"
     if max(bad) < usual:
         return f"where {name} <= {max(bad)}"

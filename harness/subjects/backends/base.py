@@ -11,6 +11,11 @@ from ...numerics.formats import torch_dtype
 from ...spec import vocabulary
 
 
+def plain_step(optimizer: Any) -> Callable[..., Any]:
+    """It looks `step` up at each call, since an optimizer may replace its own."""
+    return lambda *closure: optimizer.step(*closure)
+
+
 class Backend(ABC):
     def __init__(self, name: str, dtype: str, device: str) -> None:
         self.name, self.dtype, self.device = name, torch_dtype(dtype), device
@@ -33,6 +38,10 @@ class Backend(ABC):
     @abstractmethod
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """torch tensors go in and come out, and autograd can differentiate them."""
+
+    def stepper(self, optimizer: Any) -> Callable[..., Any]:
+        """What is called in place of an optimizer's `step`."""
+        return plain_step(optimizer)
 
     def control(self) -> "Backend":
         """The backend of the fp32 control."""

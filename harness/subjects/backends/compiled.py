@@ -11,9 +11,10 @@ import torch
 
 from ...spec.vocabulary import device_type
 from .. import private
-from .base import Backend
+from .base import Backend, plain_step
 
 _SERIAL = itertools.count()
+_FELL_BACK = "torch.compile fell back to eager: it is turned off, or found no operation to compile"
 
 
 def _subject(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -24,10 +25,13 @@ class Compiled(Backend):
     def __init__(self, name: str, dtype: str, device: str) -> None:
         super().__init__(name, dtype, device)
         self._graphs_run = 0
+        self._has_stepper = False
+        # Dynamo reuses a graph only for the same compiler, and each access to a method gives a new object.
+        self._compiler = self._inductor
         # Dynamo keeps its graphs, and which sizes have varied, by function. No check may inherit another's.
         name = f"subject_{next(_SERIAL)}"
         fresh = FunctionType(_subject.__code__.replace(co_name=name), globals(), name)
-        self._compiled = torch.compile(fresh, backend=self._inductor, fullgraph=True)
+        self._compiled = torch.compile(fresh, backend=self._compiler, fullgraph=True)
 
     def obstacle(self) -> str | None:
         return "Inductor has no code for lazy tensors" if device_type(self.device) == "lazy" else None
@@ -51,8 +55,24 @@ class Compiled(Backend):
         before = self._graphs_run
         returned = self._compiled(function, args, kwargs)
         if self._graphs_run == before:
-            raise RuntimeError("torch.compile fell back to eager: it is turned off, or found no operation to compile")
+            raise RuntimeError(_FELL_BACK)
         return returned
+
+    def stepper(self, optimizer: Any) -> Callable[..., Any]:
+        """torch's own optimizers break the graph around their step, so one graph cannot be asked for."""
+        if not self._has_stepper:
+            # Dynamo keeps an optimizer's graphs with the code of its class, where the last check left its own.
+            torch.compiler.reset()
+            self._has_stepper = True
+        compiled = torch.compile(plain_step(optimizer), backend=self._compiler)
+
+        def step(*closure: Callable[[], Any]) -> Any:
+            returned = compiled(*map(torch.compiler.disable, closure))
+            if not self._graphs_run:
+                raise RuntimeError(_FELL_BACK)
+            return returned
+
+        return step
 
 
 @functools.cache

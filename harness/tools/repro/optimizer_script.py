@@ -35,7 +35,9 @@ def optimizer_script(script: Script, scenario: Scenario, hyper: Hyper, tensors: 
         add("        resumed = build(copies := [p.detach().clone().requires_grad_() for p in params])")
         add("        resumed[0].load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=False))")
     if scenario.lr_change is not None and hyper.lr is not None:
-        add(f"    if step == {scenario.lr_change}:\n        for group in optimizers[0].param_groups:")
+        is_after_resume = is_resume and scenario.lr_change > RESUME_AFTER
+        groups = "optimizers[0].param_groups" + (" + resumed[0].param_groups" if is_after_resume else "")
+        add(f"    if step == {scenario.lr_change}:\n        for group in {groups}:")
         add(f"            group[{hyper.lr!r}] *= {LR_FACTOR}")
     add(f"    grads = [t.get(f'grad.{{index}}.{{step}}') for index in range({len(params)})]")
     copies = [placed(i, f"grads[{i}]", p.grad_layout, "grad") for i, p in enumerate(scenario.parameters)]
@@ -88,4 +90,6 @@ def _builder(script: Script, scenario: Scenario, hyper: Hyper) -> None:
         if layer.is_closed and layer.args:
             add(f"    for group in {name}.param_groups:\n        group.update({dict(layer.args)})")
         held = name
+    if check.backend == "compile":
+        add("    optimizer.step = torch.compile(optimizer.step)")
     add(f"    return [{', '.join(names)}]\n\n")
