@@ -7,8 +7,7 @@ fused_linear_cross_entropy:
     x: [T, 24]
     # Weights within about 1 / sqrt(fan-in) keep the logits near 1.
     weight: {shape: [37, 24], range: [-0.2, 0.2]}
-    # A row whose target is -1 is ignored.
-    target: {shape: [T], integers: [-1, 37]}
+    target: {shape: [T], holds: {targets: 37, ignore_index: -1}}
   sweep: {T: [35]}   # two tiles and a part of one
   values: [normal, positive]
   layouts: [contiguous, transposed]

@@ -8,7 +8,6 @@ import math
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from flash_attention import attention_backward, attention_forward
 from tiling import accumulator
@@ -57,9 +56,3 @@ def varlen_attention_reference(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tens
     hidden = (sequence != sequence[:, None]) | (positions > positions[:, None])
     scores = torch.einsum("ihd,jhd->hij", q, k) / math.sqrt(q.shape[-1])
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(hidden, -math.inf).softmax(-1), v)
-
-
-def random_cu_seqlens(shape: tuple[int, ...], rng: np.random.RandomState, **sizes: int) -> Tensor:
-    """Cuts the case's `T` tokens at random places."""
-    cuts = rng.randint(0, sizes["T"] + 1, size=shape[0] - 2).tolist()
-    return torch.tensor([0, *sorted(cuts), sizes["T"]], dtype=torch.int32)

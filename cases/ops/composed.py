@@ -1,9 +1,7 @@
 """Ops that models write in a few lines of torch, and those that need a parameter to hold their input."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,10 +25,6 @@ def rotary_complex(x: Tensor, interleaved: bool) -> Tensor:
     angles = _angles(x)
     pairs = torch.complex(x[..., ::2].float(), x[..., 1::2].float())
     return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(-2).to(x.dtype)
-
-
-def permutation(shape: tuple[int, ...], rng: np.random.RandomState) -> Any:
-    return rng.permutation(shape[0])
 
 
 def _holding(grads: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

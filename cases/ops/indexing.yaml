@@ -67,7 +67,7 @@ scatter_add:
 scatter:
   description: Where an index repeats, torch leaves open which value stays. So none does.
   op: torch.scatter
-  inputs: {x: [N], index: {shape: [N], dtype: int64, make: composed.py:permutation}, source: [N]}
+  inputs: {x: [N], index: {shape: [N], holds: permutation}, source: [N]}
   call: [x, 0, index, source]
 
 masked_fill: {op: torch.masked_fill, inputs: &masked {x: [3, N], mask: {shape: [3, N], dtype: bool}}, args: {value: -2}}

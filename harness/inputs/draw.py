@@ -1,7 +1,7 @@
 """The tensors of one input, from its description in the case."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..spec.fields import leaves
 from ..spec.layouts import Shape
 from ..spec.parts import Input
 from ..spec.suites import SUITES, FormatRange, Request
+from . import structures
 from .sample import Value
 
 
@@ -37,7 +38,7 @@ def stream(seed: Sequence[int]) -> RandomState:
 
 def takes_suite(spec: Input) -> bool:
     """Whether the input holds floats that come from a value suite."""
-    is_drawn = not spec.fixed and spec.make is None and spec.integers is None
+    is_drawn = not spec.fixed and spec.make is None and spec.holds is None and spec.integers is None
     return is_drawn and (spec.dtype is None or torch_dtype(spec.dtype).is_floating_point)
 
 
@@ -60,6 +61,8 @@ def drawn(
     own = None if spec.dtype is None else torch_dtype(spec.dtype)
     if spec.fixed:
         return _fixed(spec, names, folder, own, dtype)
+    if spec.holds is not None:
+        return next(structured(spec, names, dtype, rng))[1]
     shape = tuple(grid.shape_of(spec.shape or (), names))
 
     def one() -> Tensor:
@@ -76,6 +79,20 @@ def drawn(
         return rounded_tensor(floats, own or dtype)
 
     return one() if spec.count is None else [one() for _ in range(grid.size_of(spec.count, names))]
+
+
+def structured(
+    spec: Input, names: Mapping[str, Any], dtype: torch.dtype, rng: RandomState
+) -> Iterator[tuple[str, Tensor]]:
+    """What the input `holds`, if anything: the usual draw, and then each edge case with the words for it."""
+    if spec.holds is None:
+        return
+    shape = tuple(grid.shape_of(spec.shape or (), names))
+    for edge, values in structures.draws(spec.holds, shape, grid.extent_of(spec.holds, names), rng):
+        tensor = rounded_tensor(values, dtype if spec.dtype is None else torch_dtype(spec.dtype))
+        if values.dtype.kind == "i" and not np.array_equal(tensor.long().numpy(), values):
+            raise ValueError(f"{spec.dtype} cannot hold {spec.holds.kind} from {values.min()} to {values.max()}")
+        yield edge, tensor
 
 
 def converted(tensor: Tensor, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:

@@ -38,6 +38,7 @@ class Where:
     sizes: Mapping[str, Any] | None = None
     values: str | None = None  # a suite, or `GIVEN`
     part: int | None = None  # which of a special suite's samples
+    edge: str | None = None  # an input that holds a structure, and its edge case
     layout: str | None = None
     input: str | None = None  # the one that has that layout
     upstream: str | None = None  # the suite of the upstream gradients, where that is all that varies
@@ -89,6 +90,7 @@ _COORDINATES = (
     "scenario",
     "values",
     "part",
+    "edge",
     "layout",
     "amplified",
     "input",

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.random import RandomState
@@ -39,6 +39,14 @@ ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 Work = Callable[[grid.Point], tuple[int, bool]]
 
 
+class _Edge(NamedTuple):
+    """One edge case of an input that holds a structure."""
+
+    name: str
+    label: str
+    values: Tensor
+
+
 class Schedule:
     def __init__(self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work) -> None:
         self._check, self._case, self._protocol = check, check.case, protocol
@@ -65,8 +73,19 @@ class Schedule:
                     yield self._laid_out(drawn)
                     if point.focus is None or (is_for_layouts and suite == suites[0]):
                         yield from self._other_layouts(drawn)
+            if point.focus is None or is_for_tiles:
+                yield from self._edge_cases(point, suites[0])
         for turn, point in enumerate(self._covering_points(seen)):
             yield from self._covering_samples(point, suites, turn)
+
+    def _edge_cases(self, point: grid.Point, suite: str) -> Iterator[Sample]:
+        for name, spec in self._case.inputs.items():
+            if spec.holds is None:
+                continue
+            rng = stream(self._check.sample_seed(dict(point.names), "edges", name))
+            for words, values in draw.structured(spec, point.names, self._dtype, rng):
+                if words:
+                    yield self._laid_out(self._draw(point, suite, 0, _Edge(name, f"{name} with {words}", values)))
 
     def _covering_points(self, earlier: Sequence[Mapping[str, Any]]) -> Iterator[grid.Point]:
         case, protocol = self._case, self._protocol
@@ -158,9 +177,9 @@ class Schedule:
         shared = self._case.values or (self._protocol.suites if needs_shared else ())
         return list(dict.fromkeys([*shared, *own]))
 
-    def _draw(self, point: grid.Point, suite: str, part: int) -> Sample:
+    def _draw(self, point: grid.Point, suite: str, part: int, edge: _Edge | None = None) -> Sample:
         case = self._case
-        identity = (dict(point.names), suite, part)
+        identity = (dict(point.names), suite, part, *(() if edge is None else (edge.label,)))
         first = next((name for name, spec in case.inputs.items() if draw.takes_suite(spec)), None)
         values = {}
         for name, spec in case.inputs.items():
@@ -169,11 +188,14 @@ class Schedule:
             rng = stream(self._check.sample_seed(*identity, name))
             own_part = part % SUITES[own].parts
             values[name] = draw.drawn(spec, point.names, folder(case), self._dtype, rng, own, own_part, name == first)
-        is_typical = SUITES[suite].typical
+        if edge is not None:
+            values[edge.name] = edge.values
+        is_typical = SUITES[suite].typical and edge is None
         where = Where(
             sizes=dict(point.names),
             values=GIVEN if all(spec.fixed for spec in case.inputs.values()) else suite,
             part=part if SUITES[suite].special else None,
+            edge=None if edge is None else edge.label,
             free=point.free,
             focus=point.focus,
             typical=is_typical,
@@ -212,7 +234,7 @@ class Schedule:
         if name is not None:
             spec = self._case.inputs[name]
             choices = spec.layouts or choices
-            if spec.fixed or spec.make is not None or name in self._case.mutates:
+            if spec.fixed or spec.make is not None or spec.holds is not None or name in self._case.mutates:
                 choices = tuple(choice for choice in choices if not LAYOUTS[choice].repeats)
         return sorted(choices, key=lambda choice: choice != CONTIGUOUS) or [CONTIGUOUS]
 
@@ -255,7 +277,8 @@ def as_given(specs: Mapping[str, Input], values: Mapping[str, Value]) -> dict[st
     given = {}
     for name, value in values.items():
         spec = specs[name]
-        given[name] = Given(value, spec.keyword, spec.grad if "grad" in spec.model_fields_set else None)
+        is_stated = "grad" in spec.model_fields_set or not spec.grad
+        given[name] = Given(value, spec.keyword, spec.grad if is_stated else None)
     return given
 
 

@@ -25,7 +25,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     if "example" in sample:
         parts.append(f"example {sample['example']}")
     parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
-    parts.append(sample.get("values", ""))
+    parts += [sample.get("values", ""), sample.get("edge", "")]
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
     if "within" in sample:
         parts.append(f"scaled to within +-{sample['within']:g}")

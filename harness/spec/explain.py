@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from ..errors import CaseError, Problem, show, unknown
 from . import parts
 from .fields import Model
+from .holds import Holds
 
 _SECTIONS: dict[str | int, type[Model]] = {
     "inputs": parts.Input,
@@ -19,6 +20,7 @@ _SECTIONS: dict[str | int, type[Model]] = {
     "params": parts.Group,
     "intermediates": parts.Intermediates,
     "tolerance": parts.Tolerance,
+    "holds": Holds,
 }
 _EXPECTED = {
     "dict_type": "a mapping, as in {key: value}",

@@ -13,7 +13,8 @@ from ..errors import show
 from .case import Case
 from .expressions import ExpressionError, evaluate, is_template, names_in, substitute
 from .fields import leaves
-from .parts import Limits
+from .holds import Extent, Holds
+from .parts import Input, Limits
 
 SHORT = 7
 _REPAIRS = (*range(SHORT, 257), *range(SHORT - 1, 0, -1), 512, 1024, 2048, 4096)
@@ -55,7 +56,7 @@ def limits(case: Case, name: str) -> Limits:
 
 def free_names(case: Case, row: Mapping[str, Any]) -> tuple[str, ...]:
     """The names that shapes use, or that have limits, and that `row` does not pin."""
-    sizes: list[Any] = [(spec.shape, spec.integers) for spec in case.inputs.values()]
+    sizes: list[Any] = [(spec.shape, spec.integers, spec.holds and spec.holds.sizes) for spec in case.inputs.values()]
     sizes += [spec.count for spec in case.inputs.values()] + [group.params for group in case.params]
     if isinstance(case.sweep, dict):
         sizes += [name for name, values in case.sweep.items() if isinstance(values, Limits)]
@@ -130,6 +131,10 @@ def integer_range(bounds: Any, names: Mapping[str, Any]) -> tuple[int, int]:
     return values[0], values[1]
 
 
+def extent_of(structure: Holds, names: Mapping[str, Any]) -> Extent:
+    return Extent(*(size_of(size, names) for size in structure.sizes))
+
+
 def holds(conditions: Sequence[str], names: Mapping[str, Any]) -> bool:
     return all(evaluate(condition, _resolved(condition, names)) for condition in conditions)
 
@@ -156,6 +161,7 @@ def violations(case: Case, point: Point) -> int:
     failed = sum(not holds([condition], point.names) for condition in case.where)
     try:
         input_elements(case, point.names)
+        failed += sum(not _has_room(spec, point.names) for spec in case.inputs.values())
     except NegativeSize:
         return failed + 1
     drawn = [spec for spec in case.inputs.values() if spec.integers is not None]
@@ -164,6 +170,10 @@ def violations(case: Case, point: Point) -> int:
         if low >= high and 0 not in shape_of(spec.shape or (), point.names):
             return failed + 1
     return failed
+
+
+def _has_room(spec: Input, names: Mapping[str, Any]) -> bool:
+    return spec.holds is None or spec.holds.fits(shape_of(spec.shape or (), names), extent_of(spec.holds, names))
 
 
 def repaired(case: Case, point: Point, movable: Sequence[str], among: Sequence[int] = _REPAIRS) -> Point | None:

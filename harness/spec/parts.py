@@ -8,6 +8,7 @@ from ..errors import CaseError, Problem, nearest, show, unknown
 from . import fields, vocabulary
 from .expressions import is_template
 from .fields import Arguments, Many, Model, NonNegative, Some, key
+from .holds import Holds
 
 
 class Tolerance(Model):
@@ -106,6 +107,7 @@ class Input(Model):
     data: fields.Literal = key(None, "A literal")
     file: fields.Text | None = key(None, "x.npy, x.safetensors or x.safetensors:NAME")
     make: fields.Target | None = key(None, "A function (shape, rng, **sizes) that returns a tensor")
+    holds: Holds | None = key(None, "A built-in structure with its edge cases, such as {cu_seqlens: T} or mask")
 
     @model_validator(mode="before")
     @classmethod
@@ -118,15 +120,30 @@ class Input(Model):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        sources = [name for name in ("data", "file", "make", "integers", "range") if getattr(self, name) is not None]
+        sources = [
+            name for name in ("data", "file", "make", "holds", "integers", "range") if getattr(self, name) is not None
+        ]
         if len(sources) > 1:
             raise ValueError(f"{' and '.join(sources)} exclude each other")
         if self.shape is None and not self.fixed:
             raise ValueError("give a shape, data or a file")
         if self.range is not None and self.dtype in vocabulary.DISCRETE_DTYPES:
             raise ValueError("range is for floats; use integers: [low, high]")
+        if self.holds is not None:
+            return self._with_defaults_of(self.holds)
         if self.integers is None and not self.fixed and self.make is None and "int" in (self.dtype or ""):
             raise ValueError(f"say which {self.dtype} values to draw, with integers: [low, high]")
+        return self
+
+    def _with_defaults_of(self, holds: Holds) -> Self:
+        if misplaced := [name for name in ("count", "values") if getattr(self, name) is not None]:
+            raise ValueError(f"holds and {misplaced[0]} exclude each other")
+        if holds.dtype is None and self.dtype in vocabulary.DISCRETE_DTYPES:
+            raise ValueError(f"{self.dtype} cannot hold these floats")
+        # The model is frozen, and these are defaults, which must not count as keys that the case has set.
+        vars(self)["dtype"] = self.dtype or holds.dtype
+        if holds.mask is not None and "grad" not in self.model_fields_set:
+            vars(self)["grad"] = False
         return self
 
     @property

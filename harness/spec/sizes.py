@@ -54,6 +54,8 @@ def size_problems(case: Case, max_memory: int) -> Iterator[Problem]:
     yield from found.values()
     if not found and not sampled:
         cause = "no sizes meet these conditions" if case.where else "a size is negative, or an integer range is empty"
+        if not case.where and (names_with_holds := [name for name, spec in case.inputs.items() if spec.holds]):
+            cause = f"what {' or '.join(names_with_holds)} holds does not fit its shape"
         yield Problem(f"{cause}, so the case has no sample", ("where" if case.where else "inputs",))
 
 
@@ -94,6 +96,8 @@ def _expressions(case: Case, names: dict[str, Any]) -> Iterator[Problem]:
             yield from attempt(("inputs", name, "count"), grid.size_of, spec.count, names)
         if spec.integers:
             yield from attempt(("inputs", name, "integers"), grid.integer_range, spec.integers, names)
+        if spec.holds:
+            yield from attempt(("inputs", name, "holds"), grid.extent_of, spec.holds, names)
         if spec.range:
             yield from attempt(("inputs", name, "range"), _check_range, spec.range, names)
         if spec.data is not None:

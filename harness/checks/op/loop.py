@@ -12,7 +12,7 @@ from ...spec import grid, vocabulary
 from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import OffDevice
-from ..result.faults import Fault, StageError
+from ..result.faults import EDGE_HINT, Fault, StageError
 from .calling import Op
 from .judge import OpJudge
 from .memory import refusal
@@ -167,5 +167,7 @@ class OpCheck:
             yield f"if the op has no CPU kernel, write devices: [{self._check.device}]"
         if any(sample.names[name] < grid.SHORT for name in sample.where.free):
             yield "if the op is not meant for this size, limit it, as in sweep: {N: {min: 3}}, or use where"
+        if sample.where.edge:
+            yield EDGE_HINT
         if not sample.where.is_contiguous:
             yield "if the op is not meant for this layout, write layouts: [contiguous]"

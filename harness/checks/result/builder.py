@@ -16,7 +16,7 @@ from ...subjects.devices import is_fatal
 from ...verdict.records import Verdict
 from . import status
 from .deferral import Deferral
-from .faults import Fault, Judgement, StageError, Stop
+from .faults import EDGE_HINT, Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
 from .known import KnownFailures
 from .plots import describe_typical, free_sizes
@@ -138,7 +138,7 @@ class ResultBuilder:
     def fail(self, fault: Fault, where: Where | None = None) -> None:
         where = where or self.where
         entry = self._known.accepting(fault, where)
-        self.hint(fault.hint)
+        self.hint(fault.hint, EDGE_HINT if where.edge else "")
         is_new = self._groups.add(fault, where, self._samples, entry)
         if is_new and self._how.listener is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.

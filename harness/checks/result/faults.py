@@ -18,6 +18,7 @@ from ...verdict.records import Verdict
 
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[2], Path(torch.__file__).parent))
 _MOST_FRAMES = 6
+EDGE_HINT = "if the op is not meant for this edge case, narrow the input's holds, as with min: 1"
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,8 @@ def pattern(failing: Sequence[Where], ran: Sequence[Where], symptoms: Sequence[S
 
 def _by_size(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
     # A size that never ran in a failing layout, or with failing values, has not been cleared.
-    layouts, suites = {where.layout for where in failing}, {where.values for where in failing}
-    alike = [where for where in ran if where.layout in layouts and where.values in suites]
+    layouts, suites = {where.layout for where in failing}, {(where.values, where.edge) for where in failing}
+    alike = [where for where in ran if where.layout in layouts and (where.values, where.edge) in suites]
     free = {name for where in ran for name in where.free}
     found, pinned = [], []
     for name in dict.fromkeys(name for where in ran for name in where.sizes or ()):
@@ -116,6 +116,9 @@ def _by_kind(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
     # Nor have values that never ran at a failing size.
     sizes_that_fail = {repr(where.sizes) for where in failing}
     alike = [where for where in ran if repr(where.sizes) in sizes_that_fail]
+    if all(where.edge for where in failing):
+        edges = _subset("for", [where.edge for where in failing], [where.edge for where in alike])
+        return [edges or "in edge cases"]
     for name in ("scenario" if is_special else "values", "layout"):
         bad, every = [getattr(where, name) for where in failing], [getattr(where, name) for where in alike]
         if CONTIGUOUS not in bad:

@@ -44,7 +44,7 @@ class Pools:
 
     def add(self, verdict: Verdict, where: Where) -> None:
         # Equal values err alike, so their mean is no smaller than their worst. A user's own may be equal.
-        if where.values in ("constant", GIVEN, None) or where.layout == "expanded":
+        if where.values in ("constant", GIVEN, None) or where.layout == "expanded" or where.edge:
             return
         if self._kind == LEAN:
             shares = verdict.shares if verdict.level == "fp32" else None

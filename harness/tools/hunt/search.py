@@ -57,6 +57,9 @@ def candidates(pick: st.DrawFn, hunt: OpHunt, is_long: bool) -> Candidate:
 
 def _input(pick: st.DrawFn, check: CaseCheck, spec: Input, names: dict[str, Any], suite: str) -> Tensor | list[Tensor]:
     dtype = torch_dtype(check.dtype)
+    if spec.holds is not None:
+        every = list(draw.structured(spec, names, dtype, RandomState(pick(st.integers(0, 2**16)))))
+        return every[pick(st.integers(0, len(every) - 1))][1]
     # An input that is held to some suites is not meant for other values.
     if (held := spec.values or check.case.values) or not draw.takes_suite(spec):
         rng = RandomState(pick(st.integers(0, 2**16)))
@@ -76,6 +79,8 @@ def pin(check: CaseCheck, candidate: Candidate) -> Find:
         spec = check.case.inputs[name]
         tensor = value if isinstance(value, Tensor) else stack(value) if value else None
         keys: dict[str, Any] = spec.model_dump(include={"keyword", "grad", "count", "dtype"}, exclude_unset=True)
+        if not spec.grad:
+            keys["grad"] = False
         if tensor is not None and not tensor.is_floating_point():
             keys["dtype"] = str(tensor.dtype).removeprefix("torch.")
         if tensor is None or 0 < tensor.numel() <= _MOST_LITERALS:

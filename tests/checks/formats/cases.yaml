@@ -50,7 +50,7 @@ masked_attention:
     q: [1, 2, T, 8]
     k: [1, 2, T, 8]
     v: [1, 2, T, 8]
-    attn_mask: {shape: [T, T], dtype: bool, keyword: true, make: kernels.py:mask_with_a_diagonal}
+    attn_mask: {shape: [T, T], keyword: true, holds: {mask: keep, min: 1}}
   intermediates: low
   variants:
     torch:

@@ -31,10 +31,6 @@ def cross_entropy_counting_ignored_rows(logits, target, ignore_index):
     return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction="sum") / len(target)
 
 
-def mask_with_a_diagonal(shape, rng, T):
-    return torch.from_numpy(rng.uniform(size=shape) < 0.6) | torch.eye(T, dtype=torch.bool)
-
-
 def attention(q, k, v, attn_mask):
     scores = q @ k.transpose(-1, -2) / q.shape[-1] ** 0.5
     return scores.masked_fill(~attn_mask, -torch.inf).softmax(-1) @ v
