@@ -87,6 +87,14 @@ def _name(value: Any) -> Any:
     return value
 
 
+def _switch_or_name(value: Any) -> Any:
+    if isinstance(value, YesOrNo):
+        return value.lower() in ("yes", "on")
+    if not isinstance(value, bool | str):
+        raise ValueError(f"expected true, false or the name of an input, got {show(value)}")
+    return value
+
+
 def _text(value: Any) -> Any:
     if isinstance(value, dict | list):
         raise ValueError(f"expected text, got {show(value)}; put it in quotes")
@@ -162,6 +170,7 @@ Many = Annotated[tuple[T, ...], BeforeValidator(lambda value: [] if value is Non
 Some = Annotated[tuple[T, ...], BeforeValidator(_not_empty)]
 
 Name = Annotated[str, BeforeValidator(_name), WithJsonSchema({"pattern": f"^({NAME.pattern}|<<)$"})]
+SwitchOrName = Annotated[bool | str, BeforeValidator(_switch_or_name)]
 Text = Annotated[str, BeforeValidator(_text, json_schema_input_type=Any)]
 Target = Annotated[str | Callable[..., Any], BeforeValidator(_target, json_schema_input_type=str)]
 Size = Annotated[int | str, BeforeValidator(_size)]
