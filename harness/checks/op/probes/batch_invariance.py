@@ -1,6 +1,7 @@
 """Whether a row's bits stay the same in another batch. It is a fact to report, and a failure only if promised."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,6 +31,19 @@ NAME = "batch_invariance"
 _COMPILING = ("compile", "jax")
 # A kernel splits a sum in another way only if the sum is long, or the batch is.
 _LONG = 128
+# Two orders of a sum often round alike, so other rows are tried until so many elements have been compared.
+_ENOUGH_ELEMENTS = 32
+_MOST_TRIES, _MOST_TRIES_OF_A_PROMISE = 3, 8
+
+
+class _Other(NamedTuple):
+    """Another batch: the rows are rotated by `shift`, and the last `length` are kept."""
+
+    length: int
+    shift: int
+
+    def rows(self, cut: Cut) -> Tensor:
+        return torch.arange(cut.length).roll(self.shift)[-self.length :]
 
 
 class _Change(NamedTuple):
@@ -85,20 +99,29 @@ class BatchInvariance(Probe):
         has_layout = any(sample.layouts.get(name) for name in cut.inputs)
         if not self._is_promised and (has_layout or not lengths):
             return
-        every = torch.arange(cut.length)
-        outputs = judged.found.outputs
         # Another layout may take another kernel, whatever the batch.
-        first = self._run(sample, cut, every) if has_layout else outputs
-        first = {key: first[key] for key in judged.sound if not key.is_gradient and key.path in cut.outputs}
+        first = self._run(sample, cut, torch.arange(cut.length)) if has_layout else judged.found.outputs
+        first = {key: first[key] for key in judged.sound if not key.is_gradient and cut.dim_of(key) is not None}
         own_length = cut.length if whole.rows is None or has_layout else whole.rows.cut.length
-        for rows in [*(every[-length:] for length in lengths), every.roll(1)]:
+        if not (per_row := sum(tensor.numel() for tensor in first.values()) // cut.length):
+            return
+        for other in self._others(cut, lengths, per_row):
+            rows = other.rows(cut)
             if change := _first_change(cut, rows, first, self._run(sample, cut, rows)):
-                return self._changed(sample, cut, rows, change, own_length)
-        if first:
-            self._lengths |= {*lengths, own_length}
-            span = f"{min(self._lengths):,} to {max(self._lengths):,} rows"
-            detail = f"a row kept its bits in batches of {span} ({_axis(cut)})"
-            self.context.builder.add_batch(Batch(invariant=True, detail=detail))
+                return self._changed(sample, cut, other, change, own_length)
+        self._lengths |= {*lengths, own_length}
+        span = f"{min(self._lengths):,} to {max(self._lengths):,} rows"
+        detail = f"a row kept its bits in batches of {span} ({_axis(cut)})"
+        self.context.builder.add_batch(Batch(invariant=True, detail=detail))
+
+    def _others(self, cut: Cut, lengths: Sequence[int], per_row: int) -> Iterator[_Other]:
+        most = _MOST_TRIES_OF_A_PROMISE if self._is_promised else _MOST_TRIES
+        tries = min(math.ceil(_ENOUGH_ELEMENTS / per_row), most)
+        for length in lengths:
+            for shift in range(0, cut.length, length)[:tries]:
+                yield _Other(length, shift)
+        for shift in range(1, cut.length)[: tries if self._is_promised else 1]:
+            yield _Other(cut.length, shift)
 
     def _cut_of(self, sample: Sample) -> Cut | None:
         """The reference is asked once for each row of the sweep."""
@@ -122,7 +145,8 @@ class BatchInvariance(Probe):
         with self.context.stages.running(Actor.SUBJECT):
             return self.subject.start(other, "batch").outputs
 
-    def _changed(self, sample: Sample, cut: Cut, rows: Tensor, change: _Change, own_length: int) -> None:
+    def _changed(self, sample: Sample, cut: Cut, other: _Other, change: _Change, own_length: int) -> None:
+        rows = other.rows(cut)
         # Rows that are apart in one sample may meet in another, as tokens do at an expert's capacity.
         if not self._agrees_in_the_reference(sample, cut, rows):
             return
@@ -131,7 +155,7 @@ class BatchInvariance(Probe):
         if not identical(after, self._run(sample, cut, rows)[key]):
             how = "even from one run to the next"
         elif len(rows) == own_length:
-            how = "when it moves to the next place in its batch"
+            how = "when it moves to another place in its batch"
         else:
             how = f"in a batch of {len(rows):,} than in one of {own_length:,}"
         detail = f"a row of {key} has other bits {how} ({_axis(cut)})"
@@ -139,7 +163,7 @@ class BatchInvariance(Probe):
         if self._is_promised:
             at = int(same(flat(after), flat(before)).byte().argmin())
             worst = index_of(at, after.shape), float(flat(after)[at]), float(flat(before)[at])
-            setup = {"inputs": dict(cut.inputs), "dim": cut.outputs[key.path], "rows": len(rows)}
+            setup = {"inputs": dict(cut.inputs), "dim": cut.outputs[key.path], **other._asdict()}
             detail += ", though the case says batch_invariant"
             self.context.builder.fail(Fault("batch", key, detail, *worst, probe=NAME, setup=setup))
 

@@ -12,7 +12,7 @@ def batch_invariance(repro: ProbeScript) -> None:
     repro.begin()
     name, dim = next(iter(dims.items()))
     length = sample.tensors[name].shape[dim]
-    chosen = ".roll(1)" if setup["rows"] == length else f"[-{setup['rows']}:]"
+    chosen = f".roll({setup['shift']})[-{setup['length']}:]"
     repro.add(
         f"rows = torch.arange({length}, device=t[{name!r}].device){chosen}",
         f"other = t | {{name: t[name].index_select(dim, rows) for name, dim in {dims}.items()}}",
