@@ -78,4 +78,4 @@ def test_limits_and_conditions_hold_at_the_further_sizes():
     found = places("standard", inputs={"x": ["A", "B"]}, sweep=sweep, where="A <= B", values="normal")
     sizes = {(where.sizes["A"], where.sizes["B"]) for where in found}
     assert all(a % 8 == 0 and a <= min(b, 600) for a, b in sizes)
-    assert {(264, 264), (136, 136), (8, 2049)} <= sizes
+    assert {(264, 512), (136, 136), (8, 2049)} <= sizes

@@ -26,7 +26,14 @@ def received(inputs, dtype="fp32", depth="standard", **keys):
 
 def test_each_free_size_takes_every_size_while_the_others_are_seven():
     shapes = {tuple(x.shape) for (x,) in received({"x": ["B", "D"]}, values="normal")}
-    assert shapes == {shape for size in (1, 2, 7, 16, 67, 130, 4099) for shape in ((size, 7), (7, size))}
+    sizes = (1, 2, 7, 16, 67, 130, 257, 513, 1024, 2049, 4099)
+    # A probe also runs single rows.
+    assert {shape for shape in shapes if shape[0] > 1} == {
+        (131, 133),
+        *((size, 7) for size in sizes[1:]),
+        *((7, size) for size in sizes),
+    }
+    assert (1, 7) in shapes
 
 
 def test_limits_conditions_and_arithmetic_shape_the_sizes():
@@ -35,7 +42,7 @@ def test_limits_conditions_and_arithmetic_shape_the_sizes():
 
     assert shapes(["N"], sweep={"N": {"min": 10, "max": 100, "multiple_of": 8}}) == {(16,), (72,), (96,)}
     assert shapes(["2 * $N + 1", "N // 2"], sweep={"N": [4, 6]}) == {(9, 2), (13, 3)}
-    assert shapes(["N"], where="N % 4 == 0") == {(4,), (8,), (16,), (68,), (132,), (4100,)}
+    assert shapes(["N"], where="N % 4 == 0") == {(size,) for size in (4, 8, 16, 68, 132, 260, 516, 1024, 2052, 4100)}
     assert all(k <= d for k, d in shapes(["k", "D"], where="k <= D"))
     assert (4099, 4099) not in shapes(["k", "D"], where="k <= D")
 

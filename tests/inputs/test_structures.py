@@ -108,7 +108,7 @@ def test_free_sizes_move_until_the_structure_fits():
     inputs = {"pool": ["N", 2], "table": {"shape": ["B", 3], "holds": {"block_table": "N"}}}
     result = run_one(op=lambda pool, table: pool[table], inputs=inputs, backward=False, **LEAN)
     assert result.status == "passed"
-    assert {21, 4096} <= set(result.sizes["N"])
+    assert {21, 512} <= set(result.sizes["N"])
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from ...plan.check import CaseCheck, Check
 from ...spec import grid
 
 _MOST_CANDIDATES = 32
-# A fixed batch that is a multiple of this may be so because the kernel has no code for a remainder.
+# A caller's batch that is a multiple of this may be so because the kernel has no code for a remainder.
 _LEAST_TILE = 8
 
 
@@ -57,8 +57,10 @@ def smaller_lengths(check: Check, sample: Sample, cut: Cut, wanted: Sequence[int
         case, point = check.case, grid.Point(sample.names, sample.where.free)
         lengths = [grid.limits(case, size).fit(length) for length in wanted]
         lengths = [length for length in lengths if grid.holds(case.where, point.resized({size: length}).names)]
-    elif check.settings.batch_invariant or cut.length % _LEAST_TILE:
+    elif check.settings.batch_invariant:
         lengths = list(wanted)
+    elif isinstance(check, CaseCheck):
+        lengths = []
     else:
-        lengths = [cut.length & -cut.length]
+        lengths = list(wanted) if cut.length % _LEAST_TILE else [cut.length & -cut.length]
     return [length for length in dict.fromkeys(lengths) if 0 < length < cut.length]

@@ -135,6 +135,8 @@ class BatchInvariance(Probe):
 
     def _independent(self, sample: Sample, candidates: Iterable[Cut]) -> Cut | None:
         reference, max_memory = self.judge.reference, self.context.protocol.max_memory
+        check = self.context.check
+        candidates = [cut for cut in candidates if self._is_promised or smaller_lengths(check, sample, cut, (1,))]
         with self.context.stages.running(Actor.REFERENCE):
             cuts = independent_cuts(reference, sample.forward_only(), max_memory, candidates)
             return next((cut for cut in cuts if cut.outputs), None)
