@@ -1,7 +1,7 @@
 """The tensors of one input, from its description in the case."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..spec.layouts import Shape
 from ..spec.parts import Input
 from ..spec.quantisation import Quantisation
 from ..spec.suites import SUITES, FormatRange, Request
+from . import structures
 from .quantised import encoded
 from .sample import Value
 from .whole_numbers import whole_numbers
@@ -42,9 +43,9 @@ def stream(seed: Sequence[int]) -> RandomState:
 
 def takes_suite(spec: Input) -> bool:
     """Whether the input holds floats that come from a value suite."""
-    is_drawn = not spec.fixed and spec.make is None and spec.integers is None
     if spec.quantisation is not None:
         return False
+    is_drawn = not spec.fixed and spec.make is None and spec.holds is None and spec.integers is None
     return is_drawn and (spec.dtype is None or torch_dtype(spec.dtype).is_floating_point)
 
 
@@ -69,6 +70,8 @@ def drawn(
     own = None if spec.dtype is None else torch_dtype(spec.dtype)
     if spec.fixed:
         return _fixed(spec, names, folder, own, dtype)
+    if spec.holds is not None:
+        return next(structured(spec, names, dtype, rng))[1]
     shape = tuple(grid.shape_of(spec.shape or (), names))
 
     def one() -> Tensor:
@@ -108,6 +111,20 @@ def _unquantised(
         return values * blocks.spread(torch.from_numpy(0.5 ** rng.randint(0, 3, blocks.counts)))
     # So that ordinary values reach fp4's largest.
     return 3 * values if is_free and how.elements == "e2m1" else values
+
+
+def structured(
+    spec: Input, names: Mapping[str, Any], dtype: torch.dtype, rng: RandomState
+) -> Iterator[tuple[str, Tensor]]:
+    """What the input `holds`, if anything: the usual draw, and then each edge case with the words for it."""
+    if spec.holds is None:
+        return
+    shape = tuple(grid.shape_of(spec.shape or (), names))
+    for edge, values in structures.draws(spec.holds, shape, grid.extent_of(spec.holds, names), rng):
+        tensor = rounded_tensor(values, dtype if spec.dtype is None else torch_dtype(spec.dtype))
+        if values.dtype.kind == "i" and not np.array_equal(tensor.long().numpy(), values):
+            raise ValueError(f"{spec.dtype} cannot hold {spec.holds.kind} from {values.min()} to {values.max()}")
+        yield edge, tensor
 
 
 def converted(tensor: Tensor, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:

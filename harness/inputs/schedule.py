@@ -1,8 +1,9 @@
 """The samples of a case's op: which sizes it can afford, with which values and layouts."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.random import RandomState
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..numerics.formats import torch_dtype
 from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
-from ..spec import grid
+from ..spec import covering, grid
 from ..spec.case import Case, folder
 from ..spec.expressions import substitute
 from ..spec.fields import listed
@@ -28,11 +29,23 @@ from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, asse
 _LAYOUT_LENGTH = 67
 # More than one tile of 128, with a remainder.
 _TILES_LENGTH = 130
+# A covering point is never halved to fit, so it gets less room than the others, which mostly end up well below theirs.
+_COVERING_SHARE = 0.25
+# The sizes around one power of two. Between them they meet every layout.
+_TURNS = 3
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
 # The largest tensor that the reference makes at a point, and whether it ran to its end there.
 Work = Callable[[grid.Point], tuple[int, bool]]
+
+
+class _Edge(NamedTuple):
+    """One edge case of an input that holds a structure."""
+
+    name: str
+    label: str
+    values: Tensor
 
 
 class Schedule:
@@ -50,7 +63,9 @@ class Schedule:
             *(self._case.values or ()),
             *(name for spec in self._case.inputs.values() for name in spec.values or ()),
         }
+        seen = []
         for point, is_for_layouts, is_for_tiles in self._points():
+            seen.append(point.names)
             for suite in suites:
                 if SUITES[suite].for_tiles and not is_for_tiles and suite not in named:
                     continue
@@ -59,6 +74,47 @@ class Schedule:
                     yield self._laid_out(drawn)
                     if point.focus is None or (is_for_layouts and suite == suites[0]):
                         yield from self._other_layouts(drawn)
+            if point.focus is None or is_for_tiles:
+                yield from self._edge_cases(point, suites[0])
+        for turn, point in enumerate(self._covering_points(seen)):
+            yield from self._covering_samples(point, suites, turn)
+
+    def _edge_cases(self, point: grid.Point, suite: str) -> Iterator[Sample]:
+        for name, spec in self._case.inputs.items():
+            if spec.holds is None:
+                continue
+            rng = stream(self._check.sample_seed(dict(point.names), "edges", name))
+            for words, values in draw.structured(spec, point.names, self._dtype, rng):
+                if words:
+                    yield self._laid_out(self._draw(point, suite, 0, _Edge(name, f"{name} with {words}", values)))
+
+    def _covering_points(self, earlier: Sequence[Mapping[str, Any]]) -> Iterator[grid.Point]:
+        case, protocol = self._case, self._protocol
+        for row in grid.rows(case):
+            if (short := grid.short_point(case, row)) is None or not short.free:
+                continue
+            seen = [names for names in earlier if row.items() <= names.items()]
+            singles = covering.single_points(case, short, protocol.dispatch_sizes, self._unhalved)
+            pairs = (covering.paired_points(case, short, size, self._unhalved) for size in protocol.paired_sizes)
+            for point in itertools.chain(singles, *pairs):
+                if point.names not in seen:
+                    seen.append(point.names)
+                    yield point
+
+    def _unhalved(self, point: grid.Point, long: Sequence[str]) -> grid.Point | None:
+        limit = int(self._protocol.max_elements * _COVERING_SHARE)
+        shrinking = _Shrinking(self._case, point, self._work)
+        shrinking.drop_others(long, limit)
+        return shrinking.point if shrinking.elements <= limit else None
+
+    def _covering_samples(self, point: grid.Point, suites: Sequence[str], turn: int) -> Iterator[Sample]:
+        drawn = self._draw(point, suites[0], 0)
+        yield self._laid_out(drawn)
+        if not self._protocol.takes_turns:
+            return
+        yield from itertools.islice(self._other_layouts(drawn), turn % _TURNS, None, _TURNS)
+        if others := [suite for suite in suites[1:] if not SUITES[suite].special]:
+            yield self._laid_out(self._draw(point, others[turn % len(others)], 0))
 
     def example(self, index: int, dtype: torch.dtype) -> Sample:
         case, example = self._case, self._case.examples[index]
@@ -123,9 +179,9 @@ class Schedule:
         shared = self._case.values or (self._protocol.suites if needs_shared else ())
         return list(dict.fromkeys([*shared, *own]))
 
-    def _draw(self, point: grid.Point, suite: str, part: int) -> Sample:
+    def _draw(self, point: grid.Point, suite: str, part: int, edge: _Edge | None = None) -> Sample:
         case = self._case
-        identity = (dict(point.names), suite, part)
+        identity = (dict(point.names), suite, part, *(() if edge is None else (edge.label,)))
         first = next((name for name, spec in case.inputs.items() if draw.takes_suite(spec)), None)
         values = {}
         for name, spec in case.inputs.items():
@@ -134,11 +190,14 @@ class Schedule:
             rng = stream(self._check.sample_seed(*identity, name))
             own_part = part % SUITES[own].parts
             values[name] = draw.drawn(spec, point.names, folder(case), self._dtype, rng, own, own_part, name == first)
-        is_typical = SUITES[suite].typical
+        if edge is not None:
+            values[edge.name] = edge.values
+        is_typical = SUITES[suite].typical and edge is None
         where = Where(
             sizes=dict(point.names),
             values=GIVEN if all(spec.fixed for spec in case.inputs.values()) else suite,
             part=part if SUITES[suite].special else None,
+            edge=None if edge is None else edge.label,
             free=point.free,
             focus=point.focus,
             typical=is_typical,
@@ -188,7 +247,8 @@ class Schedule:
             has_gaps = any(entry.undefined is not None for entry in case.outputs.values())
             return not has_gaps and upstream_name(case.inputs) not in case.scratch
         spec = case.inputs[name]
-        return not (spec.fixed or spec.make is not None or name in (*case.mutates, *case.scratch))
+        is_made = spec.make is not None or spec.holds is not None
+        return not (spec.fixed or is_made or name in (*case.mutates, *case.scratch))
 
     def _other_layouts(self, drawn: Sample) -> Iterator[Sample]:
         signature = drawn.signature
@@ -229,7 +289,8 @@ def as_given(specs: Mapping[str, Input], values: Mapping[str, Value]) -> dict[st
     given = {}
     for name, value in values.items():
         spec = specs[name]
-        grad = spec.grad if "grad" in spec.model_fields_set else None
+        is_stated = "grad" in spec.model_fields_set or not spec.grad
+        grad = spec.grad if is_stated else None
         given[name] = Given(value, spec.keyword, False if spec.quantisation else grad)
     return given
 
@@ -280,25 +341,35 @@ def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, lim
     focus = point.focus
     if focus is None or point.names[focus] <= short.names[focus]:
         return point
-    elements, completed = work(point)
-
-    def attempt(candidate: grid.Point | None) -> None:
-        nonlocal point, elements
-        if candidate is not None and candidate != point and not grid.violations(case, candidate):
-            size, ran = work(candidate)
-            # A reference that stops working, say on an image smaller than its kernel, rules that size out.
-            if size < elements and (ran or not completed):
-                point, elements = candidate, size
-
-    for size in (3, 2):
-        for name in point.free:
-            if elements > limit and name != focus:
-                attempt(point.resized({name: grid.limits(case, name).fit(size)}))
-    length = point.names[focus]
-    while elements > limit:
+    shrinking = _Shrinking(case, point, work)
+    shrinking.drop_others([focus], limit)
+    length = shrinking.point.names[focus]
+    while shrinking.elements > limit:
         # An odd length keeps a tail after the vector body.
         length = length // 2 | 1
         if length <= short.names[focus]:
             return None
-        attempt(grid.with_size(case, point, focus, length))
-    return point
+        shrinking.attempt(grid.with_size(case, shrinking.point, focus, length))
+    return shrinking.point
+
+
+class _Shrinking:
+    """The smallest point so far, and the size of the reference's largest tensor there."""
+
+    def __init__(self, case: Case, point: grid.Point, work: Work) -> None:
+        self._case, self._work, self.point = case, work, point
+        self.elements, self._completed = work(point)
+
+    def attempt(self, candidate: grid.Point | None) -> None:
+        if candidate is None or candidate == self.point or grid.violations(self._case, candidate):
+            return
+        elements, ran = self._work(candidate)
+        # A reference that stops working, say on an image smaller than its kernel, rules that size out.
+        if elements < self.elements and (ran or not self._completed):
+            self.point, self.elements = candidate, elements
+
+    def drop_others(self, long: Collection[str], limit: int) -> None:
+        """The free sizes that are not `long` go to 3, and then to 2, while the work is over `limit`."""
+        for size, name in itertools.product((3, 2), self.point.free):
+            if self.elements > limit and name not in long:
+                self.attempt(self.point.resized({name: grid.limits(self._case, name).fit(size)}))

@@ -109,6 +109,13 @@ def _sections(run: Run) -> list[_Section]:
             folded=True,
         ),
         _Section(
+            "Batch invariance",
+            _remarks(tables.grouped((r.batch.detail, r) for r in results if r.batch is not None), most=12),
+            "Whether a row's outputs keep their bits when the batch around it changes. This is apart from the "
+            "verdict, unless the case promises it.",
+            folded=True,
+        ),
+        _Section(
             "Notes", _remarks(tables.grouped((note, r) for r in results for note in r.notes), most=12), folded=True
         ),
         _Section("Shortcuts", _remarks(_flags(results), most=12), folded=True),

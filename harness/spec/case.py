@@ -43,6 +43,9 @@ class Settings(Model):
     known: Many[parts.Known] = key((), "Accepted failures")
     mutates: Many[str] = key((), "Inputs that the op may overwrite")
     scratch: Many[str] = key((), "Inputs, or upstream, that the op may overwrite with anything")
+    batch_invariant: fields.SwitchOrName = key(
+        False, "A row's bits must not depend on its batch: true, or the input that has the batch"
+    )
     requires: Many[str] = key((), "Modules without which the case is skipped")
 
     def __init__(self, /, **keys: Any) -> None:

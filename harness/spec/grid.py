@@ -13,7 +13,8 @@ from ..errors import show
 from .case import Case
 from .expressions import ExpressionError, evaluate, is_template, names_in, substitute
 from .fields import leaves
-from .parts import Limits
+from .holds import Extent, Holds
+from .parts import Input, Limits
 
 SHORT = 7
 _REPAIRS = (*range(SHORT, 257), *range(SHORT - 1, 0, -1), 512, 1024, 2048, 4096)
@@ -55,7 +56,7 @@ def limits(case: Case, name: str) -> Limits:
 
 def free_names(case: Case, row: Mapping[str, Any]) -> tuple[str, ...]:
     """The names that shapes use, or that have limits, and that `row` does not pin."""
-    sizes: list[Any] = [(spec.shape, spec.integers) for spec in case.inputs.values()]
+    sizes: list[Any] = [(spec.shape, spec.integers, spec.holds and spec.holds.sizes) for spec in case.inputs.values()]
     sizes += [spec.count for spec in case.inputs.values()] + [group.params for group in case.params]
     if isinstance(case.sweep, dict):
         sizes += [name for name, values in case.sweep.items() if isinstance(values, Limits)]
@@ -130,6 +131,10 @@ def integer_range(bounds: Any, names: Mapping[str, Any]) -> tuple[int, int]:
     return values[0], values[1]
 
 
+def extent_of(structure: Holds, names: Mapping[str, Any]) -> Extent:
+    return Extent(*(size_of(size, names) for size in structure.sizes))
+
+
 def holds(conditions: Sequence[str], names: Mapping[str, Any]) -> bool:
     return all(evaluate(condition, _resolved(condition, names)) for condition in conditions)
 
@@ -156,6 +161,7 @@ def violations(case: Case, point: Point) -> int:
     failed = sum(not holds([condition], point.names) for condition in case.where)
     try:
         input_elements(case, point.names)
+        failed += sum(not _has_room(spec, point.names) for spec in case.inputs.values())
     except NegativeSize:
         return failed + 1
     drawn = [spec for spec in case.inputs.values() if spec.integers is not None]
@@ -166,12 +172,16 @@ def violations(case: Case, point: Point) -> int:
     return failed
 
 
-def _repaired(case: Case, point: Point, movable: Sequence[str]) -> Point | None:
+def _has_room(spec: Input, names: Mapping[str, Any]) -> bool:
+    return spec.holds is None or spec.holds.fits(shape_of(spec.shape or (), names), extent_of(spec.holds, names))
+
+
+def repaired(case: Case, point: Point, movable: Sequence[str], among: Sequence[int] = _REPAIRS) -> Point | None:
     """The point with some of `movable` changed so that it meets `where`, or None if no small change does."""
     failing = violations(case, point)
     while failing:
         present = [value for value in point.names.values() if type(value) is int and value > 256]
-        sizes = (*_REPAIRS, *present, *(size + 1 for size in present))
+        sizes = (*among, *present, *(size + 1 for size in present))
         candidates = (point.resized({name: limits(case, name).fit(size)}) for size in sizes for name in movable)
         better = next((candidate for candidate in candidates if violations(case, candidate) < failing), None)
         if better is None:
@@ -183,15 +193,15 @@ def _repaired(case: Case, point: Point, movable: Sequence[str]) -> Point | None:
 def short_point(case: Case, row: Mapping[str, Any]) -> Point | None:
     """The row with every free size at 7, or as near as its limits and `where` allow."""
     free = free_names(case, row)
-    return _repaired(case, Point({**row, **{name: limits(case, name).fit(SHORT) for name in free}}, free), free)
+    return repaired(case, Point({**row, **{name: limits(case, name).fit(SHORT) for name in free}}, free), free)
 
 
 def with_size(case: Case, short: Point, name: str, size: int) -> Point | None:
     """The short point with `name` at `size`. Other sizes give way to `where` first, then this one a little."""
     others = [other for other in short.free if other != name]
     point = replace(short.resized({name: limits(case, name).fit(size)}), focus=name)
-    if repaired := _repaired(case, point, others):
-        return repaired
+    if found := repaired(case, point, others):
+        return found
     nearby = (
         point.resized({name: limits(case, name).fit(larger)}) for larger in range(size, size + min(size + 2, 129))
     )

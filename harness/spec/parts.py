@@ -8,6 +8,7 @@ from ..errors import CaseError, Problem, nearest, show, unknown
 from . import fields, vocabulary
 from .expressions import is_template
 from .fields import Arguments, Many, Model, NonNegative, Some, key
+from .holds import Holds
 from .quantisation import SCALE_DTYPES, WHOLE, Quantisation, quantisation_of
 
 
@@ -132,6 +133,7 @@ class Input(Stored):
     data: fields.Literal = key(None, "A literal")
     file: fields.Text | None = key(None, "x.npy, x.safetensors or x.safetensors:NAME")
     make: fields.Target | None = key(None, "A function (shape, rng, **sizes) that returns a tensor")
+    holds: Holds | None = key(None, "A built-in structure with its edge cases, such as {cu_seqlens: T} or mask")
 
     @model_validator(mode="before")
     @classmethod
@@ -144,21 +146,36 @@ class Input(Stored):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        sources = [name for name in ("data", "file", "make", "integers", "range") if getattr(self, name) is not None]
+        sources = [
+            name for name in ("data", "file", "make", "holds", "integers", "range") if getattr(self, name) is not None
+        ]
         if len(sources) > 1:
             raise ValueError(f"{' and '.join(sources)} exclude each other")
         if self.shape is None and not self.fixed:
             raise ValueError("give a shape, data or a file")
         if (how := self.quantisation) is not None:
-            if self.count is not None or (self.grad and "grad" in self.model_fields_set):
-                raise ValueError("a packed or block-scaled input can have neither a count nor a gradient")
+            if self.count is not None or self.holds is not None or (self.grad and "grad" in self.model_fields_set):
+                raise ValueError("a packed or block-scaled input cannot have count, holds or grad")
             if self.shape is not None and len(self.shape) < max(len(how.block), 1):
                 raise ValueError(f"the shape {list(self.shape)} has too few dimensions for its blocks or its packing")
             return self
         if self.range is not None and self.dtype in vocabulary.DISCRETE_DTYPES:
             raise ValueError("range is for floats; use integers: [low, high]")
+        if self.holds is not None:
+            return self._with_defaults_of(self.holds)
         if self.integers is None and not self.fixed and self.make is None and "int" in (self.dtype or ""):
             raise ValueError(f"say which {self.dtype} values to draw, with integers: [low, high]")
+        return self
+
+    def _with_defaults_of(self, holds: Holds) -> Self:
+        if misplaced := [name for name in ("count", "values") if getattr(self, name) is not None]:
+            raise ValueError(f"holds and {misplaced[0]} exclude each other")
+        if holds.dtype is None and self.dtype in vocabulary.DISCRETE_DTYPES:
+            raise ValueError(f"{self.dtype} cannot hold these floats")
+        # The model is frozen, and these are defaults, which must not count as keys that the case has set.
+        vars(self)["dtype"] = self.dtype or holds.dtype
+        if holds.mask is not None and "grad" not in self.model_fields_set:
+            vars(self)["grad"] = False
         return self
 
     @property
