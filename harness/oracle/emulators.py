@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.formats import Format
+from ..numerics.scaling import Elements, clipped_off, usual_scales
+from ..spec.quantisation import Quantisation
 from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
@@ -25,6 +28,8 @@ from .stepwise import STEPWISE
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
+# Saturation is the same in every kernel that has it. The statistics allow twice the emulated error, so this covers it.
+_CLIPPED_SHARE = 0.6
 
 
 class Emulator(Tracker):
@@ -68,7 +73,7 @@ class Rounder(Emulator):
         if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
             self._break_ties(op, args, kwargs, outputs[-1])
         if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
-            self._roundings.apply(result.data, self.marker)
+            self._round_marked(result.data, self.marker)
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
             for rounding in addition.needless:
                 result.data.sub_(rounding)
@@ -89,6 +94,17 @@ class Rounder(Emulator):
             elif out.dtype == torch.float64:
                 self._rounded(out)
         return result
+
+    def _round_marked(self, values: Tensor, marked: Format | Quantisation) -> None:
+        if isinstance(marked, Format):
+            self._roundings.apply(values, marked)
+            return
+        if marked.scale == "e8m0":
+            share = _CLIPPED_SHARE * self.magnified
+            values.add_(clipped_off(values, marked), alpha=share if self._opposite is None else -share)
+        scales = usual_scales(values, marked)
+        self._roundings.apply(values.div_(scales), Elements.named(marked.elements).fmt)
+        values.mul_(scales)
 
     def _by_steps_alone(self, op: Op, formula: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         """None unless the results are sure to be contiguous. Then the op need not run, just to show their strides."""

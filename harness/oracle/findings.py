@@ -14,7 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from ..numerics.formats import Format, is_narrow
+from ..numerics.scaling import Elements
 from ..numerics.spacing import ulp
+from ..spec.quantisation import Quantisation
 
 _ORACLE = os.path.dirname(__file__) + os.sep
 _CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
@@ -48,6 +50,8 @@ class Findings:
     computes_with_joined: bool = False  # and goes on after that, as a gate does after a recurrence
     kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
     has_marker: bool = False  # it says itself where a kernel may round
+    marked_eps: float = 0.0  # of the coarsest such format that has 8 bits or fewer
+    quantises_to: Format | None = None  # that of its last cast to the elements of a quantised tensor
     selected_dim: int | None = None  # along which dimension it last picked indices
 
     @property
@@ -139,8 +143,14 @@ class Observer:
             self.findings = replace(self.findings, kernels=self.findings.kernels + 1)
         self._has_rounded = False
 
-    def saw_marker(self) -> None:
-        self.findings = replace(self.findings, has_marker=True)
+    def saw_marker(self, marked: Format | Quantisation) -> None:
+        fmt = marked if isinstance(marked, Format) else Elements.named(marked.elements).fmt
+        eps = fmt.eps if fmt.bits <= 8 and not fmt.is_scale else 0.0
+        self.findings = replace(self.findings, has_marker=True, marked_eps=max(eps, self.findings.marked_eps))
+
+    def saw_quantising(self, fmt: Format) -> None:
+        if not fmt.is_scale:
+            self.findings = replace(self.findings, quantises_to=fmt)
 
     def saw_selection(self, dim: int | None) -> None:
         self.findings = replace(self.findings, selected_dim=dim)

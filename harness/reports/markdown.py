@@ -94,11 +94,25 @@ def _sections(run: Run) -> list[_Section]:
             "Where a device differs from the CPU", table(tables.SIDE_COLUMNS, tables.side_rows(results)), folded=True
         ),
         _Section(
+            "Quantised outputs",
+            table(tables.SQNR_COLUMNS, tables.sqnr_rows(run.results)),
+            "The power of the reference over that of the error, on values of ordinary size. The best is that of "
+            "rounding to nearest, under the best scale that a search finds for each block.",
+            folded=True,
+        ),
+        _Section(
             "Optimizers' drift",
             table(tables.DRIFT_COLUMNS, tables.drift_rows(run.results)),
             "A whole run with the case's own hyper-parameters, against the float64 trajectory; the state's error "
             "is that after a spike and as many zero gradients. This is apart from the verdict: where every step "
             "passes and the run still strays by over 10%, the code is right and the dtype cannot do it.",
+            folded=True,
+        ),
+        _Section(
+            "Batch invariance",
+            _remarks(tables.grouped((r.batch.detail, r) for r in results if r.batch is not None), most=12),
+            "Whether a row's outputs keep their bits when the batch around it changes. This is apart from the "
+            "verdict, unless the case promises it.",
             folded=True,
         ),
         _Section(

@@ -8,7 +8,7 @@ import kernels_with_state as kernels
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randn, write
+from support import randn, run_one, write
 
 import harness
 from harness.checks.cases import run_case
@@ -240,3 +240,13 @@ def test_overlap_is_exact():
     assert not overlap(memory[:0], memory)
     assert overlap(memory[:, :4], memory[:, 3:])
     assert overlap(memory[:, 1], memory.view(torch.int16)[2, 3:4])
+
+
+def test_a_cache_by_shape_is_named_after_other_values_have_failed():
+    keys = {"reference": kernels.scale, "inputs": {"x": ["B", 5], "w": [5]}, "layouts": "contiguous"}
+    assert cause(run_one(op=kernels.cached_by_shape, **keys)) == ("state", "ignored_values", "out")
+
+
+def test_a_cast_may_return_its_input():
+    keys = {"reference": lambda x: x.clone(), "outputs": {"out": {"dtype": "fp32"}}}
+    assert harness.check(lambda x: x.float(), X, **keys).status == "passed"

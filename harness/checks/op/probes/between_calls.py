@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ....inputs.sample import Sample
+from ....inputs.sample import GIVEN, Sample
 from ....plan.check import CaseCheck, OutputKey
 from ....plan.execution import Actor
 from ....subjects.call_sequence import OWN, without_recompiling
@@ -27,7 +27,7 @@ _SECOND, _THIRD = "second", "third"
 class _Start(NamedTuple):
     """What is kept of a check's first trial, to call it again at the end."""
 
-    sample: Sample
+    samples: Mapping[str, Sample]
     results: Outputs
     trusted: list[OutputKey]
 
@@ -62,23 +62,28 @@ class BetweenCalls(OnFewSamples):
                 for fault in self._faults(trial):
                     self._fail(fault, trial, judged)
                 if self._start is None and judged.is_small and not trial.is_random:
-                    self._start = _Start(trial.own, trial.first, trusted)
+                    self._start = _Start(trial.samples, trial.first, trusted)
 
     def finish(self) -> None:
-        """The first sample comes again, now that the subject has met every shape."""
-        start = self._start
+        """The first sample comes again, now that the subject has met every shape and many values."""
+        start, builder = self._start, self.context.builder
         if start is None or self._has_failed or not isinstance(self.context.check, CaseCheck):
             return
-        sizes = [dict(names) for names in self._longest.values() if names != start.sample.names]
-        if not sizes:
+        own = start.samples[OWN]
+        sizes = [dict(names) for names in self._longest.values() if names != own.names]
+        is_suspect = builder.has_fault_of(("accuracy", "nonfinite")) and self._has_many_values(own)
+        if not (sizes or is_suspect):
             return
-        self.context.stages.where = start.sample.where
+        self.context.stages.where = own.where
         with self.context.log.optional(), self._compiling():
-            trial = Trial(self.context, self.subject, self.judge, {OWN: start.sample}, start.trusted)
+            trial = Trial(self.context, self.subject, self.judge, start.samples, start.trusted)
             trial.first = start.results
             trial.place(FIRST)
-            if fault := stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(FIRST)), sizes=sizes):
-                self.context.builder.fail(fault, start.sample.where)
+            fault = stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(FIRST)), sizes=sizes)
+            if fault is not None and not sizes:
+                return
+            if fault := fault or (stale.ignored_values(trial) if is_suspect else None):
+                builder.fail(replace(fault, setup={**fault.setup, "values": trial.other, "is_late": True}), own.where)
 
     def _compiling(self) -> AbstractContextManager[object]:
         check = self.context.check
@@ -130,7 +135,7 @@ class BetweenCalls(OnFewSamples):
                 yield from lost
                 return
         if not is_repeatable:
-            yield from filter(None, [backwards.second_backward(trial, FIRST)] if trial.has_backward else [])
+            yield from filter(None, [backwards.second_backward(trial, FIRST)])
         elif fault := moved or next(filter(None, self._faults_of_state(trial, has_other)), None):
             yield fault
         elif trial.has_backward:
@@ -138,23 +143,33 @@ class BetweenCalls(OnFewSamples):
             yield from backwards.each_output_alone(trial, FIRST)
 
     def _faults_of_state(self, trial: Trial, has_other: bool) -> Iterator[Fault | None]:
-        if has_other:
-            yield stale.same_storage(trial, _THIRD)
-            yield stale.ignored_values(trial, _THIRD)
         has_resized = RESIZED in trial.samples
         if has_resized:
             trial.place(_SECOND, RESIZED)
-            has_resized = trial.disturb(_SECOND)
+        is_well = has_other and backwards.all_at_once(trial, _THIRD, _SECOND if has_resized else None)
         if has_resized:
-            yield stale.other_shape(trial, FIRST)
-        if not trial.has_backward:
-            return
-        # Another framework's autodiff knows neither of these.
-        if not self.context.check.traits.framework:
+            # Its latest forward may be a part of the trouble, so it gets another.
+            has_resized = (is_well and raised_by(lambda: trial.backward(_SECOND)) is None) or trial.disturb(_SECOND)
+        if has_resized:
+            yield stale.other_shape(trial, _SECOND)
+        if has_other and not is_well:
+            yield stale.same_storage(trial)
+        if has_other and not (is_well and self._has_many_values(trial.own)):
+            yield stale.ignored_values(trial)
+        if not is_well:
             yield backwards.second_backward(trial, FIRST)
-            yield backwards.checkpointed(trial, FIRST)
-        if has_other:
+        if has_other and not is_well:
             yield backwards.interleaved(trial, RESIZED if has_resized else trial.other)
+        if trial.has_backward and not self.context.check.traits.framework:
+            yield backwards.checkpointed(trial, FIRST)
+
+    def _has_many_values(self, sample: Sample) -> bool:
+        """Whether the check itself goes on to other values in these shapes, and so fails a subject that ignores them."""
+        check = self.context.check
+        if not isinstance(check, CaseCheck) or sample.where.values in (None, GIVEN):
+            return False
+        chosen = [check.case.values, *(spec.values for spec in check.case.inputs.values())]
+        return all(suites is None or len(suites) > 1 for suites in chosen)
 
     def _call_other(self, trial: Trial) -> bool:
         """Says whether the subject takes any other values."""

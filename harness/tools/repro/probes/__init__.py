@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from . import between_calls
 from .base import ProbeScript
+from .batch_invariance import batch_invariance
 
 # By the `probe` of a failure.
 WRITERS: dict[str, Callable[[ProbeScript], None]] = {
+    "batch_invariance": batch_invariance,
     **between_calls.WRITERS,
 }

@@ -53,6 +53,7 @@ class _Calls:
             repro.sample, repro.needs_whole_check = self.samples[OWN], True
             repro.tensors.clear()
             repro.tensors.update(from_sample(repro.sample)[1])
+        repro.needs_whole_check |= bool(self.setup.get("is_late"))
         self.has_backward = bool(repro.sample.upstream.given)
         self.others = {"other": self.samples[self.setup["values"]]} if needs_others else {}
 
@@ -132,7 +133,6 @@ def _other_shape(repro: ProbeScript) -> None:
 
 def _earlier_shapes(repro: ProbeScript) -> None:
     calls, sample = _Calls(repro, needs_others=False), repro.sample
-    repro.needs_whole_check = True
     sizes = [{**sample.names, **sizes} for sizes in calls.setup["sizes"]]
     alike = [names for names in sizes if calls.maker.share_a_module(names, sample.names)]
     _after_shapes(calls, {f"{RESIZED}{at}": calls.maker.drawn_at(sample, names) for at, names in enumerate(alike)})

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .....numerics.formats import widened
+from .....numerics.formats import torch_dtype, widened
 from .....oracle.expectation import float64_by_default
 from .....oracle.tracing import on
 from .....plan.check import output_key
@@ -36,6 +36,9 @@ def aliases_within(trial: Trial, slot: str) -> Iterator[Fault]:
     reference = _ReferenceMemory(trial)
     for name, other, is_input in trial.step("aliases", slot):
         is_meant = other in given_away or name in signature.mutable or trial.reference.is_the_subject
+        # A cast to the dtype that its input has already is that input, as with `Tensor.to`.
+        declared = trial.context.check.output(output_key(name)).dtype
+        is_meant |= is_input and declared is not None and torch_dtype(declared) == trial.own.tensors[other].dtype
         if output_key(name) in trial.trusted and not is_meant and not reference.may_share(name, other, is_input):
             mechanism = OF_INPUT if is_input else OF_OUTPUT
             yield mechanism.fault(Fault("alias", output_key(name)), "shares its memory", other=other)

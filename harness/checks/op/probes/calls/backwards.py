@@ -50,6 +50,38 @@ _MOST_TURNS = 16
 _ULPS, _LEAST_SHARE = 4, 1e-4
 
 
+def all_at_once(trial: Trial, slot: str, last: str | None) -> bool:
+    """Says whether all is well with new values in the same memory, several forwards and a second backward.
+
+    It takes about half the calls that it does to try each alone. The latest call was on `slot`, with the other values.
+    """
+    results: list[Outputs] = []
+
+    def calls() -> None:
+        trial.refill(slot)
+        trial.forward(slot)
+        outputs = trial.outputs(slot)
+        trial.place("between", trial.other)
+        trial.forward("between")
+        if last is not None:
+            # A subject need not take another shape.
+            raised_by(lambda: trial.forward(last))
+        trial.backward(slot, retain_graph=may_repeat(trial))
+        results.append(outputs | trial.gradients(slot))
+        trial.backward("between")
+        if may_repeat(trial):
+            trial.backward(slot)
+            results.append(trial.gradients(slot))
+
+    return raised_by(calls) is None and not any(map(trial.fault_in, results))
+
+
+def may_repeat(trial: Trial) -> bool:
+    """A case that gives an input away as scratch gives up what was saved of it. Other frameworks keep no graph."""
+    signature = trial.own.signature
+    return set(signature.scratch) <= set(signature.state) and not trial.context.check.traits.framework
+
+
 def interleaved(trial: Trial, last: str) -> Fault | None:
     """The backwards come in neither a stack's order nor a queue's. `last` names the values of a third forward."""
 
@@ -61,13 +93,12 @@ def interleaved(trial: Trial, last: str) -> Fault | None:
         trial.backward("first")
         return trial.fault_in(trial.gradients("first"))
 
-    return INTERLEAVED.tried(trial, calls, last=last)
+    return INTERLEAVED.tried(trial, calls, last=last) if trial.has_backward else None
 
 
 def second_backward(trial: Trial, slot: str) -> Fault | None:
-    """It may raise instead. A case that gives an input away as scratch has given up what was saved of it."""
-    signature = trial.own.signature
-    if not set(signature.scratch) <= set(signature.state):
+    """It may raise instead."""
+    if not (trial.has_backward and may_repeat(trial)):
         return None
     found: list[Outputs] = []
 

@@ -49,9 +49,10 @@ class TrialSamples:
         shapes: Shapes = {key: out.shape for key, out in outputs.items()}
         if sample.rows is not None:
             return self._of_part(sample, shapes) if cuts == 1 else Around({}, {})
-        is_case = isinstance(self._check, CaseCheck)
-        if is_case and _elements(sample, shapes) <= SMALL:
-            return Around(self._of_case(sample), shapes)
+        if isinstance(self._check, CaseCheck):
+            # A case has named the sizes that its op is for. A large sample is slow to draw again.
+            is_drawn = sample.where.values not in (None, GIVEN) and _elements(sample, shapes) <= SMALL
+            return Around(self._of_case(sample) if is_drawn else _with_other_values(sample), shapes)
         own, rows = sample, self._cut(sample, shapes, is_first=True) if cuts else None
         for turn in range(cuts if rows is not None else 0):
             if (elements := _elements(own, shapes)) <= SMALL:
@@ -59,8 +60,7 @@ class TrialSamples:
             cut = self._cut(own, shapes, is_first=False) if turn else rows
             if cut is not None and _may_shorten(cut, own) and (count := _row_count(cut.length, elements)) < cut.length:
                 own, shapes = _taken(own, cut, count), _shapes_at(shapes, cut, count)
-        # A case has named all the sizes that its op is for, so it gets another only if it has got one already.
-        return Around(_resized_too(own, None if is_case and own is sample else rows), shapes)
+        return Around(_resized_too(own, rows), shapes)
 
     def drawn_at(self, sample: Sample, names: Mapping[str, object]) -> Sample:
         """Of a case: other values of the same suite at these sizes, for the sample's module."""
@@ -80,8 +80,6 @@ class TrialSamples:
         return Around(_resized_too(own, cut), _shapes_at(shapes, cut, count))
 
     def _of_case(self, sample: Sample) -> dict[str, Sample]:
-        if sample.where.values in (None, GIVEN):
-            return _with_other_values(sample)
         samples = {OWN: sample, OTHER: self.drawn_at(sample, sample.names)}
         # A `make` function may refuse sizes that the case's own samples never have.
         with suppress(Exception):

@@ -12,7 +12,7 @@ from ...memory import run_plainly
 from ...subject import Outputs
 from .findings import Mechanism
 from .samples import changing_floats, sharing_memory
-from .trial import Trial, raised_by, real
+from .trial import FIRST, Trial, raised_by, real
 
 SAME_STORAGE = Mechanism(
     "same_storage",
@@ -37,7 +37,7 @@ IGNORED = Mechanism(
     "ignored_values",
     "state",
     "when {inputs} has new values, though the reference's changes",
-    "the subject uses what it kept of an earlier {inputs} with that shape",
+    "the subject uses what it kept of an earlier {inputs}, as a cache by shape or address does",
 )
 
 # Each takes one more forward.
@@ -64,20 +64,21 @@ def new_address(trial: Trial, old: str, earlier: Outputs, new: str) -> Fault | N
     return NEW_ADDRESS.tried(trial, calls)
 
 
-def same_storage(trial: Trial, slot: str) -> Fault | None:
-    """The latest call was on `slot`, with the other values."""
+def same_storage(trial: Trial) -> Fault | None:
+    """If it can, it names the one input whose new values are enough."""
 
-    def calls() -> Fault | None:
-        trial.refill(slot)
-        return trial.fault_in(trial.call(slot))
-
-    def with_new(name: str) -> Fault | None:
+    def after_changing(names: list[str], label: str) -> Fault | None:
+        slot = f"new {label}"
         trial.place(slot)
-        trial.refill(slot, other=[name])
-        return SAME_STORAGE.tried(trial, calls, inputs=name, changed=[name]) if trial.disturb(slot) else None
+        trial.refill(slot, other=names)
+        if not trial.disturb(slot):
+            return None
+        trial.refill(slot)
+        return SAME_STORAGE.tried(trial, lambda: trial.fault_in(trial.call(slot)), inputs=label, changed=names)
 
-    fault = SAME_STORAGE.tried(trial, calls, inputs="its inputs", changed=list(trial.own.tensors))
-    return fault and next(filter(None, map(with_new, _separate(trial))), fault)
+    fault = after_changing(list(trial.own.tensors), "its inputs")
+    alone = (after_changing([name], name) for name in _separate(trial)[:_MOST_INPUTS])
+    return fault and next(filter(None, alone), fault)
 
 
 def other_shape(trial: Trial, slot: str) -> Fault | None:
@@ -90,13 +91,13 @@ def other_shape(trial: Trial, slot: str) -> Fault | None:
     return OTHER_SHAPE.tried(trial, calls)
 
 
-def ignored_values(trial: Trial, slot: str) -> Fault | None:
+def ignored_values(trial: Trial) -> Fault | None:
     """What is kept by shape stays from the very first call, and so is right for the own sample."""
     floats = changing_floats(trial.own)
     for name in [name for name in _separate(trial) if name in floats][:_MOST_INPUTS]:
         found: list[OutputKey] = []
-        raised_by(lambda: found.extend(_ignoring(trial, slot, name)))  # noqa: B023
-        if found and _looks_at(trial, slot, name):
+        raised_by(lambda: found.extend(_ignoring(trial, FIRST, name)))  # noqa: B023
+        if found and _looks_at(trial, FIRST, name):
             return IGNORED.fault(Fault("state", found[0]), "stays the same", inputs=name, changed=[name])
         if found:
             trial.context.builder.note(f"the subject does not use {name}, so it must have its own copy of that")
