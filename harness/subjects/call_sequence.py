@@ -35,6 +35,7 @@ class _Slot:
     inputs: dict[str, Tensor]
     needs_gradient: Sequence[str]
     holds: str = OWN
+    is_tainted: bool = False  # it has held other values than the own
     leaves: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     grads: dict[str, Tensor] = field(default_factory=dict)
@@ -55,19 +56,25 @@ class CallSequence:
     ) -> None:
         self._samples, self._device, self._judged_on, self._forward = samples, device, judged_on, forward
         self._slots: dict[str, _Slot] = {}
+        # If their addresses came back, a cache by address would seem to be a fault of some other kind.
+        self._retired: list[dict[str, Tensor]] = []
         self._generators = _Generators(device)
         self._is_random: bool | None = None
 
     def place(self, slot: str, values: str, needs_gradient: Sequence[str]) -> None:
         """A sample's inputs, at addresses that no other slot has."""
         sample = self._samples[values]
+        if slot in self._slots and self._slots[slot].is_tainted:
+            self._retired.append(self._slots[slot].inputs)
         copies = guarded_copies(sample.tensors, sample.layouts, self._device)
         self._slots[slot] = _Slot({name: copy.tensor for name, copy in copies.items()}, needs_gradient, values)
+        self._slots[slot].is_tainted = values != OWN
 
     def refill(self, slot: str, values: str, exceptions: Mapping[str, str]) -> None:
         """As a loader or a kernel writes: in place, and unseen by autograd. Some inputs come from other samples."""
         found = self._slots[slot]
         found.holds = values
+        found.is_tainted |= values != OWN or bool(exceptions)
         for name, tensor in found.inputs.items():
             # A lazy tensor has no memory that `data` would share.
             target = tensor if tensor.device.type == "lazy" else tensor.data

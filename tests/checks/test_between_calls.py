@@ -229,7 +229,7 @@ def test_torchs_dropout_is_no_fault():
 def test_compiled_code_is_not_compiled_again():
     graphs = []
     op = torch.compile(kernels.scale, backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
-    assert harness.check(op, X, W, reference=kernels.scale).status == "passed"
+    assert harness.check(op, randn(16, 9), W, reference=kernels.scale).status == "passed"
     assert len(graphs) == 1
 
 
@@ -250,3 +250,12 @@ def test_a_cache_by_shape_is_named_after_other_values_have_failed():
 def test_a_cast_may_return_its_input():
     keys = {"reference": lambda x: x.clone(), "outputs": {"out": {"dtype": "fp32"}}}
     assert harness.check(lambda x: x.float(), X, **keys).status == "passed"
+
+
+def test_a_causal_kernel_need_not_read_its_mask():
+    def causal(x, mask):
+        return x.masked_fill(torch.ones(mask.shape).triu(1).bool(), -torch.inf).softmax(-1)
+
+    mask = torch.full((12, 9), -torch.inf).triu(1)
+    result = harness.check(causal, X, mask, reference=lambda x, mask: (x + mask).softmax(-1), backward=False)
+    assert result.status == "passed", str(result)

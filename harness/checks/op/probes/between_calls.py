@@ -80,9 +80,11 @@ class BetweenCalls(OnFewSamples):
             trial.first = start.results
             trial.place(FIRST)
             fault = stale.EARLIER_SHAPES.tried(trial, lambda: trial.fault_in(trial.call(FIRST)), sizes=sizes)
-            if fault is not None and not sizes:
-                return
-            if fault := fault or (stale.ignored_values(trial) if is_suspect else None):
+            # A cache by address spoils this call too, where the allocator has handed out an old one.
+            ignored = None
+            if is_suspect and raised_by(trial.begin) is None:
+                ignored = stale.ignored_values(trial)
+            if fault := ignored or (fault if sizes else None):
                 builder.fail(replace(fault, setup={**fault.setup, "values": trial.other, "is_late": True}), own.where)
 
     def _compiling(self) -> AbstractContextManager[object]:
@@ -147,15 +149,12 @@ class BetweenCalls(OnFewSamples):
         if has_resized:
             trial.place(_SECOND, RESIZED)
         is_well = has_other and backwards.all_at_once(trial, _THIRD, _SECOND if has_resized else None)
-        if has_resized:
-            # Its latest forward may be a part of the trouble, so it gets another.
-            has_resized = (is_well and raised_by(lambda: trial.backward(_SECOND)) is None) or trial.disturb(_SECOND)
-        if has_resized:
-            yield stale.other_shape(trial, _SECOND)
         if has_other and not is_well:
             yield stale.same_storage(trial)
         if has_other and not (is_well and self._has_many_values(trial.own)):
             yield stale.ignored_values(trial)
+        if has_resized := has_resized and trial.disturb(_SECOND):
+            yield stale.other_shape(trial, _SECOND)
         if not is_well:
             yield backwards.second_backward(trial, FIRST)
         if has_other and not is_well:

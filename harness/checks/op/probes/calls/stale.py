@@ -118,6 +118,9 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
     outputs, own = trial.outputs(slot), trial.own
     if not all(identical(out, trial.first[key]) for key, out in outputs.items()):
         return []
+    # A kernel may know its mask, as a causal one does.
+    if len(own.tensors[name].cpu().unique()) == 2:
+        return []
     changed = replace(own, tensors={**own.tensors, name: trial.samples[trial.other].tensors[name]})
     device, limit = trial.context.reference_device, trial.context.protocol.max_memory
     with trial.context.stages.running(Actor.REFERENCE):
