@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,23 +41,25 @@ class RowRunner:
         outputs = replace(self, sample=self.sample.forward_only()).run(rows).outputs
         return {name: float(outputs[name]) for name in self.cut.losses}
 
-    def keeps(self, rows: Tensor) -> bool:
-        """Whether these rows give alone what they give among all."""
+    def kept_outputs(self, rows: Tensor) -> dict[str, int]:
+        """Each output's dimension of rows, if these rows give alone what they give among all. Else nothing."""
         try:
             together, alone = self.run(torch.arange(self.cut.length)).outputs, self.run(rows).outputs
         except (Exception, TooLarge):
-            return False
-        for name, dim in self.cut.outputs.items():
-            if not _is_same(alone[name], together[name].index_select(dim, rows.to(together[name].device))):
-                return False
-        return True
+            return {}
+        is_alike = {n: out.dim() for n, out in together.items()} == {n: out.dim() for n, out in alone.items()}
+        if not is_alike or (cut := _with_outputs(self.cut, together, alone)) is None:
+            return {}
+        for name, dim in cut.outputs.items():
+            out = together[name]
+            if out.shape[dim] != cut.length or not _is_same(alone[name], out.index_select(dim, rows.to(out.device))):
+                return {}
+        return dict(cut.outputs)
 
 
-def independent_cuts(
-    reference: OpReference, sample: Sample, max_memory: int, among: Iterable[Cut] | None = None
-) -> Iterator[Cut]:
+def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
     """Those at which the reference gives the same for some rows together as for groups of them."""
-    for candidate in _candidates(sample) if among is None else among:
+    for candidate in _candidates(sample):
         runner = RowRunner(reference, sample, candidate, max_memory)
         try:
             cut = _first_that_fits(runner, _FEW)

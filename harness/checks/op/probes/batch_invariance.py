@@ -1,7 +1,7 @@
 """Whether a row's bits stay the same in another batch. It is a fact to report, and a failure only if promised."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault, StageError
 from ..batches import candidate_cuts, smaller_lengths
-from ..cutting import RowRunner, independent_cuts
+from ..cutting import RowRunner
 from ..judge import OpJudge
 from ..subject import OpSubject, Outputs
 from .base import Judged, Probe
@@ -127,19 +127,24 @@ class BatchInvariance(Probe):
         """The reference is asked once for each row of the sweep."""
         pinned = repr({name: value for name, value in sample.names.items() if name not in sample.where.free})
         if pinned not in self._cuts:
-            self._cuts[pinned] = self._independent(sample, candidate_cuts(self.context.check, sample))
+            self._cuts[pinned] = self._find_cut(sample)
         if (cut := self._cuts[pinned]) is None or not cut.inputs.keys() <= sample.tensors.keys():
             return None
         lengths = {sample.tensors[name].shape[dim] for name, dim in cut.inputs.items()}
         return replace(cut, length=min(lengths)) if len(lengths) == 1 and min(lengths) > 1 else None
 
-    def _independent(self, sample: Sample, candidates: Iterable[Cut]) -> Cut | None:
-        reference, max_memory = self.judge.reference, self.context.protocol.max_memory
+    def _find_cut(self, sample: Sample) -> Cut | None:
         check = self.context.check
-        candidates = [cut for cut in candidates if self._is_promised or smaller_lengths(check, sample, cut, (1,))]
+        for cut in candidate_cuts(check, sample):
+            is_usable = self._is_promised or smaller_lengths(check, sample, cut, (1,))
+            if is_usable and (outputs := self._kept_by_the_reference(sample, cut, torch.arange(1, cut.length, 2))):
+                return replace(cut, outputs=outputs)
+        return None
+
+    def _kept_by_the_reference(self, sample: Sample, cut: Cut, rows: Tensor) -> dict[str, int]:
+        runner = RowRunner(self.judge.reference, sample.forward_only(), cut, self.context.protocol.max_memory)
         with self.context.stages.running(Actor.REFERENCE):
-            cuts = independent_cuts(reference, sample.forward_only(), max_memory, candidates)
-            return next((cut for cut in cuts if cut.outputs), None)
+            return runner.kept_outputs(rows)
 
     def _run(self, sample: Sample, cut: Cut, rows: Tensor) -> Outputs:
         layouts = {name: layout for name, layout in sample.layouts.items() if name not in cut.inputs}
@@ -150,7 +155,7 @@ class BatchInvariance(Probe):
     def _changed(self, sample: Sample, cut: Cut, other: _Other, change: _Change, own_length: int) -> None:
         rows = other.rows(cut)
         # Rows that are apart in one sample may meet in another, as tokens do at an expert's capacity.
-        if not self._agrees_in_the_reference(sample, cut, rows):
+        if not self._kept_by_the_reference(sample, cut, rows[1:] if other.length == cut.length else rows):
             return
         self._is_done = True
         key, before, after = change
@@ -169,10 +174,6 @@ class BatchInvariance(Probe):
             detail += ", though the case says batch_invariant"
             self.context.builder.fail(Fault("batch", key, detail, *worst, probe=NAME, setup=setup))
 
-    def _agrees_in_the_reference(self, sample: Sample, cut: Cut, rows: Tensor) -> bool:
-        runner = RowRunner(self.judge.reference, sample.forward_only(), cut, self.context.protocol.max_memory)
-        with self.context.stages.running(Actor.REFERENCE):
-            return runner.keeps(rows)
 
 
 def _first_change(
