@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format, widened
+from ..spec.quantisation import Quantisation
 from . import private
 from .call import tensors_in
 from .private import Op
@@ -44,7 +45,7 @@ class Step:
     kwargs: Kwargs
     reads: list[Read]
     backward: bool
-    marker: Format | None
+    marker: Format | Quantisation | None
     fills: list[tuple[int, int, Place]] = field(default_factory=list)  # a result's position, its slot and its place
     frees: list[int] = field(default_factory=list)  # the slots that nothing reads after it
 

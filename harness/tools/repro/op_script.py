@@ -23,6 +23,7 @@ from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
 from ...verdict.ratios import is_tight
 from ...verdict.statistics import CLIP, GAIN, LEAST_SLICE, RMS, SLICE
+from .quantised_script import assert_quantised
 from .script import Script
 from .stored import UPSTREAM_PREFIX
 
@@ -36,6 +37,9 @@ class _Code(str):
     """Shows as itself inside the repr of a list."""
 
     __repr__ = str.__str__
+
+    def view(self, dtype: torch.dtype) -> "_Code":
+        return _Code(f"{self}.view({dtype})")
 
 
 def op_script(
@@ -58,6 +62,9 @@ def op_script(
             script.assert_right(f"t[{output.path!r}]", sample.tensors[output.path])
         else:
             add("assert all(map(torch.equal, incoming, before)), 'the backward wrote to its upstream gradient'")
+        return script.text()
+    if not output.is_gradient and script.check.output(output).quantisation:
+        assert_quantised(script, output)
         return script.text()
     if output.is_gradient:
         add(f"leaf = leaves[{output.path!r}]")
@@ -105,7 +112,7 @@ def _prepare_inputs(script: Script, op: Op, sample: Sample) -> None:
 def write_call(script: Script, subject: Caller, sample: Sample) -> None:
     check, case, add = script.check, script.check.case, script.lines.append
     inputs = sample.signature.inputs({name: _Code(f"t[{name!r}]") for name in sample.tensors})
-    args, kwargs = subject.arguments(sample, inputs)
+    args, kwargs = subject.arguments(sample, subject.encodings.for_subject(inputs))
     function = script.name(check.subject)
     if check.kind == "module":
         init = arguments({} if case.init is None else case.init, sample.names)
