@@ -1,8 +1,10 @@
 """A scheduler changes the learning rate through `param_groups`, after a resume too. Steps may be compiled."""
 
+import runpy
+
 import pytest
 import torch
-from support import faults, run_one
+from support import faults, invoke, run_one, write
 
 from harness.subjects import private
 
@@ -74,3 +76,24 @@ def test_compiled_steps_are_judged():
     assert run_one(optimizer=Descent, backend="compile", **SHORT).status == "passed"
     with torch.compiler.set_stance("force_eager"):
         assert "fell back to eager" in run_one(optimizer=Descent, backend="compile", **SHORT).reason
+
+
+def test_its_repro_shows_a_wrapper_that_keeps_the_replaced_groups(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    wrapper = """
+        class Stale:
+            def __init__(self, inner):
+                self.inner, self.param_groups = inner, inner.param_groups
+
+            def __getattr__(self, name):
+                return getattr(self.inner, name)
+    """
+    keys = "wraps: torch.optim.SGD, reference: sgd, params: [[9]], steps: 1, dtypes: fp32, devices: cpu"
+    write(tmp_path, {"stale.py": wrapper, "c.yaml": f"c: {{optimizer: 'stale.py:Stale', {keys}}}"})
+    assert invoke("run", "c.yaml", "--no-isolate", "--depth", "quick").exit_code == 1
+    (saved,) = (tmp_path / "reports/latest/failures").iterdir()
+    assert "through param_groups has no effect" in invoke("replay", saved, "--no-isolate").output
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    with pytest.raises(AssertionError, match="not equal"):
+        runpy.run_path(str(saved / "repro.py"))

@@ -175,7 +175,6 @@ class BatchInvariance(Probe):
             self.context.builder.fail(Fault("batch", key, detail, *worst, probe=NAME, setup=setup))
 
 
-
 def _first_change(
     cut: Cut, rows: Tensor, first: Mapping[OutputKey, Tensor], other: Mapping[OutputKey, Tensor]
 ) -> _Change | None:
