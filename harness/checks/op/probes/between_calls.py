@@ -163,7 +163,7 @@ class BetweenCalls(OnFewSamples):
             yield backwards.checkpointed(trial, FIRST)
 
     def _has_many_values(self, sample: Sample) -> bool:
-        """Whether the check itself goes on to other values in these shapes, and so fails a subject that ignores them."""
+        """Whether the check goes on to other values in these shapes, and so fails a subject that ignores them."""
         check = self.context.check
         if not isinstance(check, CaseCheck) or sample.where.values in (None, GIVEN):
             return False
