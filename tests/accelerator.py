@@ -111,8 +111,13 @@ def _let_storage_be_copied():
     def clone(storage, usual=torch.UntypedStorage.clone):
         return _storage_over(usual(storage.host)) if storage.device.type == DEVICE else usual(storage)
 
+    def part(storage, index, usual=torch.UntypedStorage.__getitem__):
+        is_slice = storage.device.type == DEVICE and isinstance(index, slice)
+        return _storage_over(usual(storage.host, index)) if is_slice else usual(storage, index)
+
     torch.serialization.register_package(0, lambda storage: None, loaded)
     torch.UntypedStorage.clone = clone
+    torch.UntypedStorage.__getitem__ = part
 
 
 def require():

@@ -22,7 +22,7 @@ _ONLY_FOR = {
     "optimizer": ("params", "steps", "wraps", "rename", "state", "master", "state_scale"),
     "module": ("init", "train"),
 }
-_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation", "batch_invariant", "scratch")
+_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation", "batch_invariant", "scratch", "padding")
 
 
 def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> list[Problem]:

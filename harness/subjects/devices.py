@@ -156,3 +156,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_fatal(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _FATAL.search(str(error)) is not None
+
+
+@contextmanager
+def unless_it_raises() -> Iterator[list[str]]:
+    """For a run that a subject may refuse. The list then gets the exception in words. A spent device still raises."""
+    refusals: list[str] = []
+    try:
+        yield refusals
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        refusals.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")

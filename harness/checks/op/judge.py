@@ -25,6 +25,7 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import overflow, roundings
 from .fresh import FreshSamples
+from .needless_nan import NeedlessNan
 from .reference import OpExpectation, OpReference
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
@@ -55,6 +56,7 @@ class OpJudge:
         self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
+        self._nan = NeedlessNan(context, subject)
         self._has_rounded = False
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
@@ -62,6 +64,7 @@ class OpJudge:
     def forget(self, *, keep_forward: bool) -> None:
         """The next sample has another expectation."""
         self._fresh.forget()
+        self._nan.forget()
         self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
 
     def well_formed(self, found: Comparand, keys: Iterable[OutputKey]) -> list[OutputKey]:
@@ -167,7 +170,7 @@ class OpJudge:
         return fault if found.sample.rows is None else _in_whole(fault, key, found.sample.rows)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
-        seen = found.observed(key, control)
+        seen = self._nan.excused(found.sample, found.expected, found.observed(key, control))
         judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
@@ -193,7 +196,7 @@ class OpJudge:
         sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
-            return self._assess_values(found, seen, bias)
+            return self._assess_values(found, self._nan.excused(sample, found.expected, seen), bias)
         want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu
         dim = found.expected.findings.selected_dim
         if settings.dim is not None:

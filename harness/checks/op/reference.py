@@ -75,6 +75,10 @@ class _Program:
         by_key = {gradient_key(name, outputs): grad for name, grad in grads.items()}
         return outputs | {key: self._undefined.cleared(key, grad) for key, grad in by_key.items()}
 
+    def forward_only(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
+        outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
+        return {key: self._undefined.cleared(key, out) for key, out in outputs.items()}
+
     def prepare(self) -> None:
         """The module is built ahead, or its random initial values would count as a part of the reference."""
         if self._reference.is_module:
@@ -124,6 +128,8 @@ class OpExpectation(Expectation[OutputKey]):
         self._reference, self._sample, self._returned = reference, sample, returned
         self.undefined = Undefined(check, sample)
         program = _Program(reference, sample, returned, upstream, self.undefined)
+        # For runs of the reference on other values, which need no bounds.
+        self.unbounded_forward, self.prepare = program.forward_only, program.prepare
         super().__init__(
             program,
             sample.tensors,
@@ -147,6 +153,10 @@ class OpExpectation(Expectation[OutputKey]):
     @property
     def forward(self) -> dict[OutputKey, Tensor]:
         return {key: out for key, out in self.outputs.items() if not key.is_gradient}
+
+    def for_sample(self, check: Check, sample: Sample) -> "OpExpectation":
+        """For one that differs only in its values, and gets the same upstream gradients."""
+        return OpExpectation(check, self._reference, sample, self._returned, self.upstream, device=str(self.device))
 
     def is_of(self, sample: Sample) -> bool:
         """Whether that sample has this one's very inputs."""

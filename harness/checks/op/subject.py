@@ -14,9 +14,10 @@ from ...inputs.undefined import Undefined
 from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
+from ...subjects.attention import gets_nonfinite
 from ...subjects.backends import load_backend
-from ...subjects.backends.base import Backend
-from ...subjects.op_run import OpRun
+from ...subjects.backends.base import Backend, Eager
+from ...subjects.op_run import Forward, OpRun
 from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
 from ..result.faults import Fault
@@ -101,16 +102,33 @@ class OpSubject:
         return SubjectRun(self._context, sample, self._run(wide, self._check.device, self._control))
 
     def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
+        whole, forward = self.prepared(sample, backend)
+        judged_on = self._context.reference_device
+        if sample.rows is None:
+            return OpRun(whole, device, judged_on, forward, junk)
+        return RowsRun(whole, sample.rows, device, judged_on, forward, junk)
+
+    def prepared(self, sample: Sample, backend: Backend) -> tuple[Sample, Forward]:
+        """The whole sample as the subject gets it, and the call. It needs the code, so no recording can stand in."""
         rows = sample.rows
         tensors = dict(sample.tensors) if rows is None else rows.put_back(sample.tensors)
         for name in self._op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
-        forward = functools.partial(self._caller, sample, backend=backend)
-        judged_on = self._context.reference_device
-        if rows is None:
-            return OpRun(replace(sample, tensors=tensors), device, judged_on, forward, junk)
-        whole = replace(sample, tensors=tensors, layouts=rows.layouts, rows=None)
-        return RowsRun(whole, rows, device, judged_on, forward, junk)
+        whole = replace(sample, tensors=tensors, layouts=sample.layouts if rows is None else rows.layouts, rows=None)
+        return whole, functools.partial(self._caller, sample, backend=backend)
+
+    def hands_nonfinite_to_attention(self, sample: Sample) -> bool:
+        """Whether a NaN or an infinity of that sample reaches torch's own attention."""
+        context, device = self._context, self._check.device
+        backend = Eager("eager", self._check.dtype, device) if self._check.backend == "compile" else context.backend
+
+        def watch() -> bool:
+            return gets_nonfinite(*self.prepared(sample, backend), device)
+
+        with context.log.optional(), context.stages.running(Actor.SUBJECT):
+            return context.log.take("attention", sample.tensors, watch)
+        # A recording lacks the answer.
+        return False
 
 
 def _in_fp32(values: Tensor) -> Tensor:

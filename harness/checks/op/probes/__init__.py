@@ -2,11 +2,19 @@
 
 from .base import Probe
 from .batch_invariance import BatchInvariance
+from .canaries import CANARIES, Canaries
+from .far_offsets import FAR_OFFSETS, FarOffsets
+from .leaks import LEAKS, Leaks
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
+from .unused_elements import UNUSED_ELEMENTS, UnusedElements
 
 PROBES: dict[str, type[Probe]] = {
     "repeat": Repeat,
     "nonfinite_gradient": NonfiniteGradient,
+    CANARIES: Canaries,
+    UNUSED_ELEMENTS: UnusedElements,
+    LEAKS: Leaks,
+    FAR_OFFSETS: FarOffsets,
     "batch_invariance": BatchInvariance,
 }

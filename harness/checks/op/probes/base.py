@@ -33,9 +33,13 @@ class Judged:
 
     @property
     def is_small(self) -> bool:
+        return self.is_within(SMALL)
+
+    def is_within(self, elements: int) -> bool:
+        """Whether it is a whole sample, with no more elements than that in its inputs and outputs."""
         sample = self.found.sample
         tensors = [*sample.tensors.values(), *self.found.expected.forward.values()]
-        return sample.rows is None and sum(tensor.numel() for tensor in tensors) <= SMALL
+        return sample.rows is None and sum(tensor.numel() for tensor in tensors) <= elements
 
 
 class Probe(ABC):

@@ -2,8 +2,15 @@
 
 from collections.abc import Callable
 
+from . import memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {"batch_invariance": batch_invariance}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {
+    "batch_invariance": batch_invariance,
+    "canaries": memory.canaries,
+    "unused_elements": memory.unused_elements,
+    "leaks": memory.leaks,
+    "far_offsets": memory.far_offsets,
+}

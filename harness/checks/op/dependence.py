@@ -1,0 +1,124 @@
+"""Which elements of its inputs a reference depends on. Gradients suggest an answer, and other values test it."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ...inputs.altered import is_data, shuffled
+from ...inputs.sample import Sample
+from ...numerics.formats import widened
+from ...oracle.expectation import float64_by_default
+from ...oracle.plain import PlainRun
+from ...oracle.tracing import on
+from ...plan.check import OutputKey
+from ...subjects.devices import is_fatal
+from ...subjects.guards import guarded_copies
+from ...verdict.ratios import same
+from .reference import OpExpectation
+from .subject import Outputs
+
+T = TypeVar("T")
+Masks = dict[str, Tensor]
+
+
+class Unknowable(Exception):
+    """The reference does not run on other values, or cannot be differentiated."""
+
+
+class Dependence:
+    """Runs the reference in float64 with no bounds. The tensors that it takes and gives are wide, and on its device."""
+
+    def __init__(self, sample: Sample, expected: OpExpectation) -> None:
+        self.sample, self.expected = sample, expected
+        self.tensors = {name: widened(values, expected.device) for name, values in sample.tensors.items()}
+        self.names = changeable(sample)
+        self._is_tracked = False
+
+    def outputs(self, changes: Mapping[str, Tensor]) -> Outputs:
+        return self._attempt(lambda: self._forward(self.tensors | dict(changes)))
+
+    def unread(self, changes: Mapping[str, Tensor], *upstreams: Outputs) -> list[Masks]:
+        """For each of these upstream gradients: the elements of the inputs whose gradient is zero."""
+        tensors = self.tensors | dict(changes)
+        try:
+            return self._attempt(lambda: self._unread(tensors, self.names, upstreams))
+        except Unknowable:
+            # torch refuses to differentiate by some arguments, such as running statistics and class weights.
+            names = [name for name in self.names if name in self.sample.signature.gradients]
+            if names == self.names or not names:
+                raise
+        self.names = names
+        return self.unread(changes, *upstreams)
+
+    def unchanged(self, outputs: Outputs, before: Outputs) -> dict[OutputKey, Tensor]:
+        """Up to the order of a sum in float64, which may change with the other rows."""
+        if {key: out.shape for key, out in outputs.items()} != {key: out.shape for key, out in before.items()}:
+            raise Unknowable
+        return {key: out.isclose(before[key].to(out.dtype), 1e-11, 0) for key, out in outputs.items()}
+
+    @functools.cached_property
+    def own_outputs(self) -> Outputs:
+        """The expectation's would not do, since it overrides the casts that these runs keep."""
+        return self.outputs({})
+
+    def _unread(self, tensors: Masks, names: Collection[str], upstreams: Sequence[Outputs]) -> list[Masks]:
+        leaves = {name: tensors[name].detach().requires_grad_() for name in names}
+        outputs = self._forward(tensors | leaves)
+        if all(tensors[name] is values for name, values in self.tensors.items()):
+            self.own_outputs = {key: out.detach() for key, out in outputs.items()}
+        found = []
+        for upstream in upstreams:
+            if not (live := [key for key in upstream if outputs[key].requires_grad]):
+                raise Unknowable
+            weights = [upstream[key].to(outputs[key].dtype) for key in live]
+            ends = [outputs[key] for key in live]
+            grads = torch.autograd.grad(ends, list(leaves.values()), weights, retain_graph=True, materialize_grads=True)
+            found.append({name: grad.to_dense() == 0 for name, grad in zip(leaves, grads, strict=True)})
+        return found
+
+    def _forward(self, tensors: Mapping[str, Tensor]) -> Outputs:
+        # A reference may write to any of its inputs.
+        return self.expected.unbounded_forward({name: values.clone() for name, values in tensors.items()})
+
+    def _attempt(self, work: Callable[[], T]) -> T:
+        """A reference that mixes dtypes runs only under a tracker, which widens them and is much slower."""
+        device = self.expected.device
+        for is_tracked in dict.fromkeys((self._is_tracked, True)):
+            try:
+                self.expected.prepare()
+                with float64_by_default(), on(device), PlainRun(2**62, device) if is_tracked else nullcontext():
+                    result = work()
+            except Exception as error:
+                if is_fatal(error) or isinstance(error, Unknowable):
+                    raise
+            else:
+                self._is_tracked = is_tracked
+                return result
+        raise Unknowable
+
+
+def irregular(mask: Tensor) -> Tensor:
+    """An upstream gradient for those elements, under which no terms cancel, as a softmax's do under an even one."""
+    steps = torch.arange(1, mask.numel() + 1, dtype=torch.float64, device=mask.device)
+    return steps.sqrt_().mul_(1e3).frac_().add_(0.5).view(mask.shape).mul_(mask)
+
+
+def changeable(sample: Sample) -> list[str]:
+    """The inputs and parameters in which each element can take a value of its own."""
+    signature = sample.signature
+    buffers = set(signature.state) & set(signature.scratch)
+    names = [name for name, values in sample.tensors.items() if name not in buffers and is_data(values)]
+    laid_out = [name for name, layout in sample.layouts.items() if layout is not None]
+    if not laid_out:
+        return names
+    trial = {name: shuffled(sample.tensors[name], at) for at, name in enumerate(laid_out) if name in names}
+    tensors = {name: trial.get(name, sample.tensors[name]).cpu() for name in laid_out}
+    overlapping = set()
+    for name, copy in guarded_copies(tensors, sample.layouts, "cpu").items():
+        if not same(copy.tensor.double(), tensors[name].double()).all():
+            overlapping |= {name, *getattr(sample.layouts[name], "shared", ())}
+    return [name for name in names if name not in overlapping]
