@@ -9,6 +9,7 @@ from ...inputs.altered import unlike
 from ...inputs.sample import Sample
 from ...numerics.formats import widened
 from ...plan.check import Check, OutputKey
+from ...spec.parts import Output
 from .dependence import Dependence, irregular
 from .subject import Outputs
 
@@ -28,7 +29,7 @@ class Separation:
 def separations(check: Check, dependence: Dependence) -> list[Separation]:
     """Raises `Unknowable`."""
     sample, forward = dependence.sample, dependence.expected.forward
-    floats = [key for key, out in forward.items() if out.is_floating_point() and check.output(key).indexes is None]
+    floats = [key for key, out in forward.items() if out.is_floating_point() and _stands_alone(check.output(key))]
     # A final state is often larger than the output, and depends on every token. It seldom comes first.
     main = next((key for key in floats if forward[key].numel() > 1), None)
     if main is None or not dependence.names:
@@ -51,6 +52,11 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
             altered = replace(sample, tensors={**sample.tensors, **changes})
             found.append(Separation(corner, altered, list(changes), outputs, kept))
     return found
+
+
+def _stands_alone(output: Output) -> bool:
+    """A quantised element rightly changes with its block's scale."""
+    return output.indexes is None and not output.quantisation
 
 
 def _corner(like: Tensor, corner: str) -> Tensor:

@@ -76,7 +76,7 @@ class UnusedElements(OnFewSamples):
         # The gradient of an element that is NaN may be anything.
         counted = {**watched, **{gradient_key(name): ~mask for name, mask in masks.items()}}
         for key, mask in counted.items():
-            if key in judged.sound and key in outputs and outputs[key].shape == mask.shape:
+            if key in judged.sound and key in outputs and outputs[key].shape == mask.shape and not mask.all():
                 outputs[key] = torch.where(mask, outputs[key], first.outputs[key])
         faults = self.newly_wrong(judged, outputs)
         in_forward = [fault for fault in faults if fault.output and not fault.output.is_gradient]
