@@ -1,0 +1,82 @@
+"""Makes a random subject draw the same numbers again, or other ones, as far as that can be done from outside."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..inputs.sample import Chance
+from ..oracle.draws import DrawWatch
+from ..spec import resolve
+from .op_run import Forward
+from .settings import seed_global_generators
+
+_SEED_NAME = re.compile(r"seed|(^|_)p?rng(_|$)|(^|_)key$")
+# Far from any multiple of a power of two, since a simple hash of seed + index only shifts its mask for a near seed.
+_SEED_STEP, _SEED_LIMIT = 0x3C6EF35F, 2**31 - 1
+
+
+class Rewinder:
+    """`watches` says that torch's dispatcher sees the subject's ops, and may."""
+
+    def __init__(self, device: str, *, watches: bool) -> None:
+        self._device, self._watches = device, watches
+        self._seed: int | None = None
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self.drawn: list[Tensor] = []  # the masks that the latest forward took from torch
+
+    def around(self, forward: Forward, chance: Chance) -> Forward:
+        def rewound(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            self._rewind(chance.seed)
+            watch = DrawWatch()
+            with watch if self._watches else nullcontext():
+                outputs = forward(tensors)
+            if chance.seed != self._seed:
+                self._seed, self._generators = chance.seed, watch.generators
+            self.drawn = [draw.high.cpu() for draw in watch.draws if draw.high is not None]
+            return outputs
+
+        return rewound
+
+    def _rewind(self, seed: int | None) -> None:
+        if seed is None:
+            return
+        seed_global_generators(seed, self._device)
+        if seed == self._seed:
+            for generator, state in reversed(self._generators):
+                generator.set_state(state)
+
+
+def seed_arguments(target: Callable[..., Any], args: list[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
+    """The whole numbers that are named as seeds are, by position or by keyword. A default counts too."""
+    parameters = resolve.parameters(target.forward if isinstance(target, torch.nn.Module) else target)
+    named: dict[int | str, tuple[str, Any]] = {name: (name, value) for name, value in kwargs.items()}
+    for position, (name, parameter) in enumerate(parameters.items()):
+        if position < len(args) and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
+            named[position] = name, args[position]
+        else:
+            named.setdefault(name, (name, parameter.default))
+    return {at: value for at, (name, value) in named.items() if _SEED_NAME.search(name.lower()) and _is_whole(value)}
+
+
+def _is_whole(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype in (torch.int32, torch.int64, torch.uint32, torch.uint64)
+    return type(value) is int
+
+
+def reseeded(
+    target: Callable[..., Any], args: list[Any], kwargs: Mapping[str, Any], number: int
+) -> tuple[list[Any], dict[str, Any]]:
+    """With other seeds for each `number`."""
+    args, kwargs, change = list(args), dict(kwargs), number * _SEED_STEP % _SEED_LIMIT
+    for at, value in seed_arguments(target, args, kwargs).items():
+        other = (value.long() ^ change).to(value.dtype) if isinstance(value, Tensor) else value ^ change
+        if isinstance(at, int):
+            args[at] = other
+        else:
+            kwargs[at] = other
+    return args, kwargs
