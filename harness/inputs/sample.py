@@ -1,5 +1,6 @@
 """One set of inputs for an op, and where it lies among a check's samples."""
 
+import hashlib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -143,6 +144,21 @@ class Upstream:
 
 
 @dataclass(frozen=True)
+class Chance:
+    """What decides the random numbers of an op that draws masks."""
+
+    seed: int | None = None  # for the generators that the subject may use. With None they go on from where they are
+    reseed: int = 0  # unless it is 0, the subject's seed arguments get other values
+    high: tuple[Tensor, ...] = ()  # what the reference gets in place of each of its draws
+    unscaled: tuple[float, ...] = ()  # the reference leaves out its division by these
+    replays: bool = False  # whether another run of the subject draws the same
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(mask.numpy().tobytes() for mask in self.high)).hexdigest()
+
+
+@dataclass(frozen=True)
 class Sample:
     """Its tensors are already rounded. They are drawn on the CPU, and judged on the reference's device."""
 
@@ -160,6 +176,12 @@ class Sample:
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
+    chance: Chance | None = None
+
+    @property
+    def is_drawn_once(self) -> bool:
+        """Whether it has masks that another run of the subject would not draw."""
+        return self.chance is not None and not self.chance.replays
 
     @property
     def repeats_slices(self) -> bool:

@@ -30,6 +30,7 @@ class Findings:
     notes: tuple[str, ...] = ()
     narrowings: tuple[str, ...] = ()  # those of the notes that say that it computes in less than float64
     random_note: str | None = None  # the first that says that it draws random numbers
+    has_mask: bool = False  # it was given a mask in place of one that it would draw
     left_torch: bool = False  # it took values out of torch, where they cannot be followed
     reads_values: bool = False  # its code sees the values or the memory of a tensor, even of integers
     calls_casts: bool = False  # though in float64 they may do nothing
@@ -93,6 +94,10 @@ class Observer:
     def saw_random(self, op_name: str) -> None:
         text = f"the reference draws random numbers in {op_name}, so what follows from them is not judged"
         self.findings = replace(self.findings.with_note(text), random_note=self.findings.random_note or text)
+
+    def saw_mask(self) -> None:
+        """Dropout's scale is a weight that torch itself rounds."""
+        self.findings = replace(self.findings, has_mask=True, has_fixed_weights=True)
 
     def saw_exit(self) -> None:
         self.findings = replace(self.findings, left_torch=True, only_moves=False)

@@ -66,6 +66,7 @@ DEPTHS = ("quick", "standard", "full")
 PROMISES = ("fp32", "tf32", "low")
 KNOWN_KINDS = (
     *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
+    "mask",
     "exception",
 )
 

@@ -54,7 +54,7 @@ class Stages:
     def _may_be_due_to_reference_device(self, actor: Actor, error: BaseException) -> bool:
         if self.reference_device == "cpu" or devices.is_fatal(error):
             return False
-        if not isinstance(error, Exception) or isinstance(error, CaseError | _Skip):
+        if not isinstance(error, Exception) or isinstance(error, CaseError | Skip):
             return False
         # The reference may hold the very memory that the subject lacks.
         return actor in (Actor.REFERENCE, Actor.HARNESS) or devices.is_out_of_memory(error)
@@ -110,7 +110,7 @@ class Context:
 Body = Callable[[Context], Result | None]
 
 
-class _Skip(Exception):
+class Skip(Exception):
     def __init__(self, kind: str, reason: str) -> None:
         self.kind, self.reason = kind, reason
 
@@ -181,7 +181,7 @@ def _after_error(check: Check, builder: ResultBuilder, error: StageError, needs_
             _require_modules(check, Stages(check, "cpu", Execution()))
         except StageError as missing:
             cause = missing.cause
-    if isinstance(cause, _Skip):
+    if isinstance(cause, Skip):
         return Result(**check.labels, status="skipped", kind=cause.kind, reason=cause.reason)
     return builder.result(error)
 
@@ -197,7 +197,7 @@ def _require_device(device: str, stages: Stages) -> None:
     with stages.running(Actor.START, device):
         if (problem := devices.problem(device)) is not None:
             # A GPU that is there and does not work must not look like a machine without one.
-            raise RuntimeError(problem) if devices.is_present(device) else _Skip("device", problem)
+            raise RuntimeError(problem) if devices.is_present(device) else Skip("device", problem)
 
 
 def _require_modules(check: Check, stages: Stages) -> None:
@@ -206,7 +206,7 @@ def _require_modules(check: Check, stages: Stages) -> None:
             try:
                 importlib.import_module(module)
             except ImportError as error:
-                raise _Skip("module", f"requires {module}: {error}") from None
+                raise Skip("module", f"requires {module}: {error}") from None
 
 
 def _backend(check: Check, how: Execution, stages: Stages) -> Backend:
@@ -214,15 +214,15 @@ def _backend(check: Check, how: Execution, stages: Stages) -> Backend:
     local = on_this_machine(check, how.recorded)
     with stages.running(Actor.START, f"the backend {check.backend}"):
         if check.is_optimizer and not check.traits.optimizers:
-            raise _Skip("backend", f"the backend {check.backend} does not run optimizers")
+            raise Skip("backend", f"the backend {check.backend} does not run optimizers")
         if check.traits.cpu_only and check.device != "cpu":
-            raise _Skip("backend", f"the backend {check.backend} runs only on the CPU")
+            raise Skip("backend", f"the backend {check.backend} runs only on the CPU")
         try:
             backend = load_backend(local.backend, check.dtype, local.device)
         except ImportError as error:
-            raise _Skip("module", f"requires the backend {check.backend}: {error}") from None
+            raise Skip("module", f"requires the backend {check.backend}: {error}") from None
         if (obstacle := backend.obstacle()) is not None:
-            raise _Skip("backend", obstacle)
+            raise Skip("backend", obstacle)
         backend.warm_up()
         return backend
 

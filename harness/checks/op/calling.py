@@ -14,6 +14,7 @@ from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
+from ...subjects.rewinding import reseeded, seed_arguments
 
 
 class Caller(ABC):
@@ -42,6 +43,8 @@ class Caller(ABC):
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
         signature = sample.signature
         args, kwargs = self.arguments(sample, signature.inputs(tensors))
+        if sample.chance is not None and sample.chance.reseed:
+            args, kwargs = reseeded(self.module(sample.names) or self._target, args, kwargs, sample.chance.reseed)
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
@@ -52,6 +55,10 @@ class Caller(ABC):
             returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
         return named_outputs(returned, self.names, taken, self._float_dtype)
+
+    def takes_seed(self, sample: Sample) -> bool:
+        args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
+        return bool(seed_arguments(self.module(sample.names) or self._target, args, kwargs))
 
     def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """A module's reference function gets, by keyword, the parameters that it asks for."""

@@ -46,6 +46,8 @@ class FreshSamples:
         """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
+        if sample.is_drawn_once:
+            return []
         try:
             if sample is not self._sample:
                 self._sample, self._runs = sample, []

@@ -104,7 +104,7 @@ class OpJudge:
         for key in excused.outputs if excused else ():
             del verdicts[key]
         control: Outputs = {}
-        has_control = self._has_control and found.sample.rows is None
+        has_control = self._has_control and found.sample.rows is None and found.sample.chance is None
         if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
         with self._running(Actor.REFERENCE):

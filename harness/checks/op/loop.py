@@ -71,6 +71,8 @@ class OpCheck:
         finally:
             if self._fewest_rows is not None:
                 self._builder.note(*self._fewest_rows[1])
+        for probe in self._probes:
+            probe.finish()
         self._builder.judge_biases()
         self._builder.judge_pools()
 
@@ -152,7 +154,8 @@ class OpCheck:
     def _run_part(self, part: Sample) -> _Outcome:
         judged = self._sample_check.run(part)
         for probe in self._probes:
-            probe.after(judged)
+            if probe.suits_random_ops or not judged.is_random:
+                probe.after(judged)
         safe_within = None if judged.overflow is None else judged.overflow.safe_within
         if part.rows is None:
             return _Outcome(part, judged.found.expected.forward, safe_within)

@@ -12,6 +12,7 @@ from ..common.execute import Context
 from ..result.faults import StageError
 from .audit import Audit
 from .judge import Comparand, OpJudge
+from .masks.recovery import MaskRecovery
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
@@ -26,6 +27,7 @@ class SampleCheck:
         self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
         self._latest: tuple[tuple[Any, ...], OpExpectation] | None = None
         self._audit = Audit(context, reference)
+        self._masks = MaskRecovery(context, subject, reference)
         self._seen_parts: set[str] = set()
 
     def forget(self) -> None:
@@ -34,15 +36,19 @@ class SampleCheck:
 
     def run(self, drawn: Sample) -> Judged:
         sample = drawn.forward_only() if drawn.special else drawn
-        with self._running(Actor.SUBJECT):
-            # The first sample with these inputs met two other kinds of junk: in its own run, and in its repeat.
-            run = self._subject.start(sample, junk=-1 if sample.repeats_forward else 0)
+        # The first sample with these inputs met two other kinds of junk: in its own run, and in its repeat.
+        sample, run = self._masks.start(sample, junk=-1 if sample.repeats_forward else 0)
         cpu_run = None
         if self._check.compares_devices:
             with self._running(Actor.SUBJECT_ON_CPU):
                 cpu_run = self._subject.start_on_cpu(sample)
         with self._running(Actor.REFERENCE):
             expected, is_new = self._expectation(sample, run.outputs)
+            starts_over = self._masks.turns_on(expected.findings.random_note is not None)
+        if starts_over:
+            del run, expected
+            return self.run(drawn)
+        with self._running(Actor.REFERENCE):
             self._require_gradients(sample, run, expected)
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
@@ -71,7 +77,7 @@ class SampleCheck:
             sound = [key for key in sound if not self._is_spoilt(found, key, nonfinite_row)]
         overflow = self._judge.judge(found, sound)
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]
-        return Judged(drawn, found, sound, upstream, overflow, nonfinite_row)
+        return Judged(drawn, found, sound, upstream, overflow, nonfinite_row, self._masks)
 
     def _is_spoilt(self, found: Comparand, key: OutputKey, nonfinite_row: int) -> bool:
         """A sum over all rows takes a NaN even from a row whose upstream gradient is zero."""
@@ -84,7 +90,7 @@ class SampleCheck:
 
     def _backward(self, found: Comparand, run: SubjectRun, cpu_run: SubjectRun | None) -> None:
         with self._running(Actor.SUBJECT):
-            found.outputs.update(self._subject.backward(run, found.expected.upstream))
+            found.outputs.update(run.early_gradients or self._subject.backward(run, found.expected.upstream))
         if cpu_run is not None and found.on_cpu is not None:
             with self._running(Actor.SUBJECT_ON_CPU):
                 found.on_cpu.update(cpu_run.backward(found.expected.upstream))
@@ -100,7 +106,7 @@ class SampleCheck:
         """The expectation, and whether no earlier sample had it."""
         device, returned = self._context.reference_device, list(outputs)
         kinds = [(name, out.shape, out.dtype) for name, out in outputs.items()]
-        key = (sample.identity, sample.where.within, kinds, device)
+        key = (sample.identity, sample.where.within, kinds, device, sample.chance and sample.chance.digest)
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         forward = self._earlier_forward(sample, key)

@@ -1,6 +1,7 @@
 """An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from ...inputs.undefined import Undefined
 from ...numerics.formats import Format, torch_dtype
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts
+from ...oracle.draws import GivenDraws
 from ...oracle.expectation import Expectation, Forward, float64_by_default
 from ...oracle.gradients import attach, before_backward, wide_upstream
 from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
@@ -44,7 +46,7 @@ class OpReference:
 
 
 @dataclass
-class _Program:
+class Program:
     """Apart from its expectation, which a cycle of references would keep in memory until the next collection."""
 
     _reference: OpReference
@@ -55,6 +57,11 @@ class _Program:
     upstream: dict[OutputKey, Tensor] = field(default_factory=dict)
 
     def __call__(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
+        chance = self._sample.chance
+        with GivenDraws(chance.high, chance.unscaled) if chance and chance.high else nullcontext():
+            return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
         signature = self._sample.signature
         leaves = {name: attach(inputs[name]) for name in signature.gradients}
         outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
@@ -123,7 +130,7 @@ class OpExpectation(Expectation[OutputKey]):
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
         self.undefined = Undefined(check, sample)
-        program = _Program(reference, sample, returned, upstream, self.undefined)
+        program = Program(reference, sample, returned, upstream, self.undefined)
         super().__init__(
             program,
             sample.tensors,
@@ -159,7 +166,7 @@ class OpExpectation(Expectation[OutputKey]):
     def _tracer_of(self, keys: list[OutputKey]) -> Tracer[OutputKey]:
         if any(key.is_gradient for key in keys):
             return self._tracer
-        return self._tracer.with_program(_Program(self._reference, self._sample, self._returned, {}, self.undefined))
+        return self._tracer.with_program(Program(self._reference, self._sample, self._returned, {}, self.undefined))
 
     @property
     def has_separate_reference(self) -> bool:
@@ -176,7 +183,7 @@ class OpExpectation(Expectation[OutputKey]):
         tensors = {name: tensor.to(self.device, copy=True) for name, tensor in sample.tensors.items()}
         try:
             with on(self.device):
-                outputs = _Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
+                outputs = Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
         except Exception:
             # The CPU may have a kernel, or the memory, that the device lacks.
             if self.device.type != "cpu":

@@ -55,6 +55,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
     findings = expected.findings
     if findings.has_marker:
         return None
+    if findings.has_mask:
+        return Rounding("low", "around a dropout, as torch rounds its scale")
     if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
     if findings.matmuls == 2 and not findings.matmuls_before_activation:

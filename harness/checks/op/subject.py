@@ -15,8 +15,9 @@ from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
 from ...subjects.backends import load_backend
-from ...subjects.backends.base import Backend
-from ...subjects.op_run import OpRun
+from ...subjects.backends.base import Backend, Eager
+from ...subjects.op_run import Forward, OpRun
+from ...subjects.rewinding import Rewinder
 from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
 from ..result.faults import Fault
@@ -33,6 +34,7 @@ class SubjectRun:
         self._check, self._device, self._sample, self._run = context.check, context.reference_device, sample, run
         self._undefined = Undefined(context.check, sample)
         self.outputs = {output_key(name): self._taken(output_key(name), out) for name, out in run.outputs().items()}
+        self.early_gradients: Outputs | None = None  # if its backward had to run before the reference
 
     def _taken(self, key: OutputKey, tensor: Tensor) -> Tensor:
         return self._undefined.cleared_where_it_fits(key, tensor.to(self._device))
@@ -65,6 +67,8 @@ class OpSubject:
     def __init__(self, context: Context, op: Op) -> None:
         self._context, self._check, self._op = context, context.check, op
         self._control = context.backend.control()
+        is_dispatched = isinstance(context.backend, Eager) or self._check.backend.startswith(("autocast", "cpu:"))
+        self._rewinder = Rewinder(self._check.device, watches=is_dispatched)
         # This imports its code, so that a mistake there does not show as one of the first sample. Beside a recording
         # the code is needed only for a module, whose parameters are drawn.
         with context.stages.running(Actor.SUBJECT):
@@ -93,6 +97,13 @@ class OpSubject:
         """Of a run from `start`. A mutant changes it."""
         return run.backward(upstream)
 
+    def drawn(self) -> list[Tensor]:
+        """The masks that the latest forward took from torch, if its sample had a `chance`."""
+        return self._context.log.take("drawn", None, lambda: self._rewinder.drawn)
+
+    def takes_seed(self, sample: Sample) -> bool:
+        return self._context.log.take("takes a seed", None, lambda: self._caller.takes_seed(sample))
+
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
         return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))
 
@@ -105,7 +116,9 @@ class OpSubject:
         tensors = dict(sample.tensors) if rows is None else rows.put_back(sample.tensors)
         for name in self._op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
-        forward = functools.partial(self._caller, sample, backend=backend)
+        forward: Forward = functools.partial(self._caller, sample, backend=backend)
+        if sample.chance is not None:
+            forward = self._rewinder.around(forward, sample.chance)
         judged_on = self._context.reference_device
         if rows is None:
             return OpRun(replace(sample, tensors=tensors), device, judged_on, forward, junk)

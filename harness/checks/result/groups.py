@@ -77,7 +77,12 @@ class FaultGroups:
                 link=None if known is None else known.link,
             )
             failures.append(failure)
-        return sorted(failures, key=lambda one: (bool(one.known), -(1e308 if one.ratio is None else one.ratio)))
+        return sorted(failures, key=_rank)
+
+
+def _rank(failure: Failure) -> tuple[bool, bool, float]:
+    """A fault of a dropout's mask is the cause of those in its values."""
+    return bool(failure.known), failure.kind != "mask", -(1e308 if failure.ratio is None else failure.ratio)
 
 
 _SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "ratio", "control", "pooled", "probe", "setup")

@@ -69,11 +69,14 @@ class Diagnosis:
 
     def of_gradient(self, key: OutputKey) -> tuple[str, str] | None:
         """Where the outputs are right."""
-        if self._explains(key, self._unscaled):
+        if any(self._explains(key, {key: self._want[key] * share}) for share in self._model.shares):
             return SCALE, f"the backward lacks dropout's scale: {key} is not multiplied by {self._scale}"
         unmasked = (self._all_kept, self._results(self._model.all(kept=True), scales=False))
         if any(self._explains(key, results) for results in unmasked):
             return BACKWARD_MASK, "the backward applies no mask: dropped elements get a gradient too"
+        got, want = self._got[key].double(), self._want[key]
+        if self._explains(key, {key: want * (got * want).sum() / want.square().sum()}):
+            return None
         is_other = self._has_other_zeros(key) or self._is_as_far_as_chance(key)
         return (BACKWARD_MASK, _OTHER_MASK) if is_other else None
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ....inputs.sample import Chance, Sample
+from ....inputs.undefined import Undefined
 from ....oracle.draws import DrawWatch
 from ....oracle.expectation import float64_by_default
 from ....oracle.plain import PlainRun
-from ....plan.check import OutputKey
+from ....plan.check import Check, OutputKey
 from ..reference import OpReference, Program
 from ..subject import Outputs
 
@@ -23,8 +24,8 @@ Masks = Sequence[Tensor]
 class MaskedReference:
     """For samples that have the shapes and the arguments of `sample`. `returned` are the subject's outputs."""
 
-    def __init__(self, reference: OpReference, sample: Sample, returned: Sequence[OutputKey]) -> None:
-        self._reference, self._sample, self._returned = reference, sample, returned
+    def __init__(self, check: Check, reference: OpReference, sample: Sample, returned: Sequence[OutputKey]) -> None:
+        self._check, self._reference, self._sample, self._returned = check, reference, sample, returned
         watch = DrawWatch()
         with torch.random.fork_rng(devices=[]):
             outputs = self._run(replace(sample, chance=None), {}, watch)
@@ -91,7 +92,7 @@ class MaskedReference:
         return replace(sample, chance=Chance(high=tuple(high), unscaled=unscaled))
 
     def _run(self, sample: Sample, upstream: Mapping[OutputKey, Tensor], watch: DrawWatch | None = None) -> Outputs:
-        program = Program(self._reference, sample, self._returned, upstream)
+        program = Program(self._reference, sample, self._returned, upstream, Undefined(self._check, sample))
         program.prepare()
         inputs = {}
         for name, values in sample.tensors.items():

@@ -86,7 +86,8 @@ class MaskRecovery:
             earlier = self._kept[1].sample.tensors
             if all(values.equal(earlier[name]) for name, values in whole.items()):
                 return self._kept[1]
-        self._kept = key, Shapes(sample, MaskedReference(self._reference, sample, list(run.outputs)), self._dtype)
+        model = MaskedReference(self._context.check, self._reference, sample, list(run.outputs))
+        self._kept = key, Shapes(sample, model, self._dtype)
         return self._kept[1]
 
     def _recover(

@@ -67,16 +67,19 @@ def repetition(kept: Tensor, known: Tensor, rate: float) -> Repetition | None:
     while kept.numel() > _MOST_ELEMENTS:
         longest = max(range(kept.dim()), key=kept.size)
         kept, known = (values.narrow(longest, 0, values.shape[longest] // 2) for values in (kept, known))
-    for dim in range(1, kept.dim()):
-        for period in _periods(kept.shape[dim]):
-            if repeats(kept, known, dim, period, rate):
-                return Repetition(dim - 1, period)
-    for period in _periods(flat_kept.shape[1]) if kept.dim() > 2 else ():
-        if repeats(flat_kept, flat_known, 1, period, rate):
-            return Repetition(None, period)
+    dims = range(kept.dim() - 1)
+    # The simplest explanation comes first.
+    candidates = [Repetition(dim, 1) for dim in dims]
+    candidates += [Repetition(None, period) for period in _periods(flat_kept.shape[1])]
+    candidates += [Repetition(dim, period) for dim in dims for period in _periods(kept.shape[dim + 1])]
+    for dim, period in candidates:
+        if dim is None and repeats(flat_kept, flat_known, 1, period, rate):
+            return Repetition(dim, period)
+        if dim is not None and repeats(kept, known, dim + 1, period, rate):
+            return Repetition(dim, period)
     return None
 
 
 def _periods(length: int) -> Iterator[int]:
     """Tiles are powers of two."""
-    return (2**power for power in range((length - 1).bit_length()) if length > 1)
+    return (2**power for power in range(1, (length - 1).bit_length()))

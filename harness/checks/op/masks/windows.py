@@ -16,6 +16,8 @@ from .model import MaskedReference
 
 # A gradient that is smaller than this share of the upstream one is what is left of a cancellation, and may be zero.
 _LEAST_GRADIENT = 0.02
+# A kernel that computes in fp32 may give zero for less than this share of the usual size.
+_LEAST_VALUE = 2.0**-18
 # How many roundings may lie between a correct kernel's value and the reference's.
 _ROUNDINGS = 4
 
@@ -52,9 +54,9 @@ class Window:
             return got != 0, (gap > 0) & got.isfinite()
         # A kernel that lacks the scale still moves a kept element by that share of the gap.
         limit, moved = gap * max(self.share, 0.05) / 2, (got - self.if_dropped).abs()
-        eps = max(fmt.eps, 2.0**-20)
-        floor = max(_ROUNDINGS * eps * rms(self.if_kept), _ROUNDINGS * fmt.tiny * fmt.eps)
-        is_wide = limit > _ROUNDINGS * eps * self.if_dropped.abs() + floor / 4
+        eps, size = max(fmt.eps, 2.0**-20), rms(self.if_kept)
+        floor = max(_LEAST_VALUE * size, _ROUNDINGS * fmt.tiny * fmt.eps)
+        is_wide = limit > eps * (_ROUNDINGS * self.if_dropped.abs() + size) + floor
         kept = torch.where(is_zero, got != 0, moved > torch.where(is_wide, limit, gap / 2))
         sure = torch.where(is_zero, (gap > floor) | (kept & (gap > 0)), is_wide)
         return kept, sure & got.isfinite() & gap.isfinite()

@@ -1,7 +1,8 @@
 """Further runs of the subject after a sample, each for one kind of fault. To add one, add its entry to `PROBES`."""
 
 from .base import Probe
+from .masks import Masks
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
 
-PROBES: dict[str, type[Probe]] = {"repeat": Repeat, "nonfinite_gradient": NonfiniteGradient}
+PROBES: dict[str, type[Probe]] = {"repeat": Repeat, "nonfinite_gradient": NonfiniteGradient, "masks": Masks}

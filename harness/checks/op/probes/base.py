@@ -12,6 +12,7 @@ from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
 from ..judge import Comparand, OpJudge, Overflow
+from ..masks.recovery import MaskRecovery
 from ..subject import OpSubject
 
 # In elements of all inputs and outputs. A run of this size costs little more than one of a few elements.
@@ -30,6 +31,13 @@ class Judged:
     upstream: Mapping[OutputKey, Tensor]  # empty if no backward ran
     overflow: Overflow | None = None
     nonfinite_row: int | None = None  # outside the judged part of a large sample, and not finite in the subject
+    masks: MaskRecovery | None = None
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the reference draws random numbers, so that two calls may rightly differ."""
+        findings = self.found.expected.findings
+        return self.masks is not None and self.masks.is_random and bool(findings.has_mask or findings.random_note)
 
     @property
     def is_small(self) -> bool:
@@ -41,12 +49,18 @@ class Judged:
 class Probe(ABC):
     """One lasts for a check. Recordings store the label that it gives to `subject.start`."""
 
+    # Others are not shown the samples of an op that draws random numbers.
+    suits_random_ops = False
+
     def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
         self.context, self.subject, self.judge = context, subject, judge
 
     @abstractmethod
     def after(self, judged: Judged) -> None:
         """Hands what it finds to the context's builder."""
+
+    def finish(self) -> None:  # noqa: B027
+        """After the last sample."""
 
     def newly_wrong(self, judged: Judged, outputs: Mapping[OutputKey, Tensor]) -> list[Fault]:
         """Among the outputs and gradients of another run on that sample: those that miss, where the first run passed.

@@ -14,6 +14,8 @@ _OF_VALUES = ("values", "part", "within", "upstream")
 
 
 class Repeat(Probe):
+    suits_random_ops = True
+
     def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
         super().__init__(context, subject, judge)
         self._repeated: list[object] = []
@@ -23,7 +25,7 @@ class Repeat(Probe):
         # Once for each size and layout: a race depends on those, and hardly on the values.
         coordinates = first.sample.where.coordinates
         place = {name: value for name, value in coordinates.items() if name not in _OF_VALUES}
-        if self.context.check.stochastic or place in self._repeated[-_REMEMBERED:]:
+        if self.context.check.stochastic or first.sample.is_drawn_once or place in self._repeated[-_REMEMBERED:]:
             return
         self._repeated.append(place)
         with self.context.stages.running(Actor.SUBJECT):
