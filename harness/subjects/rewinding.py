@@ -1,8 +1,9 @@
 """Makes a random subject draw the same numbers again, or other ones, as far as that can be done from outside."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from ..inputs.sample import Chance
 from ..oracle.draws import DrawWatch
 from ..spec import resolve
+from .generators import Restore, states_held_by
 from .op_run import Forward
 from .settings import seed_global_generators
 
-_SEED_NAME = re.compile(r"seed|(^|_)p?rng(_|$)|(^|_)key$")
+_SEED_NAME = re.compile(r"seed|philox|(^|_)p?rng(_|$)|(^|_)key$")
 # Far from any multiple of a power of two, since a simple hash of seed + index only shifts its mask for a near seed.
 _SEED_STEP, _SEED_LIMIT = 0x3C6EF35F, 2**31 - 1
 
@@ -25,17 +27,22 @@ class Rewinder:
     def __init__(self, device: str, *, watches: bool) -> None:
         self._device, self._watches = device, watches
         self._seed: int | None = None
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._restores: list[Restore] = []
         self.drawn: list[Tensor] = []  # the masks that the latest forward took from torch
 
-    def around(self, forward: Forward, chance: Chance) -> Forward:
+    def around(self, forward: Forward, chance: Chance, holders: Sequence[Any]) -> Forward:
+        """`holders` are the code and the arguments, among which the subject may keep a generator."""
+
         def rewound(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            is_new = chance.seed is not None and chance.seed != self._seed
+            held = states_held_by(*holders) if is_new else []
             self._rewind(chance.seed)
             watch = DrawWatch()
             with watch if self._watches else nullcontext():
                 outputs = forward(tensors)
             if chance.seed != self._seed:
-                self._seed, self._generators = chance.seed, watch.generators
+                watched = [partial(generator.set_state, state) for generator, state in reversed(watch.generators)]
+                self._seed, self._restores = chance.seed, [*watched, *held]
             self.drawn = [draw.high.cpu() for draw in watch.draws if draw.high is not None]
             return outputs
 
@@ -46,8 +53,8 @@ class Rewinder:
             return
         seed_global_generators(seed, self._device)
         if seed == self._seed:
-            for generator, state in reversed(self._generators):
-                generator.set_state(state)
+            for restore in self._restores:
+                restore()
 
 
 def seed_arguments(target: Callable[..., Any], args: list[Any], kwargs: Mapping[str, Any]) -> dict[int | str, Any]:
@@ -68,13 +75,24 @@ def _is_whole(value: Any) -> bool:
     return type(value) is int
 
 
+def _other_seed(value: Any, number: int) -> Any:
+    change = number * _SEED_STEP % _SEED_LIMIT
+    return (value.long() ^ change).to(value.dtype) if isinstance(value, Tensor) else value ^ change
+
+
+def advanced(state: Mapping[str, Tensor], number: int) -> dict[str, Tensor]:
+    """A module may count its calls in a buffer, which every run of it gets afresh."""
+    counters = [name for name, values in state.items() if _is_whole(values) and values.numel() <= 2]
+    return {**state, **{name: _other_seed(state[name], number) for name in counters}}
+
+
 def reseeded(
     target: Callable[..., Any], args: list[Any], kwargs: Mapping[str, Any], number: int
 ) -> tuple[list[Any], dict[str, Any]]:
     """With other seeds for each `number`."""
-    args, kwargs, change = list(args), dict(kwargs), number * _SEED_STEP % _SEED_LIMIT
+    args, kwargs = list(args), dict(kwargs)
     for at, value in seed_arguments(target, args, kwargs).items():
-        other = (value.long() ^ change).to(value.dtype) if isinstance(value, Tensor) else value ^ change
+        other = _other_seed(value, number)
         if isinstance(at, int):
             args[at] = other
         else:

@@ -14,7 +14,7 @@ from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
-from ...subjects.rewinding import reseeded, seed_arguments
+from ...subjects.rewinding import advanced, reseeded, seed_arguments
 
 
 class Caller(ABC):
@@ -43,11 +43,12 @@ class Caller(ABC):
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
         signature = sample.signature
         args, kwargs = self.arguments(sample, signature.inputs(tensors))
-        if sample.chance is not None and sample.chance.reseed:
-            args, kwargs = reseeded(self.module(sample.names) or self._target, args, kwargs, sample.chance.reseed)
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
+        if sample.chance is not None and (number := sample.chance.reseed):
+            args, kwargs = reseeded(self._code(sample), args, kwargs, number)
+            state = advanced(state, number)
         if (module := self.module(sample.names)) is not None:
             call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
@@ -56,9 +57,17 @@ class Caller(ABC):
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
         return named_outputs(returned, self.names, taken, self._float_dtype)
 
-    def takes_seed(self, sample: Sample) -> bool:
+    def holders(self, sample: Sample) -> list[Any]:
+        """The code and its arguments."""
+        return [self._code(sample), *self.arguments(sample, sample.signature.inputs(sample.tensors))]
+
+    def _code(self, sample: Sample) -> Any:
+        module = self.module(sample.names)
+        return self._target if module is None else module
+
+    def seeds(self, sample: Sample) -> dict[int | str, Any]:
         args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
-        return bool(seed_arguments(self.module(sample.names) or self._target, args, kwargs))
+        return seed_arguments(self._code(sample), args, kwargs)
 
     def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """A module's reference function gets, by keyword, the parameters that it asks for."""

@@ -102,7 +102,7 @@ class OpSubject:
         return self._context.log.take("drawn", None, lambda: self._rewinder.drawn)
 
     def takes_seed(self, sample: Sample) -> bool:
-        return self._context.log.take("takes a seed", None, lambda: self._caller.takes_seed(sample))
+        return self._context.log.take("takes a seed", None, lambda: bool(self._caller.seeds(sample)))
 
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
         return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))
@@ -118,7 +118,7 @@ class OpSubject:
             tensors[name] = backend.given(tensors[name])
         forward: Forward = functools.partial(self._caller, sample, backend=backend)
         if sample.chance is not None:
-            forward = self._rewinder.around(forward, sample.chance)
+            forward = self._rewinder.around(forward, sample.chance, self._caller.holders(sample))
         judged_on = self._context.reference_device
         if rows is None:
             return OpRun(replace(sample, tensors=tensors), device, judged_on, forward, junk)

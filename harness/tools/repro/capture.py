@@ -12,6 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...checks.op.case import op_of, work_at
+from ...checks.op.masks.recovery import seed_of
 from ...checks.op.parts import Splitter
 from ...checks.op.probes import PROBES
 from ...checks.op.reference import OpExpectation, OpReference
@@ -108,12 +109,18 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     output = _output_of(failure, sample)
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):
         sample = sample.forward_only()
-    returned = [output_key(summary.name) for summary in script.result.outputs]
+    returned, is_random = [output_key(summary.name) for summary in script.result.outputs], False
     if not (script.result.sample and script.result.reason.startswith(f"the {Actor.REFERENCE} ")):
-        outputs = OpExpectation(check, reference, sample, returned, {}).outputs
+        first = OpExpectation(check, reference, sample, returned, {})
+        outputs, is_random = first.outputs, first.findings.random_note is not None
         like = {key: outputs[key].to(script.dtype_of(key)) for key in takes_upstream(check, outputs)}
         sample = replace(sample, upstream=replace(sample.upstream, given=upstream_for(check, sample, like)))
     inputs, tensors = stored.from_sample(sample)
+    if is_random and failure.probe is None:
+        if script.judges_all_elements:
+            # The right values depend on the subject's masks.
+            return _NOTHING
+        script.seed = seed_of(check, sample)
     if script.judges_all_elements and output is not None:
         expected = OpExpectation(check, reference, sample, returned, sample.upstream.given)
         tensors |= right_values(script, expected, output)

@@ -46,6 +46,7 @@ class Script:
         self._first: dict[str, None] = {}
         self.imports: set[str] = set()
         self.lines: list[str] = []
+        self.seed: int | None = None  # of the global generators before the call, for an op that draws masks
 
     @property
     def judges_all_elements(self) -> bool:

@@ -255,7 +255,10 @@ def _may_be_seed(values: Tensor) -> bool:
 
 
 def _like(showing: Showing, sample: Sample) -> Showing:
-    tensors = {name: sample.tensors[name] if _may_be_seed(values) else values for name, values in showing.sample.tensors.items()}
+    tensors = {
+        name: sample.tensors[name] if _may_be_seed(values) else values
+        for name, values in showing.sample.tensors.items()
+    }
     return replace(showing, sample=replace(sample, tensors=tensors))
 
 

@@ -41,6 +41,7 @@ class MaskRecovery:
         self._running, self._dtype = context.stages.running, torch_dtype(context.check.dtype)
         self.reader = MaskReader(context, subject, is_own_reference=reference.is_the_subject)
         self.is_random = False  # the reference has been seen to draw random numbers
+        self.has_masks = False  # and those were masks
         self.latest: Recovered | None = None
         self.shapes: Shapes | None = None  # of the latest sample, if its reference draws masks and nothing else
         self._kept: tuple[str, Shapes] | None = None
@@ -70,7 +71,7 @@ class MaskRecovery:
             shapes = self._shapes(seeded.on("cpu"), run)
             if not shapes.model.shapes or shapes.model.other_use:
                 return sample, run
-            self.shapes = shapes
+            self.shapes, self.has_masks = shapes, True
             self.latest, replays = self._recover(shapes, seeded.on("cpu"), run, drawn)
             if self.latest is None or seeded.chance is None:
                 return sample, run
@@ -79,7 +80,11 @@ class MaskRecovery:
 
     def _shapes(self, sample: Sample, run: SubjectRun) -> Shapes:
         # Lengths and masks among the inputs decide which outputs show which elements.
-        whole = {name: values for name, values in sample.tensors.items() if not values.is_floating_point() or not values.dim()}
+        whole = {
+            name: values
+            for name, values in sample.tensors.items()
+            if not values.is_floating_point() or not values.dim()
+        }
         sizes = [values.shape for values in sample.tensors.values()]
         key = repr((sample.names, sample.args, sizes, sample.signature.gradients, list(run.outputs)))
         if self._kept is not None and self._kept[0] == key:
@@ -102,7 +107,9 @@ class MaskRecovery:
             certain = [Reading(mask.flatten(), mask.flatten() | True) for mask in shapes.model.random()]
             return Recovered(shapes, certain, False), False
         offered = upstream_for(self._context.check, sample, outputs)
-        upstream = {key: values for key, values in offered.items() if shapes.model.differentiable.get(key) == values.shape}
+        upstream = {
+            key: values for key, values in offered.items() if shapes.model.differentiable.get(key) == values.shape
+        }
         replayed = reader.replayed(shapes, sample)
         is_backwards = any(showing.upstream for showing in shapes.showings)
         if replayed is not None and not doubt_matters(shapes, sample, replayed, upstream):

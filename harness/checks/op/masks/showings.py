@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ....inputs.sample import Sample
+from ....plan.check import OutputKey
 from ..subject import Outputs
 from .model import MaskedReference, redrawn
 from .windows import Reading, Window, windows_of
@@ -41,9 +42,7 @@ def _dense(model: MaskedReference, sample: Sample, site: int, dtype: torch.dtype
     for number in range(_MOST_DENSE):
         is_positive = number == 0 and not backward
         tensors = {name: redrawn(values, generator, positive=is_positive) for name, values in sample.tensors.items()}
-        other, upstream = replace(sample, tensors=tensors), {}
-        for key, shape in model.differentiable.items() if backward else ():
-            upstream[key] = torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+        other, upstream = replace(sample, tensors=tensors), _normal(model, generator, dtype) if backward else {}
         if not (windows := windows_of(model, other, site, upstream)):
             break
         found.append(Showing(other, upstream, windows))
@@ -52,6 +51,33 @@ def _dense(model: MaskedReference, sample: Sample, site: int, dtype: torch.dtype
         if shown.known.all() and any(window.is_exact for window in windows):
             break
     return found
+
+
+def _normal(model: MaskedReference, generator: torch.Generator, dtype: torch.dtype) -> Outputs:
+    shapes = model.differentiable.items()
+    return {key: torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype) for key, shape in shapes}
+
+
+def upstreams_for(model: MaskedReference, dtype: torch.dtype) -> Iterator[Outputs]:
+    """With which a gradient may show a mask exactly."""
+    yield _normal(model, torch.Generator().manual_seed(0), dtype)
+    for key, dim in row_carriers(model, 0):
+        yield {key: identity(model.differentiable[key], dim, 0).to(dtype)}
+
+
+def row_carriers(model: MaskedReference, site: int) -> Iterator[tuple[OutputKey, int]]:
+    """The outputs that may have the mask's rows along that dimension, as attention's has its queries."""
+    for key, shape in model.differentiable.items():
+        for dim in reversed(range(len(shape) - 1)):
+            if model.shapes[site][-2:-1] == (shape[dim],):
+                yield key, dim
+
+
+def identity(shape: torch.Size, dim: int, start: int) -> Tensor:
+    """Between the last dimension and as many places along `dim`, from `start` on."""
+    values = torch.zeros(shape, dtype=torch.float32)
+    values.movedim(dim, -2).copy_(torch.arange(shape[dim])[:, None] == start + torch.arange(shape[-1]))
+    return values
 
 
 def _one_hot(model: MaskedReference, sample: Sample, site: int) -> list[Showing]:
@@ -87,7 +113,5 @@ def _with_identity(sample: Sample, carrier: str, dim: int, start: int) -> dict[s
     for name, values in sample.tensors.items():
         if values.is_floating_point() and values.dim() and name not in sample.signature.state:
             tensors[name] = torch.zeros_like(values)
-    lines = tensors[carrier].movedim(dim, -2)
-    identity = torch.arange(lines.shape[-2])[:, None] == start + torch.arange(lines.shape[-1])
-    lines.copy_(identity.float())
+    tensors[carrier] = identity(tensors[carrier].shape, dim, start).to(tensors[carrier].dtype)
     return tensors

@@ -46,14 +46,18 @@ class Window:
     share: float  # that the mask should keep
     is_exact: bool  # if not, a kept element depends on its neighbours too, and a dropped one is zero
 
+    @property
+    def limit(self) -> Tensor:
+        """How far a dropped element may be off. A kept one that lacks the scale is twice as far."""
+        return (self.if_kept - self.if_dropped).abs() * max(self.share, 0.05) / 2
+
     def seen(self, got: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """For each of the output's elements: whether it was kept, and whether that is sure."""
         got, fmt = got.double().flatten(), Format.of(dtype)
         is_zero, gap = self.if_dropped == 0, (self.if_kept - self.if_dropped).abs()
         if not self.is_exact:
             return got != 0, (gap > 0) & got.isfinite()
-        # A kernel that lacks the scale still moves a kept element by that share of the gap.
-        limit, moved = gap * max(self.share, 0.05) / 2, (got - self.if_dropped).abs()
+        limit, moved = self.limit, (got - self.if_dropped).abs()
         eps, size = max(fmt.eps, 2.0**-20), rms(self.if_kept)
         floor = max(_LEAST_VALUE * size, _ROUNDINGS * fmt.tiny * fmt.eps)
         is_wide = limit > eps * (_ROUNDINGS * self.if_dropped.abs() + size) + floor

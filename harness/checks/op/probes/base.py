@@ -40,6 +40,16 @@ class Judged:
         return self.masks is not None and self.masks.is_random and bool(findings.has_mask or findings.random_note)
 
     @property
+    def has_other_masks(self) -> bool:
+        """Whether it is a dropout, and another run may draw other masks than this one was judged under."""
+        sample = self.found.sample
+        return sample.is_drawn_once or (self.is_random and sample.chance is None and self._draws_masks)
+
+    @property
+    def _draws_masks(self) -> bool:
+        return self.masks is not None and self.masks.has_masks
+
+    @property
     def is_small(self) -> bool:
         sample = self.found.sample
         tensors = [*sample.tensors.values(), *self.found.expected.forward.values()]

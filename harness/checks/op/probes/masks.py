@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ....inputs.sample import Sample, Where
-from ....plan.check import OutputKey
 from ....plan.execution import Actor
 from ....results.result import percent
 from ...common.execute import Context
@@ -39,10 +38,10 @@ class Masks(Probe):
     def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
         super().__init__(context, subject, judge)
         self._samples = self._left_out = self._tested = self._diagnoses = 0
-        self._has_judged = False  # an ordinary sample, or a typical one
+        self._judged: dict[bool, bool] = {}  # whether any sample was, by whether it is ordinary
         self._seen: Shapes | None = None
         self._best: dict[tuple[float, ...], tuple[tuple[bool, bool, int], Shapes, Sample]] = {}  # by the rates
-        self._found: set[str] = set()
+        self._found: set[str | None] = set()
         self._is_unsure = False
         self._recovery: MaskRecovery | None = None
 
@@ -55,9 +54,10 @@ class Masks(Probe):
         self._left_out += recovery.latest is None
         with self.context.stages.running(Actor.REFERENCE):
             self._remember(shapes, sample)
+            is_ordinary = sample.where.ordinary
+            self._judged[is_ordinary] = self._judged.get(is_ordinary) or recovery.latest is not None
             if (recovered := recovery.latest) is None:
                 return
-            self._has_judged |= sample.where.typical
             has_failed = any(not self.judge.has_passed(key, judged.found.outputs[key]) for key in judged.sound)
             if has_failed and sample.where.typical:
                 self._diagnose(judged, shapes, recovered.masks, recovered.is_backwards)
@@ -66,6 +66,10 @@ class Masks(Probe):
             if shapes is not self._seen and sample.where.typical and not self._is_unsure:
                 self._seen = shapes
                 self._test(shapes, [recovered.readings], sample.where)
+
+    @property
+    def _has_judged(self) -> bool:
+        return self._judged.get(True, self._judged.get(False, False))
 
     def _remember(self, shapes: Shapes, sample: Sample) -> None:
         """The further calls are made at the sizes that need the fewest, and are not much larger than that."""
@@ -85,9 +89,14 @@ class Masks(Probe):
         failing = [key for key in failing if diagnosis.is_far(key)]
         # Gradients follow a wrong output.
         for key in [key for key in failing if not key.is_gradient] or failing:
-            cause = diagnosis.of_gradient(key) if key.is_gradient else diagnosis.of_output(key, is_backwards_mask=is_backwards)
+            cause = (
+                diagnosis.of_gradient(key)
+                if key.is_gradient
+                else diagnosis.of_output(key, is_backwards_mask=is_backwards)
+            )
             if cause is not None:
-                self._fail(*cause, found.sample.where, key)
+                worst = self.judge.fault_in(found, key) or Fault("mask", key)
+                self._fail_with(replace(worst, probe=cause[0], detail=cause[1]), found.sample.where)
                 self._is_unsure |= is_backwards and cause[0] == BACKWARD_MASK
                 return
 
@@ -118,9 +127,7 @@ class Masks(Probe):
             known += sum(int(reading.known.sum()) for reading in readings)
         self._test(shapes, calls, sample.where, sample)
 
-    def _test(
-        self, shapes: Shapes, calls: Sequence[list[Reading]], where: Where, sample: Sample | None = None
-    ) -> None:
+    def _test(self, shapes: Shapes, calls: Sequence[list[Reading]], where: Where, sample: Sample | None = None) -> None:
         """`sample` is given if the masks are those of further calls."""
         for site, (shape, share) in enumerate(zip(shapes.model.shapes, shapes.model.shares, strict=True)):
             self._tested += 1
@@ -129,7 +136,7 @@ class Masks(Probe):
             kept = torch.stack([readings[site].kept.view(shape) for readings in calls])
             known = torch.stack([readings[site].known.view(shape) for readings in calls])
             name = "the mask" if len(shapes.model.shapes) == 1 else f"mask {site + 1}"
-            rate, setup = 1 - share, {"site": site, "calls": len(calls)}
+            rate, setup = 1 - share, {"site": site}
             is_fixed = sample is not None and statistics.repeats(kept, known, 0, 1, rate)
             if sample is not None and is_fixed:
                 self._fail(SAME_CALLS, self._same_calls(name, sample), where, **setup)
@@ -142,7 +149,9 @@ class Masks(Probe):
             low, high = statistics.passing_rates(trials, rate) if sample is not None else (0, 1)
             # Masks that repeat are not independent draws, so their rate has a wider spread.
             if statistics.is_wrong_rate(dropped, trials, rate) and REPEATED not in self._found:
-                self._fail(RATE, _wrong_rate(name, dropped / trials, trials, rate), where, **setup, rate=rate)
+                self._fail(
+                    RATE, _wrong_rate(name, dropped / trials, trials, rate), where, **setup, rate=rate, trials=trials
+                )
             elif sample is not None and trials and not is_fixed:
                 self.context.builder.note(
                     f"{name} dropped {dropped / trials:.1%} of {trials} elements in {len(calls)} calls; "
@@ -155,10 +164,13 @@ class Masks(Probe):
         self.context.builder.hint("if the seed is fixed on purpose, pass it as an argument named seed")
         return f"{name} is the same in every call: the generator's seed or offset does not advance"
 
-    def _fail(self, probe: str, detail: str, where: Where, key: OutputKey | None = None, **setup: Any) -> None:
-        if probe not in self._found:
-            self._found.add(probe)
-            self.context.builder.fail(Fault("mask", key, detail, ratio=None, probe=probe, setup=setup), where)
+    def _fail(self, probe: str, detail: str, where: Where, **setup: Any) -> None:
+        self._fail_with(Fault("mask", None, detail, probe=probe, setup=setup), where)
+
+    def _fail_with(self, fault: Fault, where: Where) -> None:
+        if fault.probe not in self._found:
+            self._found.add(fault.probe)
+            self.context.builder.fail(replace(fault, kind="mask", ratio=None, pooled=None), where)
 
 
 def _wrong_rate(name: str, seen: float, trials: int, rate: float) -> str:

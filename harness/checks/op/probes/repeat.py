@@ -25,7 +25,9 @@ class Repeat(Probe):
         # Once for each size and layout: a race depends on those, and hardly on the values.
         coordinates = first.sample.where.coordinates
         place = {name: value for name, value in coordinates.items() if name not in _OF_VALUES}
-        if self.context.check.stochastic or first.sample.is_drawn_once or place in self._repeated[-_REMEMBERED:]:
+        if judged.has_other_masks:
+            return
+        if self.context.check.stochastic or place in self._repeated[-_REMEMBERED:]:
             return
         self._repeated.append(place)
         with self.context.stages.running(Actor.SUBJECT):

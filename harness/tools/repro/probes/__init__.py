@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .base import ProbeScript
+from .masks import MASK_WRITERS
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {**MASK_WRITERS}
