@@ -58,10 +58,12 @@ def _one_value(value: Any) -> float | None:
 class DrawWatch(OpMode):
     """Notes each draw, and each generator with the state that it had before."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, notes_factors: bool = False) -> None:
         super().__init__()
+        self._notes_factors = notes_factors
         self.draws: list[Draw] = []
         self.generators: list[tuple[torch.Generator, Tensor]] = []
+        self.factors: list[tuple[int, float]] = []  # each number that it multiplies by, after how many draws
         self._noise: str | None = None
         self._seed: str | None = None
         self._uniform: dict[torch.UntypedStorage, Draw] = {}
@@ -78,6 +80,8 @@ class DrawWatch(OpMode):
             result = op.run(*args, **kwargs)
             if self._uniform and not op.is_view:
                 self._follow(op, args, result)
+            if self._notes_factors and op.name.removesuffix("_") in ("mul", "div"):
+                self._note_factor(op, args)
             return result
         named = op.bind(args, kwargs)
         with private.unobserved():
@@ -97,9 +101,17 @@ class DrawWatch(OpMode):
             self._uniform[out.untyped_storage()] = self.draws[-1]
         else:
             chance = 1 - chance if op.name == _DROPOUT and chance is not None else chance
+            if op.name == _DROPOUT and chance:
+                self.factors.append((len(self.draws) + 1, 1 / chance))
             with private.unobserved():
                 self.draws.append(Draw(tuple(out.shape), chance, out.detach() != 0))
         return result
+
+    def _note_factor(self, op: Op, args: Args) -> None:
+        for operand in args[:2]:
+            is_number = isinstance(operand, float | int) or (isinstance(operand, Tensor) and operand.numel() == 1)
+            if is_number and (value := _one_value(operand)):
+                self.factors.append((len(self.draws), 1 / value if op.name.startswith("div") else value))
 
     def _follow(self, op: Op, args: Args, result: Any) -> None:
         """Uniform numbers make a mask only if they are compared with one number."""

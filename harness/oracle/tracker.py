@@ -354,7 +354,7 @@ class Tracker(private.OpMode):
     def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         self.observer.saw_random(op.name)
         result = op.run(*args, **kwargs)
-        for out in tensors_in(result):
+        for out in tensors_in([result, *(op.bind(args, kwargs)[name] for name in op.written)]):
             self.shadow.put(out, self.shadow.filled(out, math.inf))
             self.shadow.forget_size(out)
         return result

@@ -65,6 +65,15 @@ class OpRun:
             grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
         return {str(gradient_key(name)): self._fetched(gradient_key(name), grad) for name, grad in grads.items()}
 
+    def trial_backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """It keeps the graph for the real one."""
+        outputs = [self._live[name] for name in upstream]
+        incoming = [upstream[name].to(self._live[name], copy=True) for name in upstream]
+        with guarded(self._device, self._junk):
+            found = torch.autograd.grad(outputs, list(self._leaves.values()), incoming, True, allow_unused=True)
+        grads = {gradient_key(name): grad for name, grad in zip(self._leaves, found, strict=True) if grad is not None}
+        return {str(key): self._fetched(key, grad) for key, grad in grads.items()}
+
     def damage(self) -> list[Damage]:
         signature, found = self._sample.signature, []
         writable = {name: self._placed[name] for name in signature.writable}

@@ -40,7 +40,7 @@ class Rewinder:
             watch = DrawWatch()
             with watch if self._watches else nullcontext():
                 outputs = forward(tensors)
-            if chance.seed != self._seed:
+            if is_new:
                 watched = [partial(generator.set_state, state) for generator, state in reversed(watch.generators)]
                 self._seed, self._restores = chance.seed, [*watched, *held]
             self.drawn = [draw.high.cpu() for draw in watch.draws if draw.high is not None]

@@ -36,6 +36,20 @@ class _Drop(torch.autograd.Function):
         return grad * ctx.backward, None, None
 
 
+_LATEST = {}
+
+
+class _DropWithOneSlot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scaled):
+        _LATEST["mask"] = scaled
+        return x * scaled
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * _LATEST["mask"], None
+
+
 def drop(x, source, seed, fault=None, p=P, shape=None):
     shape = list(shape or x.shape)
     drawn = list(shape)
@@ -46,6 +60,8 @@ def drop(x, source, seed, fault=None, p=P, shape=None):
         numbers = numbers.flatten()[torch.arange(numbers.numel()) % 64].view(shape)
     keep = (numbers >= {"rate": 1.5 * p, "swapped": 1 - p}.get(fault, p)).to(x.device, x.dtype)
     scale = {"scale": 1, "over p": 1 / p}.get(fault, 1 / (1 - p))
+    if fault == "one slot":
+        return _DropWithOneSlot.apply(x, keep * scale)
     backward = {
         "backward mask": lambda: (hashed(shape, 99) >= p).to(x.device, x.dtype) * scale,
         "backward scale": lambda: keep,

@@ -218,7 +218,7 @@ def test_a_bound_that_says_nothing_is_inconclusive():
 
 
 def test_random_references_are_inconclusive_and_not_alarms():
-    result = harness.check(F.dropout, randn(130))
+    result = harness.check(lambda x: x * torch.randn_like(x), randn(130))
     assert result.status == "inconclusive"
     assert "random" in str(result)
 

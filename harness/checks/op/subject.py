@@ -48,6 +48,10 @@ class SubjectRun:
             grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
         return {key: self._taken(key, grads[str(key)]) for key in gradient_keys(self._sample, self.outputs)}
 
+    def trial_backward(self, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
+        grads = self._run.trial_backward({str(key): tensor for key, tensor in upstream.items()})
+        return {key: grads[str(key)] for key in gradient_keys(self._sample, self.outputs) if str(key) in grads}
+
     def nonfinite_row(self) -> int | None:
         """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""
         return None if self._sample.rows is None else cast(RowsRun, self._run).nonfinite_row()

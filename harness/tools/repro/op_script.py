@@ -120,12 +120,7 @@ def write_call(script: Script, subject: Caller, sample: Sample) -> None:
     if check.traits.mixes_precision:
         call = f"with torch.autocast({device_type(check.device)!r}, {torch_dtype(check.dtype)}):\n    {call}"
     if script.seed is not None:
-        script.imports |= {"import random", "import numpy"}
-        seeding = (
-            "# These values hold for the masks of this seed. A generator of the kernel's own does not follow it.\n"
-        )
-        seeding += f"for seed in (torch.manual_seed, numpy.random.seed, random.seed):\n    seed({script.seed})\n"
-        call = seeding + call
+        call = f"{script.seeding(script.seed)}\n{call}"
     add(call)
 
 

@@ -96,6 +96,11 @@ class Script:
         if self.check.device != "cpu":
             self.lines.append(f"t = {{name: values.to({self.check.device!r}) for name, values in t.items()}}")
 
+    def seeding(self, seed: int) -> str:
+        self.imports |= {"import random", "import numpy"}
+        comment = "# The values below hold for the masks of this seed, which a kernel's own generator does not follow."
+        return f"{comment}\nfor seed in (torch.manual_seed, numpy.random.seed, random.seed):\n    seed({seed})"
+
     def laid_out(self, expression: str, values: Tensor, layout: Layout | None, *, guarded: bool = False) -> str:
         """An expression for a copy with the layout's strides. A guarded one lies inside `memory`."""
         if (layout is None and not guarded) or device_type(self.check.device) == "lazy":

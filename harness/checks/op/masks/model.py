@@ -26,10 +26,10 @@ class MaskedReference:
 
     def __init__(self, check: Check, reference: OpReference, sample: Sample, returned: Sequence[OutputKey]) -> None:
         self._check, self._reference, self._sample, self._returned = check, reference, sample, returned
-        watch = DrawWatch()
+        watch = DrawWatch(notes_factors=True)
         with torch.random.fork_rng(devices=[]):
             outputs = self._run(replace(sample, chance=None), {}, watch)
-        self.other_use = watch.other_use
+        self.other_use, self._factors = watch.other_use, watch.factors
         self.shapes = [draw.shape for draw in watch.draws]
         self._chances = [min(max(draw.chance or 0.0, 0.0), 1.0) for draw in watch.draws]
         self.differentiable = {key: out.shape for key, out in outputs.items() if out.requires_grad}
@@ -65,6 +65,15 @@ class MaskedReference:
     def shares(self) -> list[float]:
         """The chance that each mask keeps an element."""
         return [chance if high else 1 - chance for chance, high in zip(self._chances, self._keeps_high, strict=True)]
+
+    @property
+    def lacks_scale(self) -> bool:
+        """Whether it multiplies by no number after its first draw, nor by 1 / (1 - p) before."""
+        scales = [1 / share for share in self.shares if 0 < share < 1]
+        for draws, factor in self._factors:
+            if (draws and factor != 1) or any(math.isclose(factor, scale, rel_tol=0.01) for scale in scales):
+                return False
+        return bool(scales)
 
     def turned(self, masks: Masks) -> list[Tensor]:
         """From which elements are kept to which are high, or back."""

@@ -1,11 +1,12 @@
 """Finds the masks of a run of the subject.
 
 There are three ways, which are tried in turn. A subject that draws its masks from torch is watched. One whose random
-numbers can be repeated is run again, on inputs that show them. Otherwise the run's own results must show them.
+numbers can be repeated is run again, on inputs that show them. Otherwise the run's own results must show them,
+or further backwards of it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,9 +21,9 @@ from ....subjects.devices import is_fatal
 from ....subjects.guards import guarded_copies
 from ...common.execute import Context
 from ...result.faults import StageError
-from ..subject import OpSubject, Outputs
+from ..subject import OpSubject, Outputs, SubjectRun
 from .model import MaskedReference
-from .showings import Showing, showings_of
+from .showings import Showing, identity, row_carriers, showings_of
 from .windows import Reading, Window, rms, windows_of
 
 # Two runs that draw afresh agree by chance less often than 2 to the minus this.
@@ -31,6 +32,8 @@ _MOST_REPEATS = 128
 # A watched mask is the one in use if the outputs are so much nearer to it than to another.
 _NEARER = 0.3
 _LEAST_TO_CONFIRM = 32
+_MOST_SUSPECTS = 8
+_MOST_BACKWARDS = 16
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Shapes:
 class MaskReader:
     def __init__(self, context: Context, subject: OpSubject, *, is_own_reference: bool) -> None:
         self._context, self._subject, self._dtype = context, subject, torch_dtype(context.check.dtype)
-        self._is_own = is_own_reference
+        self.is_own = is_own_reference
         self._keeps_high: bool | None = None  # once the subject is known to use the masks that it takes from torch
         self.replays: bool | None = None
 
@@ -68,7 +71,7 @@ class MaskReader:
         """From the masks that a run took from torch, if those can be trusted."""
         if (high := _fitted(drawn, shapes.model.shapes)) is None:
             return None
-        if self._is_own:
+        if self.is_own:
             kept = shapes.model.turned(high)
         elif self._keeps_high is None:
             return None
@@ -79,7 +82,7 @@ class MaskReader:
     def confirm(self, shapes: Shapes, sample: Sample, drawn: Sequence[Tensor], outputs: Outputs) -> None:
         """A subject may draw numbers and then use them in another order, or for something else."""
         model = shapes.model
-        is_open = self._keeps_high is None and not self._is_own and sample.where.ordinary
+        is_open = self._keeps_high is None and not self.is_own and sample.where.ordinary
         if not is_open or model.elements < _LEAST_TO_CONFIRM or (high := _fitted(drawn, model.shapes)) is None:
             return
         for keeps_high in (True, False):
@@ -150,13 +153,37 @@ class MaskReader:
     def afresh(self, shapes: Shapes, sample: Sample, number: int) -> list[Reading] | None:
         """Of one more call, with nothing rewound and with other seed arguments. It may show only a part."""
         sample = replace(sample, chance=Chance(reseed=number))
-        if self._is_own or self._keeps_high is not None:
+        if self.is_own or self._keeps_high is not None:
             with self._context.stages.running(Actor.SUBJECT):
                 self._subject.start(sample, "mask")
             if (watched := self.watched(shapes, self._subject.drawn())) is not None:
                 return watched
         plain = replace(sample, layouts={})
         return self.shown(shapes, [_like(showing, plain) for showing in shapes.showings[:1]])
+
+    def from_backwards(
+        self, shapes: Shapes, sample: Sample, run: SubjectRun, upstream: Mapping[OutputKey, Tensor]
+    ) -> list[Reading] | None:
+        """With an identity as the upstream gradient, the gradient of attention's values is its masked probabilities."""
+        model, readings = shapes.model, shapes.blank()
+        windows: list[Window] = []
+        for key, dim in row_carriers(model, 0):
+            shape = model.differentiable[key]
+            if windows or key not in upstream or shape[dim] > _MOST_BACKWARDS * shape[-1]:
+                continue
+            for start in range(0, shape[dim], shape[-1]):
+                given = {key: identity(shape, dim, start).to(upstream[key].dtype)}
+                guess = windows[-1].index + shape[-1] * model.shapes[0][-1] if windows else None
+                found = [window for window in windows_of(model, sample, 0, given, guess) if window.is_exact]
+                if not found:
+                    break
+                with self._context.stages.running(Actor.SUBJECT):
+                    # A backward that can run only once must raise here, and not in the real one.
+                    for _ in range(1 if windows else 2):
+                        grads = on_cpu(run.trial_backward(given))
+                found[0].read(grads, self._dtype, readings[0])
+                windows.append(found[0])
+        return readings if windows and not doubt_matters(shapes, sample, readings, upstream, ()) else None
 
     def from_results(
         self,
@@ -167,7 +194,8 @@ class MaskReader:
         upstream: Mapping[OutputKey, Tensor],
     ) -> bool:
         """Completes the `readings` from a run's own outputs and gradients. False if a doubt that matters remains."""
-        model, windows = shapes.model, []
+        model = shapes.model
+        windows: list[Window] = []
         for site, reading in enumerate(readings):
             for given in ({}, upstream) if upstream else ({},):
                 if not reading.known.all():
@@ -184,11 +212,11 @@ class MaskReader:
             self._mend_by_outputs(shapes, sample, readings, results)
         if not windows:
             return False
-        return not doubt_matters(shapes, sample, readings, upstream, windows)
+        return not doubt_matters(shapes, sample, readings, upstream, [one.key for one in windows if one.is_exact])
 
     def _mend_by_outputs(self, shapes: Shapes, sample: Sample, readings: list[Reading], results: Outputs) -> None:
         """A gradient that cancelled to zero passes for a dropped element. The output at that place then stands out."""
-        for site, reading in enumerate(readings):
+        for reading in readings:
             masks = shapes.masks(readings)
             for key, want in shapes.model.results(sample, masks, {}).items():
                 if key not in results or not want.numel() == results[key].numel() == len(reading.kept):
@@ -204,24 +232,23 @@ class MaskReader:
                         break
 
 
-_MOST_SUSPECTS = 8
-
-
 def doubt_matters(
     shapes: Shapes,
     sample: Sample,
     readings: Sequence[Reading],
     upstream: Mapping[OutputKey, Tensor],
-    windows: Sequence[Window] = (),
+    guessed: Collection[OutputKey] | None = None,
 ) -> bool:
-    """Whether the elements that are not known change any result, other than the `windows` that guessed them."""
+    """Whether the elements that are not known change any result, other than those from which they were `guessed`.
+
+    If they were guessed at all, they hardly showed, and a change well below a rounding does not count.
+    """
     if all(reading.known.all() for reading in readings):
         return False
     turned = [Reading(reading.kept ^ ~reading.known, reading.known) for reading in readings]
     first, second = (shapes.model.results(sample, shapes.masks(one), upstream) for one in (readings, turned))
-    guessed = {window.key for window in windows if window.is_exact}
-    for key in first.keys() - guessed:
-        slack = Format.of(shapes.dtype).eps / 8 * rms(first[key]) if windows else 0.0
+    for key in first.keys() - set(guessed or ()):
+        slack = Format.of(shapes.dtype).eps / 8 * rms(first[key]) if guessed is not None else 0.0
         if not torch.allclose(first[key].double(), second[key].double(), 0, slack, equal_nan=True):
             return True
     return False

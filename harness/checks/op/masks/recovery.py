@@ -9,7 +9,9 @@ from ....inputs.upstream import upstream_for
 from ....numerics.formats import torch_dtype
 from ....plan.check import Check
 from ....plan.execution import Actor
+from ....subjects.devices import is_fatal
 from ...common.execute import Context, Skip
+from ...result.faults import StageError
 from ..reference import OpReference
 from ..subject import OpSubject, Outputs, SubjectRun
 from .model import MaskedReference
@@ -35,6 +37,10 @@ class Recovered:
         return self.shapes.masks(self.readings)
 
 
+class _Spoilt(Exception):
+    """The run's backward raised when it was tried, and may not work again."""
+
+
 class MaskRecovery:
     def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
         self._context, self._subject, self._reference = context, subject, reference
@@ -45,6 +51,7 @@ class MaskRecovery:
         self.latest: Recovered | None = None
         self.shapes: Shapes | None = None  # of the latest sample, if its reference draws masks and nothing else
         self._kept: tuple[str, Shapes] | None = None
+        self._tries_backwards = True
         self._watched_replays: bool | None = None
 
     def turns_on(self, draws: bool) -> bool:
@@ -72,7 +79,11 @@ class MaskRecovery:
             if not shapes.model.shapes or shapes.model.other_use:
                 return sample, run
             self.shapes, self.has_masks = shapes, True
-            self.latest, replays = self._recover(shapes, seeded.on("cpu"), run, drawn)
+            try:
+                self.latest, replays = self._recover(shapes, seeded.on("cpu"), run, drawn)
+            except _Spoilt:
+                self._tries_backwards = False
+                return self.start(sample, junk)
             if self.latest is None or seeded.chance is None:
                 return sample, run
             high = tuple(shapes.model.turned(self.latest.masks))
@@ -114,10 +125,24 @@ class MaskRecovery:
         is_backwards = any(showing.upstream for showing in shapes.showings)
         if replayed is not None and not doubt_matters(shapes, sample, replayed, upstream):
             return Recovered(shapes, replayed, is_backwards), True
+        is_attention = any(showing.is_one_hot for showing in shapes.showings)
+        wants_backwards = self._tries_backwards and is_attention and sample.where.typical
+        if wants_backwards and (readings := self._from_backwards(shapes, sample, run, upstream)) is not None:
+            return Recovered(shapes, readings, True), False
         readings = replayed or shapes.blank()
         if reader.from_results(shapes, sample, readings, outputs | self._gradients(run, upstream), upstream):
             return Recovered(shapes, readings, is_backwards), False
         return None, False
+
+    def _from_backwards(
+        self, shapes: Shapes, sample: Sample, run: SubjectRun, upstream: Outputs
+    ) -> list[Reading] | None:
+        try:
+            return self.reader.from_backwards(shapes, sample, run, upstream)
+        except StageError as error:
+            if is_fatal(error.cause):
+                raise
+            raise _Spoilt from None
 
     def _draws_again(self, sample: Sample, drawn: list[Tensor]) -> bool:
         """It is asked once, of masks that are too large to agree by chance."""

@@ -22,6 +22,7 @@ class Showing:
     sample: Sample
     upstream: Outputs  # empty if the windows are outputs
     windows: list[Window]
+    is_one_hot: bool = False
 
 
 def showings_of(model: MaskedReference, sample: Sample, dtype: torch.dtype) -> list[Showing]:
@@ -90,7 +91,7 @@ def _one_hot(model: MaskedReference, sample: Sample, site: int) -> list[Showing]
             guess = found[-1].windows[0].index + width if found else None
             if not (windows := windows_of(model, other, site, {}, guess)):
                 break
-            found.append(Showing(other, {}, windows))
+            found.append(Showing(other, {}, windows, is_one_hot=True))
             if length > _MOST_BLOCKS * width:
                 # The whole mask is out of reach, and one block serves the statistics.
                 break

@@ -63,7 +63,7 @@ def repeats(kept: Tensor, known: Tensor, dim: int, period: int, rate: float) -> 
 
 def repetition(kept: Tensor, known: Tensor, rate: float) -> Repetition | None:
     """In masks that are stacked along the first dimension."""
-    flat_kept, flat_known = (values.flatten(1)[:, :_MOST_ELEMENTS] for values in (kept, known))
+    flat_kept, flat_known = (values.reshape(len(values), -1)[:, :_MOST_ELEMENTS] for values in (kept, known))
     while kept.numel() > _MOST_ELEMENTS:
         longest = max(range(kept.dim()), key=kept.size)
         kept, known = (values.narrow(longest, 0, values.shape[longest] // 2) for values in (kept, known))

@@ -1,4 +1,4 @@
-"""Tests a dropout's masks: their rate, and that they differ between calls, rows and heads. It also names what failed."""
+"""Tests a dropout's masks: their rate, and that they differ between calls, rows and heads. It names what failed."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....inputs.sample import Sample, Where
+from ....inputs.sample import Chance, Sample, Where
 from ....plan.execution import Actor
 from ....results.result import percent
 from ...common.execute import Context
 from ...result.faults import Fault
 from ..judge import OpJudge
 from ..masks import statistics
-from ..masks.diagnosis import BACKWARD_MASK, Diagnosis
+from ..masks.diagnosis import Diagnosis
 from ..masks.reader import Shapes, on_cpu
 from ..masks.recovery import HOW_TO_GIVE, MaskRecovery
 from ..masks.statistics import Repetition
@@ -24,12 +24,19 @@ from ..subject import OpSubject
 from .base import Judged, Probe
 
 RATE, SAME_CALLS, REPEATED = "dropout rate", "mask of each call", "mask's repetition"
+LATER_MASK = "mask of a later call"
 
 # With at most 120 tests for each, and for the further calls, chance fails under 1 check in 20,000.
 _MOST_MASKS = 400
 # Further calls draw so many elements, which tell a rate to about two points.
 _ELEMENTS, _MOST_CALLS = 2**15, 128
 _MOST_DIAGNOSES = 12
+_LEAST_TO_INTERLEAVE = 64
+_UNSCALED = (
+    "the subject does not scale what it keeps by 1/(1-p), and as its own reference it cannot say whether it should; "
+    "give a reference"
+)
+_OVERWRITTEN = "the backward uses the mask of a later forward: the seed or the mask is not kept with each call"
 
 
 class Masks(Probe):
@@ -42,7 +49,7 @@ class Masks(Probe):
         self._seen: Shapes | None = None
         self._best: dict[tuple[float, ...], tuple[tuple[bool, bool, int], Shapes, Sample]] = {}  # by the rates
         self._found: set[str | None] = set()
-        self._is_unsure = False
+        self._is_unsure = self._has_interleaved = False
         self._recovery: MaskRecovery | None = None
 
     def after(self, judged: Judged) -> None:
@@ -59,13 +66,17 @@ class Masks(Probe):
             if (recovered := recovery.latest) is None:
                 return
             has_failed = any(not self.judge.has_passed(key, judged.found.outputs[key]) for key in judged.sound)
-            if has_failed and sample.where.typical:
-                self._diagnose(judged, shapes, recovered.masks, recovered.is_backwards)
             # A backward's mask stands for the forward's only if the outputs agree with it.
             self._is_unsure |= has_failed and recovered.is_backwards
-            if shapes is not self._seen and sample.where.typical and not self._is_unsure:
+            if not sample.where.typical:
+                return
+            if shapes is not self._seen and not self._is_unsure:
                 self._seen = shapes
                 self._test(shapes, [recovered.readings], sample.where)
+            if has_failed:
+                self._diagnose(judged, shapes, recovered.masks, recovered.is_backwards)
+            elif shapes.model.elements >= _LEAST_TO_INTERLEAVE:
+                self._interleave(judged)
 
     @property
     def _has_judged(self) -> bool:
@@ -78,6 +89,20 @@ class Masks(Probe):
         rates = tuple(model.shares)
         if model.elements and (rates not in self._best or rank > self._best[rates][0]):
             self._best[rates] = rank, shapes, sample.on("cpu")
+
+    def _interleave(self, judged: Judged) -> None:
+        """Another forward runs between a forward and its backward, as the next layer's does."""
+        sample = judged.found.sample
+        if self._has_interleaved or sample.is_drawn_once or not judged.upstream:
+            return
+        self._has_interleaved = True
+        with self.context.log.optional():
+            with self.context.stages.running(Actor.SUBJECT):
+                first = self.subject.start(sample, "mask first")
+                self.subject.start(replace(sample, chance=Chance(reseed=1)), "mask later")
+                grads = self.subject.backward(first, judged.upstream)
+            for fault in self.newly_wrong(judged, grads)[:1]:
+                self._fail_with(replace(fault, probe=LATER_MASK, detail=_OVERWRITTEN), sample.where)
 
     def _diagnose(self, judged: Judged, shapes: Shapes, masks: list[Tensor], is_backwards: bool) -> None:
         found = judged.found
@@ -97,7 +122,6 @@ class Masks(Probe):
             if cause is not None:
                 worst = self.judge.fault_in(found, key) or Fault("mask", key)
                 self._fail_with(replace(worst, probe=cause[0], detail=cause[1]), found.sample.where)
-                self._is_unsure |= is_backwards and cause[0] == BACKWARD_MASK
                 return
 
     def finish(self) -> None:
@@ -109,6 +133,8 @@ class Masks(Probe):
         elif self._left_out:
             builder.note(f"{self._left_out} of {self._samples} samples do not show their mask, and were not judged")
         for _, shapes, sample in [] if self._is_unsure else self._best.values():
+            if self._recovery.reader.is_own and shapes.model.lacks_scale:
+                builder.cannot_pass(_UNSCALED)
             if not all(share in (0, 1) for share in shapes.model.shares):
                 self.context.stages.where = sample.where
                 with self.context.stages.running(Actor.REFERENCE):

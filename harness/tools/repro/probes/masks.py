@@ -13,7 +13,7 @@ from ....checks.op.masks.recovery import seed_of
 from ....checks.op.masks.showings import Showing, showings_of, upstreams_for
 from ....checks.op.masks.statistics import passing_rates
 from ....checks.op.masks.windows import Window, windows_of
-from ....checks.op.probes.masks import RATE, REPEATED, SAME_CALLS
+from ....checks.op.probes.masks import LATER_MASK, RATE, REPEATED, SAME_CALLS
 from ....checks.op.reference import OpReference
 from ....inputs.sample import Sample
 from ....numerics.formats import Format, torch_dtype
@@ -169,4 +169,21 @@ def _with_seed(repro: ProbeScript) -> None:
     repro.assert_element(f"backward(inputs, outputs, upstream)[{path!r}]" if is_gradient else f"outputs[{path!r}]")
 
 
-MASK_WRITERS = {RATE: _rate, SAME_CALLS: _same_calls, REPEATED: _repeated, SCALE: _values, BACKWARD_MASK: _values}
+def _later_mask(repro: ProbeScript) -> None:
+    """It compares a backward that follows its forward with one that does not, so any mask serves."""
+    repro.subject = cast(Caller, _Reseeded(repro.subject))
+    repro.begin(has_backward=True)
+    gradient = f"backward(inputs, outputs, upstream, retain_graph=True)[{repro.output and repro.output.path!r}]"
+    repro.add("inputs, change = place(t), 0", "outputs = call(inputs)", f"before = {gradient}.double()")
+    repro.add("change = 1013904223", "call(place(t))", f"after = {gradient}.double()")
+    repro.add('assert (after - before).norm() <= 0.02 * before.norm(), "a later forward changed the gradient"')
+
+
+MASK_WRITERS = {
+    LATER_MASK: _later_mask,
+    RATE: _rate,
+    SAME_CALLS: _same_calls,
+    REPEATED: _repeated,
+    SCALE: _values,
+    BACKWARD_MASK: _values,
+}
