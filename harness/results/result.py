@@ -25,7 +25,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     if "example" in sample:
         parts.append(f"example {sample['example']}")
     parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
-    parts.append(sample.get("values", ""))
+    parts += [sample.get("values", ""), sample.get("edge", "")]
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
     if "within" in sample:
         parts.append(f"scaled to within +-{sample['within']:g}")
@@ -93,6 +93,8 @@ def describe(result: ResultFields) -> str:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
     if result.status == "passed":
         lines.append(("sees", _resolutions(result)))
+    if result.batch is not None and not any(failure.kind == "batch" for failure in result.failures):
+        lines.append(("batch", result.batch.detail))
     lines += [("note", note) for note in result.notes if note != result.reason]
     lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
     lines += [("saved", result.saved)]

@@ -2,17 +2,28 @@
 
 import math
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerator import DEVICE, simulated
 from dropouts import FORMULAS, SOURCES, hashed, kernel, reference
-from support import invoke, randn, run_one, stored, write
+from support import randn, run_all, run_one, write
 from torch import nn
 
 import harness
+from harness.checks.cases import run_case
 from harness.checks.op.masks import statistics
+from harness.plan.execution import Execution, Recorded
+from harness.plan.planning import plan
+from harness.results.recording import LATEST_PROTOCOL
+from harness.spec.load import load
+from harness.spec.options import Options
+from harness.subjects.settings import environment
+from harness.tools.repro.capture import try_capture
+from harness.tools.repro.stored import rerun
 
 SIZES = {"B": 12, "C": 9, "D": 40, "T": 24}
 SENTENCES = {
@@ -158,27 +169,39 @@ def op(*tensors, seed=5):
 """
 
 
-def write_case(folder, name, formula, fault):
+def planned(folder, formula, fault):
+    name = f"k_{formula}_{fault}".replace(" ", "_")
     inputs = {key: [SIZES.get(size, size) for size in shape] for key, shape in FORMULAS[formula][1].items()}
     keys = f"inputs: {inputs}, dtypes: bf16, devices: cpu, values: normal, layouts: contiguous"
     code = KERNELS.format(folder=str(Path(__file__).parent), formula=formula, fault=fault)
     write(folder, {f"{name}.py": code, "c.yaml": f"c: {{op: {name}.py:op, reference: {name}.py:reference, {keys}}}"})
+    (case,) = load([folder / "c.yaml"], Options.max_memory)
+    return plan(case, Options())[0]
 
 
-SAVED = [("plain", "rate"), ("plain", "calls"), ("plain", "one slot"), ("norm", "scale"), ("residual", "scale")]
-SAVED += [("attention", "heads"), ("attention", "backward mask")]
+SAVED = [("plain", "rate"), ("plain", "calls"), ("plain", "one slot"), ("plain", "backward mask"), ("norm", "scale")]
+SAVED += [("residual", "scale"), ("attention", "heads"), ("attention", "backward mask")]
 
 
 @pytest.mark.parametrize(("formula", "fault"), SAVED)
 def test_a_failure_replays_and_its_script_passes_once_it_is_mended(formula, fault, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_case(tmp_path, f"k_{formula}_{fault.replace(' ', '_')}", formula, fault)
-    invoke("run", "c.yaml", "-n", "0")
-    (result,) = stored(tmp_path)["results"]
-    (script,) = tmp_path.glob("**/repro.py")
-    assert SENTENCES[fault] in result["reason"]
-    assert SENTENCES[fault] in " ".join(invoke("replay", script.parent).output.split())
+    check = planned(tmp_path, formula, fault)
+    result = run_case(check, Execution())
+    for name, data in try_capture(check, result, tmp_path, Options(threads=torch.get_num_threads())).items():
+        (tmp_path / name).write_bytes(data)
+    assert SENTENCES[fault] in result.reason
+    assert SENTENCES[fault] in rerun(check, Execution(), tmp_path).reason
+    monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(AssertionError):
-        runpy.run_path(str(script))
+        runpy.run_path(str(tmp_path / "repro.py"))
     monkeypatch.setenv("MENDED", "1")
-    runpy.run_path(str(script))
+    runpy.run_path(str(tmp_path / "repro.py"))
+
+
+@pytest.mark.parametrize(("fault", "status"), [(None, "passed"), ("calls", "failed")])
+def test_a_recording_is_verified_without_the_subject(fault, status, tmp_path, monkeypatch):
+    check, log = planned(tmp_path, "attention", fault), tmp_path / "log.safetensors"
+    recorded = run_case(check, Execution(record_to=log))
+    monkeypatch.setenv("MENDED", "1")
+    verified = run_case(check, Execution(recorded=Recorded(log, LATEST_PROTOCOL, environment("cpu"), recorded)))
+    assert (verified.status, verified.reason) == (status, recorded.reason)

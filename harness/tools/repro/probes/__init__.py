@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from .base import ProbeScript
+from .batch_invariance import batch_invariance
 from .masks import MASK_WRITERS
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {**MASK_WRITERS}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {"batch_invariance": batch_invariance, **MASK_WRITERS}

@@ -155,7 +155,7 @@ def _held_to(repro: ProbeScript, model: MaskedReference, showing: Showing) -> tu
         return showing, showing.windows[0]
     for upstream in upstreams_for(model, torch_dtype(repro.script.check.dtype)):
         for window in windows_of(model, showing.sample, showing.windows[0].site, upstream):
-            if window.is_exact:
+            if window.is_exact and window.key == repro.output:
                 return Showing(showing.sample, upstream, showing.windows), window
     return None
 
