@@ -70,12 +70,14 @@ def judge(
         found.ratio = max(miss.ratio for miss in found.misses)
     # The limits on mean errors are those of the wider bound.
     details.has_shares = not found.misses and other is None and output.fmt is not None and limit.level != OPERANDS
+    # Nearly equal values err alike on the grid of a small format.
+    details.has_shares &= not expected.findings.marked_eps
     if found.level == OPERANDS:
         # Results know only the three promises.
         found.level = "low"
         found.grade = "low" if found.grade == OPERANDS else found.grade
 
-    may_emulate = graded and got.is_floating_point() and expected.dtype.itemsize == 2 and not found.misses
+    may_emulate = graded and got.is_floating_point() and expected.rounds_coarsely and not found.misses
     if may_emulate and isinstance(limit, Derived) and _needs_ensemble(found, limit, expected):
         found.evidence = evidence_of(got, other, key, expected)
     if found.evidence is not None:
@@ -135,6 +137,8 @@ def _sweep(limit: Limit, *, to_the_end: bool, graded: bool) -> _Sweep:
 
 def _needs_ensemble(found: Verdict, limit: Derived, expected: Expectation[Key]) -> bool:
     output = limit.output
+    if expected.findings.marked_eps and is_loose(limit.bound, output.reference, expected.dtype):
+        return True
     if found.level != "low":
         return not limit.is_finite and is_unbounded(limit.bound)
     if not is_loose(limit.bound, output.reference, expected.dtype):

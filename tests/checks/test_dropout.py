@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerator import DEVICE, simulated
 from dropouts import FORMULAS, SOURCES, hashed, kernel, reference
-from support import randn, run_all, run_one, write
+from support import randn, run_one, write
 from torch import nn
 
 import harness

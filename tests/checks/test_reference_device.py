@@ -382,7 +382,12 @@ def test_a_reference_that_ends_its_process_on_the_device_gets_another_on_the_cpu
 def test_dropout_is_judged_under_its_mask():
     x = randn(9, 40, dtype=torch.bfloat16).to(DEVICE)
     assert harness.check(F.dropout, x).status == "passed"
-    assert harness.check(dropouts.kernel("plain", "counter"), x, reference=dropouts.reference("plain")).status == "passed"
-    assert harness.check(dropouts.kernel("plain", "seed argument", "scale"), x, reference=dropouts.reference("plain")).kind == "mask"
+    assert (
+        harness.check(dropouts.kernel("plain", "counter"), x, reference=dropouts.reference("plain")).status == "passed"
+    )
+    assert (
+        harness.check(dropouts.kernel("plain", "seed argument", "scale"), x, reference=dropouts.reference("plain")).kind
+        == "mask"
+    )
     results = run_all(device=DEVICE, op=F.dropout, inputs={"x": [9, 40]}, values="normal")
     assert {result.comparison: result.status for result in results} == {"precision": "passed", "device": "skipped"}
