@@ -41,6 +41,9 @@ class _Reseeded:
     def __init__(self, subject: Caller) -> None:
         self._subject = subject
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._subject, name)
+
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = self._subject.arguments(sample, inputs)
         for at, default in self._subject.seeds(sample).items():
