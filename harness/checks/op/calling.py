@@ -14,6 +14,7 @@ from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
+from ...subjects.rewinding import advanced, reseeded, seed_arguments
 from .encodings import Encodings
 
 
@@ -50,6 +51,9 @@ class Caller(ABC):
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
+        if sample.chance is not None and (number := sample.chance.reseed):
+            args, kwargs = reseeded(self._code(sample), args, kwargs, number)
+            state = advanced(state, number)
         if (module := self.module(sample.names)) is not None:
             call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
@@ -60,6 +64,18 @@ class Caller(ABC):
             return self.encodings.of_reference(named_outputs(returned, self.names, taken, self._float_dtype))
         returned = self.encodings.regrouped(returned)
         return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
+
+    def holders(self, sample: Sample) -> list[Any]:
+        """The code and its arguments."""
+        return [self._code(sample), *self.arguments(sample, sample.signature.inputs(sample.tensors))]
+
+    def _code(self, sample: Sample) -> Any:
+        module = self.module(sample.names)
+        return self._target if module is None else module
+
+    def seeds(self, sample: Sample) -> dict[int | str, Any]:
+        args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
+        return seed_arguments(self._code(sample), args, kwargs)
 
     def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """A module's reference function gets, by keyword, the parameters that it asks for."""

@@ -126,6 +126,8 @@ def write_call(script: Script, subject: Caller, sample: Sample) -> None:
     call = f"result = op({written(args, kwargs)})"
     if check.traits.mixes_precision:
         call = f"with torch.autocast({device_type(check.device)!r}, {torch_dtype(check.dtype)}):\n    {call}"
+    if script.seed is not None:
+        call = f"{script.seeding(script.seed)}\n{call}"
     add(call)
 
 

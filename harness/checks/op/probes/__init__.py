@@ -5,6 +5,7 @@ from .batch_invariance import BatchInvariance
 from .canaries import CANARIES, Canaries
 from .far_offsets import FAR_OFFSETS, FarOffsets
 from .leaks import LEAKS, Leaks
+from .masks import Masks
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
 from .unused_elements import UNUSED_ELEMENTS, UnusedElements
@@ -17,4 +18,5 @@ PROBES: dict[str, type[Probe]] = {
     LEAKS: Leaks,
     FAR_OFFSETS: FarOffsets,
     "batch_invariance": BatchInvariance,
+    "masks": Masks,
 }

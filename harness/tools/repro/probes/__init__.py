@@ -5,6 +5,7 @@ from collections.abc import Callable
 from . import memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
+from .masks import MASK_WRITERS
 
 # By the `probe` of a failure.
 WRITERS: dict[str, Callable[[ProbeScript], None]] = {
@@ -13,4 +14,5 @@ WRITERS: dict[str, Callable[[ProbeScript], None]] = {
     "unused_elements": memory.unused_elements,
     "leaks": memory.leaks,
     "far_offsets": memory.far_offsets,
+    **MASK_WRITERS,
 }
