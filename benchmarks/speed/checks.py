@@ -59,6 +59,13 @@ def _one(op, size):
     return seconds(lambda: checked(op, inputs)) / seconds(lambda: baseline.guessed(op, inputs))
 
 
+def _explained(op, size):
+    """A result that passes works out its figures only when they are read."""
+    inputs = baseline.tensors(op, *size)
+    ours = seconds(lambda: harness.check(op, *inputs, max_memory=WHOLE).outputs)
+    return ours / seconds(lambda: baseline.guessed(op, inputs))
+
+
 def _variants(op, size):
     shapes = {f"x{at}": list(shape) for at, shape in enumerate(baseline.shapes(*size)[op])}
     keys = {"values": "normal", "layouts": "contiguous", "dtypes": "bf16", "devices": "cpu"}
@@ -79,6 +86,10 @@ def _rows(label, measure, targets):
 
 def check():
     yield from _rows("`harness.check`", _one, (5, 4, 4))
+
+
+def explained():
+    yield from _rows("`harness.check`, with its figures read", _explained, (5, 4, 4))
 
 
 def _block(op):

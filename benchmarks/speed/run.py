@@ -14,7 +14,16 @@ from tabulate import tabulate
 PARTS = {
     part.__name__: part
     for part in (
-        *(checks.check, checks.blocks, checks.variants, checks.verdict, checks.memory, checks.elements, large.large),
+        *(
+            checks.check,
+            checks.explained,
+            checks.blocks,
+            checks.variants,
+            checks.verdict,
+            checks.memory,
+            checks.elements,
+            large.large,
+        ),
         *(commands.cases, commands.start, commands.unrelated, commands.workers),
     )
 }
