@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from dropouts import FORMULAS, SOURCES, hashed, kernel, reference
+from dropouts import FORMULAS, SOURCES, drop, hashed, kernel, reference
 from support import randn, run_one, write
 from torch import nn
 
@@ -145,6 +145,13 @@ def test_a_mask_that_nothing_shows_must_be_given():
 def test_noise_is_no_mask_and_raises_no_alarm(op):
     result = harness.check(op, -randn(9, 40).abs())
     assert (result.status, result.failures) == ("inconclusive", [])
+
+
+@pytest.mark.parametrize("source", ["numpy", "seed from torch"])
+def test_a_reference_whose_mask_torch_cannot_see_raises_no_alarm(source):
+    result = harness.check(lambda x, r: drop(x, source, None) + r, randn(9, 40), randn(9, 40, seed=1))
+    assert (result.status, result.failures) == ("inconclusive", [])
+    assert "not from torch" in result.reason
 
 
 @pytest.mark.parametrize(("trials", "rate"), [(40, 0.5), (300, 0.1), (300, 0.01), (900, 0.9)])

@@ -207,6 +207,15 @@ class ResultBuilder:
         """The check is inconclusive at best."""
         self._blind_spot = reason
 
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._groups.places())
+
+    def withdraw_faults(self, reason: str) -> None:
+        """The reference has turned out to be nothing to compare with."""
+        self._groups, self._summaries = FaultGroups(self._known.entries), {}
+        self.cannot_pass(reason)
+
     def answered(self) -> None:
         """Something other than an output's elements was judged, such as an exception that is wanted."""
         self._answered = True

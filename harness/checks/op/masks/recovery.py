@@ -7,7 +7,7 @@ from torch import Tensor
 from ....inputs.sample import Chance, Sample
 from ....inputs.upstream import upstream_for
 from ....numerics.formats import torch_dtype
-from ....plan.check import Check
+from ....plan.check import Check, OutputKey
 from ....plan.execution import Actor
 from ....subjects.devices import is_fatal
 from ...common.execute import Context, Skip
@@ -16,6 +16,7 @@ from ..reference import OpReference
 from ..subject import OpSubject, Outputs, SubjectRun
 from .model import MaskedReference
 from .reader import MaskReader, Shapes, doubt_matters, on_cpu
+from .unseen import draws_unseen_masks
 from .windows import Reading
 
 # The probe's name. A recording whose protocol lacks it has no masks.
@@ -53,6 +54,10 @@ class MaskRecovery:
         self._kept: tuple[str, Shapes] | None = None
         self._tries_backwards = True
         self._watched_replays: bool | None = None
+
+    def draws_unseen_masks(self, sample: Sample, returned: list[OutputKey]) -> bool:
+        with self._running(Actor.REFERENCE):
+            return draws_unseen_masks(self._context.check, self._reference, sample.on("cpu"), returned)
 
     def turns_on(self, draws: bool) -> bool:
         """Whether that is the first sample on which the reference `draws`, which must then be run again."""

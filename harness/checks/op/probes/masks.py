@@ -1,8 +1,9 @@
 """Tests a dropout's masks: their rate, and that they differ between calls, rows and heads. It names what failed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..masks.diagnosis import Diagnosis
 from ..masks.reader import Shapes, on_cpu
 from ..masks.recovery import HOW_TO_GIVE, MaskRecovery
 from ..masks.statistics import Repetition
+from ..masks.unseen import UNSEEN
 from ..masks.windows import Reading
 from ..subject import OpSubject
 from .base import Judged, Probe
@@ -50,11 +52,16 @@ class Masks(Probe):
         self._best: dict[tuple[float, ...], tuple[tuple[bool, bool, int], Shapes, Sample]] = {}  # by the rates
         self._found: set[str | None] = set()
         self._is_unsure = self._has_interleaved = False
+        self._plain: Callable[[], bool] | None = None  # asks about a sample on which no mask was seen
+        self._plain_elements = 0
         self._recovery: MaskRecovery | None = None
 
     def after(self, judged: Judged) -> None:
         recovery, sample = judged.masks, judged.found.sample
-        if recovery is None or (shapes := recovery.shapes) is None:
+        if recovery is None:
+            return
+        if (shapes := recovery.shapes) is None:
+            self._keep_if_largest(recovery, judged)
             return
         self._recovery = recovery
         self._samples += 1
@@ -81,6 +88,13 @@ class Masks(Probe):
     @property
     def _has_judged(self) -> bool:
         return self._judged.get(True, self._judged.get(False, False))
+
+    def _keep_if_largest(self, recovery: MaskRecovery, judged: Judged) -> None:
+        sample = judged.found.sample
+        elements = sum(values.numel() for values in sample.tensors.values())
+        if sample.where.typical and sample.rows is None and self._plain_elements < min(elements, _ELEMENTS // 8):
+            returned = [key for key in judged.found.outputs if not key.is_gradient]
+            self._plain, self._plain_elements = partial(recovery.draws_unseen_masks, sample, returned), elements
 
     def _remember(self, shapes: Shapes, sample: Sample) -> None:
         """The further calls are made at the sizes that need the fewest, and are not much larger than that."""
@@ -127,6 +141,8 @@ class Masks(Probe):
     def finish(self) -> None:
         builder = self.context.builder
         if self._recovery is None:
+            if builder.has_faults and self._plain is not None and self._plain():
+                builder.withdraw_faults(UNSEEN)
             return
         if self._left_out and not self._has_judged:
             builder.cannot_pass(f"the subject's dropout mask could not be recovered; {HOW_TO_GIVE}")
