@@ -81,6 +81,7 @@ PROMISES = ("fp32", "tf32", "low")
 KNOWN_KINDS = (
     *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
     "batch",
+    "mask",
     *("state", "alias", "partial_gradient"),
     "exception",
 )

@@ -1,6 +1,7 @@
 """An op's reference on one sample: its outputs and gradients in float64, with their bounds."""
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from ...inputs.undefined import Undefined
 from ...numerics.formats import Format, torch_dtype
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts
+from ...oracle.draws import GivenDraws
 from ...oracle.expectation import Expectation, Forward, float64_by_default
 from ...oracle.gradients import attach, before_backward, wide_upstream
 from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
@@ -44,7 +46,7 @@ class OpReference:
 
 
 @dataclass
-class _Program:
+class Program:
     """Apart from its expectation, which a cycle of references would keep in memory until the next collection."""
 
     _reference: OpReference
@@ -55,6 +57,11 @@ class _Program:
     upstream: dict[OutputKey, Tensor] = field(default_factory=dict)
 
     def __call__(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
+        chance = self._sample.chance
+        with GivenDraws(chance.high, chance.unscaled) if chance and chance.high else nullcontext():
+            return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
         signature = self._sample.signature
         leaves = {name: attach(inputs[name]) for name in signature.gradients}
         outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
@@ -74,6 +81,10 @@ class _Program:
         grads = gradients(list(live.values()), leaves, wide_upstream(self._offered, live))
         by_key = {gradient_key(name, outputs): grad for name, grad in grads.items()}
         return outputs | {key: self._undefined.cleared(key, grad) for key, grad in by_key.items()}
+
+    def forward_only(self, inputs: dict[str, Tensor]) -> dict[OutputKey, Tensor]:
+        outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
+        return {key: self._undefined.cleared(key, out) for key, out in outputs.items()}
 
     def prepare(self) -> None:
         """The module is built ahead, or its random initial values would count as a part of the reference."""
@@ -123,7 +134,9 @@ class OpExpectation(Expectation[OutputKey]):
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
         self.undefined = Undefined(check, sample)
-        program = _Program(reference, sample, returned, upstream, self.undefined)
+        program = Program(reference, sample, returned, upstream, self.undefined)
+        # For runs of the reference on other values, which need no bounds.
+        self.unbounded_forward, self.prepare = program.forward_only, program.prepare
         super().__init__(
             program,
             sample.tensors,
@@ -149,6 +162,10 @@ class OpExpectation(Expectation[OutputKey]):
     def forward(self) -> dict[OutputKey, Tensor]:
         return {key: out for key, out in self.outputs.items() if not key.is_gradient}
 
+    def for_sample(self, check: Check, sample: Sample) -> "OpExpectation":
+        """For one that differs only in its values, and gets the same upstream gradients."""
+        return OpExpectation(check, self._reference, sample, self._returned, self.upstream, device=str(self.device))
+
     def is_of(self, sample: Sample) -> bool:
         """Whether that sample has this one's very inputs."""
         return sample.tensors is self._sample.tensors
@@ -160,7 +177,7 @@ class OpExpectation(Expectation[OutputKey]):
     def _tracer_of(self, keys: list[OutputKey]) -> Tracer[OutputKey]:
         if any(key.is_gradient for key in keys):
             return self._tracer
-        return self._tracer.with_program(_Program(self._reference, self._sample, self._returned, {}, self.undefined))
+        return self._tracer.with_program(Program(self._reference, self._sample, self._returned, {}, self.undefined))
 
     @property
     def has_separate_reference(self) -> bool:
@@ -179,7 +196,7 @@ class OpExpectation(Expectation[OutputKey]):
         tensors = {name: tensor.to(self.device, copy=True) for name, tensor in sample.tensors.items()}
         try:
             with on(self.device):
-                outputs = _Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
+                outputs = Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
         except Exception:
             # The CPU may have a kernel, or the memory, that the device lacks.
             if self.device.type != "cpu":

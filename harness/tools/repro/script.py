@@ -46,6 +46,7 @@ class Script:
         self._first: dict[str, None] = {}
         self.imports: set[str] = set()
         self.lines: list[str] = []
+        self.seed: int | None = None  # of the global generators before the call, for an op that draws masks
 
     @property
     def judges_all_elements(self) -> bool:
@@ -101,6 +102,11 @@ class Script:
         self.lines.append("}")
         if self.check.device != "cpu":
             self.lines.append(f"t = {{name: values.to({self.check.device!r}) for name, values in t.items()}}")
+
+    def seeding(self, seed: int) -> str:
+        self.imports |= {"import random", "import numpy"}
+        comment = "# The values below hold for the masks of this seed, which a kernel's own generator does not follow."
+        return f"{comment}\nfor seed in (torch.manual_seed, numpy.random.seed, random.seed):\n    seed({seed})"
 
     def laid_out(self, expression: str, values: Tensor, layout: Layout | None, *, guarded: bool = False) -> str:
         """An expression for a copy with the layout's strides. A guarded one lies inside `memory`."""

@@ -33,6 +33,8 @@ class _Start(NamedTuple):
 
 
 class BetweenCalls(OnFewSamples):
+    suits_random_ops = True
+
     def __init__(self, context: Context, subject: OpSubject, judge: OpJudge) -> None:
         super().__init__(context, subject, judge)
         self._samples = TrialSamples(context.check, context.protocol, judge.reference, subject.module)
@@ -95,7 +97,7 @@ class BetweenCalls(OnFewSamples):
     def _begin(self, judged: Judged, trusted: list[OutputKey]) -> Trial | None:
         """A trial that has made its first call. A subject may refuse a smaller sample, and then gets a larger one."""
         context, found = self.context, judged.found
-        sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream))
+        sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream), chance=None)
         for cuts in (2, 1, 0):
             self._cuts = cuts
             samples, shapes = self._around(sample, found.expected.forward)
@@ -103,6 +105,7 @@ class BetweenCalls(OnFewSamples):
                 continue
             is_whole = samples[OWN] is sample
             trial = Trial(context, self.subject, self.judge, samples, trusted, found.expected if is_whole else None)
+            trial.is_random = judged.is_random
             has_run = raised_by(trial.begin) is None
             if has_run and all(key in trial.first and trial.first[key].shape == shapes[key] for key in shapes):
                 return trial
@@ -151,7 +154,7 @@ class BetweenCalls(OnFewSamples):
         is_well = has_other and backwards.all_at_once(trial, _THIRD, _SECOND if has_resized else None)
         if has_other and not is_well:
             yield stale.same_storage(trial)
-        if has_other and not (is_well and self._has_many_values(trial.own)):
+        if has_other and not trial.is_random and not (is_well and self._has_many_values(trial.own)):
             yield stale.ignored_values(trial)
         if has_resized := has_resized and trial.disturb(_SECOND):
             yield stale.other_shape(trial, _SECOND)
