@@ -40,7 +40,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
 def headline(failure: Failure, samples: int) -> str:
     """One line that says what is wrong."""
     is_mean = failure.kind in ("bias", "mask") or failure.pooled
-    count = f" in {failure.samples} of {samples} samples" if samples > 1 and not is_mean else ""
+    count = f" in {failure.samples} of {samples} samples" if samples > 1 and not (is_mean or failure.probe) else ""
     if failure.detail:
         return f"{failure.detail}{count}"
     if failure.kind == "nonfinite":

@@ -110,6 +110,21 @@ class OpSubject:
     def takes_seed(self, sample: Sample) -> bool:
         return self._context.log.take("takes a seed", None, lambda: bool(self._caller.seeds(sample)))
 
+    def sequence(self, samples: Mapping[str, Sample]) -> CallSequence:
+        """For calls on these samples that are alive together, or their recording."""
+        context, backend = self._context, self._context.backend
+
+        def start() -> CallSequence:
+            given = {}
+            for name, sample in samples.items():
+                tested = self._op.in_tested_dtype(sample, backend.dtype)
+                tensors = {key: backend.given(sample.tensors[key]) for key in tested}
+                given[name] = replace(sample, tensors={**sample.tensors, **tensors})
+            forward = functools.partial(self._caller, backend=backend, module_of=samples[OWN])
+            return CallSequence(given, self._check.device, context.reference_device, forward)
+
+        return context.log.run("calls", {name: sample.tensors for name, sample in samples.items()}, start)
+
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
         return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))
 
