@@ -15,6 +15,7 @@ from .sample import Sample
 # Of a tensor's usual size. It is about that of the `offset` suite, and exp(-128) is zero in fp32.
 SHIFT = 128
 _MOST_FOR_SIZE = 256
+_PRIME, _MULTIPLIER = 2**31 - 1, 1103515245
 _WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WITH_NAN = (*_WIDE, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -32,7 +33,11 @@ def is_data(values: Tensor) -> bool:
 
 def shuffled(values: Tensor, number: int) -> Tensor:
     """The same values in another order, which is the same on every machine."""
-    order = torch.from_numpy(stream([number]).permutation(values.numel())).to(values.device)
+    # A hash of each position, since a device's own generator would give another order.
+    keys = torch.arange(values.numel(), device=values.device) + number * values.numel() + 1
+    for _ in range(2):
+        keys = (keys % _PRIME).square() % _PRIME * _MULTIPLIER + _MULTIPLIER
+    order = (keys % _PRIME).argsort(stable=True)
     return values.double().flatten()[order].view(values.shape).to(values.dtype)
 
 

@@ -50,7 +50,7 @@ class _Fences:
         sides = [side for one in self.fenced for side in (one.memory[:MARGIN], one.memory[-MARGIN:])]
         if not sides:
             return []
-        is_hit = torch.stack(sides).cpu() != CANARY
+        is_hit = torch.stack(sides) != CANARY
         found = []
         for row in is_hit.any(1).nonzero().flatten().tolist():
             one, is_after, places = self.fenced[row // 2], bool(row % 2), is_hit[row].nonzero()

@@ -116,9 +116,10 @@ def changeable(sample: Sample) -> list[str]:
     if not laid_out:
         return names
     trial = {name: shuffled(sample.tensors[name], at) for at, name in enumerate(laid_out) if name in names}
-    tensors = {name: trial.get(name, sample.tensors[name]).cpu() for name in laid_out}
+    tensors = {name: trial.get(name, sample.tensors[name]) for name in laid_out}
+    device = str(tensors[laid_out[0]].device)
     overlapping = set()
-    for name, copy in guarded_copies(tensors, sample.layouts, "cpu").items():
-        if not same(copy.tensor.double(), tensors[name].double()).all():
+    for name, copy in guarded_copies(tensors, sample.layouts, device).items():
+        if not same(copy.tensor.double(), tensors[name].to(device).double()).all():
             overlapping |= {name, *getattr(sample.layouts[name], "shared", ())}
     return [name for name in names if name not in overlapping]

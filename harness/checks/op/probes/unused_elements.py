@@ -1,6 +1,7 @@
 """Puts NaN in the elements on which the reference does not depend, as an unused cache slot may hold."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -33,19 +34,22 @@ class UnusedElements(OnFewSamples):
             except StageError as error:
                 if is_fatal(error.cause):
                     raise
-                if not isinstance(error.cause, Unknowable):
-                    context.builder.note(f"with NaN in unused elements of its inputs, {error.reason}")
+                context.builder.note(f"with NaN in unused elements of its inputs, {error.reason}")
 
     def _poison(self, judged: Judged, padding: Padding) -> None:
         builder, running = self.context.builder, self.context.stages.running
-        with running(Actor.REFERENCE):
-            masks = padding.candidates()
+        candidates: Masks = {}
+        with running(Actor.REFERENCE), suppress(Unknowable):
+            candidates = padding.candidates()
         # The closer look at the reference costs more than the subject does, and few kernels need it.
-        if not masks or not self._faults(judged, masks, padding.watched):
+        if not candidates or not self._faults(judged, candidates, padding.watched):
             return
         with running(Actor.REFERENCE):
-            masks = padding.among(masks)
-            is_read = bool(masks) and padding.is_read(masks)
+            try:
+                masks = padding.among(candidates)
+                is_read = bool(masks) and padding.is_read(masks)
+            except Unknowable:
+                return
         if is_read:
             builder.note("padding must be finite: the subject reads it, and so does the reference")
         elif masks and self.subject.hands_nonfinite_to_attention(with_nan(judged.found.sample, masks)):
