@@ -2,11 +2,11 @@
 
 from .base import Probe
 from .batch_invariance import BatchInvariance
+from .between_calls import BetweenCalls
 from .canaries import CANARIES, Canaries
 from .far_offsets import FAR_OFFSETS, FarOffsets
 from .leaks import LEAKS, Leaks
 from .masks import Masks
-from .between_calls import BetweenCalls
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
 from .unused_elements import UNUSED_ELEMENTS, UnusedElements

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from . import memory
-from . import between_calls
+from . import between_calls, memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
 from .masks import MASK_WRITERS
