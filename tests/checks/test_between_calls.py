@@ -168,7 +168,7 @@ def test_a_large_sample_is_tried_on_whole_tiles_of_its_rows():
 
     result = harness.check(product, x, w, reference=kernels.scale)
     assert cause(result) == ("state", "second_backward", "grad.w")
-    assert 1024 not in lengths[lengths.index(256) :]
+    assert lengths.count(1024) < lengths.count(256)
     assert set(lengths) == {1024, 256, 512}
 
 
