@@ -1,6 +1,6 @@
 """The pytest entry point of precision-harness.
 
-pytest loads this in every project, so it only declares options. The package itself loads once cases are configured.
+pytest loads this in every project, so it only declares options. The package itself loads for cases or an audit.
 """
 
 import importlib
@@ -11,6 +11,8 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import argparse
+
     import pytest
 
 _PACKAGE = os.path.join(os.path.dirname(__file__), "harness")
@@ -30,11 +32,24 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
             add(f"--harness-{flag.spelling}", action=action, metavar=flag.metavar, help=flag.help)
     add("--harness-out", metavar="DIR", help="folder for the reports (default reports/latest)")
     add("--harness-baseline", metavar="FILE", help="earlier results; fail on a regression from them")
+    add("--harness-audit", action="store_true", help="measure the suite's assert_close and allclose calls")
+    add("--harness-audit-baseline", metavar="FILE", help="an earlier audit.json; audit, and fail on a weaker assertion")
+
+
+def pytest_load_initial_conftests(early_config: "pytest.Config") -> None:
+    if _audits(early_config.known_args_namespace):
+        importlib.import_module(f"{_package_name()}.audit").start(early_config)
 
 
 def pytest_configure(config: "pytest.Config") -> None:
     if config.getoption("harness_cases") or config.getini("harness_cases"):
         importlib.import_module(f"{_package_name()}.plugin").configure(config)
+    if _audits(config.option):
+        importlib.import_module(f"{_package_name()}.audit").configure(config)
+
+
+def _audits(options: "argparse.Namespace") -> bool:
+    return bool(options.harness_audit or options.harness_audit_baseline)
 
 
 def _package_name() -> str:
