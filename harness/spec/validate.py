@@ -22,7 +22,7 @@ _ONLY_FOR = {
     "optimizer": ("params", "steps", "wraps", "rename", "state", "master", "state_scale"),
     "module": ("init", "train"),
 }
-_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation", "scratch")
+_NOT_FOR_OPTIMIZERS = ("inputs", "call", "backward", "summation", "batch_invariant", "scratch")
 
 
 def problems(case: Case, max_memory: int, unreadable: Collection[str] = ()) -> list[Problem]:
@@ -158,6 +158,8 @@ def _named_inputs(settings: Settings, inputs: Sequence[str]) -> Iterator[Problem
             yield Problem(unknown("input", name, writable), ("scratch", index))
         elif name in settings.mutates:
             yield Problem(f"{name} is also in mutates, which checks its new values; choose one", ("scratch", index))
+    if isinstance(settings.batch_invariant, str) and settings.batch_invariant not in inputs:
+        yield Problem(unknown("input", settings.batch_invariant, inputs), ("batch_invariant",))
     for name, output in settings.outputs.items():
         if output.indexes is not None and output.indexes not in inputs:
             yield Problem(unknown("input", output.indexes, inputs), ("outputs", name, "indexes"))
