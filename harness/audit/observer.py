@@ -80,6 +80,12 @@ def _package(frame: FrameType) -> str:
     return name
 
 
+def _only_passes_on(frame: FrameType) -> bool:
+    """Whether a library's frame stands between the suite and a comparison that the suite has asked for."""
+    is_assertion = str(frame.f_globals.get("__name__")).startswith(("torch.testing", "numpy.testing", "contextlib"))
+    return is_assertion or frame.f_code.co_name.startswith("__torch_")
+
+
 def _suites_frames(caller: FrameType) -> list[FrameType]:
     """From the comparison out to the test. Empty if torch or NumPy compares for its own ends, as `gradcheck` does."""
     frames: list[FrameType] = []
@@ -87,10 +93,8 @@ def _suites_frames(caller: FrameType) -> list[FrameType]:
     while frame is not None and (package := _package(frame)) not in _RUNNERS:
         if package not in _LIBRARIES or frame.f_code.co_name.startswith("test_"):
             frames.append(frame)
-        elif not frames and not str(frame.f_globals.get("__name__")).startswith(("torch.testing", "numpy.testing")):
-            # A mode or a subclass only passes the suite's call on.
-            if not frame.f_code.co_name.startswith("__torch_") and package != "contextlib":
-                return []
+        elif not frames and not _only_passes_on(frame):
+            return []
         frame = frame.f_back
     return frames
 
@@ -130,11 +134,11 @@ class Observer:
         if site.use is Use.OTHER:
             return
         self._calls[site] = count = self._calls[site] + 1
-        if count > _ALL_MEASURED and count % _ONE_IN and comparison.holds and site in self._dtypes:
-            if (total := self._tallies.get((site, self._dtypes[site], True))) is not None:
-                total.comparisons += 1
-                total.unmeasured += 1
-                return
+        is_left_out = count > _ALL_MEASURED and count % _ONE_IN and comparison.holds
+        if is_left_out and (total := self._tallies.get((site, self._dtypes.get(site, ""), True))) is not None:
+            total.comparisons += 1
+            total.unmeasured += 1
+            return
         for dtype, tally in measure(comparison, self._narrowed, site.expects_zeros):
             self._dtypes[site] = dtype
             tally.discarded = int(site.use is Use.DISCARDED)

@@ -5,7 +5,7 @@ import copy
 import inspect
 import re
 import sys
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, NoneType
 from typing import NamedTuple
 
 from .source import CallSite
@@ -14,7 +14,8 @@ from .source import CallSite
 _COPIES = ("clone", "detach", "requires_grad_", "cpu", "numpy")
 _CASTS = ("float", "double", "half", "bfloat16", "to", "type_as")
 _REFERENCE = re.compile(r"ref|expect|naive|golden|want", re.IGNORECASE)
-_CANNOT_BE_RUN_AGAIN = re.compile(r"\b(np|numpy|scipy|math|self)\.|\.grad\b|rand")
+_CANNOT_BE_RUN_AGAIN = re.compile(r"\b(np|numpy|scipy|math|self)\.|\.grad\b|rand|empty|\.new_")
+_PLAIN = (int, float, str, tuple, NoneType, type, FunctionType, BuiltinFunctionType, ModuleType)
 _LONGEST = 300
 
 # A variable, and the expression that was assigned to it.
@@ -27,6 +28,7 @@ class _Variables(NamedTuple):
     tensors: set[str]
     arrays: set[str]
     modules: set[str]
+    objects: set[str]  # all that may hold tensors, other than functions
 
 
 def _variables(frame: FrameType) -> _Variables | None:
@@ -37,6 +39,9 @@ def _variables(frame: FrameType) -> _Variables | None:
     values = frame.f_locals
     kinds = torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", ()), torch.nn.Module
     found = [{name for name, value in values.items() if issubclass(type(value), kind)} for kind in kinds]
+    found.append(
+        {name for name, value in values.items() if not issubclass(type(value), (*_PLAIN, torch.dtype, torch.device))}
+    )
     # Before Python 3.13 this is a copy, which would keep alive what the test goes on to delete.
     if isinstance(values, dict):
         values.clear()
@@ -77,7 +82,7 @@ class _Inliner(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         owner = _method(node, self._dropped)
-        return self.generic_visit(node) if owner is None else self.visit(owner)  # type: ignore[no-any-return]
+        return self.generic_visit(node) if owner is None else self.visit(owner)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         value = self._site.value_of(node.id, self._line)
@@ -91,9 +96,10 @@ class _Inliner(ast.NodeTransformer):
 
 
 def _as_function(body: ast.expr, inputs: list[str]) -> str:
-    if isinstance(body, ast.Call) and not body.keywords and list(map(ast.unparse, body.args)) == inputs:
-        if set(_names(body.func)).isdisjoint(inputs):
-            return ast.unparse(body.func)
+    if isinstance(body, ast.Call) and set(_names(body.func)).isdisjoint(inputs):
+        name = ast.unparse(body.func)
+        if ast.unparse(body) == f"{name}({', '.join(inputs)})":
+            return name
     return f"lambda {', '.join(inputs)}: {ast.unparse(body)}"
 
 
@@ -118,9 +124,11 @@ def replacement(site: CallSite, frame: FrameType) -> str:
     if isinstance(subject, ast.Name) or isinstance(reference, ast.Name) or not used or not inputs.issuperset(used):
         return ""
     functions = _as_function(subject, used), _as_function(reference, used)
-    # The harness can widen a module's parameters only if it is given the module itself.
-    modules = variables.modules.intersection(_names(subject) + _names(reference))
-    if _CANNOT_BE_RUN_AGAIN.search(" ".join(functions)) or (modules and modules != set(functions)):
+    # The harness can widen no other tensors than the inputs, and the parameters of a module that it is given.
+    others = variables.objects.intersection(_names(subject) + _names(reference)) - inputs
+    if others and not (others == set(functions) and others <= variables.modules):
+        return ""
+    if _CANNOT_BE_RUN_AGAIN.search(" ".join(functions)):
         return ""
     other = "" if functions[0] == functions[1] else f", reference={functions[1]}"
     line = f"harness.assert_accurate({functions[0]}, {', '.join(used)}{other})"

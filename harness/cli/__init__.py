@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import case_files, hunt, mutate, replay, report, run, scan
+from . import case_files, compare, hunt, mutate, replay, report, run, scan
 
 app = typer.Typer(
     help="Is this op or optimizer as accurate as its dtype allows, on this device?",
@@ -25,6 +25,7 @@ _COMMANDS = {
     "hunt": hunt.hunt,
     "mutate": mutate.mutate,
     "scan": scan.scan,
+    "compare": compare.compare,
     "list": case_files.list_checks,
     "lint": case_files.lint,
     "new": case_files.new,

@@ -40,7 +40,7 @@ def _edited(gone: list[Site], new: list[Site]) -> dict[tuple[str, ...], Site]:
         for site in sorted(sites, key=lambda site: [place.line for place in site.places]):
             test = site.places[0].file, site.places[0].scope, site.dtype
             by_test.setdefault(test, ([], []))[side].append(site)
-    found = {}
+    found: dict[tuple[str, ...], Site] = {}
     for lost, gained in by_test.values():
         if len(lost) == len(gained):
             found |= {site.key: old for site, old in zip(gained, lost, strict=True)}
@@ -61,7 +61,8 @@ def _regression(old: Site | None, new: Site) -> str:
     is_traded = new.rtol < old.rtol or new.atol < old.atol
     is_coarser = (new.catches or 0.0) > _WIDER * (old.catches or 0.0)
     if is_wider and (is_coarser or not is_traded):
-        return f"its tolerance grew from rtol={old.rtol:.3g}, atol={old.atol:.3g} to rtol={new.rtol:.3g}, atol={new.atol:.3g}"
+        before, after = (f"rtol={site.rtol:.3g}, atol={site.atol:.3g}" for site in (old, new))
+        return f"its tolerance grew from {before} to {after}"
     is_steady = min(old.fewest_elements, new.fewest_elements) >= _ENOUGH_ELEMENTS
     if is_steady and old.catches and new.catches and new.catches > _COARSER * old.catches:
         return f"it caught an error of {percent(old.catches)}, and now only one of {percent(new.catches)}"

@@ -29,6 +29,11 @@ def close(a, b):
     return torch.allclose(a, b, atol=1e-3)
 
 
+def leaves_early(a, b):
+    if not torch.allclose(a, b):
+        raise AssertionError("they differ")
+
+
 def check(a, b, atol):
     assert_close(a, b, rtol=0, atol=atol)
 
@@ -98,6 +103,12 @@ def test_results_are_used():
     assert all(torch.allclose(x, x.clone()) for x in [ramp()])
     if not torch.allclose(ramp(), ramp()):
         pytest.fail("they differ")
+    leaves_early(ramp(), ramp())
+
+
+def test_it_chooses_a_branch():
+    x = ramp()
+    assert (1 if torch.allclose(x, x) else 2) == 1
 
 
 def test_near_limit():
