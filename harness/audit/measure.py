@@ -18,10 +18,8 @@ EPS |= {"complex128": EPS["float64"], "complex64": EPS["float32"], "complex32": 
 # As the manual of `assert_close` has them. Other dtypes must be equal.
 _DEFAULTS = {"float64": (1e-7, 1e-7), "float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)}
 _DEFAULTS |= {"complex128": _DEFAULTS["float64"], "complex64": _DEFAULTS["float32"], "complex32": _DEFAULTS["float16"]}
-# NumPy is quicker than torch below this many elements.
-_FEW = 2**14
 # Blocks fit a CPU's cache, and take little of an accelerator's memory.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**22
+_CPU_BLOCK, _DEVICE_BLOCK = 2**15, 2**22
 _TINY = 2.0**-126
 
 
@@ -114,16 +112,19 @@ def _is_same(actual: Any, expected: Any) -> bool:
 
 
 def _blocks(actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
-    """Both sides in at least fp32, as NumPy arrays or as tensors on their device."""
+    """Both sides in at least fp32, as NumPy arrays, which are quicker, unless they are large and on an accelerator."""
     names = _dtype_name(actual.dtype), _dtype_name(expected.dtype)
     is_narrow = all(EPS.get(name, 0.0) >= EPS["float32"] for name in names)
     wide = "complex128" if any("complex" in name for name in names) else "float32" if is_narrow else "float64"
-    if _is_tensor(actual) and _is_tensor(expected) and max(actual.numel(), expected.numel()) > _FEW:
+    if _is_tensor(actual) and _is_tensor(expected) and max(actual.numel(), expected.numel()) > _CPU_BLOCK:
         torch = sys.modules["torch"]
         flat = [side.reshape(-1) for side in torch.broadcast_tensors(actual, expected)]
         size, dtype = _CPU_BLOCK if actual.is_cpu else _DEVICE_BLOCK, getattr(torch, wide)
         for first, second in zip(flat[0].split(size), flat[1].split(size), strict=True):
-            yield first.to(dtype), second.to(first.device, dtype)
+            if actual.is_cpu:
+                yield _on_host(first, wide), _on_host(second, wide)
+            else:
+                yield first.to(dtype), second.to(first.device, dtype)
         return
     arrays = [_on_host(side, wide) for side in (actual, expected)]
     if arrays[0].shape != arrays[1].shape:

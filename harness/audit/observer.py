@@ -125,8 +125,6 @@ class Observer:
                 self._is_measuring = False
 
     def _see(self, comparison: Comparison, caller: FrameType) -> None:
-        from .measure import measure
-
         if not (frames := _suites_frames(caller)):
             return
         key = comparison.function, tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
@@ -139,6 +137,9 @@ class Observer:
             total.comparisons += 1
             total.unmeasured += 1
             return
+        # It imports NumPy, which the suite has done by now.
+        from .measure import measure
+
         for dtype, tally in measure(comparison, self._narrowed, site.expects_zeros):
             self._dtypes[site] = dtype
             tally.discarded = int(site.use is Use.DISCARDED)

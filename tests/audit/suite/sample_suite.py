@@ -168,6 +168,9 @@ def test_nothing_shows():
             return "ours" if func is torch.allclose else super().__torch_function__(func, types, args, kwargs)
 
     class Counting(TorchDispatchMode):
+        # Or this would import Dynamo, which takes seconds.
+        _should_skip_dynamo = classmethod(lambda cls: False)
+
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             ops.append(func)
             return func(*args, **(kwargs or {}))
