@@ -43,6 +43,7 @@ class Settings(Model):
     known: Many[parts.Known] = key((), "Accepted failures")
     mutates: Many[str] = key((), "Inputs that the op may overwrite")
     scratch: Many[str] = key((), "Inputs, or upstream, that the op may overwrite with anything")
+    padding: fields.Padding = key("any", "finite promises that no unused element of an input is NaN or infinite")
     batch_invariant: fields.SwitchOrName = key(
         False, "A row's bits must not depend on its batch: true, or the input that has the batch"
     )
@@ -78,7 +79,7 @@ class Case(Settings):
     inputs: dict[fields.Name, parts.Input] = key({}, "The tensors, passed by position in this order. A list is a shape")
     args: Arguments = key({}, "Keyword arguments")
     call: Some[fields.FreeData] | None = key(None, "The positional order, where other values come between the tensors")
-    dtypes: Some[fields.FloatDtype] | None = key(None, "By default fp16, bf16 and fp32")
+    dtypes: Some[fields.TestedDtype] | None = key(None, "By default fp16, bf16 and fp32")
     devices: Annotated[Some[fields.Device], AfterValidator(vocabulary.distinct_devices)] | None = key(
         None, "By default cpu and cuda"
     )

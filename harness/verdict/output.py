@@ -120,6 +120,9 @@ class Output:
         self.integers = None
         if self.fmt is None:
             self.integers = elements(expected.outputs[key]).to(device) if other is None else self.other
+            if expected.wraps_integers and self.integers is not None and other is None:
+                self.integers = self.integers.to(got.dtype)
+                self.reference = self.integers.double()
         elif self.fmt.is_scale:
             self.reference = as_held(self.reference, self.fmt)
             self.extent = Extent.of(self.reference)

@@ -10,6 +10,7 @@ from safetensors.torch import save
 from torch import Tensor, stack
 
 from ...inputs import draw, search
+from ...inputs.quantised import decoded
 from ...numerics.formats import torch_dtype
 from ...plan.check import CaseCheck
 from ...spec import grid
@@ -61,7 +62,7 @@ def _input(pick: st.DrawFn, check: CaseCheck, spec: Input, names: dict[str, Any]
         every = list(draw.structured(spec, names, dtype, RandomState(pick(st.integers(0, 2**16)))))
         return every[pick(st.integers(0, len(every) - 1))][1]
     # An input that is held to some suites is not meant for other values.
-    if (held := spec.values or check.case.values) or not draw.takes_suite(spec):
+    if (held := spec.values or check.case.values) or not draw.takes_suite(spec) or check.is_integer:
         rng = RandomState(pick(st.integers(0, 2**16)))
         own = pick(st.sampled_from(held or ("constant", "normal", "offset")))
         return draw.drawn(spec, names, folder(check.case), dtype, rng, own)
@@ -77,8 +78,11 @@ def pin(check: CaseCheck, candidate: Candidate) -> Find:
     stored: dict[str, Tensor] = {}
     for name, value in candidate.values.items():
         spec = check.case.inputs[name]
+        if spec.quantisation is not None:
+            value = decoded(value, spec.quantisation)
         tensor = value if isinstance(value, Tensor) else stack(value) if value else None
-        keys: dict[str, Any] = spec.model_dump(include={"keyword", "grad", "count", "dtype"}, exclude_unset=True)
+        kept = {"keyword", "grad", "count", "dtype", "block", "scale"}
+        keys: dict[str, Any] = spec.model_dump(include=kept, exclude_unset=True)
         if not spec.grad:
             keys["grad"] = False
         if tensor is not None and not tensor.is_floating_point():

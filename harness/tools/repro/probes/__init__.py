@@ -2,8 +2,17 @@
 
 from collections.abc import Callable
 
+from . import memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
+from .masks import MASK_WRITERS
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {"batch_invariance": batch_invariance}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {
+    "batch_invariance": batch_invariance,
+    "canaries": memory.canaries,
+    "unused_elements": memory.unused_elements,
+    "leaks": memory.leaks,
+    "far_offsets": memory.far_offsets,
+    **MASK_WRITERS,
+}
