@@ -17,7 +17,7 @@ def start(config: pytest.Config) -> None:
         return
     observer = Observer(config.rootpath)
     config.pluginmanager.register(observer, _OBSERVER)
-    config.add_cleanup(Watch(observer.see).stop)
+    config.add_cleanup(Watch(observer.see, observer.complain).stop)
 
 
 def configure(config: pytest.Config) -> None:

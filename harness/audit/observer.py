@@ -111,6 +111,9 @@ class Observer:
         self._is_measuring = False
         self._problem = ""
 
+    def complain(self, problem: str) -> None:
+        self._problem = problem
+
     def see(self, comparison: Comparison, caller: FrameType) -> None:
         with self._lock:
             if self._is_measuring:
@@ -120,7 +123,7 @@ class Observer:
                 self._see(comparison, caller)
             except Exception as error:
                 # A fault of the audit must not fail a test. The report tells of it.
-                self._problem = f"{caller.f_code.co_filename}:{caller.f_lineno}: {type(error).__name__}: {error}"
+                self.complain(f"{caller.f_code.co_filename}:{caller.f_lineno}: {type(error).__name__}: {error}")
             finally:
                 self._is_measuring = False
 

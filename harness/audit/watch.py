@@ -40,13 +40,13 @@ def _is_being_compiled() -> bool:
 class Watch:
     """It is a finder on `sys.meta_path`, to learn when a library has been imported."""
 
-    def __init__(self, listener: Callable[[Comparison, FrameType], None]) -> None:
-        self._listener = listener
+    def __init__(self, listener: Callable[[Comparison, FrameType], None], complain: Callable[[str], None]) -> None:
+        self._listener, self._complain = listener, complain
         self._undo = contextlib.ExitStack()
         self._is_on = True
         self._awaited = {"torch": self._watch_torch, "numpy.testing": self._watch_numpy}
         for name in [name for name in self._awaited if sys.modules.get(name) is not None]:
-            self._awaited.pop(name)(sys.modules[name])
+            self._watch(sys.modules[name])
         sys.meta_path.insert(0, self)
 
     def stop(self) -> None:
@@ -68,10 +68,17 @@ class Watch:
         def execute_and_watch(module: ModuleType) -> None:
             execute(module)
             if module.__name__ in self._awaited:
-                self._awaited.pop(module.__name__)(module)
+                self._watch(module)
 
         spec.loader.exec_module = execute_and_watch  # type: ignore[method-assign]
         return spec
+
+    def _watch(self, module: ModuleType) -> None:
+        try:
+            self._awaited.pop(module.__name__)(module)
+        except Exception as error:
+            # This runs within the suite's own import, which must not fail.
+            self._complain(f"it cannot watch this version of {module.__name__}: {type(error).__name__}: {error}")
 
     def _watch_numpy(self, testing: ModuleType) -> None:
         self._replace(testing.assert_allclose, _of_numpy)

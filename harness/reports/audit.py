@@ -98,7 +98,7 @@ def totals(audit: Audit) -> list[str]:
         }
         found = ", ".join(f"{count} {name}" for name, count in counts.items())
         lines = [f"{sum(site.comparisons for site in sites)} comparisons in {len(sites)} sites and dtypes: {found}"]
-    return lines + [f"The audit missed a comparison at {problem}" for problem in audit.problems]
+    return lines + [f"The audit is incomplete: {problem}" for problem in audit.problems]
 
 
 def change_lines(changes: Changes) -> list[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerator import DEVICE, simulated
 from support import ROOT, made_once, pytest_in, write
 
 import harness
@@ -146,10 +145,3 @@ def test_a_baseline_of_a_later_format_is_a_usage_error(tmp_path):
     write(tmp_path, {"later.json": json.dumps({"format": 2, "sites": []})})
     done = pytest_in(tmp_path, "--harness-audit-baseline=later.json")
     assert (done.returncode, "later.json: this file has format 2" in done.stderr) == (4, True), done.output
-
-
-@simulated
-def test_large_tensors_are_measured_on_their_accelerator():
-    x = torch.linspace(-2, 2, 40_000)
-    sides = (x + 1e-4).to(DEVICE), x.to(DEVICE)
-    assert measured(*sides, 1e-3, 1e-2) == measured(x + 1e-4, x, 1e-3, 1e-2)

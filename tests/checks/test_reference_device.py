@@ -13,6 +13,8 @@ from support import ROOT, faults, invoke, randn, run_all, stored, write
 from torch.nn import functional as F
 
 import harness
+from harness.audit.measure import measure
+from harness.audit.watch import Comparison as Compared
 from harness.oracle.emulators import Rounder
 
 FELL_BACK = f"the reference ran on the CPU, since on {DEVICE}"
@@ -391,3 +393,13 @@ def test_dropout_is_judged_under_its_mask():
     )
     results = run_all(device=DEVICE, op=F.dropout, inputs={"x": [9, 40]}, values="normal")
     assert {result.comparison: result.status for result in results} == {"precision": "passed", "device": "skipped"}
+
+
+@simulated
+def test_an_audit_measures_large_tensors_on_their_accelerator():
+    x = torch.linspace(-2, 2, 40_000)
+    on_cpu, on_device = (
+        list(measure(Compared("assert_close", (x + 1e-4).to(device), x.to(device), 1e-3, 1e-2, True), None, False))
+        for device in ("cpu", DEVICE)
+    )
+    assert vars(on_device[0][1]) == pytest.approx(vars(on_cpu[0][1]))
