@@ -140,7 +140,8 @@ def test_a_mask_that_nothing_shows_must_be_given():
 
 
 @pytest.mark.parametrize(
-    "op", [lambda x: x + torch.randn_like(x), lambda x: x * torch.rand_like(x), lambda x: F.rrelu(x, training=True)]
+    "op",
+    [lambda x: x + torch.randn_like(x), lambda x: x * torch.rand_like(x), lambda x: F.rrelu(x, training=True) + x * x],
 )
 def test_noise_is_no_mask_and_raises_no_alarm(op):
     result = harness.check(op, -randn(9, 40).abs())
