@@ -80,7 +80,9 @@ class CaseFile(pytest.File):
 
     def collect(self) -> Iterator[CheckItem]:
         for check in self._checks:
-            yield CheckItem.from_parent(self, name=check.id, check=check, run=self._run)
+            # From a name, pytest 9.2 makes an id that differs from the one that `--lf` reads back, if it has brackets.
+            nodeid = f"{self.nodeid}::{check.id}"
+            yield CheckItem.from_parent(self, name=check.id, nodeid=nodeid, check=check, run=self._run)
 
 
 class Collection:
@@ -121,7 +123,11 @@ class Collection:
         for path in self._unreached({item.path for item in items}):
             root = self._config.rootpath
             name = Path(os.path.relpath(path, root)) if path.anchor == root.anchor else path
-            items += session.genitems(self._case_file(session, path, nodeid=name.as_posix()))
+            file = self._case_file(session, path, nodeid=name.as_posix())
+            # Not through pytest's own hook, in which `--lf` drops a file that lies outside the root.
+            found: list[pytest.Item | pytest.Collector] = list(file.collect())
+            items += itertools.chain.from_iterable(map(session.genitems, found))
+            self._config.hook.pytest_collectreport(report=pytest.CollectReport(file.nodeid, "passed", None, found))
         yield
         if self._shard is not None:
             # After `-k`, so that the chosen checks are spread evenly.

@@ -14,7 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from ..errors import CaseError, KeyPath, Problem, show
-from .text import read_scalar
+from .text import read_scalar, refuse_thousands
 
 MAX_NESTING = 32
 MAX_NODES = 100_000
@@ -169,7 +169,14 @@ class _Reader:
 
     def _sequence(self, path: KeyPath, flow: bool) -> dict[str | int, Node]:
         items: dict[str | int, Node] = {}
+        before = ""
         while not isinstance(event := self._next(), events.SequenceEndEvent):
+            text = event.value if flow and _is_plain(event) else ""
+            try:
+                refuse_thousands(before, text)
+            except ValueError as error:
+                self.problems.append(Problem(str(error), path, line=_line(event)))
+            before = text
             items[len(items)] = self._node(event, (*path, len(items)), flow)
         return items
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,8 @@ from .document import Node, parse
 from .text import read_text
 
 SUFFIXES = (".yaml", ".yml")
+# Slips, and what an editor appends. A name such as `x.yaml.off` or `x.yaml.bak` is meant to be passed over.
+_MISNAMED = re.compile(r"(.+)\.(ya?ml(\.txt|\.rtf|[. ]+)|ymal|yalm|yam)", re.IGNORECASE)
 
 
 def shipped_registry() -> Path:
@@ -39,10 +42,11 @@ def read(paths: Iterable[str | os.PathLike[str]], max_memory: int) -> tuple[list
     """The cases under `paths`, as far as they can be read, and their problems in file order."""
     cases: list[Case] = []
     problems: list[Problem] = []
-    files: dict[Path, Path] = {}
+    files: dict[str, Path] = {}
     for path in map(absolute, paths):
         try:
-            files |= {file.resolve(): file for file in _case_files(path) if file.resolve() not in files}
+            for file in _case_files(path, problems):
+                files.setdefault(os.path.realpath(file), file)
         except CaseError as error:
             problems += error.problems
     for file in files.values():
@@ -77,12 +81,9 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _case_files(path: Path) -> Iterator[Path]:
+def _case_files(path: Path, problems: list[Problem]) -> Iterator[Path]:
     if path.is_dir():
-        for parent, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            visible = (name for name in sorted(names) if not name.startswith("."))
-            yield from (Path(parent, name) for name in visible if name.lower().endswith(SUFFIXES))
+        yield from _files_below(path, problems)
     elif not path.is_file():
         match = nearest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else None
         hint = f"; did you mean {match!r}?" if match else ""
@@ -91,6 +92,32 @@ def _case_files(path: Path) -> Iterator[Path]:
         raise CaseError([Problem("a case file's name ends in .yaml or .yml", file=display_path(path))])
     else:
         yield path
+
+
+def _files_below(root: Path, problems: list[Problem]) -> Iterator[Path]:
+    """Whatever may hold cases and cannot be read is a problem, since its checks would vanish."""
+
+    def refuse(path: str | Path, message: str) -> None:
+        problems.append(Problem(message, file=display_path(Path(path))))
+
+    def unreadable(error: OSError) -> None:
+        refuse(error.filename, f"cannot read this folder: {error.strerror}")
+
+    # A link may lead back to where the walk has been, or to the project around it.
+    seen = set(root.resolve().parents)
+    for parent, folders, names in os.walk(root, onerror=unreadable, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if path.name.lower().endswith(SUFFIXES):
+                yield path
+            elif misnamed := _MISNAMED.fullmatch(path.name):
+                refuse(path, f"this is not read as a case file; name it {misnamed[1]}.yaml, or move it away")
+            elif not path.suffix and not path.exists():
+                refuse(path, "this link leads nowhere, so any cases behind it would go unchecked; mend or remove it")
 
 
 def _read_file(file: Path, max_memory: int, problems: list[Problem]) -> list[Case]:

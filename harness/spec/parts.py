@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from ..errors import CaseError, Problem, nearest, show, unknown
 from . import fields, vocabulary
@@ -301,6 +301,16 @@ class Known(Model):
     max_ratio: Annotated[float, Field(gt=0)] | None = key(None, "Only up to this multiple of the bound")
     cpu_capability: Some[fields.Capability] | None = key(None, "Only with these instruction sets")
     torch: fields.Versions | None = key(None, "Only in these versions, such as '>=2.13,<2.15'")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _narrows(cls, value: Any, info: ValidationInfo) -> Any:
+        """A key that is left empty would not narrow the entry, which would then accept every failure."""
+        items = fields.listed(value)
+        is_empty = not items or any(item is None or not str(item).strip() for item in items)
+        if is_empty and info.field_name not in ("reason", "link"):
+            raise ValueError("this is empty; give a value, or leave the key out")
+        return value
 
 
 class Wraps(Model):

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import json
 import math
 import re
@@ -114,6 +115,8 @@ def read_scalar(text: str) -> Any:
     if text.startswith(("\N{LEFT DOUBLE QUOTATION MARK}", "\N{LEFT SINGLE QUOTATION MARK}")):
         raise ValueError(f"{text} has typographic quotes; use straight ones")
     if (items := _tuple_items(text)) is not None:
+        for before, item in itertools.pairwise(items):
+            refuse_thousands(before, item)
         return tuple(item[1:-1] if re.fullmatch(r"'.*'|\".*\"", item) else read_scalar(item) for item in items)
     if _ARITHMETIC.fullmatch(number) and re.search(r"[0-9].*[-+*/].*[0-9]", number):
         try:
@@ -121,6 +124,12 @@ def read_scalar(text: str) -> Any:
         except ExpressionError as error:
             raise ValueError(f"{error}; quote it if it is text") from None
     return text
+
+
+def refuse_thousands(before: str, item: str) -> None:
+    """Raises ValueError if two items of a list are one number, as in `[4,096]`, which YAML reads as 4 and 96."""
+    if re.fullmatch(r"[-+]?[0-9]{1,3}", before) and re.fullmatch(r"0[0-9]{2}(\.[0-9]*)?", item):
+        raise ValueError(f"{before},{item} would be read as two numbers; write {before}{item} or {before}_{item}")
 
 
 def _tuple_items(text: str) -> list[str] | None:
