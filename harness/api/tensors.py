@@ -10,6 +10,7 @@ from torch import Tensor
 from ..checks.cases import run_case
 from ..checks.op.from_python import DirectCall, run_call
 from ..errors import CaseError, Problem, show
+from ..inputs.nesting import named_tensors
 from ..inputs.sample import Given
 from ..numerics.formats import Format, dtype_name
 from ..numerics.packing import FP4
@@ -57,8 +58,10 @@ def check(
     positional = dict(zip(labels, inputs, strict=True))
     given = {}
     for label, value in (positional | keywords).items():
-        if _holds_tensors(value):
-            given[label] = Given(value if isinstance(value, Tensor) else list(value), keyword=label in keywords)
+        if isinstance(value, Tensor):
+            given[label] = Given(value, keyword=label in keywords)
+        elif inside := named_tensors(label, value):
+            given[label] = Given(list(inside.values()), keyword=label in keywords, container=value)
     in_fp4 = [label for label, one in given.items() if isinstance(one.value, Tensor) and one.value.dtype == FP4]
     for label in in_fp4:
         given[label] = given[label]._replace(value=listed(given[label].value)[0].view(torch.uint8))
@@ -97,7 +100,7 @@ def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Re
     """
     __tracebackhide__ = True
     result = check(op, *inputs, **keywords)
-    if result.status not in ("passed", "known"):
+    if not result:
         raise AssertionError(str(result))
     return result
 
@@ -143,11 +146,6 @@ def _named(inputs: str | int | Sequence[str | int], labels: Sequence[str]) -> li
 
 def _name_of(subject: Callable[..., Any]) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "", getattr(subject, "__name__", type(subject).__name__)) or "subject"
-
-
-def _holds_tensors(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return bool(items) and all(isinstance(item, Tensor) for item in items)
 
 
 def _input_names(op: Callable[..., Any], count: int, taken: Collection[str]) -> list[str]:

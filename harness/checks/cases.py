@@ -9,6 +9,7 @@ from ..spec import grid, resolve
 from ..spec.case import folder
 from ..spec.layouts import LAYOUTS
 from ..spec.suites import SUITES
+from ..subjects import private
 from ..subjects.call_log import stored_protocol
 from .common.execute import Body, Context, execute
 from .op.case import OpCaseCheck
@@ -46,7 +47,7 @@ def execute_case(check: CaseCheck, body: Body, how: Execution) -> Result:
         return body(context)
 
     needs_subject = how.recorded is None or check.compares_devices or case.reference is None
-    with resolve.importing_from(folder(case)):
+    with resolve.importing_from(folder(case)), private.compiled_code_dropped():
         return execute(check, with_notes, how, protocol, needs_subject=needs_subject)
 
 

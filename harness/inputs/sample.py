@@ -14,6 +14,7 @@ from ..plan.check import OutputKey
 from ..results.records import plain
 from ..spec.case import Settings
 from ..spec.layouts import CONTIGUOUS, LAYOUTS, Layout
+from .nesting import named_tensors, with_tensors
 from .rows import Rows
 
 UPSTREAM = "upstream"
@@ -117,6 +118,7 @@ class Signature:
     mutable: tuple[str, ...] = ()  # may be overwritten, and are then checked as outputs
     scratch: tuple[str, ...] = ()  # may be overwritten, and are not checked. A module's buffers are among them
     scratch_upstream: bool = False  # the backward may overwrite the upstream gradients
+    containers: Mapping[str, Any] = field(default_factory=dict, compare=False)  # for inputs that are no plain list
 
     @property
     def writable(self) -> tuple[str, ...]:
@@ -127,10 +129,12 @@ class Signature:
         return [slot] if isinstance(slot, str) else slot
 
     def inputs(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        """Each input: one of `tensors`, or a list of them."""
+        """Each input: one of `tensors`, or a list or another container of them."""
         found = {}
         for name, slot in self.slots.items():
             found[name] = tensors[slot] if isinstance(slot, str) else [tensors[key] for key in slot]
+            if name in self.containers:
+                found[name] = with_tensors(self.containers[name], found[name])
         return found
 
 
@@ -207,6 +211,7 @@ class Given(NamedTuple):
     value: Value
     keyword: bool = False
     grad: bool | None = None  # None if the user has not said
+    container: Any = None  # the caller's own argument, if the list holds the tensors inside that
 
 
 # The values of a module's parameter (True) or buffer (False), from its name and the module's own tensor.
@@ -227,7 +232,7 @@ def assemble(
     keys: dict[str, list[str]] = {}
     for name, given in inputs.items():
         if isinstance(given.value, list):
-            own = {f"{name}.{position}": tensor for position, tensor in enumerate(given.value)}
+            own = named_tensors(name, given.value if given.container is None else given.container)
             slots[name] = list(own)
         else:
             own = {name: given.value}
@@ -247,6 +252,7 @@ def assemble(
     gradients += [name for name, parameter in parameters.items() if parameter.requires_grad]
     signature = Signature(
         slots,
+        containers={name: given.container for name, given in inputs.items() if given.container is not None},
         keywords=frozenset(name for name, given in inputs.items() if given.keyword),
         state=(*parameters, *buffers),
         gradients=tuple(key for key in gradients if settings.backward and tensors[key].is_floating_point()),

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,3 +184,8 @@ def in_backward() -> bool:
 def write_count(tensor: Tensor) -> int:
     """Rises each time the tensor is changed in place."""
     return tensor._version
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """For code that is being watched. Dynamo would trace the watcher, and might never compile that code again."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

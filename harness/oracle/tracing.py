@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import widened
+from . import private
 from .casts import Casts, marking
 from .findings import ExitWatch, Findings, Observer
 from .marker import ACTIVE
@@ -42,7 +43,7 @@ def _default_float64() -> Iterator[None]:
 @contextmanager
 def float64_by_default() -> Iterator[None]:
     """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
-    with _default_float64(), sdpa_kernel(SDPBackend.MATH):
+    with _default_float64(), sdpa_kernel(SDPBackend.MATH), private.uncompiled():
         yield
 
 

@@ -69,11 +69,11 @@ def _settings(old: Environment, new: Environment) -> list[str]:
 
 
 def _of_check(old: Result | None, new: Result | None, same_inputs: bool) -> Iterator[tuple[str, str]]:
-    was = old.status if old else "absent"
+    was = "absent" if old is None else old.status
     ran = was in _WRONG or was == "passed"
     if new is None or new.status in ("skipped", "inconclusive"):
         if ran or (was == "inconclusive" and (new is None or new.status == "skipped")):
-            yield LOST, f"{was} -> " + (f"{new.status}: {new.reason}" if new else "absent")
+            yield LOST, f"{was} -> " + ("absent" if new is None else f"{new.status}: {new.reason}")
     elif old is None or not ran:
         yield (NEW, f"{was} -> {new.status}: {new.reason}") if _is_red(new) else (ADDED, f"{was} -> {new.status}")
     elif new.status == "passed" and was in _WRONG:
@@ -82,7 +82,7 @@ def _of_check(old: Result | None, new: Result | None, same_inputs: bool) -> Iter
         yield NEW, f"{was} -> {new.status}: {new.reason}"
     else:
         yield from _of_faults(old, new, same_inputs)
-    if old and new and outcome.is_judged(old) and outcome.is_judged(new):
+    if old is not None and new is not None and outcome.is_judged(old) and outcome.is_judged(new):
         yield from _of_outputs(old, new, same_inputs)
 
 

@@ -43,7 +43,7 @@ def _flags(results: Iterable[Result]) -> dict[str, list[str]]:
     remarks = []
     for result in results:
         if flags := ", ".join(f"{name} = {value}" for name, value in result.flags.items()):
-            remarks.append((f"as their promise allows, ran with {flags}", result))
+            remarks.append((f"ran with {flags}", result))
     return tables.grouped(remarks)
 
 
@@ -118,7 +118,7 @@ def _sections(run: Run) -> list[_Section]:
         _Section(
             "Notes", _remarks(tables.grouped((note, r) for r in results for note in r.notes), most=12), folded=True
         ),
-        _Section("Shortcuts", _remarks(_flags(results), most=12), folded=True),
+        _Section("Shortcuts and settings", _remarks(_flags(results), most=12), folded=True),
         _Section("Environment", table(settings, tables.environment_rows(run.environment))),
         _Section(
             "Environment of the recording",

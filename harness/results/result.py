@@ -137,6 +137,10 @@ class Result(ResultFields):
     def __str__(self) -> str:
         return describe(self)
 
+    def __bool__(self) -> bool:
+        """True only if it is `passed` or `known`. An inconclusive or skipped check has shown nothing."""
+        return self.status in ("passed", "known")
+
     def explained_by(self, explain: Callable[[], dict[str, Any]]) -> Self:
         """`explain` gives its `outputs` and its `notes`, when either is first needed."""
         _as_stored(self)["outputs"] = _Later(explain)

@@ -70,7 +70,7 @@ class Runner:
 
     def run(self, task: Task[Extra], out: Path | None = None) -> Answer[Extra]:
         """With `out`, the folder of the reports, a failure comes with the files that save it there."""
-        if isinstance(task, VerifyTask) and (result := unjudgeable(task)):
+        if isinstance(task, VerifyTask) and (result := unjudgeable(task)) is not None:
             return Answer(result)
         answer = self._perform(task, self._echo)
         result = answer.result

@@ -1,18 +1,13 @@
 """Lets a probe see each tensor that a subject allocates."""
 
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from ..oracle.private import uncompiled
 from . import devices, private
-
-
-def uncompiled() -> AbstractContextManager[object]:
-    """Where a subject compiles a part of itself, a probe's hooks would make it compile again."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..inputs.sample import Sample
+from ..oracle.private import uncompiled
 from . import devices
-from .allocations import uncompiled
 from .op_run import Forward, OpRun
 
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)

@@ -5,7 +5,7 @@ the two disagree, and Inductor and many kernels do read them. So both sets are a
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,8 @@ _CPU_PRECISIONS = tuple(f"mkldnn.{op}.fp32_precision" for op in ("matmul", "conv
 _PRECISIONS = ("fp32_precision", "cudnn.fp32_precision", *_CUDA_PRECISIONS, *_CPU_PRECISIONS)
 _REDUCTIONS = tuple(f"cuda.matmul.allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16"))
 _ACCUMULATION = "cuda.matmul.allow_fp16_accumulation"
+_MATMUL, _CUDNN = "float32_matmul_precision", "cudnn.allow_tf32"
+_READERS = {flag: private.flag_reader(flag) for flag in (*_PRECISIONS, _ACCUMULATION, *_REDUCTIONS)}
 # No promise admits a 16-bit accumulator.
 _STRICT = {
     **dict.fromkeys((*_CUDA_PRECISIONS, *_CPU_PRECISIONS), "ieee"),
@@ -73,25 +75,34 @@ def _older(read: Callable[[], Any], if_it_raises: Any) -> Any:
         return if_it_raises
 
 
+def snapshot() -> dict[str, Any]:
+    """Every switch that `restore` sets. It is taken around each run of the user's code, so it has to be quick."""
+    state: dict[str, Any] = {flag: read() for flag, read in _READERS.items()}
+    # An older switch that raises holds the opposite of the newer ones.
+    matmul, conv, rnn = (state[flag] == "tf32" for flag in _CUDA_PRECISIONS)
+    cublas = _older(private.cublas_tf32, not matmul)
+    state[_MATMUL] = _older(torch.get_float32_matmul_precision, "high" if cublas else "highest")
+    state[_CUDNN] = _older(private.cudnn_tf32, not (conv and rnn))
+    return state
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    torch.set_float32_matmul_precision(state[_MATMUL])
+    private.set_cudnn_tf32(state[_CUDNN])
+    for flag in _PRECISIONS:
+        # One that was inherited must go on being so.
+        if flag in (*_CUDA_PRECISIONS, *_CPU_PRECISIONS):
+            _set(flag, "none")
+        _set(flag, state[flag])
+    for flag in (_ACCUMULATION, *_REDUCTIONS):
+        if _READERS[flag]() != state[flag]:
+            setattr(*_owner(flag), state[flag])
+
+
 @contextmanager
 def _restored() -> Iterator[None]:
-    precisions = {flag: _get(flag) for flag in _PRECISIONS}
-    # An older switch that raises holds the opposite of the newer ones.
-    is_tf32 = [precisions[flag] == "tf32" for flag in _CUDA_PRECISIONS]
-    cublas = _older(lambda: torch.backends.cuda.matmul.allow_tf32, not is_tf32[0])
-    matmul = _older(torch.get_float32_matmul_precision, "high" if cublas else "highest")
-    cudnn = _older(lambda: torch.backends.cudnn.allow_tf32, not all(is_tf32[1:]))
-    others = {flag: _get(flag) for flag in (_ACCUMULATION, "mkldnn.enabled")}
-    others |= {flag: (_get(flag), _get(f"{flag}_split_k")) for flag in _REDUCTIONS}
+    before = snapshot()
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(matmul)
-        private.set_cudnn_tf32(cudnn)
-        for flag, value in precisions.items():
-            # One that was inherited must go on being so.
-            if flag in (*_CUDA_PRECISIONS, *_CPU_PRECISIONS):
-                _set(flag, "none")
-            _set(flag, value)
-        for flag, value in others.items():
-            _set(flag, value)
+        restore(before)

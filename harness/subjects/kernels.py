@@ -17,6 +17,8 @@ _MISSING = re.compile(
     | ^0\ active\ drivers""",
     re.VERBOSE,
 )
+# No float has these, so to call one on floats is a type error.
+_FOR_INTEGERS = re.compile(r'"(bitwise_|[lr]shift|gcd|lcm)\w*" not implemented for')
 # How torch's fused CUDA optimizers refuse a gradient whose strides are not its parameter's.
 _OTHER_STRIDES = re.compile(r"must have same dtype, device, and layout|check_fast_path_restrictions")
 _TORCH_NAMES = {"fp16": "Half", "bf16": "BFloat16", "fp32": "Float", "fp64": "Double"}
@@ -29,8 +31,15 @@ def is_missing_kernel(error: BaseException, dtype: str, device: str) -> bool:
     if found is None or ("Triton" in found[0] and device != "cpu"):
         return False
     if found["torch"] is not None:
+        if _FOR_INTEGERS.search(str(error)):
+            return False
         return found["torch"].endswith(_TORCH_NAMES.get(dtype, dtype))
     return found["paddle"] in (None, DTYPES.get(dtype, dtype))
+
+
+def lacks_dtype(error: BaseException, dtype: str) -> bool:
+    """Whether torch has the kernel, but not for that dtype. It says the same of an op that takes no floats at all."""
+    return is_missing_kernel(error, dtype, "cpu") and "not implemented for '" in str(error)
 
 
 def refuses_strides(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..inputs.sample import Chance
 from ..oracle.draws import DrawWatch
 from ..spec import resolve
+from . import private
 from .generators import Restore, states_held_by
 from .op_run import Forward
 from .settings import seed_global_generators
@@ -29,6 +30,18 @@ class Rewinder:
         self._seed: int | None = None
         self._restores: list[Restore] = []
         self.drawn: list[Tensor] = []  # the masks that the latest forward took from torch
+
+    def before_any(self, forward: Forward) -> Forward:
+        """For a run that is not rewound. A subject that compiles itself is not watched, or Dynamo would trace that."""
+
+        def plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            with private.on_compiled_call(self._stop_watching):
+                return forward(tensors)
+
+        return plain if self._watches else forward
+
+    def _stop_watching(self) -> None:
+        self._watches = False
 
     def around(self, forward: Forward, chance: Chance, holders: Sequence[Any]) -> Forward:
         """`holders` are the code and the arguments, among which the subject may keep a generator."""

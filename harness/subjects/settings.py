@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import platform
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -15,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..results.run import Environment
-from . import devices, flags, private
+from . import devices, flags, imports, private, switches
 
 
 @functools.cache
@@ -42,20 +41,16 @@ def environment(device: str) -> Environment:
     )
 
 
-def _set_deterministic(enabled: bool, warn_only: bool) -> None:
-    # Only on a change, since this call imports the compiler.
-    if torch.are_deterministic_algorithms_enabled() != enabled:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-
-
 @contextmanager
 def settings(device: str, *, threads: int | None = None, worker: int | None = None) -> Iterator[None]:
     """Sets what a check needs, and afterwards puts back whatever it or its subject changed."""
-    with _restored(), default_device("cpu"), ExitStack() as stack:
+    with switches.restored(), _generators_restored(), default_device("cpu"), ExitStack() as stack:
         # The oracle's own arithmetic needs subnormals.
         torch.set_flush_denormal(False)
+        # A NaN in a gradient is for the verdict to judge.
+        torch.set_anomaly_enabled(False, torch.is_anomaly_check_nan_enabled())
         if threads is not None:
-            _set_threads(threads)
+            switches.apply({"threads": threads})
         if device != "cpu":
             stack.enter_context(devices.selected(device, worker))
         if torch.is_inference_mode_enabled():
@@ -66,32 +61,19 @@ def settings(device: str, *, threads: int | None = None, worker: int | None = No
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         seed_global_generators(0, device)
+        stack.enter_context(imports.watched())
         yield
 
 
 @contextmanager
-def _restored() -> Iterator[None]:
+def _generators_restored() -> Iterator[None]:
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
-    flushes = sys.float_info.min / 2 == 0
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     try:
         yield
     finally:
-        _set_deterministic(deterministic, warn_only)
-        torch.set_flush_denormal(flushes)
-        _set_threads(threads)
-        torch.set_default_dtype(dtype)
         torch.set_rng_state(torch_state)
         _set_numpy_state(numpy_state)
         random.setstate(python_state)
-
-
-def _set_threads(threads: int) -> None:
-    # Only on a change, since this call empties oneDNN's cache of kernels.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
 
 
 def _set_numpy_state(state: Any) -> None:

@@ -1,24 +1,29 @@
 """Runs one check in this process. Whatever the subject does, short of ending the process, this returns a result."""
 
-import importlib
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ...errors import CaseError
 from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Where
 from ...numerics.formats import torch_dtype
-from ...plan.check import Check, output_key
+from ...plan.check import CaseCheck, Check, is_within, output_key
 from ...plan.execution import Actor, Execution, Spent, Stage, note_on_fallback, on_this_machine
 from ...results.result import Result
+from ...spec import resolve
+from ...spec.case import folder
+from ...spec.folders import CodeFolders
 from ...spec.options import AUTOMATIC
+from ...spec.vocabulary import BACKENDS
 from ...subjects import devices, flags, settings
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unrecorded
+from ...subjects.own_settings import OwnSettings
 from ...subjects.settings import default_device
 from ..result.builder import ResultBuilder
 from ..result.faults import StageError, Stop
@@ -30,6 +35,9 @@ class Stages:
         self._check, self._device, self._how = check, device, how
         self.where = Where()
         self.reference_device = "cpu"
+        self.own_settings = OwnSettings()
+        named = (check.subject, check.reference) if isinstance(check, CaseCheck) else (None, None)
+        self.folders = CodeFolders(folder(check.case) if isinstance(check, CaseCheck) else Path(), *named)
 
     @contextmanager
     def running(self, actor: Actor, what: str = "") -> Iterator[None]:
@@ -38,7 +46,7 @@ class Stages:
         self._how.tell(stage)
         device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
         try:
-            with self._annotated(stage), default_device(device):
+            with self._annotated(stage), self._surroundings(actor), default_device(device):
                 yield
         except (KeyboardInterrupt, StageError, StaleRecording, Stop, OffDevice):
             raise
@@ -50,6 +58,16 @@ class Stages:
             if self._may_be_due_to_reference_device(actor, error):
                 raise OffDevice(f"the {stage} raised {failure.summary}") from None
             raise failure from error
+
+    @contextmanager
+    def _surroundings(self, actor: Actor) -> Iterator[None]:
+        if actor is Actor.HARNESS:
+            yield
+            return
+        is_subject = actor.is_subject or actor is Actor.CONTROL
+        own = self.own_settings.as_subject() if is_subject else self.own_settings.as_other()
+        with self.folders.for_stage(is_subject=is_subject), own:
+            yield
 
     def _may_be_due_to_reference_device(self, actor: Actor, error: BaseException) -> bool:
         if self.reference_device == "cpu" or devices.is_fatal(error):
@@ -140,7 +158,7 @@ def _attempt(
     with settings.settings(device, threads=how.threads, worker=how.worker), _selected_for_reference(device, how):
         try:
             # A caller's filter must not turn torch's warnings about odd sizes into errors of the subject.
-            with stages.running(Actor.HARNESS), warnings.catch_warnings(action="ignore"):
+            with stages.running(Actor.HARNESS), stages.folders.for_check(), warnings.catch_warnings(action="ignore"):
                 _require_device(device, stages)
                 backend = _backend(check, how, stages) if needs_subject else Eager("eager", check.dtype, "cpu")
                 log = _call_log(check, how, protocol, stages)
@@ -148,6 +166,7 @@ def _attempt(
                 result = _run(body, Context(check, how, protocol, builder, stages, backend, log))
         except StageError as error:
             result = _after_error(check, builder, error, needs_subject)
+            result = result.model_copy(update={"flags": stages.own_settings.changed})
         except StaleRecording as error:
             result = _stale(check, error)
         if how.listener is not None:
@@ -165,12 +184,20 @@ def _selected_for_reference(device: str, how: Execution) -> AbstractContextManag
 
 
 def _run(body: Body, context: Context) -> Result:
-    check = context.check
-    with flags.shortcuts(**check.shortcuts()), context.backend.session():
-        own = body(context)
-    context.log.finish()
+    check, recorded = context.check, context.how.recorded
     turned_on = {} if check.device == "cpu" else flags.allowed(**check.shortcuts(backward=check.settings.backward))
-    return (own or context.builder.result()).model_copy(update={"flags": turned_on})
+    changed = context.stages.own_settings.changed
+    if recorded is not None:
+        changed |= {name: value for name, value in recorded.result.flags.items() if name not in turned_on}
+    try:
+        with flags.shortcuts(**check.shortcuts()), context.backend.session():
+            own = body(context)
+    finally:
+        if changed:
+            listed = ", ".join(f"{name} = {value}" for name, value in sorted(changed.items()))
+            context.builder.note(f"the subject changes global settings, which held for it alone: {listed}")
+    context.log.finish()
+    return (context.builder.result() if own is None else own).model_copy(update={"flags": turned_on | changed})
 
 
 def _after_error(check: Check, builder: ResultBuilder, error: StageError, needs_subject: bool) -> Result:
@@ -201,12 +228,19 @@ def _require_device(device: str, stages: Stages) -> None:
 
 
 def _require_modules(check: Check, stages: Stages) -> None:
+    """One that is there and fails to load is an error, unless another that it may need is missing."""
+    broken = []
     for module in check.settings.requires:
-        with stages.running(Actor.IMPORT, module):
-            try:
-                importlib.import_module(module)
-            except ImportError as error:
-                raise Skip("module", f"requires {module}: {error}") from None
+        try:
+            with stages.running(Actor.IMPORT, module):
+                resolve.module(module)
+        except StageError as error:
+            cause = error.cause
+            if isinstance(cause, ModuleNotFoundError) and is_within(module, cause.name or module):
+                raise StageError(error.stage, Skip("module", f"requires {module}: {cause}")) from None
+            broken.append(error)
+    if broken:
+        raise broken[0]
 
 
 def _backend(check: Check, how: Execution, stages: Stages) -> Backend:
@@ -220,11 +254,20 @@ def _backend(check: Check, how: Execution, stages: Stages) -> Backend:
         try:
             backend = load_backend(local.backend, check.dtype, local.device)
         except ImportError as error:
+            if not _is_absent(check.backend, error):
+                raise
             raise Skip("module", f"requires the backend {check.backend}: {error}") from None
         if (obstacle := backend.obstacle()) is not None:
             raise Skip("backend", obstacle)
         backend.warm_up()
         return backend
+
+
+def _is_absent(backend: str, error: ImportError) -> bool:
+    """A plug-in may say so with any `ImportError`. One that has a path is about a file that was found."""
+    if backend not in BACKENDS:
+        return error.path is None
+    return isinstance(error, ModuleNotFoundError) and "." not in (error.name or "")
 
 
 def _call_log(check: Check, how: Execution, protocol: CheckProtocol, stages: Stages) -> CallLog:

@@ -119,7 +119,9 @@ def op_of(check: CaseCheck, protocol: CheckProtocol) -> Op:
 class CaseCaller(Caller):
     def __init__(self, check: CaseCheck, *, is_reference: bool) -> None:
         case = self._case = check.case
-        target = resolve.target(check.reference if is_reference else check.subject, folder(case))
+        target = resolve.target(
+            check.reference if is_reference else check.subject, folder(case), is_subject=not is_reference
+        )
         self._args = dict(case.args if is_reference else {**case.args, **check.overrides.args})
         is_other_code = is_reference and case.reference is not None
         self._builds = check.kind == "module" and (is_module_class(target) or not is_other_code)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...errors import CaseError, Problem
 from ...inputs.given import given_samples
+from ...inputs.nesting import out_of_reach
 from ...inputs.protocol import latest_protocol
 from ...inputs.sample import Given, Sample
 from ...plan.check import Check
@@ -40,7 +41,7 @@ class _DirectCaller(Caller):
         is_formula = is_reference and call.reference is not None
         target = call.reference if is_formula else call.op
         if isinstance(target, str):
-            target = resolve.target(target, Path.cwd())
+            target = resolve.target(target, Path.cwd(), is_subject=not is_reference)
         if is_module_class(target):
             raise TypeError(f"{target.__name__} is a module class; give an instance of it")
         encodings = Encodings(check, dict.fromkeys(call.in_fp4, Quantisation("e2m1")), ())
@@ -69,10 +70,21 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)
+        _doubt_hidden_gradients(context, call)
         loop.run(given_samples(check.settings, call.inputs, loop.subject.module({}), context.reference_device))
         context.builder.require_named_outputs(call.inputs)
 
     return execute(check, body, how, latest_protocol("standard", PROBES, how.max_memory))
+
+
+def _doubt_hidden_gradients(context: Context, call: DirectCall) -> None:
+    arguments = {**call.positional, **call.keywords}
+    hidden = [path for name, value in arguments.items() for path in out_of_reach(name, value)]
+    if hidden and context.check.settings.backward:
+        context.builder.cannot_pass(
+            f"the gradient of {hidden[0]} was not checked, since it lies inside an object; "
+            "pass it as a tensor, or in a list, a dict or a dataclass, or turn its requires_grad off"
+        )
 
 
 def _require_room(check: Check, call: DirectCall, max_memory: int) -> None:

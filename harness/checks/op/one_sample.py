@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...inputs.sample import Sample
-from ...inputs.upstream import takes_upstream, upstream_for
+from ...inputs.upstream import upstream_for
 from ...oracle.expectation import Forward
 from ...plan.check import GRADIENTS, OutputKey
 from ...plan.execution import Actor
@@ -16,6 +16,7 @@ from .masks.recovery import MaskRecovery
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
+from .unjudged import UnjudgedGradients
 
 
 class SampleCheck:
@@ -27,6 +28,7 @@ class SampleCheck:
         self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
         self._latest: tuple[tuple[Any, ...], OpExpectation] | None = None
         self._audit = Audit(context, reference)
+        self._unjudged = UnjudgedGradients(context)
         self._masks = MaskRecovery(context, subject, reference)
         self._seen_parts: set[str] = set()
 
@@ -49,7 +51,7 @@ class SampleCheck:
             del run, expected
             return self.run(drawn)
         with self._running(Actor.REFERENCE):
-            self._require_gradients(sample, run, expected)
+            self._unjudged.look_at(sample, run, expected)
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
         forward = list(expected.forward)
@@ -136,21 +138,3 @@ class SampleCheck:
             return None
         latest_key, latest = self._latest
         return latest.hand_on() if latest_key[1:] == key[1:] and latest.is_of(sample) else None
-
-    def _require_gradients(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
-        floats, differentiable = takes_upstream(self._check, run.outputs), run.differentiable()
-        is_alike = all(
-            key in expected.outputs and expected.outputs[key].shape == run.outputs[key].shape for key in floats
-        )
-        if sample.signature.gradients and floats and is_alike and not expected.upstream:
-            if any(key in differentiable for key in floats):
-                raise ValueError(
-                    "it has no gradient, though the subject has; write it in torch, or set backward: false"
-                )
-            self._builder.note("neither the subject nor the reference has a gradient, so none was checked")
-        for key in expected.upstream:
-            if key not in differentiable:
-                fix = f"outputs: {{{key}: {{grad: false}}}}" if differentiable else "backward: false"
-                self._builder.hint(
-                    f"the subject's {key} has no gradient, which counts as zeros; if intended, write {fix}"
-                )

@@ -42,7 +42,9 @@ class OpReference:
         self.module, self.is_module = self._caller.module, self._caller.is_module
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._caller(sample, tensors, self._backend)
+        # One that turns autograd off must not do so for its next run.
+        with private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            return self._caller(sample, tensors, self._backend)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...inputs.sample import Sample
 from ...inputs.undefined import Undefined
+from ...numerics.formats import torch_dtype
 from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
@@ -18,6 +19,7 @@ from ...subjects.attention import gets_nonfinite
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_sequence import OWN, CallSequence
+from ...subjects.kernels import lacks_dtype
 from ...subjects.op_run import Forward, OpRun
 from ...subjects.rewinding import Rewinder
 from ...subjects.rows_run import RowsRun
@@ -26,6 +28,7 @@ from ..result.faults import Fault
 from .calling import Caller, Op
 
 Outputs = dict[OutputKey, Tensor]
+_FLOATS = ("fp32", "bf16", "fp16", "fp64")
 
 
 class SubjectRun:
@@ -73,6 +76,7 @@ class OpSubject:
     def __init__(self, context: Context, op: Op) -> None:
         self._context, self._check, self._op = context, context.check, op
         self._control = context.backend.control()
+        self._takes_floats = False  # it is known to have a kernel for some float dtype
         is_dispatched = isinstance(context.backend, Eager) or self._check.backend.startswith(("autocast", "cpu:"))
         self._rewinder = Rewinder(self._check.device, watches=is_dispatched)
         # This imports its code, so that a mistake there does not show as one of the first sample. Beside a recording
@@ -96,7 +100,7 @@ class OpSubject:
         """Runs the forward on the tested device, or plays that back. Recordings store the `label`."""
         context = self._context
         inputs = (sample.tensors, sample.signature.gradients)
-        run = context.log.run(label, inputs, lambda: self._run(sample, self._check.device, context.backend, junk))
+        run = context.log.run(label, inputs, lambda: self._run_as_tested(sample, junk))
         return SubjectRun(context, sample, run)
 
     def backward(self, run: SubjectRun, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
@@ -132,6 +136,28 @@ class OpSubject:
         wide = replace(sample, tensors={name: _in_fp32(values) for name, values in sample.tensors.items()})
         return SubjectRun(self._context, sample, self._run(wide, self._check.device, self._control))
 
+    def _run_as_tested(self, sample: Sample, junk: int) -> OpRun:
+        try:
+            return self._run(sample, self._check.device, self._context.backend, junk)
+        except Exception as error:
+            if self._takes_floats or not lacks_dtype(error, self._check.dtype):
+                raise
+            if not all(self._lacks(sample, dtype) for dtype in _FLOATS if dtype != self._check.dtype):
+                self._takes_floats = True
+                raise
+            refusal = str(error).partition("not implemented")[0].strip()
+            mistake = TypeError(f"{refusal} takes no float dtype at all, so this is no missing kernel")
+            raise mistake.with_traceback(error.__traceback__) from None
+
+    def _lacks(self, sample: Sample, dtype: str) -> bool:
+        names = self._op.in_tested_dtype(sample, torch_dtype(self._check.dtype))
+        tensors = {**sample.tensors, **{name: sample.tensors[name].to(torch_dtype(dtype)) for name in names}}
+        try:
+            self._run(replace(sample, tensors=tensors, rows=None), self._check.device, self._control)
+        except Exception as error:
+            return lacks_dtype(error, dtype)
+        return False
+
     def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
         whole, forward = self.prepared(sample, backend)
         judged_on = self._context.reference_device
@@ -149,6 +175,8 @@ class OpSubject:
         forward: Forward = functools.partial(self._caller, sample, backend=backend)
         if sample.chance is not None:
             forward = self._rewinder.around(forward, sample.chance, self._caller.holders(sample))
+        else:
+            forward = self._rewinder.before_any(forward)
         return whole, forward
 
     def hands_nonfinite_to_attention(self, sample: Sample) -> bool:

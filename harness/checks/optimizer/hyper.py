@@ -16,6 +16,7 @@ from ...spec.case import Case, folder
 from ...subjects.call_log import CallLog
 from ...subjects.optimizer_run import set_hyper
 from ..common.arguments import arguments
+from .unshared import Unshared
 
 # Usual values make eps and decay too small to see. With these, every term moves the result by many ulps.
 AMPLIFIED: dict[str, Any] = {
@@ -55,7 +56,7 @@ class Layer:
 
     @classmethod
     def named(cls, target: Any, case: Case, args: Mapping[str, Any]) -> "Layer":
-        return cls(functools.cache(lambda: resolve.target(target, folder(case))), args)
+        return cls(functools.cache(lambda: resolve.target(target, folder(case), is_subject=True)), args)
 
     @property
     def factory(self) -> Callable[..., Any]:
@@ -69,12 +70,14 @@ class Layer:
         """Whether it takes nothing but the parameters, as `lambda params: SGD(params, lr=0.1)` does."""
         return not isinstance(self.factory, type) and len(resolve.parameters(self.factory)) == 1
 
-    def build(self, held: Any) -> Any:
-        if not self.is_closed:
-            return self.factory(held, **self.args)
+    def build(self, held: Any, unshared: Unshared) -> Any:
+        args = unshared.copy(dict(self.args))
         stated = [set(group) for group in held if isinstance(group, dict)] if isinstance(held, list) else []
-        optimizer = self.factory(held)
-        for name, value in self.args.items():
+        optimizer = self.factory(held) if self.is_closed else self.factory(held, **args)
+        unshared.adopt(optimizer)
+        if not self.is_closed:
+            return optimizer
+        for name, value in args.items():
             if name in vars(optimizer):
                 setattr(optimizer, name, value)
                 continue
@@ -156,11 +159,13 @@ class Hyper:
     def _build(self, outer: Layer, params: Sequence[Tensor]) -> list[Any]:
         """The optimizers, outermost first."""
         pairs = list(zip(params, self._scenario.parameters, strict=True))
-        groups = [{**own, "params": [p for p, spec in pairs if spec.group == at]} for at, own in enumerate(self.groups)]
+        unshared, groups = Unshared(), []
+        for at, own in enumerate(self.groups):
+            groups.append({**unshared.copy(own), "params": [p for p, spec in pairs if spec.group == at]})
         held: Any = list(params) if self.groups == [{}] else groups
         built: list[Any] = []
         for layer in reversed([outer, *self._layers[1:]]):
-            held = layer.build(held)
+            held = layer.build(held, unshared)
             built.insert(0, held)
         return built
 

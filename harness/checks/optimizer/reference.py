@@ -112,6 +112,9 @@ class RuleReference:
             raise CaseError([Problem(message, ("reference",))])
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._signature.values()):
             self._hyper = [hyper.given(group) | values for group, values in enumerate(self._hyper)]
+        for values in self._hyper:
+            if hyper.rule_lr in values and isinstance(lr := values[hyper.rule_lr], Tensor):
+                values[hyper.rule_lr] = lr.item()
 
     @property
     def state_names(self) -> set[str]:

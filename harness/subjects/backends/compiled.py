@@ -40,7 +40,7 @@ class Compiled(Backend):
         _first_compilation(self.device)
 
     def session(self) -> AbstractContextManager[object]:
-        return private.compiling_everything()
+        return private.compiling_in_one_thread()
 
     def _inductor(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiled = private.inductor(graph, inputs)

@@ -18,6 +18,7 @@ from ...numerics.spacing import rounded, ulp
 from ...plan.check import OutputKey, Role, result_names
 from ...spec.fields import listed
 from ...spec.layouts import layout_of
+from ...spec.sources import is_library_name
 from ...spec.vocabulary import device_type
 from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
@@ -123,6 +124,8 @@ def write_call(script: Script, subject: Caller, sample: Sample) -> None:
         args, kwargs = [_Code(function), state, tuple(args), kwargs], {}
         function = "torch.func.functional_call"
     add(f"op = torch.compile({function}, fullgraph=True)" if check.backend == "compile" else f"op = {function}")
+    if sample.signature.gradients and not is_library_name(check.subject):
+        add("torch.set_grad_enabled(True)  # whatever the import has set")
     call = f"result = op({written(args, kwargs)})"
     if check.traits.mixes_precision:
         call = f"with torch.autocast({device_type(check.device)!r}, {torch_dtype(check.dtype)}):\n    {call}"
