@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from .....inputs.undefined import Undefined
 from .....plan.check import OutputKey, output_key
 from .....plan.execution import Actor
 from ....common.compare import identical
@@ -125,7 +126,11 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
     device, limit = trial.context.reference_device, trial.context.protocol.max_memory
     with trial.context.stages.running(Actor.REFERENCE):
         before, after = (run_plainly(trial.reference, one.forward_only().on(device), limit) for one in (own, changed))
-        moved = [output_key(path) for path, out in before.outputs.items() if _has_moved(out, after.outputs[path])]
+        clear, moved = Undefined(trial.context.check, own.on(device)).cleared_where_it_fits, []
+        for path, out in before.outputs.items():
+            key = output_key(path)
+            if _has_moved(clear(key, out), clear(key, after.outputs[path])):
+                moved.append(key)
     return [key for key in moved if key in trial.trusted and key in outputs and real(outputs[key]).isfinite().all()]
 
 
