@@ -1,12 +1,13 @@
 """`harness.run`: cases to results, without pytest."""
 
+import contextlib
 import os
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from ..errors import CaseError, Problem, show
 from ..plan.planning import deferred, plan_all
-from ..reports.files import prepare_folder
+from ..reports.files import claimed
 from ..results import failures
 from ..results.result import Result
 from ..results.run import Run
@@ -57,17 +58,19 @@ def run(
         reference_device=reference_device,
     )
     found = _read(listed(cases), options)
-    folder = None
-    if out is not None:
-        folder = load.absolute(out)
-        prepare_folder(Path(out))
+    folder = None if out is None else load.absolute(out)
     checks = plan_all(found, options)
     collector = Collector(checks, Run(deferred=deferred(found, options)), options, folder)
-    try:
-        with Driver(options) as driver:
-            driver.run([RunTask(check) for check in checks], collector.add, folder)
-    finally:
-        results = collector.finish().results
+    with contextlib.nullcontext() if folder is None else claimed(folder):
+        collector.begin()
+        try:
+            with Driver(options) as driver:
+                driver.run([RunTask(check) for check in checks], collector.add, folder)
+        finally:
+            results = collector.finish().results
+    if collector.trouble:
+        # An exception would take the results with it.
+        warnings.warn(collector.trouble, RuntimeWarning, stacklevel=2)
     return results if folder is None else [failures.located(result, folder) for result in results]
 
 

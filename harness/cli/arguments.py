@@ -1,5 +1,6 @@
 """Makes a subcommand of a function, and has the arguments that several share."""
 
+import errno
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from ..errors import CaseError
 from ..reports.terminal import printable
 from ..results import outcome
 from ..spec.options import FLAGS, Flag
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 Paths = Annotated[
     list[Path] | None,
@@ -41,6 +44,11 @@ def command(*names: str, opposites: bool = False) -> Callable[[Callable[..., int
                 code = function(**values)
             except CaseError as error:
                 typer.echo(printable(str(error)), err=True)
+                code = outcome.BAD_INPUT
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                typer.echo(printable(f"cannot write {error.filename or 'a file'}: {error.strerror}"), err=True)
                 code = outcome.BAD_INPUT
             except KeyboardInterrupt:
                 code = outcome.INTERRUPTED

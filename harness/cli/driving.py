@@ -29,14 +29,19 @@ def worker_count(workers: str, checks: Sequence[CaseCheck], options: Options) ->
 
 
 @contextmanager
-def project_driver(options: Options, workers: int = 1, *, echo: bool = True) -> Iterator[Driver]:
+def project_path() -> Iterator[None]:
     before = list(sys.path)
     sys.path[:0] = map(str, configured_paths("pythonpath"))
     try:
-        with Driver(options, workers, echo=echo) as driver:
-            yield driver
+        yield
     finally:
         sys.path[:] = before
+
+
+@contextmanager
+def project_driver(options: Options, workers: int = 1, *, echo: bool = True) -> Iterator[Driver]:
+    with project_path(), Driver(options, workers, echo=echo) as driver:
+        yield driver
 
 
 def progress_bars(**settings: Any) -> Progress:

@@ -9,10 +9,11 @@ from typer import Argument, Option
 
 from ..errors import CaseError, Problem
 from ..reports import changes, markdown, page, sheet, terminal, tolerances
-from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
+from ..reports.files import DEFAULT_OUT, PREVIOUS, claimed, make_room, unwritten, write_reports, wrote
 from ..results import failures, outcome
+from ..results.journal import read_run
 from ..results.outcome import merged
-from ..results.run import RESULTS, Run, read_results, replace_file
+from ..results.run import RESULTS, Run, replace_file
 from ..spec import vocabulary
 from ..spec.case import display_path
 from ..spec.load import absolute
@@ -80,7 +81,8 @@ def report(
     is_merged = file is None and (out is not None or len(runs) > 1)
     folder = absolute(out or DEFAULT_OUT) if is_merged else next(iter(runs)).parent
     if is_merged:
-        _write(run, runs, folder)
+        run = _write(run, runs, folder)
+        shown = matching_results(run.results, keyword)
     view = run.model_copy(update={"results": shown})
     if form == "text":
         view = view.model_copy(update={"results": [failures.located(result, folder) for result in shown]})
@@ -100,7 +102,9 @@ def report(
 
 @command()
 def diff(
-    old: Annotated[Path, Argument(help="A results file, or its folder.")],
+    old: Annotated[
+        Path | None, Argument(help="A results file, or its folder. Default: the run before the latest.")
+    ] = None,
     new: Annotated[Path, Argument(help="Another.")] = DEFAULT_OUT,
     form: Annotated[str, Option("--format", metavar="FORMAT", help="text or markdown.")] = "text",
 ) -> int:
@@ -109,7 +113,9 @@ def diff(
     Exit codes: 2 if a file cannot be read; 1 on a regression; else 0.
     """
     render = _DIFF_VIEWS[_chosen_format(form, _DIFF_VIEWS)]
-    found = changes.changes(read_results(absolute(old)), read_results(absolute(new)))
+    if old is None and not (old := new / PREVIOUS).is_dir():
+        raise CaseError([Problem(f"{new} has no run before its latest; name the one to compare with", ("OLD",))])
+    found = changes.changes(read_run(absolute(old)), read_run(absolute(new)))
     typer.echo(render(found), nl=False)
     return outcome.FAILED if found.regressed else outcome.OK
 
@@ -119,9 +125,12 @@ def _read(given: Sequence[Path]) -> dict[Path, Run]:
     parts, problems = {}, []
     for file in dict.fromkeys(path / RESULTS if path.is_dir() else path for path in paths):
         try:
-            parts[file] = read_results(file)
+            run = read_run(file)
         except CaseError as error:
             problems += error.problems
+            continue
+        results = [failures.if_present(result, file.parent) for result in run.results]
+        parts[file] = run.model_copy(update={"results": results})
     if problems:
         raise CaseError(problems)
     return parts
@@ -137,13 +146,23 @@ def _write_view(text: str, file: Path) -> None:
     typer.echo(f"wrote {display_path(file)}")
 
 
-def _write(run: Run, parts: Mapping[Path, Run], folder: Path) -> None:
-    if (folder / RESULTS).resolve() in [file.resolve() for file in parts] and run not in parts.values():
+def _write(run: Run, parts: Mapping[Path, Run], folder: Path) -> Run:
+    """The run as it was written."""
+    is_in_place = (folder / RESULTS).resolve() in [file.resolve() for file in parts]
+    if is_in_place and run not in parts.values():
         raise CaseError([Problem(f"this would replace the part in {display_path(folder)}; give another", ("--out",))])
-    prepare_folder(folder)
-    for file, part in parts.items():
-        for result in part.results:
-            if result.saved:
-                failures.write(folder, result.id, failures.files_of(file.parent, result.id))
-    write_reports(run, folder)
-    failures.keep_only(folder, run.results)
+    with claimed(folder):
+        if not is_in_place:
+            make_room(folder)
+            homes = {result.id: file.parent for file, part in parts.items() for result in part.results if result.saved}
+            results = []
+            for result in run.results:
+                files = failures.files_of(homes[result.id], result.id) if result.saved else {}
+                results.append(failures.save(folder, result, files))
+            run = run.model_copy(update={"results": results})
+        failures.keep_only(folder, run.results)
+        try:
+            write_reports(run, folder)
+        except OSError as error:
+            raise CaseError([Problem(unwritten(folder, error), ("--out",))]) from None
+    return run

@@ -1,6 +1,7 @@
 """`harness run`, `harness record` and `harness verify`."""
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,10 +16,11 @@ from ..plan.check import CaseCheck
 from ..plan.planning import deferred, plan_all, shard_of
 from ..reports import terminal
 from ..reports.changes import against, as_text
-from ..reports.files import DEFAULT_OUT, prepare_folder, write_reports, wrote
+from ..reports.files import DEFAULT_OUT, claimed, remove_reports, unwritten, write_reports, wrote
 from ..results import failures, outcome
+from ..results.journal import read_run
 from ..results.recording import read_manifest
-from ..results.run import Run, read_results
+from ..results.run import Run
 from ..runner import recordings
 from ..runner.collector import Collector
 from ..runner.runner import Answer
@@ -29,8 +31,10 @@ from ..spec.option_text import parse_options
 from ..spec.options import FLAGS, RUNNING, Options
 from ..spec.vocabulary import device_type
 from .arguments import Keyword, Out, Paths, Workers, command
-from .driving import counting, project_driver, worker_count
+from .driving import counting, project_driver, project_path, worker_count
 from .selection import case_paths, matching
+
+_STAGING = ".partial-"
 
 
 @command(*FLAGS)
@@ -45,23 +49,30 @@ def run(
     baseline: Annotated[
         Path | None, Option(metavar="FILE", help="Earlier results. Exit 1 on a regression from them.")
     ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
     **flags: Any,
 ) -> int:
     """Run the checks and write the reports.
 
-    Exit codes: 2 for a bad case or option; 1 if a check failed or erred, or on a regression from --baseline; 3 if a
-    required device is missing or nothing was judged; 130 after an interrupt; else 0.
+    Exit codes: 2 for a bad case or option, or if the reports cannot be written; 1 if a check failed or erred, or on a
+    regression from --baseline; 3 if a required device is missing or nothing was judged; 130 after an interrupt;
+    else 0.
     """
     options, out = parse_options(**flags), load.absolute(out)
+    if resume and record is not None:
+        raise CaseError([Problem("a recording is made in one go; leave out --resume or --record", ("--resume",))])
     # Read first, since this run may replace that very file.
-    earlier = None if baseline is None else read_results(load.absolute(baseline))
+    earlier = None if baseline is None else read_run(load.absolute(baseline))
     job = _planned(paths, options, keyword, workers, out)
     is_recorded = True
-    if record is None:
-        job.run([RunTask(check) for check in job.checks])
-    else:
-        is_recorded = job.record(load.absolute(record))
-    typer.echo(wrote(out))
+    with claimed(out):
+        if record is None:
+            job.run([RunTask(check) for check in job.checks], resume=resume)
+        else:
+            folder = load.absolute(record)
+            with contextlib.nullcontext() if folder.resolve() == out.resolve() else claimed(folder, "--record"):
+                is_recorded = job.record(folder)
+    job.say_what_was_written(out)
     code = job.exit_code() or (outcome.OK if is_recorded else outcome.NOT_JUDGED)
     if earlier is None or code in (outcome.INTERRUPTED, outcome.BAD_INPUT):
         return code
@@ -89,9 +100,15 @@ def record(
     # `verify` compares with its own CPU.
     keyword = f"({keyword}) and not -vs-cpu]" if keyword and keyword.strip() else "not -vs-cpu]"
     job = _planned(paths, options, keyword, workers, None)
-    if not job.record(out):
-        return job.exit_code() or outcome.NOT_JUDGED
-    write_reports(job.report, out)
+    with claimed(out):
+        if not job.record(out):
+            return job.exit_code() or outcome.NOT_JUDGED
+        # They are those of the recording before.
+        remove_reports(out)
+        try:
+            write_reports(job.report, out)
+        except OSError as error:
+            typer.echo(unwritten(out, error), err=True)
     return outcome.OK
 
 
@@ -122,8 +139,9 @@ def verify(
     tasks = {task.check.id: task for task in recordings.verifying_tasks(manifest, folder, cases)}
     checks = [task.check for task in tasks.values()]
     job = _Job(checks, recordings.scope(manifest, cases), options, keyword, workers, out)
-    job.run([tasks[check.id] for check in job.checks])
-    typer.echo(wrote(out))
+    with claimed(out):
+        job.run([tasks[check.id] for check in job.checks])
+    job.say_what_was_written(out)
     return job.exit_code()
 
 
@@ -155,16 +173,20 @@ class _Job:
         self._workers = worker_count(workers, self.checks, options)
         self._collector = Collector(planned, scope, options, out, keyword or "")
         self._collector.selected = {check.id for check in self.checks}
-        if out is not None:
-            prepare_folder(out)
 
-    def run(self, tasks: Sequence[RunTask]) -> None:
+    def run(self, tasks: Sequence[RunTask], *, resume: bool = False) -> None:
         """Writes the reports and prints the summary, also after an interrupt."""
 
         def heard(answer: Answer[None]) -> None:
             self._collector.add(answer)
             advance(answer)
 
+        with project_path():
+            self._collector.begin(resume=resume)
+        if resume:
+            done = self._collector.entries
+            typer.echo(f"resuming: {len(done)} of {len(tasks)} checks have a result that still holds", err=True)
+            tasks = [task for task in tasks if task.check.id not in done]
         try:
             with (
                 contextlib.suppress(KeyboardInterrupt),
@@ -174,22 +196,35 @@ class _Job:
                 driver.run(tasks, heard, self._out)
         finally:
             self.report = self._collector.finish()
-        shown = [failures.located(result, self._out or Path()) for result in self.report.results]
+        out = self._out or Path()
+        shown = [failures.located(failures.if_present(result, out), out) for result in self.report.results]
         typer.echo(terminal.render(self.report.model_copy(update={"results": shown})))
+
+    def say_what_was_written(self, out: Path) -> None:
+        trouble = self._collector.trouble
+        typer.echo(trouble or wrote(out), err=bool(trouble))
 
     def record(self, folder: Path) -> bool:
         """Whether a whole recording was made. Otherwise the one in `folder` stays as it was."""
-        prepare_folder(folder)
+        # What a run that was killed has left.
+        for leftover in folder.glob(f"{_STAGING}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        refusal = f"no recording was made, and {display_path(folder)} is as it was"
         # Before the run, so that an edit in the meantime makes the recording stale.
         cases = recordings.describe_cases(self.checks)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-", ignore_cleanup_errors=True) as staging:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=_STAGING, ignore_cleanup_errors=True) as staging:
             self.run([recordings.recording_task(check, Path(staging)) for check in self.checks])
             ran = {device_type(result.device) for result in self.report.results if result.status != "skipped"}
             is_sound = self.report.complete and all(result.kind != "case" for result in self.report.results)
             if not (is_sound and ran and ran.issuperset(map(device_type, self._options.require))):
-                typer.echo(f"no recording was made, and {display_path(folder)} is as it was", err=True)
+                typer.echo(refusal, err=True)
                 return False
-            recordings.publish(self.report, cases, self._collector.environments, Path(staging), folder)
+            environments = {name: entry.environment for name, entry in self._collector.entries.items()}
+            try:
+                recordings.publish(self.report, cases, environments, Path(staging), folder)
+            except OSError as error:
+                typer.echo(f"{refusal}: {error.strerror or error}", err=True)
+                return False
         typer.echo(f"recorded in {display_path(folder)}; judge it anywhere with: harness verify {display_path(folder)}")
         return True
 
@@ -197,6 +232,8 @@ class _Job:
         """Also says why a run without a failure is not green."""
         if not self.report.complete:
             return outcome.INTERRUPTED
+        if self._collector.trouble:
+            return outcome.BAD_INPUT
         results, required = self.report.results, self._options.require
         code = outcome.exit_code(results, required)
         if code == outcome.NOT_JUDGED:

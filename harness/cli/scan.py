@@ -68,8 +68,9 @@ def scan(
             typer.echo(printable("".join(traceback.format_exception(error, limit=-6))), err=True)
             typer.echo("the scan stopped, since the model or a function that it was given raised", err=True)
             return outcome.FAILED
+    typer.echo(f"{found}\n")
     write_scan(found, out)
-    typer.echo(f"{found}\n\nwrote {display_path(out / PAGE)} and {DATA}")
+    typer.echo(f"wrote {display_path(out / PAGE)} and {DATA}")
     if emit_cases is not None:
         typer.echo(f"wrote {display_path(absolute(emit_cases) / FILE)}; check its ops with harness run")
     if found.first_nonfinite or any(layer.grade == "outside" for layer in found.layers):

@@ -105,19 +105,15 @@ def shard_of(checks: Sequence[CaseCheck], shard: tuple[int, int] | None) -> list
     return [check for check in checks if check.id in own]
 
 
-def describe_shard(
-    checks: Sequence[CaseCheck], results: Sequence[Result], options: Options, keyword: str
-) -> Shard | None:
+def describe_shard(checks: Sequence[CaseCheck], options: Options, keyword: str) -> Shard | None:
     """`checks` are those of all shards."""
     if options.shard is None:
         return None
     cases = sorted(map(digest, {check.case.name: check.case for check in checks}.values()))
-    positions = {check.id: position for position, check in enumerate(checks)}
-    plan = json.dumps([sorted(positions), cases, keyword])
+    plan = json.dumps([sorted(check.id for check in checks), cases, keyword])
     return Shard(
         index=options.shard[0],
         count=options.shard[1],
         plan=hashlib.sha256(plan.encode()).hexdigest()[:16],
         strict=options.strict,
-        positions=[positions[result.id] for result in results],
     )

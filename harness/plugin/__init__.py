@@ -8,7 +8,8 @@ from ..errors import CaseError
 from ..plan.planning import deferred, plan_all
 from ..reports.files import DEFAULT_OUT
 from ..reports.terminal import printable
-from ..results.run import Run, read_results
+from ..results.journal import read_run
+from ..results.run import Run
 from ..runner.collector import Collector
 from ..spec import load
 from ..spec.option_text import parse_options
@@ -27,7 +28,7 @@ def configure(config: pytest.Config) -> None:
     try:
         options = parse_options(**values)
         cases = load.load(paths, options.max_memory)
-        baseline = None if earlier is None else read_results(here / earlier)
+        baseline = None if earlier is None else read_run(here / earlier)
     except CaseError as error:
         raise pytest.UsageError(printable(f"precision-harness:\n{error}")) from None
     chosen = config.getoption("harness_out")

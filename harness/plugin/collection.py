@@ -1,6 +1,7 @@
 """Checks as pytest items. This part runs in every worker."""
 
 import base64
+import fnmatch
 import itertools
 import os
 import re
@@ -147,8 +148,17 @@ class Collection:
                 chosen = [absolute(here / argument.partition("::")[0]) for argument in config.args]
                 if any(path.is_relative_to(choice) for path in self._files for choice in chosen):
                     return []
-        ignored = [absolute(here / path) for path in config.getoption("ignore") or ()]
-        return [path for path in self._files if path not in collected and not any(map(path.is_relative_to, ignored))]
+        return [path for path in self._files if path not in collected and not self._is_ignored(path)]
+
+    def _is_ignored(self, file: Path) -> bool:
+        """Only by the command line. pytest's own test would also pass over cases under `build` or in a virtual env."""
+        here = self._config.invocation_params.dir
+        paths = [absolute(here / path) for path in self._config.getoption("ignore") or ()]
+        patterns = [str(absolute(here / pattern)) for pattern in self._config.getoption("ignore_glob") or ()]
+        for path in (file, *file.parents):
+            if path in paths or any(fnmatch.fnmatch(str(path), pattern) for pattern in patterns):
+                return True
+        return False
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from ..results.run import replace_file
+from ..results.run import replace_files
 from ..results.scan import Layer, Range, ScanFields
 from . import terminal
 from .page import filled
@@ -113,5 +113,4 @@ def as_html(scan: Scan) -> str:
 
 
 def write_scan(scan: Scan, out: Path) -> None:
-    replace_file(out / DATA, scan.to_json(indent=1) + "\n")
-    replace_file(out / PAGE, as_html(scan))
+    replace_files({out / DATA: scan.to_json(indent=1) + "\n", out / PAGE: as_html(scan)})

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -14,7 +15,7 @@ from ..errors import CaseError, Problem
 from ..spec.case import display_path
 from .records import Record
 from .result import Result
-from .run import read_json, validated
+from .run import read_json, replace_files, validated
 
 FORMAT = 1
 FOLDER = "failures"
@@ -47,16 +48,28 @@ def located(result: Result, out: Path) -> Result:
     )
 
 
-def write(out: Path, check_id: str, files: Mapping[str, bytes]) -> None:
-    folder = out / folder_of(check_id)
+def if_present(result: Result, out: Path) -> Result:
+    """Without a saved failure that is not in `out`. Its own command still runs the check again."""
+    if not result.saved or os.path.isfile(out / result.saved / DESCRIPTION):
+        return result
+    return result.model_copy(update={"saved": ""})
+
+
+def save(out: Path, result: Result, files: Mapping[str, bytes]) -> Result:
+    """Writes all of its files or none. In that case the result says why, and no longer names them."""
     if not files:
-        return
+        return result.model_copy(update={"saved": ""}) if result.saved else result
+    folder = out / folder_of(result.id)
     _remove(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    # The description comes last, so that a folder that has one is whole.
-    for name in reversed(FILES):
-        if name in files:
-            (folder / name).write_bytes(files[name])
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # The description comes last, so that a folder that has one is whole.
+        replace_files({folder / name: files[name] for name in reversed(FILES) if name in files})
+    except OSError as error:
+        _remove(folder)
+        note = f"its inputs could not be saved under {display_path(out / FOLDER)}: {error.strerror}"
+        return result.model_copy(update={"saved": "", "notes": [*result.notes, note]})
+    return result
 
 
 def files_of(out: Path, check_id: str) -> dict[str, bytes]:
@@ -76,9 +89,9 @@ def keep_only(out: Path, results: Collection[Result]) -> None:
 
 def _remove(folder: Path) -> None:
     """Whatever else a user has put there stays."""
-    for name in FILES:
-        (folder / name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
         folder.rmdir()
 
 

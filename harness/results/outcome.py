@@ -10,8 +10,11 @@ from .run import Run, Shard
 OK, FAILED, BAD_INPUT, NOT_JUDGED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
-def mark_stale(results: Sequence[Result], strict: bool) -> list[Result]:
+def mark_stale(results: Sequence[Result], strict: bool, depth: str) -> list[Result]:
     """An entry is stale if samples in its scope ran, and no check of the run had a failure that it accepts."""
+    if depth == "quick":
+        # It leaves out most sizes, values and layouts, and so most triggers.
+        return list(results)
     # A check that stopped early may not have reached the samples that fail.
     stopped = {result.case for result in results if result.status == "error"}
     alive = set()
@@ -73,7 +76,7 @@ def merged(parts: Mapping[str, Run]) -> Run:
             positions.update(zip((result.id for result in run.results), shard.positions, strict=False))
         results.sort(key=lambda result: positions.get(result.id, 0))
         # Only all shards together can tell that nothing matches a `known` entry.
-        results = mark_stale(results, shards[0].strict) if complete else results
+        results = mark_stale(results, shards[0].strict, runs[0].environment.depth) if complete else results
     environment, recorded = runs[0].environment, None
     for run in runs:
         environment = environment.merged(run.environment)

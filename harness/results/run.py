@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,16 +75,23 @@ class Run(Record):
 
 
 def replace_file(path: Path, text: str) -> None:
-    """So that a reader never sees half of it."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    replace_files({path: text})
+
+
+def replace_files(contents: Mapping[Path, str | bytes]) -> None:
+    """A reader never sees half of one, and if the disk has no room for them all, none is replaced."""
+    temporaries = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}") for path in contents}
     try:
-        with temporary.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        for path, content in contents.items():
+            with temporaries[path].open("xb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, temporary in temporaries.items():
+            temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        for temporary in temporaries.values():
+            temporary.unlink(missing_ok=True)
 
 
 def results_text(run: Run) -> str:
@@ -104,9 +112,15 @@ def read_results(path: Path) -> Run:
 def read_json(path: Path, latest: int) -> dict[str, Any]:
     """A stored file whose `format` this release can read. Raises CaseError."""
     try:
-        data = json.loads(path.read_bytes())
+        text = path.read_bytes()
     except OSError as error:
-        message = f"cannot read this file: {error.strerror}"
+        raise CaseError([Problem(f"cannot read this file: {error.strerror}", file=display_path(path))]) from None
+    return parsed_json(text, latest, path)
+
+
+def parsed_json(text: bytes, latest: int, path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(text)
     except (ValueError, RecursionError) as error:
         message = f"this file is truncated, or is not JSON: {error}"
     else:

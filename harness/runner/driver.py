@@ -64,7 +64,7 @@ class Driver:
     def run(
         self,
         tasks: Sequence[Task[Extra]],
-        heard: Callable[[Answer[Extra]], None] | None = None,
+        heard: Callable[[Answer[Extra]], object] | None = None,
         out: Path | None = None,
     ) -> list[Answer[Extra]]:
         """The answers in the order of the tasks. `heard` gets each as it comes, with the files that belong in `out`."""

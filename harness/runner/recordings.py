@@ -46,20 +46,25 @@ def describe_cases(checks: Iterable[CaseCheck]) -> dict[str, CaseEntry]:
 def publish(
     run: Run, cases: dict[str, CaseEntry], environments: Mapping[str, Environment], staging: Path, out: Path
 ) -> None:
-    """Moves a whole run's call logs into `out`, in place of the recording that was there."""
-    entries = []
+    """Moves a whole run's call logs into `out`, in place of the recording that was there.
+
+    After an OSError, that one is as it was.
+    """
+    entries, logs = [], {}
     for result in run.results:
         if result.comparison == Comparison.DEVICE:
             continue
         entry = CheckEntry(result=result, cpu_capability=environments[result.id].cpu_capability)
         if result.status not in ("skipped", "error"):
             staged = _staged(staging, result.id)
+            if not staged.exists():
+                raise OSError(f"the outputs of {result.id} could not be written")
             with staged.open("r+b") as file:
                 os.fsync(file.fileno())
             size, sha256 = recording.measured(staged)
             slug = re.sub(r"\W+", "-", result.id)[:100].rstrip("-")
             name = f"{slug}-{sha256[:12]}.safetensors"
-            staged.replace(out / name)
+            logs[name] = staged
             entry = entry.model_copy(update={"tape": name, "size": size, "sha256": sha256})
         entries.append(entry)
     manifest = Manifest(
@@ -73,8 +78,15 @@ def publish(
     outdated: set[str] = set()
     with contextlib.suppress(CaseError):
         outdated = {entry.tape for entry in recording.read_manifest(out).checks if entry.tape}
-    recording.write_manifest(manifest, out)
-    for name in outdated - {entry.tape for entry in entries}:
+    try:
+        for name, staged in logs.items():
+            staged.replace(out / name)
+        recording.write_manifest(manifest, out)
+    except OSError:
+        for name in logs.keys() - outdated:
+            (out / name).unlink(missing_ok=True)
+        raise
+    for name in outdated - logs.keys():
         (out / name).unlink(missing_ok=True)
 
 

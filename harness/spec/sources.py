@@ -73,19 +73,20 @@ def is_library_name(target: object) -> bool:
     return re.split(r"[.:]", target)[0] in ("torch", "F", "nn", "harness")
 
 
-def imported_names(source: bytes) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def imported_names(source: bytes) -> tuple[str, ...]:
     """The dotted names that a file imports. For `from a import b`, that is `a.b`."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return []
+        return ()
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names += [f"{node.module or ''}.{alias.name}" for alias in node.names]
-    return names
+    return tuple(names)
 
 
 def digest(case: Case) -> str:
@@ -95,11 +96,11 @@ def digest(case: Case) -> str:
     """
     keys = case.model_dump(exclude=_INCIDENTAL, exclude_unset=True, warnings=False)
     # A list, since the order of the inputs matters and that of the case's keys does not.
-    text = json.dumps([sorted(keys.items()), sorted(_sources(case).values())], default=repr)
+    text = json.dumps([sorted(keys.items()), sorted(source_files(case).values())], default=repr)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _sources(case: Case) -> dict[Path, str]:
+def source_files(case: Case) -> dict[Path, str]:
     """The hashes of the Python files that the case names, and of the neighbours that those import."""
     home, pending = folder(case), []
     for _, target in targets(case):

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -124,10 +124,15 @@ class Recorder(_Stored):
         return {"tensor": name}
 
     def finish(self) -> None:
+        """Raises OSError, and leaves no file, if the log cannot be written."""
+        entries = json.dumps(self._entries, separators=(",", ":"))
         self._path.touch()
         mode = self._path.stat().st_mode
-        entries = json.dumps(self._entries, separators=(",", ":"))
-        save_file(self._tensors, self._path, {"protocol": self._protocol.to_json(), "entries": entries})
+        try:
+            save_file(self._tensors, self._path, {"protocol": self._protocol.to_json(), "entries": entries})
+        except (OSError, SafetensorError) as error:
+            self._path.unlink(missing_ok=True)
+            raise OSError(str(error)) from None
         # safetensors makes a file that only its owner can read.
         self._path.chmod(mode)
 

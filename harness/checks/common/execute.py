@@ -168,7 +168,10 @@ def _run(body: Body, context: Context) -> Result:
     check = context.check
     with flags.shortcuts(**check.shortcuts()), context.backend.session():
         own = body(context)
-    context.log.finish()
+    try:
+        context.log.finish()
+    except OSError as error:
+        context.builder.note(f"its outputs could not be recorded: {error}")
     turned_on = {} if check.device == "cpu" else flags.allowed(**check.shortcuts(backward=check.settings.backward))
     return (own or context.builder.result()).model_copy(update={"flags": turned_on})
 
