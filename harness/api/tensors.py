@@ -35,6 +35,7 @@ def check(
     outputs: Sequence[str] | Mapping[str, Any] | None = None,
     mutates: str | int | Sequence[str | int] = (),
     scratch: str | int | Sequence[str | int] = (),
+    batch_invariant: bool | str = False,
     known: Sequence[Mapping[str, Any]] = (),
     name: str | None = None,
     seed: int = 0,
@@ -64,6 +65,7 @@ def check(
         summation=summation,
         mutates=_named(mutates, labels),
         scratch=_named(scratch, labels),
+        batch_invariant=batch_invariant,
         known=known,
         **{key: value for key, value in optional.items() if value is not None},
     )

@@ -119,6 +119,13 @@ class Drift(Record):
     curve: list[tuple[int, float]] = Field(default_factory=list)  # `update_error` after some of the steps
 
 
+class Batch(Record):
+    """Whether a row's outputs kept their bits when the batch around it changed."""
+
+    invariant: bool
+    detail: str  # what was tried, or what changed them
+
+
 class KnownUse(Record):
     """A `known` entry that had samples in its scope. It is stale if no check of the run matched it."""
 
@@ -147,6 +154,7 @@ class ResultFields(Record):
     outputs: list[OutputSummary] = Field(default_factory=list)
     failures: list[Failure] = Field(default_factory=list)
     drift: Drift | None = None
+    batch: Batch | None = None  # None if no other batch was tried
     sizes: dict[str, list[int]] = Field(default_factory=dict)
     typical: str = ""  # the inputs for which its outputs' tolerances hold
     flags: dict[str, Any] = Field(default_factory=dict)  # where they differed from the environment's

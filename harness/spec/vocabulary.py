@@ -48,7 +48,7 @@ class BackendTraits:
 
 BACKENDS = {
     "eager": BackendTraits("base:Eager", optimizers=True),
-    "compile": BackendTraits("compiled:Compiled"),
+    "compile": BackendTraits("compiled:Compiled", optimizers=True),
     "autocast": BackendTraits("autocast:Autocast", mixes_precision=True),
     **{
         f"cpu:{name}": BackendTraits(
@@ -66,6 +66,7 @@ DEPTHS = ("quick", "standard", "full")
 PROMISES = ("fp32", "tf32", "low")
 KNOWN_KINDS = (
     *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
+    "batch",
     "exception",
 )
 

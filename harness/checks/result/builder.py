@@ -10,18 +10,23 @@ from ...inputs.sample import Where, upstream_name
 from ...oracle.expectation import Expectation
 from ...plan.check import GRADIENTS, Check, OutputKey, is_within
 from ...plan.execution import Execution
-from ...results.records import Drift, plain
+from ...results.records import Batch, Drift, plain
 from ...results.result import Result, describe_sample
 from ...subjects.devices import is_fatal
 from ...verdict.records import Verdict
 from . import status
 from .deferral import Deferral
-from .faults import Fault, Judgement, StageError, Stop
+from .faults import EDGE_HINT, Fault, Judgement, StageError, Stop
 from .groups import FaultGroups, folded
 from .known import KnownFailures
 from .plots import describe_typical, free_sizes
 from .status import Standing
 from .summary import LEAN, SCATTER, Summary
+
+_NO_BATCH = (
+    "batch_invariant was not checked, since the reference treats no rows of that input apart; "
+    "if another input has the batch, name it, as in batch_invariant: x"
+)
 
 
 def _pooled_mean(check: Check) -> str | None:
@@ -52,6 +57,7 @@ class ResultBuilder:
         self._answered = False
         self._safe_within: float | None = None
         self._drift: Drift | None = None
+        self._batch: Batch | None = None
         self._deferral: Deferral | None = None
 
     @property
@@ -138,7 +144,7 @@ class ResultBuilder:
     def fail(self, fault: Fault, where: Where | None = None) -> None:
         where = where or self.where
         entry = self._known.accepting(fault, where)
-        self.hint(fault.hint)
+        self.hint(fault.hint, EDGE_HINT if where.edge else "")
         is_new = self._groups.add(fault, where, self._samples, entry)
         if is_new and self._how.listener is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.
@@ -193,6 +199,9 @@ class ResultBuilder:
 
     def add_drift(self, drift: Drift | None) -> None:
         self._drift = drift
+
+    def add_batch(self, batch: Batch) -> None:
+        self._batch = batch
 
     def cannot_pass(self, reason: str) -> None:
         """The check is inconclusive at best."""
@@ -249,6 +258,7 @@ class ResultBuilder:
             samples=self._samples,
             failures=failures,
             drift=self._drift,
+            batch=self._batch,
             sizes=free_sizes(self._ran),
             typical=describe_typical(self._ran),
             known=self._known.uses(),
@@ -277,6 +287,8 @@ class ResultBuilder:
             )
         if doubt := self._blind_spot or status.why_vague(summaries):
             return Standing("inconclusive", reason=doubt)
+        if self._check.settings.batch_invariant and self._batch is None and not self._check.compares_devices:
+            return Standing("inconclusive", reason=_NO_BATCH)
         if has_elements or self._answered or any(self._check.tolerance(summary.key).exact for summary in summaries):
             return Standing("passed", reason=self._narrowing)
         return Standing(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .base import ProbeScript
+from .batch_invariance import batch_invariance
 
 # By the `probe` of a failure.
-WRITERS: dict[str, Callable[[ProbeScript], None]] = {}
+WRITERS: dict[str, Callable[[ProbeScript], None]] = {"batch_invariance": batch_invariance}
