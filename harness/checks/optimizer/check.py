@@ -14,7 +14,7 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from .drift import measure_drift
 from .examples import check_example
-from .reference import RuleReference
+from .reference import RuleReference, hyper_defaults
 from .resume import check_lr_after_resume, check_resume
 from .steps import Setup, Steps
 
@@ -107,6 +107,10 @@ class OptimizerCheck:
             if unread := [name for name in hyper.given(0) if name not in read]:
                 self._builder.hint(
                     f"the rule does not read {', '.join(unread)}; if it has another name for one, use rename"
+                )
+            for name, value in hyper.left_to_rule(hyper_defaults(steps.reference.rule)).items():
+                self._builder.hint(
+                    f"the subject's {name} is not a number, so the rule used its own {value}; give it in reference"
                 )
 
     def _require_names(self) -> None:

@@ -16,6 +16,7 @@ from ...spec.case import Case, folder
 from ...subjects.call_log import CallLog
 from ...subjects.optimizer_run import set_hyper
 from ..common.arguments import arguments
+from .declared import as_numbers, declared_in, is_numeric
 
 # Usual values make eps and decay too small to see. With these, every term moves the result by many ulps.
 AMPLIFIED: dict[str, Any] = {
@@ -36,14 +37,9 @@ AMPLIFIED: dict[str, Any] = {
 _VARIED: dict[str, Any] = {"lr": 0.05, "betas": (0.6, 0.9), "eps": 1e-2, "weight_decay": 0.3, "momentum": 0.5}
 
 
-def _is_numeric(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return bool(items) and all(isinstance(item, int | float) and not isinstance(item, bool) for item in items)
-
-
 def _is_like(value: Any, model: Any) -> bool:
     lengths = [len(item) if isinstance(item, list | tuple) else None for item in (value, model)]
-    return _is_numeric(value) and lengths[0] == lengths[1]
+    return is_numeric(value) and lengths[0] == lengths[1]
 
 
 @dataclass(frozen=True)
@@ -102,6 +98,7 @@ class Hyper:
         for name, value in arguments(dict(scenario.args), names).items():
             self._set(name, value)
         self._declared, per_group, outer = self._probe()
+        self._has = {*per_group, *outer}
         self._require_known_keys([*per_group, *self.given(None), *map(self.key, wanted or ())])
         # Each hyper-parameter that we may change, by its usual name, which the rule or else the subject may have.
         usual = {
@@ -147,11 +144,14 @@ class Hyper:
     def for_rule(self, group: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """A value for each of the rule's hyper-parameters, whose own `defaults` come last."""
         stated = self.stated(group)
-        return {
-            **defaults,
-            **{name: stated[self.key(name)] for name in defaults if self.key(name) in stated},
-            **self._options,
-        }
+        own = {name: stated[self.key(name)] for name in defaults if self.key(name) in stated}
+        return {name: as_numbers(value) for name, value in {**defaults, **own, **self._options}.items()}
+
+    def left_to_rule(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """The rule's defaults for what the subject has too, but not as a number, such as `eps=None`."""
+        stated = self.stated(0)
+        unstated = [name for name in defaults if name not in self._options and self.key(name) not in stated]
+        return {name: defaults[name] for name in unstated if self.key(name) in self._has and is_numeric(defaults[name])}
 
     def _build(self, outer: Layer, params: Sequence[Tensor]) -> list[Any]:
         """The optimizers, outermost first."""
@@ -179,16 +179,12 @@ class Hyper:
         return self._log.take("signature", None, lambda: list(resolve.parameters(self._layers[at].factory)))
 
     def _declared_defaults(self, probes: Sequence[Any]) -> dict[str, Any]:
-        """The numbers that the subject says it uses. A switch that it turns on unasked is a fault, so those are not
-        taken, except from a closed function or a `partial`: there the user wrote them."""
+        """All of a `partial`'s keywords count, since the user wrote them."""
         declared: dict[str, Any] = {}
         for layer, optimizer in reversed(list(zip(self._layers, probes, strict=True))):
             signature = {name: parameter.default for name, parameter in resolve.parameters(layer.factory).items()}
-            for source in (signature, getattr(optimizer, "defaults", {}), vars(optimizer)):
-                wanted = {name: value for name, value in source.items() if not name.startswith("_")}
-                declared |= {
-                    n: v for n, v in wanted.items() if _is_numeric(v) or (layer.is_closed and isinstance(v, bool))
-                }
+            sources = (signature, getattr(optimizer, "defaults", {}), vars(optimizer))
+            declared |= declared_in(sources, is_closed=layer.is_closed)
             if isinstance(layer.factory, functools.partial):
                 declared |= layer.factory.keywords
         if {"beta1", "beta2"} <= declared.keys():

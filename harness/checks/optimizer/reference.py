@@ -22,6 +22,7 @@ from ...spec.case import folder
 from ...spec.fields import leaves
 from ...spec.sources import built_in_rules
 from ...subjects.optimizer_run import LR_FACTOR, OptimizerRun, Snapshot, change_lr, states_of
+from .declared import as_numbers
 from .hyper import Hyper
 
 Grads = Sequence[Tensor | None]
@@ -102,7 +103,7 @@ class RuleReference:
     def __init__(
         self, check: CaseCheck, scenario: Scenario, hyper: Hyper, rule: Callable[..., Any], device: str
     ) -> None:
-        self._check, self._scenario, self._rule, self._device = check, scenario, rule, device
+        self._check, self._scenario, self.rule, self._device = check, scenario, rule, device
         self._progress = [_Progress() for _ in scenario.parameters]
         self._lr = (hyper.rule_lr,) if hyper.lr else None
         self._signature = resolve.parameters(rule)
@@ -111,7 +112,8 @@ class RuleReference:
             message = f"the rule needs {', '.join(missing)}; give it in args, or map it with rename"
             raise CaseError([Problem(message, ("reference",))])
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._signature.values()):
-            self._hyper = [hyper.given(group) | values for group, values in enumerate(self._hyper)]
+            for group, values in enumerate(self._hyper):
+                self._hyper[group] = {name: as_numbers(value) for name, value in hyper.given(group).items()} | values
 
     @property
     def state_names(self) -> set[str]:
@@ -207,7 +209,7 @@ class RuleReference:
         keywords = {name: tracked(value, (name,)) for name, value in self._hyper[parameter.group].items()}
         offered = {"step": progress.steps + 1, "dtype": parameter.values.dtype}
         keywords |= {name: value for name, value in offered.items() if name in self._signature}
-        match self._rule(param, inputs[f"{index}/grad"], dict(state), **keywords):
+        match self.rule(param, inputs[f"{index}/grad"], dict(state), **keywords):
             case (Tensor() as new, Mapping() as after) if all(isinstance(value, Tensor) for value in after.values()):
                 self._progress[index] = replace(progress, steps=progress.steps + 1, state=tuple(after))
                 return new, dict(after)
@@ -223,7 +225,8 @@ class Float64Reference:
         self._build = functools.partial(hyper.reference, resolve.target(check.reference, folder(check.case)))
         self._latest: tuple[list[Any], list[Tensor]] | None = None
         # These hyper-parameters are plain numbers, so the error of `1 - beta` in fp32 must be allowed for by hand.
-        decays = [value for _, value in leaves(hyper.stated(0)) if isinstance(value, float) and 0.5 < value < 1]
+        stated = as_numbers(list(hyper.stated(0).values()))
+        decays = [value for _, value in leaves(stated) if isinstance(value, float) and 0.5 < value < 1]
         self._slack = 2.0**-24 / (1 - max(decays, default=0.0))
 
     def expect(

@@ -28,7 +28,7 @@ def adam(
     eps: Number = 1e-8,
     weight_decay: Number = 0.0,
     decay: Literal["l2", "decoupled", "step_size"] = "l2",
-    decoupled_weight_decay: bool = False,
+    decoupled_weight_decay: bool | None = None,
     eps_on: Literal["corrected", "uncorrected"] = "corrected",
     eps_inside_sqrt: bool = False,
     bias_correction: bool = True,
@@ -39,8 +39,12 @@ def adam(
 
     `eps_on` says whether eps meets the second moment after or before its bias correction. Decay is added to the
     gradient (`l2`), or shrinks the parameter in proportion to `lr` (`decoupled`) or to the bias-corrected step size.
+    `decoupled_weight_decay` is torch's switch between the first two.
     """
-    decay = "decoupled" if decoupled_weight_decay else decay
+    if decoupled_weight_decay:
+        decay = "decoupled"
+    elif decoupled_weight_decay is not None and decay == "decoupled":
+        decay = "l2"
     first, second = (1 - betas[0] ** step, 1 - betas[1] ** step) if bias_correction else (1.0, 1.0)
     grad = -grad if maximize else grad
     if weight_decay and decay == "l2":

@@ -1,5 +1,7 @@
 """Rules that treat a parameter as a matrix."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -59,8 +61,14 @@ def muon(
     ns_coefficients: tuple[Number, Number, Number] = (3.4445, -4.775, 2.0315),
     ns_steps: int = 5,
     eps: Number = 1e-7,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
 ) -> tuple[Tensor, State]:
-    """Muon (Jordan et al. 2024): the momentum, nearly orthogonalised by Newton-Schulz steps in bf16."""
+    """Muon (Jordan et al. 2024): the momentum, nearly orthogonalised by Newton-Schulz steps in bf16.
+
+    With `match_rms_adamw`, the update has the size that AdamW's would have (Liu et al. 2025).
+    """
+    if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        raise ValueError(f"unknown adjust_lr_fn {adjust_lr_fn!r}; choose from original, match_rms_adamw")
 
     def rounded(x: Tensor) -> Tensor:
         return low(x, torch.bfloat16)
@@ -74,5 +82,8 @@ def muon(
     for _ in range(ns_steps):
         gram = rounded(x @ x.mT)
         x = rounded(a * x + rounded(b * gram + c * (gram @ gram)) @ x)
-    size = lr * max(1, rows / columns) ** 0.5
+    if adjust_lr_fn == "match_rms_adamw":
+        size = lr * 0.2 * max(rows, columns) ** 0.5
+    else:
+        size = lr * max(1, rows / columns) ** 0.5
     return param * (1 - lr * weight_decay) - size * (x.mT if rows > columns else x), {"momentum_buffer": buffer}
