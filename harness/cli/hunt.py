@@ -17,7 +17,9 @@ from ..reports.tables import lacks_device
 from ..reports.terminal import printable
 from ..results import outcome
 from ..results.result import Result
-from ..runner.tasks import HuntTask, ReadinessTask
+from ..results.run import replace_files
+from ..runner.hunting import hunt_check
+from ..runner.tasks import ReadinessTask
 from ..spec import load
 from ..spec.case import display_path, source_file
 from ..spec.document import parse
@@ -61,9 +63,9 @@ def hunt(
         for check in ready:
             # Upstream gradients and a module's parameters depend on the name, so the hunt has that of the pinned case.
             renamed = replace(check, settings=check.case.model_copy(update={"name": _pinned_name(check)}))
-            (found,) = driver.run([HuntTask(renamed, seconds / len(ready))])
-            results.append(found.result.model_copy(update={**check.labels, "replay": ""}))
-            typer.echo(printable(_outcome(check, results[-1], found.extra, options, load.absolute(out))))
+            result, find = hunt_check(driver, renamed, seconds / len(ready))
+            results.append(result.model_copy(update={**check.labels, "replay": ""}))
+            typer.echo(printable(_outcome(check, results[-1], find, options, load.absolute(out))))
     code = outcome.exit_code(results, ())
     if code == outcome.NOT_JUDGED:
         typer.echo("nothing was judged", err=True)
@@ -115,8 +117,11 @@ def _outcome(check: CaseCheck, result: Result, find: Find | None, options: Optio
     name, home = _pinned_name(check), source_file(check.case) or Path()
     lines = [str(result), "", f"# Found in {effort}. To pin it, add this to {display_path(home)}:"]
     if find.stored:
-        prepare_folder(out)
-        (out / f"{name}.safetensors").write_bytes(find.tensors)
+        try:
+            prepare_folder(out)
+            replace_files({out / f"{name}.safetensors": find.tensors})
+        except (CaseError, OSError) as error:
+            return f"{result}\n\nIt cannot be pinned, since its inputs could not be written: {error}"
         lines.append(f"# and move {display_path(out / f'{name}.safetensors')} beside that file.")
     return "\n".join([*lines, as_yaml({name: _pinned(check, find, home, options)})])
 

@@ -78,11 +78,35 @@ class ReplayTask(Task[None]):
 @dataclass(frozen=True)
 class HuntTask(Task[Find]):
     seconds: float
+    trail: Path | None = None  # where each candidate is written before it runs
 
     def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, Find | None]:
         from ..tools.hunt import hunt
 
-        return hunt(self.check, how, self.seconds)
+        return hunt(self.check, how, self.seconds, self.trail)
+
+
+@dataclass(frozen=True)
+class ShrinkCrashTask(Task[Find]):
+    """Tries candidates that are simpler than the trail's. After a crash, the trail holds the one that caused it."""
+
+    seconds: float
+    trail: Path
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, Find | None]:
+        from ..tools.hunt import shrink_crash
+
+        return shrink_crash(self.check, how, self.seconds, self.trail)
+
+
+@dataclass(frozen=True)
+class RepeatCrashTask(Task[None]):
+    trail: Path
+
+    def perform(self, how: Execution, cache: "ReferenceCache") -> tuple[Result, None]:
+        from ..tools.hunt import repeat_crash
+
+        return repeat_crash(self.check, how, self.trail), None
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,15 @@ def test_a_hunt_shrinks_a_failure_and_prints_a_case_that_pins_it(project, target
     assert not (project / ".hypothesis").exists()
 
 
+def test_a_crash_is_shrunk_and_pinned(project):
+    kernel = "import os\ndef op(x, w):\n    if x.shape[1] > 2:\n        os._exit(9)\n    return x * w"
+    case = "dies: {op: dies.py:op, reference: torch.mul, inputs: {x: [B, 3], w: {data: 2}}, dtypes: fp32, devices: cpu}"
+    write(project, {"cases/dies.py": kernel, "cases/dies.yaml": case})
+    done = invoke("hunt", "dies", "--budget", "5m")
+    assert (done.exit_code, "the subject crashed (exit code 9) (on B=1" in done.stdout) == (1, True), done.output
+    assert "- [1.0, 1.0, 1.0]" in done.stdout
+
+
 def test_an_optimizer_is_hunted_too(project):
     done = invoke("hunt", "forgetful", "--budget", "5m", "--no-isolate")
     assert (done.exit_code, "- [1, 3]" in done.stdout) == (1, True), done.output

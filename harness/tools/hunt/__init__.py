@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import hypothesis
@@ -21,6 +22,7 @@ from ...plan.execution import Execution
 from ...results.result import Result
 from ..records import Find
 from .candidate import OpHunt, fails
+from .crash import shrink
 from .exhaustive import try_every_length, try_every_value
 from .optimizer import OptimizerHunt, runs
 from .search import candidates, pin
@@ -38,13 +40,13 @@ _SETTINGS = hypothesis.settings(
 )
 
 
-def hunt(check: CaseCheck, how: Execution, seconds: float) -> tuple[Result, Find | None]:
+def hunt(check: CaseCheck, how: Execution, seconds: float, trail: Path | None = None) -> tuple[Result, Find | None]:
     """There is no `Find` if the check could not start."""
     find = None
 
     def body(context: Context) -> Result:
         nonlocal find
-        find, repeated = (_of_optimizer if check.is_optimizer else _of_op)(context, check, seconds)
+        find, repeated = (_of_optimizer if check.is_optimizer else _of_op)(context, check, seconds, trail)
         if repeated is not None and fails(repeated):
             return repeated
         reason = "" if find.trials else "no input could be judged"
@@ -57,17 +59,44 @@ def hunt(check: CaseCheck, how: Execution, seconds: float) -> tuple[Result, Find
     return result, find
 
 
-def _of_optimizer(context: Context, check: CaseCheck, seconds: float) -> tuple[Find, Result | None]:
+def shrink_crash(check: CaseCheck, how: Execution, seconds: float, trail: Path) -> tuple[Result, Find | None]:
+    """If the process outlives this, the `Find` pins the candidate that crashed last."""
+    find = None
+
+    def body(context: Context) -> Result:
+        nonlocal find
+        search = _search(context, check, trail)
+        found = shrink(search, seconds)
+        find = replace(Find(keys=found.keys(check)) if check.is_optimizer else pin(check, found), trials=search.count)
+        return Result(**check.labels, status="passed")
+
+    result = execute_case(check, body, replace(how, reference_device="cpu"))
+    return result, find
+
+
+def repeat_crash(check: CaseCheck, how: Execution, trail: Path) -> Result:
+    def body(context: Context) -> Result | None:
+        search = _search(context, check, trail)
+        return search.run(search.resume())
+
+    return execute_case(check, body, replace(how, reference_device="cpu"))
+
+
+def _search(context: Context, check: CaseCheck, trail: Path) -> OpHunt | OptimizerHunt:
+    return OptimizerHunt(context, check, trail) if check.is_optimizer else OpHunt(context, check, trail)
+
+
+def _of_optimizer(context: Context, check: CaseCheck, seconds: float, trail: Path | None) -> tuple[Find, Result | None]:
     """What was found, and the result of running that once more."""
-    search, deadline = OptimizerHunt(context, check), time.monotonic() + seconds
+    search, deadline = OptimizerHunt(context, check, trail), time.monotonic() + seconds
     run = smallest_failure(functools.partial(runs, check), search.run, check.seed, deadline, _to_shrink(seconds))
     find = Find(trials=search.count, worst=search.worst, keys=run.keys(check) if run else {})
     return find, search.run(run) if run else None
 
 
-def _of_op(context: Context, check: CaseCheck, seconds: float) -> tuple[Find, Result | None]:
+def _of_op(context: Context, check: CaseCheck, seconds: float, trail: Path | None) -> tuple[Find, Result | None]:
     start = time.monotonic()
-    search = OpHunt(context, check)
+    search = OpHunt(context, check, trail)
     values, found = try_every_value(search)
     found = found or try_every_length(search, start + seconds / 3)
     strategy = functools.partial(candidates, search)

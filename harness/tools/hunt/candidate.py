@@ -1,7 +1,10 @@
 """One attempt of a hunt. It is judged exactly as the case that pins it will be."""
 
+import contextlib
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -32,12 +35,28 @@ class Candidate:
 
 
 class Hunt:
-    """Judges one candidate after another, each with a result of its own."""
+    """Judges one candidate after another, each with a result of its own. The file `trail` outlives a crash."""
 
-    def __init__(self, context: Context, check: CaseCheck) -> None:
-        self.check = check
+    def __init__(self, context: Context, check: CaseCheck, trail: Path | None = None) -> None:
+        self.check, self._trail = check, trail
         self._context = replace(context, how=Execution(control=False))
         self.count, self.worst = 0, 0.0
+
+    def mark(self, candidate: object) -> None:
+        if self._trail is None:
+            return
+        try:
+            self._trail.write_bytes(pickle.dumps((self.count + 1, candidate)))
+        except OSError:
+            # A crash is then reported as it is.
+            with contextlib.suppress(OSError):
+                self._trail.unlink()
+
+    def resume(self) -> Any:
+        """The candidate that was marked last, in this process or in one that crashed."""
+        assert self._trail is not None
+        self.count, candidate = pickle.loads(self._trail.read_bytes())
+        return candidate
 
     def _judged(
         self, check: CaseCheck, run: Callable[[Context], object], is_valid: Callable[[], bool]
@@ -59,8 +78,8 @@ class Hunt:
 
 
 class OpHunt(Hunt):
-    def __init__(self, context: Context, check: CaseCheck) -> None:
-        super().__init__(context, check)
+    def __init__(self, context: Context, check: CaseCheck, trail: Path | None = None) -> None:
+        super().__init__(context, check, trail)
         first = OpCaseCheck(self._context, check)
         self._subject, self._reference = first.loop.subject, first.loop.reference
         self._schedule = Schedule(check, context.protocol, self._subject.module, self.work)
@@ -74,6 +93,7 @@ class OpHunt(Hunt):
                 sample = self._schedule.pinned(candidate.names, candidate.values, candidate.layouts, candidate.suite)
             OpCaseCheck(context, self.check, self._subject).loop.run([sample])
 
+        self.mark(candidate)
         return self._judged(self.check, check_it, lambda: self._is_valid(candidate))
 
     def _is_valid(self, candidate: Candidate) -> bool:

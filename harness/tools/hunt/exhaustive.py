@@ -36,7 +36,7 @@ def try_every_length(hunt: OpHunt, deadline: float) -> Candidate | None:
     return None
 
 
-def _plain(hunt: OpHunt, point: grid.Point) -> Candidate:
+def plain(hunt: OpHunt, point: grid.Point) -> Candidate:
     """With each input's usual values and layout."""
     case, dtype = hunt.check.case, torch_dtype(hunt.check.dtype)
     is_special = all(SUITES[suite].special for suite in case.values or ["normal"])
@@ -48,10 +48,14 @@ def _plain(hunt: OpHunt, point: grid.Point) -> Candidate:
     return Candidate(point.names, values, layouts, "extreme" if is_special else "normal")
 
 
-def _fails_at(hunt: OpHunt, point: grid.Point) -> bool:
+def is_allowed(hunt: OpHunt, point: grid.Point) -> bool:
     case = hunt.check.case
     fits = all(grid.limits(case, name).fit(point.names[name]) == point.names[name] for name in point.free)
-    return fits and not grid.violations(case, point) and fails(hunt.run(_plain(hunt, point)))
+    return fits and not grid.violations(case, point)
+
+
+def _fails_at(hunt: OpHunt, point: grid.Point) -> bool:
+    return is_allowed(hunt, point) and fails(hunt.run(plain(hunt, point)))
 
 
 def _simplest(hunt: OpHunt, point: grid.Point) -> Candidate:
@@ -59,16 +63,16 @@ def _simplest(hunt: OpHunt, point: grid.Point) -> Candidate:
     for name in point.free:
         shorter = (point.resized({name: size}) for size in range(1, min(point.names[name], grid.SHORT)))
         point = next((candidate for candidate in shorter if _fails_at(hunt, candidate)), point)
-    candidate = _plain(hunt, point)
+    candidate = plain(hunt, point)
     for name, value in candidate.values.items():
         spec = hunt.check.case.inputs[name]
         if isinstance(value, Tensor) and draw.takes_suite(spec) and spec.range is None:
-            plainer = (replace(candidate, values={**candidate.values, name: new}) for new in _plainer(value))
-            candidate = next((one for one in plainer if fails(hunt.run(one))), candidate)
+            others = (replace(candidate, values={**candidate.values, name: new}) for new in plainer(value))
+            candidate = next((one for one in others if fails(hunt.run(one))), candidate)
     return candidate
 
 
-def _plainer(values: Tensor) -> list[Tensor]:
+def plainer(values: Tensor) -> list[Tensor]:
     return [
         torch.ones_like(values),
         *((values.double() * steps).round().div(steps).to(values.dtype) for steps in (1, 8)),

@@ -67,4 +67,5 @@ class OptimizerHunt(Hunt):
         scenarios = Scenarios(check, grid.Point(run.names), protocol.layouts)
         every = [*scenarios.main(), *scenarios.special(protocol.scenarios)]
         scenario = every[run.scenario % len(every)]
+        self.mark(run)
         return self._judged(check, lambda context: OptimizerCheck(context, check).run_scenario(scenario), lambda: True)
