@@ -23,7 +23,7 @@ from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
 from ...verdict.ratios import is_tight
 from ...verdict.statistics import CLIP, GAIN, LEAST_SLICE, RMS, SLICE
-from .script import Script
+from .script import Script, is_name
 from .stored import UPSTREAM_PREFIX
 
 # No input can have such a name.
@@ -124,7 +124,7 @@ def write_call(script: Script, subject: Caller, sample: Sample) -> None:
 
 def written(args: list[Any], kwargs: Mapping[str, Any]) -> str:
     """The arguments of a call."""
-    named = [f"{key}={value!r}" if key.isidentifier() else f"**{ {key: value} }" for key, value in kwargs.items()]
+    named = [f"{key}={value!r}" if is_name(key) else f"**{ {key: value} }" for key, value in kwargs.items()]
     return ", ".join([*map(repr, args), *named])
 
 

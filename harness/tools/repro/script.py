@@ -1,7 +1,9 @@
 """The parts that every `repro.py` has. It needs only torch and the user's own code."""
 
+import keyword
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,13 +71,13 @@ class Script:
             module, _, attribute = target.partition(":" if ":" in target else ".")
             module = ALIASES.get(module, module)
             if module.partition(".")[0] == "torch":
-                return f"{module}.{attribute}"
+                return _attribute_of(module, attribute)
         self._first[os.path.relpath(home, self._target)] = None
         if file is None and ":" not in target:
             self.imports.add("import pkgutil")
             return f"pkgutil.resolve_name({target!r})"
         self.imports.add("import importlib")
-        return f"importlib.import_module({module!r}).{attribute}"
+        return _attribute_of(f"importlib.import_module({module!r})", attribute)
 
     def define(self, tensors: Mapping[str, Tensor]) -> None:
         """Makes the dictionary `t`."""
@@ -161,6 +163,18 @@ class Script:
         if any("never written" in note for note in self.result.notes):
             lines.append("torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty gives NaN")
         return lines
+
+
+def is_name(word: str) -> bool:
+    """Whether Python reads it as just this name. It reads `lambda` as a keyword, and a micro sign as a Greek mu."""
+    is_reserved = keyword.iskeyword(word) or word == "__debug__"
+    return word.isidentifier() and not is_reserved and unicodedata.is_normalized("NFKC", word)
+
+
+def _attribute_of(expression: str, dotted: str) -> str:
+    for part in dotted.split("."):
+        expression = f"{expression}.{part}" if is_name(part) else f"getattr({expression}, {part!r})"
+    return expression
 
 
 def _filler(values: Tensor) -> int:
