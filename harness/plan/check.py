@@ -124,6 +124,10 @@ class Check:
     def is_optimizer(self) -> bool:
         return False
 
+    @property
+    def requires(self) -> tuple[str, ...]:
+        return (*self.settings.requires, *self.overrides.requires)
+
     @cached_property
     def intermediates(self) -> Intermediates:
         stated = self.overrides.intermediates or self.settings.intermediates

@@ -204,6 +204,7 @@ class Variant(Model):
     rounding: fields.Rounding | None = key(None, "How a 16-bit output is rounded")
     tolerance: Tolerances | None = key(None, "derived, exact, {rtol, atol} or {ulp}; or a mapping from dtype to these")
     args: Arguments = key({}, "Keyword arguments")
+    requires: Many[str] = key((), "Further modules without which this variant is skipped")
 
     @model_validator(mode="before")
     @classmethod
@@ -211,7 +212,9 @@ class Variant(Model):
         if not isinstance(value, dict) or not isinstance(value.get("args") or {}, dict):
             return {} if value is None else value
         # A near miss of one of our own keys stays where it is, to be refused as a typo.
-        own = {name: item for name, item in value.items() if nearest(name, cls.model_fields, cutoff=0.85)}
+        # `required` is likelier to be an argument.
+        near = [name for name in value if name != "required" and nearest(name, cls.model_fields, cutoff=0.85)]
+        own = {name: value[name] for name in near}
         others = {name: item for name, item in value.items() if name not in own}
         args = value.get("args") or {}
         if shared := [name for name in others if name in ("reference", "inputs", "dtypes", "devices", "known")]:

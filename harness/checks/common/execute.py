@@ -204,7 +204,7 @@ def _require_device(device: str, stages: Stages) -> None:
 
 
 def _require_modules(check: Check, stages: Stages) -> None:
-    for module in check.settings.requires:
+    for module in check.requires:
         with stages.running(Actor.IMPORT, module):
             try:
                 importlib.import_module(module)
