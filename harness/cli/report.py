@@ -113,8 +113,10 @@ def diff(
     Exit codes: 2 if a file cannot be read; 1 on a regression; else 0.
     """
     render = _DIFF_VIEWS[_chosen_format(form, _DIFF_VIEWS)]
-    if old is None and not (old := new / PREVIOUS).is_dir():
-        raise CaseError([Problem(f"{new} has no run before its latest; name the one to compare with", ("OLD",))])
+    if old is None:
+        old = new / PREVIOUS
+        if not old.is_dir():
+            raise CaseError([Problem(f"{new} has no run before its latest; name the one to compare with", ("OLD",))])
     found = changes.changes(read_run(absolute(old)), read_run(absolute(new)))
     typer.echo(render(found), nl=False)
     return outcome.FAILED if found.regressed else outcome.OK

@@ -45,7 +45,7 @@ class Collector:
         return Plan(scope=self._scope, strict=self.options.strict, is_split=is_split, positions=positions)
 
     def begin(self, *, resume: bool = False) -> None:
-        """From here on the folder shows this run. With `resume`, it starts with what still holds of an unfinished one."""
+        """From here on the folder shows this run. With `resume`, it keeps what still holds of an unfinished one."""
         if self.out is None:
             return
         plan = self._plan()

@@ -90,7 +90,7 @@ def _stamps_of_package(name: str) -> str:
     if spec is None or name in sys.stdlib_module_names:
         return ""
     places = spec.submodule_search_locations or ([spec.origin] if spec.origin else [])
-    files = []
+    files: list[Path] = []
     for place in map(Path, places):
         if not {"site-packages", "dist-packages"} & set(place.parts):
             files += _code_under(place) if place.is_dir() else [place]

@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,4 +121,6 @@ def _modules(name: str, base: Path) -> list[Path]:
     """The files under `base` that importing a dotted name would run."""
     parts = [part for part in name.split(".") if part]
     stems = [base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
-    return [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
+    paths = [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py")]
+    # Unlike `Path.is_file`, this does not raise for a name that is too long.
+    return list(filter(os.path.isfile, paths))

@@ -216,21 +216,25 @@ def test_a_known_entry_accepts_only_what_it_names(narrowing, status):
 
 
 def test_an_entry_is_stale_when_all_samples_in_its_scope_pass():
-    def statuses(strict, **narrowing):
+    def statuses(strict, depth="standard", **narrowing):
         case = harness.Case(
             name="c",
             op=torch.clone,
             inputs={"x": ["N"]},
+            values="normal",
+            layouts="contiguous",
             variants={"right": {}, "wrong": {"op": wrong_when_long}},
             known=[{"reason": "real", "variant": "wrong"}, {"reason": "old", **narrowing}],
         )
-        results = harness.run(case, dtype="fp32", device="cpu", depth="quick", strict=strict)
+        results = harness.run(case, dtype="fp32", device="cpu", depth=depth, strict=strict)
         return [(result.status, "stale" in str(result)) for result in results]
 
     assert statuses(False, variant="right") == [("passed", True), ("known", False)]
     assert statuses(True, variant="right") == [("failed", True), ("known", False)]
     assert statuses(True, variant="right", intermittent=True) == [("passed", False), ("known", False)]
-    assert statuses(True) == statuses(True, where="N > 1000") == [("passed", False), ("known", False)]
+    assert statuses(True) == statuses(True, where="N > 10000") == [("passed", False), ("known", False)]
+    # A quick run lacks most triggers.
+    assert statuses(True, "quick", variant="right") == [("passed", False), ("known", False)]
 
 
 def test_errors_say_who_failed():

@@ -1,5 +1,7 @@
 """Cases under plain pytest, and projects that have none."""
 
+from xml.etree import ElementTree
+
 import pytest
 from support import pytest_in, statuses, write
 
@@ -20,7 +22,7 @@ def project(tmp_path):
 
 
 def test_each_status_has_its_outcome(project):
-    done = pytest_in(project, "-n", "2", "--harness-device", "cpu")
+    done = pytest_in(project, "-n", "2", "--harness-device", "cpu", "--harness-depth=standard")
     assert done.returncode == 1
     assert "1 failed, 3 passed, 1 skipped, 1 xfailed, 1 warning" in done.stdout, done.output
     assert "FAILED bad[fp32-cpu]: " in done.stdout
@@ -29,9 +31,15 @@ def test_each_status_has_its_outcome(project):
 
 
 def test_strict_fails_inconclusive_checks_and_stale_entries(project):
-    done = pytest_in(project, "cases", "--harness-strict", "-k", "(vague or outdated) and not cuda")
+    options = ("--harness-strict", "--harness-depth=standard", "--junitxml=junit.xml")
+    done = pytest_in(project, "cases", *options, "-k", "(vague or outdated) and not cuda")
     assert done.returncode == 1
-    assert "2 failed" in done.stdout, done.output
+    assert "2 failed, 13 deselected" in done.stdout, done.output
+    cases = ElementTree.parse(project / "junit.xml").iter("testcase")
+    assert [(case.get("name"), [child.tag for child in case]) for case in cases] == [
+        ("vague[fp32-cpu]", ["failure"]),
+        ("outdated[fp32-cpu]", ["failure"]),
+    ]
     assert statuses(project) == {"vague[fp32-cpu]": "failed", "outdated[fp32-cpu]": "failed"}
 
 
@@ -50,6 +58,20 @@ def test_a_bad_case_stops_the_run_before_the_workers_start(project):
 def test_choosing_other_tests_leaves_the_cases_and_the_report_alone(project):
     assert "1 passed in" in pytest_in(project, "tests").stdout
     assert not (project / "reports").exists()
+
+
+@pytest.mark.parametrize("option", ["--setup-plan", "--fixtures-per-test"])
+def test_a_session_that_runs_no_test_leaves_the_report_alone(project, option):
+    write(project, {"reports/latest/results.json": "the run before"})
+    assert pytest_in(project, option).returncode == 0
+    assert [path.read_text() for path in (project / "reports/latest").iterdir()] == ["the run before"]
+
+
+def test_ignore_glob_applies_to_case_files_and_their_folders(project):
+    case = "{}: {{op: torch.abs, inputs: {{x: [3]}}}}".format
+    write(project, {"cases/slow_one.yaml": case("by_name"), "cases/gpu/d.yaml": case("by_folder")})
+    listed = pytest_in(project, "--collect-only", "-q", "--ignore-glob=*/slow_*", "--ignore-glob=*/gp?").stdout
+    assert ("good[" in listed, "by_name[" in listed, "by_folder[" in listed) == (True, False, False)
 
 
 def test_a_worker_that_dies_is_an_error_row(project):

@@ -23,7 +23,7 @@ def original(tmp_path_factory):
             options = ["-n", "2" if name == "2" else "0"]
             if name != "whole":
                 options += ["--shard", f"{name}/3"]
-            cli(folder, "run", "--depth", "quick", "--strict", "--out", name, *options)
+            cli(folder, "run", "--strict", "--out", name, *options)
 
     return made_once(tmp_path_factory, "shards", make)
 
