@@ -59,6 +59,9 @@ class Expectation(Generic[Key]):
     the `upstream` ones.
     """
 
+    # Whether an integer that an output's dtype cannot hold is to wrap around, as it does in torch and in C.
+    wraps_integers = False
+
     def __init__(
         self,
         program: Program[Key],
@@ -215,11 +218,16 @@ class Expectation(Generic[Key]):
         return self._tracer
 
     @property
+    def rounds_coarsely(self) -> bool:
+        """Whether a kernel rounds to 16 bits, or to a smaller format that the reference marks."""
+        return self.dtype.itemsize == 2 or (self.dtype.itemsize == 4 and self.findings.marked_eps > 0)
+
+    @property
     def spreads(self) -> Mapping[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
         findings = self.findings
         is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
-        if not (self._typical and is_followed and self.dtype.itemsize == 2):
+        if not (self._typical and is_followed and self.rounds_coarsely):
             return {}
         return Spreads(self.outputs, self._spread)
 

@@ -39,7 +39,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
 
 def headline(failure: Failure, samples: int) -> str:
     """One line that says what is wrong."""
-    is_mean = failure.kind == "bias" or failure.pooled
+    is_mean = failure.kind in ("bias", "mask") or failure.pooled
     count = f" in {failure.samples} of {samples} samples" if samples > 1 and not is_mean else ""
     if failure.detail:
         return f"{failure.detail}{count}"
@@ -93,6 +93,11 @@ def describe(result: ResultFields) -> str:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
     if result.status == "passed":
         lines.append(("sees", _resolutions(result)))
+    for output in result.outputs:
+        if output.sqnr is not None:
+            lines.append(
+                ("sqnr", f"{output.sqnr:.1f} dB in {output.name}; its format allows {output.best_sqnr:.1f} dB")
+            )
     if result.batch is not None and not any(failure.kind == "batch" for failure in result.failures):
         lines.append(("batch", result.batch.detail))
     lines += [("note", note) for note in result.notes if note != result.reason]

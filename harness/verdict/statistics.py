@@ -42,6 +42,8 @@ _CLEAR = 2.0
 RMS, SLICE, GAIN = "rms", "slice", "gain"
 # Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
 _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
+# On a coarse grid, values that thin out towards one side lean that way. This share of the grid's eps stands for an eps.
+_MARKED_LEAN = 1 / 32
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
 # They are the same for every subject that shares a reference.
@@ -123,7 +125,8 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     # Two correct kernels are further from each other than either is from the reference.
     scale = 1.0 if other is None else math.sqrt(2)
     subject, *correct = _scores(got, other, scale, spread)
-    eps, elements = Format.of(expected.dtype).eps, got.numel()
+    eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
+    elements = got.numel()
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))

@@ -14,15 +14,20 @@ from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
+from ...subjects.rewinding import advanced, reseeded, seed_arguments
+from .encodings import Encodings
 
 
 class Caller(ABC):
     """A subject or a reference, as a function from named tensors to named outputs."""
 
-    def __init__(self, check: Check, target: Any, *, is_reference: bool, is_formula: bool) -> None:
+    def __init__(
+        self, check: Check, target: Any, *, is_reference: bool, is_formula: bool, encodings: Encodings
+    ) -> None:
         """A formula is a reference that is not the subject's own code."""
         self._target, self._dtype = target, torch_dtype(check.dtype)
-        self._float_dtype = torch.float64 if is_reference else self._dtype
+        self._float_dtype = torch.float64 if is_reference else torch_dtype(check.float_dtype)
+        self._is_reference, self.encodings = is_reference, encodings
         self.names = result_names(check.settings)
         # In the op itself, or in one of torch's, a `dtype` parameter has quite another meaning.
         is_torchs = str(getattr(target, "__module__", "")).partition(".")[0] == "torch"
@@ -41,17 +46,36 @@ class Caller(ABC):
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
         signature = sample.signature
-        args, kwargs = self.arguments(sample, signature.inputs(tensors))
+        encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
+        args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
         if self._takes_dtype:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
+        if sample.chance is not None and (number := sample.chance.reseed):
+            args, kwargs = reseeded(self._code(sample), args, kwargs, number)
+            state = advanced(state, number)
         if (module := self.module(sample.names)) is not None:
             call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
         else:
             returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
-        return named_outputs(returned, self.names, taken, self._float_dtype)
+        if self._is_reference:
+            return self.encodings.of_reference(named_outputs(returned, self.names, taken, self._float_dtype))
+        returned = self.encodings.regrouped(returned)
+        return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
+
+    def holders(self, sample: Sample) -> list[Any]:
+        """The code and its arguments."""
+        return [self._code(sample), *self.arguments(sample, sample.signature.inputs(sample.tensors))]
+
+    def _code(self, sample: Sample) -> Any:
+        module = self.module(sample.names)
+        return self._target if module is None else module
+
+    def seeds(self, sample: Sample) -> dict[int | str, Any]:
+        args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
+        return seed_arguments(self._code(sample), args, kwargs)
 
     def _state_arguments(self, sample: Sample, state: Mapping[str, Tensor]) -> dict[str, Any]:
         """A module's reference function gets, by keyword, the parameters that it asks for."""

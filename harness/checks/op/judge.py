@@ -25,7 +25,10 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import overflow, roundings
 from .fresh import FreshSamples
+from .needless_nan import NeedlessNan
+from .quantised import QuantisedJudge, noise_of_fp8
 from .reference import OpExpectation, OpReference
+from .saturation import with_saturation
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
@@ -55,13 +58,16 @@ class OpJudge:
         self._fresh = FreshSamples(context, subject, reference)
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
+        self._nan = NeedlessNan(context, subject)
         self._has_rounded = False
+        self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
 
     def forget(self, *, keep_forward: bool) -> None:
         """The next sample has another expectation."""
         self._fresh.forget()
+        self._nan.forget()
         self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
 
     def well_formed(self, found: Comparand, keys: Iterable[OutputKey]) -> list[OutputKey]:
@@ -78,10 +84,12 @@ class OpJudge:
             if outputs is not None and key not in outputs:
                 others = ", ".join(map(str, list(outputs)[:8])) or "none"
                 return Fault("shape", key, f"the {actor} has no output {key}; it has {others}")
+        if self._quantised.knows_form_of(key):
+            return self._quantised.flaw(key, found.outputs[key], found.expected.outputs[key])
         inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]
         if self._check.traits.mixes_precision or self._returns_fp32(found, key):
             inputs.append(torch.float32)
-        dtypes = dict.fromkeys([torch_dtype(self._check.dtype), *inputs] if inputs else [])
+        dtypes = dict.fromkeys([torch_dtype(self._check.float_dtype), *inputs] if inputs else [])
         return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
 
     def _returns_fp32(self, found: Comparand, key: OutputKey) -> bool:
@@ -98,13 +106,14 @@ class OpJudge:
     def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
         """Outputs that overflow as eager torch does get no verdict here."""
         with self._running(Actor.REFERENCE):
+            keys = self._after_quantised(found, keys)
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
             verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
             excused = self._overflow(found, [key for key in keys if verdicts[key].misses])
         for key in excused.outputs if excused else ():
             del verdicts[key]
         control: Outputs = {}
-        has_control = self._has_control and found.sample.rows is None
+        has_control = self._has_control and found.sample.rows is None and found.sample.chance is None
         if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
         with self._running(Actor.REFERENCE):
@@ -116,6 +125,24 @@ class OpJudge:
                     self._passed[key] = found.outputs[key], verdict
         self._builder.add_findings(found.expected)
         return excused
+
+    def _after_quantised(self, found: Comparand, keys: Sequence[OutputKey]) -> list[OutputKey]:
+        """Judges the quantised ones, and gives the others."""
+        if not (own := list(filter(self._quantised.judges, keys))):
+            return list(keys)
+        verdicts = {key: verdict for key in own if (verdict := self._recall(key, found.outputs[key]))}
+        where, expected = found.sample.where, found.expected
+        if len(verdicts) < len(own):
+            verdicts = self._quantised.verdicts(own, found.outputs, found.on_cpu, expected, where)
+        for key, verdict in verdicts.items():
+            measures_noise = found.is_new and where.typical and not verdict.is_repeat
+            judgement = self._quantised.judgement(key, verdict, found.outputs, expected, measures_noise=measures_noise)
+            if (rows := found.sample.rows) is not None:
+                judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            self._builder.add(judgement)
+            if not verdict.misses and found.on_cpu is None:
+                self._passed[key] = found.outputs[key], verdict
+        return [key for key in keys if key not in own]
 
     def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
         sample, expected, check = found.sample, found.expected, self._check
@@ -148,7 +175,7 @@ class OpJudge:
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""
         with self._running(Actor.REFERENCE):
-            for key in self.well_formed(found, keys):
+            for key in self._after_quantised(found, self.well_formed(found, keys)):
                 self._add(found, key, self._assess(found, key), None)
 
     def has_passed(self, key: OutputKey, got: Tensor) -> bool:
@@ -160,18 +187,26 @@ class OpJudge:
         with self._running(Actor.REFERENCE):
             if (flaw := self._flaw(found, key)) is not None:
                 return flaw
-            misses = self._assess(found, key).misses
+            if self._quantised.judges(key):
+                verdicts = self._quantised.verdicts([key], found.outputs, None, found.expected, found.sample.where)
+                key, misses = next(((part, one.misses) for part, one in verdicts.items() if one.misses), (key, []))
+            else:
+                misses = self._assess(found, key).misses
         if not misses:
             return None
         fault = Fault(**vars(misses[0]), output=key)
         return fault if found.sample.rows is None else _in_whole(fault, key, found.sample.rows)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
-        seen = found.observed(key, control)
+        seen = self._nan.excused(found.sample, found.expected, found.observed(key, control))
         judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        if found.is_new and found.sample.where.typical:
+            judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
+        if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
+            judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
@@ -193,7 +228,7 @@ class OpJudge:
         sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
-            return self._assess_values(found, seen, bias)
+            return self._assess_values(found, self._nan.excused(sample, found.expected, seen), bias)
         want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu
         dim = found.expected.findings.selected_dim
         if settings.dim is not None:

@@ -14,9 +14,11 @@ from ...inputs.undefined import Undefined
 from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
+from ...subjects.attention import gets_nonfinite
 from ...subjects.backends import load_backend
-from ...subjects.backends.base import Backend
-from ...subjects.op_run import OpRun
+from ...subjects.backends.base import Backend, Eager
+from ...subjects.op_run import Forward, OpRun
+from ...subjects.rewinding import Rewinder
 from ...subjects.rows_run import RowsRun
 from ..common.execute import Context
 from ..result.faults import Fault
@@ -33,6 +35,7 @@ class SubjectRun:
         self._check, self._device, self._sample, self._run = context.check, context.reference_device, sample, run
         self._undefined = Undefined(context.check, sample)
         self.outputs = {output_key(name): self._taken(output_key(name), out) for name, out in run.outputs().items()}
+        self.early_gradients: Outputs | None = None  # if its backward had to run before the reference
 
     def _taken(self, key: OutputKey, tensor: Tensor) -> Tensor:
         return self._undefined.cleared_where_it_fits(key, tensor.to(self._device))
@@ -45,6 +48,10 @@ class SubjectRun:
         with nullcontext() if shortcuts == self._check.shortcuts() else flags.shortcuts(**shortcuts):
             grads = self._run.backward({str(key): tensor for key, tensor in upstream.items()})
         return {key: self._taken(key, grads[str(key)]) for key in gradient_keys(self._sample, self.outputs)}
+
+    def trial_backward(self, upstream: Mapping[OutputKey, Tensor]) -> Outputs:
+        grads = self._run.trial_backward({str(key): tensor for key, tensor in upstream.items()})
+        return {key: grads[str(key)] for key in gradient_keys(self._sample, self.outputs) if str(key) in grads}
 
     def nonfinite_row(self) -> int | None:
         """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""
@@ -65,6 +72,8 @@ class OpSubject:
     def __init__(self, context: Context, op: Op) -> None:
         self._context, self._check, self._op = context, context.check, op
         self._control = context.backend.control()
+        is_dispatched = isinstance(context.backend, Eager) or self._check.backend.startswith(("autocast", "cpu:"))
+        self._rewinder = Rewinder(self._check.device, watches=is_dispatched)
         # This imports its code, so that a mistake there does not show as one of the first sample. Beside a recording
         # the code is needed only for a module, whose parameters are drawn.
         with context.stages.running(Actor.SUBJECT):
@@ -93,6 +102,13 @@ class OpSubject:
         """Of a run from `start`. A mutant changes it."""
         return run.backward(upstream)
 
+    def drawn(self) -> list[Tensor]:
+        """The masks that the latest forward took from torch, if its sample had a `chance`."""
+        return self._context.log.take("drawn", None, lambda: self._rewinder.drawn)
+
+    def takes_seed(self, sample: Sample) -> bool:
+        return self._context.log.take("takes a seed", None, lambda: bool(self._caller.seeds(sample)))
+
     def start_on_cpu(self, sample: Sample) -> SubjectRun:
         return SubjectRun(self._context, sample, self._run(sample, "cpu", self._cpu))
 
@@ -101,16 +117,36 @@ class OpSubject:
         return SubjectRun(self._context, sample, self._run(wide, self._check.device, self._control))
 
     def _run(self, sample: Sample, device: str, backend: Backend, junk: int = 0) -> OpRun:
+        whole, forward = self.prepared(sample, backend)
+        judged_on = self._context.reference_device
+        if sample.rows is None:
+            return OpRun(whole, device, judged_on, forward, junk)
+        return RowsRun(whole, sample.rows, device, judged_on, forward, junk)
+
+    def prepared(self, sample: Sample, backend: Backend) -> tuple[Sample, Forward]:
+        """The whole sample as the subject gets it, and the call. It needs the code, so no recording can stand in."""
         rows = sample.rows
         tensors = dict(sample.tensors) if rows is None else rows.put_back(sample.tensors)
         for name in self._op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
-        forward = functools.partial(self._caller, sample, backend=backend)
-        judged_on = self._context.reference_device
-        if rows is None:
-            return OpRun(replace(sample, tensors=tensors), device, judged_on, forward, junk)
-        whole = replace(sample, tensors=tensors, layouts=rows.layouts, rows=None)
-        return RowsRun(whole, rows, device, judged_on, forward, junk)
+        whole = replace(sample, tensors=tensors, layouts=sample.layouts if rows is None else rows.layouts, rows=None)
+        forward: Forward = functools.partial(self._caller, sample, backend=backend)
+        if sample.chance is not None:
+            forward = self._rewinder.around(forward, sample.chance, self._caller.holders(sample))
+        return whole, forward
+
+    def hands_nonfinite_to_attention(self, sample: Sample) -> bool:
+        """Whether a NaN or an infinity of that sample reaches torch's own attention."""
+        context, device = self._context, self._check.device
+        backend = Eager("eager", self._check.dtype, device) if self._check.backend == "compile" else context.backend
+
+        def watch() -> bool:
+            return gets_nonfinite(*self.prepared(sample, backend), device)
+
+        with context.log.optional(), context.stages.running(Actor.SUBJECT):
+            return context.log.take("attention", sample.tensors, watch)
+        # A recording lacks the answer.
+        return False
 
 
 def _in_fp32(values: Tensor) -> Tensor:

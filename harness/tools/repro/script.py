@@ -48,13 +48,21 @@ class Script:
         self._first: dict[str, None] = {}
         self.imports: set[str] = set()
         self.lines: list[str] = []
+        self.seed: int | None = None  # of the global generators before the call, for an op that draws masks
 
     @property
     def judges_all_elements(self) -> bool:
         """Whether the failure is a mean, or is one that will hit other elements the next time."""
         failure = self.failure
+        if self.check.output(output_key(failure.output or "")).quantisation:
+            return False
         is_random = self.check.stochastic and self.check.tolerance(output_key(failure.output or "")).derived
         return failure.kind == "bias" or bool(failure.pooled) or (is_random and failure.kind == "accuracy")
+
+    @property
+    def _is_one_value(self) -> bool:
+        """Whether the failure is that one value is wrong, whatever its sentence says of the cause."""
+        return self.failure.kind in ("accuracy", "nonfinite") and self.failure.allowed is not None
 
     def dtype_of(self, output: OutputKey) -> torch.dtype:
         found = next((summary.dtype for summary in self.result.outputs if summary.name == str(folded(output))), "")
@@ -97,6 +105,11 @@ class Script:
         if self.check.device != "cpu":
             self.lines.append(f"t = {{name: values.to({self.check.device!r}) for name, values in t.items()}}")
 
+    def seeding(self, seed: int) -> str:
+        self.imports |= {"import random", "import numpy"}
+        comment = "# The values below hold for the masks of this seed, which a kernel's own generator does not follow."
+        return f"{comment}\nfor seed in (torch.manual_seed, numpy.random.seed, random.seed):\n    seed({seed})"
+
     def laid_out(self, expression: str, values: Tensor, layout: Layout | None, *, guarded: bool = False) -> str:
         """An expression for a copy with the layout's strides. A guarded one lies inside `memory`."""
         if (layout is None and not guarded) or device_type(self.check.device) == "lazy":
@@ -117,7 +130,7 @@ class Script:
             add(f'assert (memory == {_filler(values)}).all(), "memory outside the view was overwritten"')
         elif failure.kind == "mutation" and values is not None:
             add(f'assert torch.equal({got}, before), "it was overwritten"')
-        elif failure.index is not None and failure.want is not None and not failure.detail:
+        elif failure.index is not None and failure.want is not None and (not failure.detail or self._is_one_value):
             add(
                 f"got, want, allowed = {got}[{tuple(failure.index)}].item(), {failure.want!r}, {failure.allowed or 0!r}"
             )
