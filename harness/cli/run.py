@@ -16,9 +16,8 @@ from ..plan.check import CaseCheck
 from ..plan.planning import deferred, plan_all, shard_of
 from ..reports import terminal
 from ..reports.changes import against, as_text
-from ..reports.files import DEFAULT_OUT, claimed, remove_reports, unwritten, write_reports, wrote
+from ..reports.files import DEFAULT_OUT, claimed, read_baseline, remove_reports, unwritten, write_reports, wrote
 from ..results import failures, outcome
-from ..results.journal import read_run
 from ..results.recording import read_manifest
 from ..results.run import Run
 from ..runner import recordings
@@ -62,7 +61,7 @@ def run(
     if resume and record is not None:
         raise CaseError([Problem("a recording is made in one go; leave out --resume or --record", ("--resume",))])
     # Read first, since this run may replace that very file.
-    earlier = None if baseline is None else read_run(load.absolute(baseline))
+    earlier = None if baseline is None else read_baseline(load.absolute(baseline), out)
     job = _planned(paths, options, keyword, workers, out)
     is_recorded = True
     with claimed(out):

@@ -6,7 +6,7 @@ import pytest
 
 from ..errors import CaseError
 from ..plan.planning import deferred, plan_all
-from ..reports.files import DEFAULT_OUT
+from ..reports.files import DEFAULT_OUT, read_baseline
 from ..reports.terminal import printable
 from ..results.journal import read_run
 from ..results.run import Run
@@ -25,14 +25,14 @@ def configure(config: pytest.Config) -> None:
     paths = [here / path for path in given] if given else config.getini("harness_cases")
     values = {name: flag.value(config.getoption(f"--harness-{flag.spelling}")) for name, flag in FLAGS.items()}
     earlier = None if is_worker else config.getoption("harness_baseline")
+    chosen = config.getoption("harness_out")
+    out = load.absolute(here / chosen if chosen else config.rootpath / DEFAULT_OUT)
     try:
         options = parse_options(**values)
         cases = load.load(paths, options.max_memory)
-        baseline = None if earlier is None else read_run(here / earlier)
+        baseline = None if earlier is None else read_baseline(here / earlier, out)
     except CaseError as error:
         raise pytest.UsageError(printable(f"precision-harness:\n{error}")) from None
-    chosen = config.getoption("harness_out")
-    out = load.absolute(here / chosen if chosen else config.rootpath / DEFAULT_OUT)
     checks = plan_all(cases, options)
     # The cases last as long as pytest does, and each of its many collections of garbage would search them all.
     gc.freeze()

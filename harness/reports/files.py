@@ -55,6 +55,14 @@ def make_room(out: Path) -> None:
     remove_reports(out)
 
 
+def read_baseline(path: Path, out: Path) -> Run:
+    """If it names an unfinished run in `out`, the run before that one: a resumed run must not be its own baseline."""
+    is_own = path.resolve() in (out.resolve(), (out / RESULTS).resolve())
+    if is_own and (out / JOURNAL).exists() and (out / PREVIOUS / RESULTS).exists():
+        return read_run(out / PREVIOUS)
+    return read_run(path)
+
+
 def _readable(path: Path) -> Run | None:
     try:
         return read_run(path)

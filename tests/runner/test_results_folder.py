@@ -120,6 +120,11 @@ def test_resume_refuses_other_options_and_loses_nothing(killed, options, message
     assert "1 failed, 2 passed" in invoke("report").output
 
 
+def test_a_resumed_run_is_not_its_own_baseline(killed):
+    done = invoke("run", *QUICK, "--resume", "--baseline", LATEST)
+    assert "old[fp32-cpu]" in done.output.partition("Against the baseline")[2]
+
+
 def test_a_journal_from_a_later_release_is_refused(killed):
     (LATEST / "journal.jsonl").write_text(json.dumps({"format": 2}))
     assert "has format 2" in invoke("report").output
