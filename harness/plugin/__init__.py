@@ -8,7 +8,6 @@ from ..errors import CaseError
 from ..plan.planning import deferred, plan_all
 from ..reports.files import DEFAULT_OUT, read_baseline
 from ..reports.terminal import printable
-from ..results.journal import read_run
 from ..results.run import Run
 from ..runner.collector import Collector
 from ..spec import load
