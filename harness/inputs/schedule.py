@@ -116,6 +116,10 @@ class Schedule:
         if others := [suite for suite in suites[1:] if not SUITES[suite].special]:
             yield self._laid_out(self._draw(point, others[turn % len(others)], 0))
 
+    def another(self, point: grid.Point, suite: str) -> Sample:
+        """With values that none of the samples has."""
+        return self._laid_out(self._draw(point, suite, SUITES[suite].parts))
+
     def example(self, index: int, dtype: torch.dtype) -> Sample:
         case, example = self._case, self._case.examples[index]
         specs = case.inputs | {name: example_input(case, name, data) for name, data in example.inputs.items()}

@@ -82,6 +82,7 @@ KNOWN_KINDS = (
     *("accuracy", "nonfinite", "bias", "shape", "dtype", "mutation", "overwrite", "resume", "example"),
     "batch",
     "mask",
+    *("state", "alias", "partial_gradient"),
     "exception",
 )
 

@@ -81,7 +81,7 @@ class GuardedCopy:
         self._kept: Tensor | None = None
         if layout is not None:
             self._kept = _canaries(self._length, values) if beside is None else beside._original()
-            _copy_into(place.view(self._kept), values)
+            copy_into(place.view(self._kept), values)
         if beside is None:
             self._memory: Tensor = self._original().to(device, copy=layout is not None)
             self._occupied: list[_Place] = []
@@ -159,7 +159,7 @@ def _float_margin(length: int, dtype: torch.dtype) -> Tensor:
     return torch.full((length,), _CANARY, dtype=dtype, device="cpu")
 
 
-def _copy_into(view: Tensor, values: Tensor) -> None:
+def copy_into(view: Tensor, values: Tensor) -> None:
     """torch refuses to write to an expanded tensor, so each repeated slice is written once."""
     for dim, stride in enumerate(view.stride()):
         if stride == 0 and view.shape[dim] > 1:

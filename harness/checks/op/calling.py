@@ -44,7 +44,10 @@ class Caller(ABC):
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """With `inputs` in their places."""
 
-    def __call__(self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend) -> dict[str, Tensor]:
+    def __call__(
+        self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend, module_of: Sample | None = None
+    ) -> dict[str, Tensor]:
+        """The module that was built for another sample may serve this one."""
         signature = sample.signature
         encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
         args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
@@ -54,7 +57,7 @@ class Caller(ABC):
         if sample.chance is not None and (number := sample.chance.reseed):
             args, kwargs = reseeded(self._code(sample), args, kwargs, number)
             state = advanced(state, number)
-        if (module := self.module(sample.names)) is not None:
+        if (module := self.module((module_of or sample).names)) is not None:
             call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
             returned = backend.call(torch.func.functional_call, call, {})
         else:

@@ -2,6 +2,7 @@
 
 from .base import Probe
 from .batch_invariance import BatchInvariance
+from .between_calls import BetweenCalls
 from .canaries import CANARIES, Canaries
 from .far_offsets import FAR_OFFSETS, FarOffsets
 from .leaks import LEAKS, Leaks
@@ -19,4 +20,5 @@ PROBES: dict[str, type[Probe]] = {
     FAR_OFFSETS: FarOffsets,
     "batch_invariance": BatchInvariance,
     "masks": Masks,
+    "between_calls": BetweenCalls,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from . import memory
+from . import between_calls, memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
 from .masks import MASK_WRITERS
@@ -15,4 +15,5 @@ WRITERS: dict[str, Callable[[ProbeScript], None]] = {
     "leaks": memory.leaks,
     "far_offsets": memory.far_offsets,
     **MASK_WRITERS,
+    **between_calls.WRITERS,
 }
