@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,19 +74,20 @@ def is_library_name(target: object) -> bool:
     return re.split(r"[.:]", target)[0] in ("torch", "F", "nn", "harness")
 
 
-def imported_names(source: bytes) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def imported_names(source: bytes) -> tuple[str, ...]:
     """The dotted names that a file imports. For `from a import b`, that is `a.b`."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return []
+        return ()
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names += [f"{node.module or ''}.{alias.name}" for alias in node.names]
-    return names
+    return tuple(names)
 
 
 def digest(case: Case) -> str:
@@ -95,11 +97,11 @@ def digest(case: Case) -> str:
     """
     keys = case.model_dump(exclude=_INCIDENTAL, exclude_unset=True, warnings=False)
     # A list, since the order of the inputs matters and that of the case's keys does not.
-    text = json.dumps([sorted(keys.items()), sorted(_sources(case).values())], default=repr)
+    text = json.dumps([sorted(keys.items()), sorted(source_files(case).values())], default=repr)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _sources(case: Case) -> dict[Path, str]:
+def source_files(case: Case) -> dict[Path, str]:
     """The hashes of the Python files that the case names, and of the neighbours that those import."""
     home, pending = folder(case), []
     for _, target in targets(case):
@@ -119,4 +121,6 @@ def _modules(name: str, base: Path) -> list[Path]:
     """The files under `base` that importing a dotted name would run."""
     parts = [part for part in name.split(".") if part]
     stems = [base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
-    return [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
+    paths = [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py")]
+    # Unlike `Path.is_file`, this does not raise for a name that is too long.
+    return list(filter(os.path.isfile, paths))

@@ -192,8 +192,8 @@ def test_a_tensor_lr_is_each_builds_own(way):
 
     def check(kind):
         factory = {"args": kind, "partial": functools.partial(kind, lr=lr), "closure": lambda ps: kind(ps, lr=lr)}[way]
-        keys = {"args": {"lr": lr}, "reference": "adam"} if way == "args" else {}
-        return harness.check_optimizer(factory, params=[[5]], steps=2, depth="quick", **keys)
+        keys = {"args": {"lr": lr}} if way == "args" else {}
+        return harness.check_optimizer(factory, reference="adam", params=[[5]], steps=2, depth="quick", **keys)
 
     assert ("state.exp_avg", "resume") in faults(check(Forgetful))
     assert check(torch.optim.Adam).status == "passed"

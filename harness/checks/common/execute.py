@@ -196,7 +196,10 @@ def _run(body: Body, context: Context) -> Result:
         if changed:
             listed = ", ".join(f"{name} = {value}" for name, value in sorted(changed.items()))
             context.builder.note(f"the subject changes global settings, which held for it alone: {listed}")
-    context.log.finish()
+    try:
+        context.log.finish()
+    except OSError as error:
+        context.builder.note(f"its outputs could not be recorded: {error}")
     return (context.builder.result() if own is None else own).model_copy(update={"flags": turned_on | changed})
 
 
@@ -230,7 +233,7 @@ def _require_device(device: str, stages: Stages) -> None:
 def _require_modules(check: Check, stages: Stages) -> None:
     """One that is there and fails to load is an error, unless another that it may need is missing."""
     broken = []
-    for module in check.settings.requires:
+    for module in check.requires:
         try:
             with stages.running(Actor.IMPORT, module):
                 resolve.module(module)
