@@ -22,6 +22,7 @@ from tabulate import tabulate
 from harness.checks.cases import execute_case
 from harness.checks.op import reference
 from harness.checks.op.case import OpCaseCheck
+from harness.checks.op.probes import Probe
 from harness.checks.result.faults import Stop
 from harness.plan.execution import Execution
 from harness.plan.planning import plan
@@ -40,7 +41,7 @@ class Shared:
         self.samples, self.references, self.eager = None, reference.ReferenceCache(), {}
 
 
-class Scored:
+class Scored(Probe):
     """A usual check, whose outputs the other rules see too. It stops once every rule has rejected one."""
 
     def __init__(self, check, shared, rules):
