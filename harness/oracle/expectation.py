@@ -193,6 +193,14 @@ class Expectation(Generic[Key]):
         """Whether further bounds and emulated kernels can be had without running the user's code again."""
         return self._tracer.tape is not None and not self._marked_casts
 
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the reference is known to compute all its tensors from its inputs, in torch's own ops."""
+        tape = self._tracer.tape
+        if tape is None or self.findings.has_custom_backward:
+            return False
+        return all(constant.numel() <= 1 for constant in tape.constants.values())
+
     def bound(self, key: Key, level: str) -> Tensor:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         bounds = self._bounds.setdefault(level, {})

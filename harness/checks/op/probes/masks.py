@@ -91,6 +91,8 @@ class Masks(Probe):
 
     def _keep_if_largest(self, recovery: MaskRecovery, judged: Judged) -> None:
         sample = judged.found.sample
+        if judged.found.expected.is_self_contained:
+            return
         elements = sum(values.numel() for values in sample.tensors.values())
         if sample.where.typical and sample.rows is None and self._plain_elements < min(elements, _ELEMENTS // 8):
             returned = [key for key in judged.found.outputs if not key.is_gradient]

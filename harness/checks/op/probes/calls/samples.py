@@ -111,8 +111,11 @@ class TrialSamples:
         among = sorted(candidates(sample), key=lambda cut: (_is_last(cut, sample), leading not in cut.inputs))
         if not is_first:
             among = [cut for cut in among if not _is_last(cut, sample) and cut.length > _TILE]
-        # On a GPU an index that is out of range would end the process.
-        plain = sample.on("cpu") if any(map(_may_index, tensors.values())) else sample
+        # On a GPU an index that is out of range would end the process. A large sample is quicker to run whole there.
+        has_index = any(_may_index(tensor) and not tensor.is_cpu for tensor in tensors.values())
+        if has_index and _elements(sample, shapes) > SMALL:
+            return None
+        plain = sample.on("cpu") if has_index else sample
         outputs = {key.path: torch.empty(shape, device="meta") for key, shape in shapes.items()}
         return next(likely_cuts(self._reference, plain, outputs, self._max_memory, among[:_MOST_CUTS]), None)
 
