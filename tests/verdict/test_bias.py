@@ -161,3 +161,19 @@ def test_an_optimizer_is_judged_by_its_large_parameters(params):
 )
 def test_equal_inputs_share_one_rounding(op, value, dtype):
     assert harness.check(op, torch.full((3, 70), value, dtype=dtype)).status == "passed"
+
+
+def test_a_wrong_formula_is_not_blamed_on_rounding():
+    def wrong_if_short(x):
+        return truncated(x.double().exp(), x.dtype) if len(x) > 100 else x.exp() * 2
+
+    keys = {"reference": torch.exp, "inputs": {"x": ["N"]}, "values": "normal", "intermediates": "low"}
+    result = run_one("bf16", op=wrong_if_short, backward=False, **keys)
+    assert faults(result) == {("out", "accuracy"), *BIASED}
+    assert "truncating cast" not in str(result)
+
+
+def test_a_fault_that_fp32_has_too_gets_no_advice_to_allow_16_bits():
+    result = harness.check(lambda x: (x.float().exp() * 1.002).to(x.dtype), randn(500).bfloat16(), reference=torch.exp)
+    assert (result.status, result.failures[0].control) == ("failed", "fails")
+    assert "write intermediates: low" not in str(result)

@@ -55,6 +55,7 @@ class ResultBuilder:
         self._missing_kernel: str | None = None
         self._blind_spot: str | None = None
         self._answered = False
+        self._fails_in_fp32 = False  # the control does, so rounding to 16 bits is not the cause
         self._safe_within: float | None = None
         self._drift: Drift | None = None
         self._batch: Batch | None = None
@@ -148,6 +149,7 @@ class ResultBuilder:
     def fail(self, fault: Fault, where: Where | None = None) -> None:
         where = where or self.where
         entry = self._known.accepting(fault, where)
+        self._fails_in_fp32 |= fault.control == "fails"
         self.hint(fault.hint, EDGE_HINT if where.edge else "")
         is_new = self._groups.add(fault, where, self._samples, entry)
         if is_new and self._how.listener is not None:
@@ -325,7 +327,7 @@ class ResultBuilder:
             notes += self._hints
         failing = [summary for summary in self._summaries.values() if summary.failed]
         meets_low = all(summary.grade == "low" and summary.ratios.get("fp32", 0) > 1 for summary in failing)
-        if standing.status == "failed" and failing and meets_low:
+        if standing.status == "failed" and failing and meets_low and not self._fails_in_fp32:
             notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
         if self._missing_kernel and standing.status in ("failed", "known"):
             notes.append(f"a part did not run: {self._missing_kernel}")

@@ -144,12 +144,14 @@ class Summary:
         # What is correctly rounded leans only as its reference does, and the limit allows for that.
         if self.grade == "exact" and not stochastic:
             return []
-        faults = []
+        # An output that misses every bound leans too, and not by its rounding.
+        faults, is_wrong_anyway = [], self.grade == "outside"
         for bias in means.biases(self._measured_biases(), stochastic=stochastic, gradient=self.key.is_gradient):
             if abs(bias.mean) > bias.limit:
                 self.failed = True
                 detail = f"{self.key} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
-                faults.append(Fault("bias", self.key, f"{detail}: {bias.cause}", ratio=abs(bias.mean) / bias.limit))
+                detail = detail if is_wrong_anyway else f"{detail}: {bias.cause}"
+                faults.append(Fault("bias", self.key, detail, ratio=abs(bias.mean) / bias.limit))
         return faults
 
     def judge_pools(self) -> tuple[Fault, Where] | None:
