@@ -19,6 +19,7 @@ from ..spec.sources import digest, imported_names, source_files, split_target
 from .process import PACKAGE
 
 _CODE = (".py", ".so", ".pyd", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh")
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
 def still_valid(
@@ -66,7 +67,9 @@ def _hash(value: object) -> str:
 
 def _installed() -> list[str]:
     """The names of these folders hold the versions."""
-    return sorted({path.name for entry in sys.path for path in Path(entry).glob("*.dist-info")})
+    # setuptools adds a folder of its own to the path when it is imported, and its own version covers that.
+    entries = [Path(entry) for entry in sys.path if not _INSTALLED & set(Path(entry).parts[:-1])]
+    return sorted({path.name for entry in entries for path in entry.glob("*.dist-info")})
 
 
 def _data(case: Case) -> list[Path]:
@@ -92,7 +95,7 @@ def _stamps_of_package(name: str) -> str:
     places = spec.submodule_search_locations or ([spec.origin] if spec.origin else [])
     files: list[Path] = []
     for place in map(Path, places):
-        if not {"site-packages", "dist-packages"} & set(place.parts):
+        if not _INSTALLED & set(place.parts):
             files += _code_under(place) if place.is_dir() else [place]
     return _hash(_stamps(files)) if files else ""
 

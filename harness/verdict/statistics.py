@@ -80,6 +80,7 @@ class Evidence:
     scale: float  # the subject's errors were divided by this
     least_noise: float = 0.0  # of the gain, where too few kernels were emulated to show it
     is_shaky: bool = False  # one emulated kernel, and too few elements to tell how large its errors are
+    is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -110,7 +111,8 @@ class Evidence:
     @property
     def resolution(self) -> float:
         """The gain that fresh samples can confirm."""
-        return self.scale * (self.lean + _gain_noise([self]) / math.sqrt(FRESH_SAMPLES))
+        independent = 1 if self.is_coarse else FRESH_SAMPLES
+        return self.scale * (self.lean + _gain_noise([self]) / math.sqrt(independent))
 
 
 # The evidence of fresh samples for the same output. It is empty if none can be run.
@@ -126,12 +128,12 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     scale = 1.0 if other is None else math.sqrt(2)
     subject, *correct = _scores(got, other, scale, spread)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
-    elements = got.numel()
+    elements, is_coarse = got.numel(), expected.findings.marked_eps > 0
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
-        return Evidence(subject, correct, elements, eps, scale, shared, is_shaky=elements < LEAST_SLICE)
-    return Evidence(subject, correct, elements, eps, scale)
+        return Evidence(subject, correct, elements, eps, scale, shared, elements < LEAST_SLICE, is_coarse)
+    return Evidence(subject, correct, elements, eps, scale, is_coarse=is_coarse)
 
 
 def _scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> list[Scores]:

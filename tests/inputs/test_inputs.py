@@ -24,18 +24,14 @@ def received(inputs, dtype="fp32", depth="standard", **keys):
     return calls
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_each_free_size_takes_every_size_while_the_others_are_seven():
     shapes = {tuple(x.shape) for (x,) in received({"x": ["B", "D"]}, values="normal")}
     sizes = (1, 2, 7, 16, 67, 130, 257, 513, 1024, 2049, 4099)
-    # A probe also runs single rows.
-    assert {shape for shape in shapes if shape[0] > 1} == {
-        (131, 133),
-        *((size, 7) for size in sizes[1:]),
-        *((7, size) for size in sizes),
-    }
-    assert (1, 7) in shapes
+    assert shapes == {(131, 133), *((size, 7) for size in sizes), *((7, size) for size in sizes)}
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_limits_conditions_and_arithmetic_shape_the_sizes():
     def shapes(shape, **keys):
         return {tuple(x.shape) for (x,) in received({"x": shape}, values="normal", **keys)}
@@ -47,6 +43,7 @@ def test_limits_conditions_and_arithmetic_shape_the_sizes():
     assert (4099, 4099) not in shapes(["k", "D"], where="k <= D")
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_each_input_takes_each_layout_alone():
     calls = received({"x": [2, 3, 4, 5], "y": [6]}, values="normal")
     # Each runs twice, and a view with gaps lies behind 256 canaries.

@@ -84,7 +84,8 @@ def test_a_closed_form_agrees_with_its_twin(op, dtype, scale, width, is_computed
     assert dataclasses.replace(findings, fewest_with_backward=twin_findings.fewest_with_backward) == twin_findings
     assert findings.fewest_with_backward == pytest.approx(twin_findings.fewest_with_backward, rel=0.1)
     for bound, twin_bound in zip(bounds, twin_bounds, strict=True):
-        torch.testing.assert_close(bound, twin_bound, rtol=0.03, atol=1e-28)
+        # A gate below float32's range is zero in a closed form, and so gets no slack there.
+        torch.testing.assert_close(bound, twin_bound, rtol=0.03, atol=1e-24)
 
 
 def test_ordinary_values_take_every_closed_form(monkeypatch):

@@ -111,6 +111,7 @@ def test_a_tape_keeps_the_constants_that_the_reference_read():
     assert torch.equal(late.bound("out", "low"), bound)
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_a_check_runs_the_code_of_its_reference_once():
     dtypes = []
 

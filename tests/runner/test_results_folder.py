@@ -83,7 +83,9 @@ def test_a_killed_run_shows_its_own_results_as_partial(killed):
     assert statuses(killed, LATEST / "previous") == {"old[fp32-cpu]": "passed"}
 
 
-def test_resume_runs_only_what_is_missing_even_after_a_cut_line(killed):
+def test_resume_runs_only_what_is_missing_even_after_a_cut_line(killed, monkeypatch):
+    vendored = write(killed, {"site-packages/tool/vendored/inner-1.0.dist-info/METADATA": "Name: inner"})
+    monkeypatch.syspath_prepend(vendored / "site-packages/tool/vendored")
     journal = LATEST / "journal.jsonl"
     journal.write_bytes(journal.read_bytes()[:-20])
     done = invoke("run", *QUICK, "--resume")

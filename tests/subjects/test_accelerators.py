@@ -54,6 +54,7 @@ def test_the_subject_runs_between_two_synchronisations_in_an_nvtx_range(gpus):
     ]
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_workers_take_the_devices_in_turn(gpus):
     seen = []
     case = harness.Case(name="c", op=lambda x: seen.append(gpus.index) or x * 2, reference=lambda x: x * 2, **X)
@@ -158,6 +159,7 @@ def switches():
         ({"backward": "tf32"}, set(), {"tf32"}),
     ],
 )
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_shortcuts_are_on_only_where_they_are_promised(promise, forward, backward):
     seen = []
 

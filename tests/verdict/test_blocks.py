@@ -142,6 +142,7 @@ def test_a_loss_that_cancels_does_not_claim_a_resolution_that_it_lacks():
     }
 
 
+@pytest.mark.usefixtures("two_calls_a_sample")
 def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
     sizes = []
     emulate = expectation.emulate

@@ -26,7 +26,7 @@ class Stated:
 
     def __init__(self, r, dtype, precision=torch.float32):
         self.dtype, self.outputs, self.values = dtype, {"out": r}, {"out": r.flatten()}
-        self.findings, self.spreads = Observer().findings, {}
+        self.findings, self.spreads, self.rounds_coarsely = Observer().findings, {}, dtype.itemsize == 2
         # Unlike widths, so that a common factor has one worst element.
         widths = torch.linspace(2, 1, r.numel()).to(r.device)
         sizes = (r.flatten().abs().nan_to_num(0.0, 0.0) * widths).to(precision)

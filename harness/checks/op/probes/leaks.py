@@ -68,8 +68,12 @@ class Leaks(OnFewSamples):
     def _fault(self, judged: Judged, separation: Separation, key: OutputKey, got: Tensor) -> Fault | None:
         """Bits may change for good reasons, so only a value that leaves its bound counts."""
         first, kept = judged.found, separation.kept[key]
-        if not got.double()[~kept].isfinite().all():
-            # The new values lie outside the kernel's domain, and zero times their overflow is NaN anywhere.
+        is_lost = ~kept & ~got.double().isfinite()
+        if (is_lost & separation.outputs[key].isfinite()).any():
+            # The new values lie outside the kernel's range, so it may underflow where they cancel only by mathematics.
+            return None
+        if is_lost.any():
+            # They lie outside the op's own domain, and zero times their NaN is NaN anywhere.
             kept = kept & got.double().isfinite()
         peak = float(separation.outputs[key].abs().nan_to_num(0.0, 0.0).max())
         noise = _CANCELLATION * max(peak, 16 * SHIFT * first.expected.extent(key).rms)
