@@ -161,3 +161,7 @@ lbfgs:
       kind: nonfinite
       where: N > 130
       reason: the first step is tiny, and 1 / (y . s) then overflows fp16 (see docs/findings.md)
+    - dtype: [fp16, bf16]
+      kind: accuracy
+      where: N > 256
+      reason: the first step is under half an ulp of many elements, so the curvature is misjudged (see docs/findings.md)
