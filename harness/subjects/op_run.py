@@ -18,6 +18,8 @@ Forward = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 
 # In front of a name that is taken, as `out` is if the op may also overwrite an input called so.
 RETURNED = "returned."
+# The name of a result that stands alone.
+ONLY_RESULT = "out"
 
 
 class OpRun:
@@ -109,22 +111,24 @@ def gradients(
     return grads
 
 
-def named_outputs(returned: Any, names: Sequence[str], taken: Collection[str], dtype: torch.dtype) -> dict[str, Tensor]:
+def named_outputs(
+    returned: Any, names: Sequence[str], taken: Collection[str], dtype: torch.dtype, *, may_be_fewer: bool = False
+) -> dict[str, Tensor]:
     """`out`, or `out.0`, `out.1`, unless they have `names`. A mapping's or a dataclass's keys are names too.
 
-    A Python float counts as a value of `dtype`.
+    A Python float counts as a value of `dtype`. If the results `may_be_fewer` than the names, they take the first.
     """
     if dataclasses.is_dataclass(returned) and not isinstance(returned, type):
         returned = {field.name: getattr(returned, field.name) for field in dataclasses.fields(returned)}
     if isinstance(returned, Mapping):
         top = returned
     elif len(names) < 2 or returned is None:
-        top = {names[0] if names else "out": returned}
-    elif isinstance(returned, list | tuple) and len(returned) == len(names):
-        top = dict(zip(names, returned, strict=True))
+        top = {names[0] if names else ONLY_RESULT: returned}
     else:
-        count = len(returned) if isinstance(returned, list | tuple) else 1
-        raise ValueError(f"outputs names {len(names)} results ({', '.join(names)}), but it returned {count}")
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        if len(results) > len(names) or (len(results) < len(names) and not may_be_fewer):
+            raise ValueError(f"outputs names {len(names)} results ({', '.join(names)}), but it returned {len(results)}")
+        top = dict(zip(names, results, strict=False))
     outputs = {}
     for key, value in top.items():
         for name, tensor in _flatten(str(key), value, dtype):

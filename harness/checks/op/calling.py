@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ...subjects.backends.base import Backend
 from ...subjects.op_run import named_outputs
 from ...subjects.rewinding import advanced, reseeded, seed_arguments
 from .encodings import Encodings
+from .extras import Extras
 
 
 class Caller(ABC):
@@ -64,7 +65,8 @@ class Caller(ABC):
             returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
         if self._is_reference:
-            return self.encodings.of_reference(named_outputs(returned, self.names, taken, self._float_dtype))
+            results = named_outputs(returned, self.names, taken, self._float_dtype, may_be_fewer=True)
+            return self.encodings.of_reference(results)
         returned = self.encodings.regrouped(returned)
         return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
 
@@ -121,6 +123,8 @@ class Op:
     has_reference: bool  # the user has given one
     is_own_reference: bool  # the two are the same code
     fixed_dtypes: Collection[str] = ()  # the inputs whose dtype does not follow the tested one
+    may_return_more: bool = True  # the subject, than its reference
+    extras: Extras = field(default_factory=Extras)
 
     def in_tested_dtype(self, sample: Sample, dtype: torch.dtype) -> list[str]:
         """The tensors that have that dtype because it is the tested one."""

@@ -40,7 +40,7 @@ class OpCaseCheck:
     ) -> None:
         self._context, self._check, self._running = context, check, context.stages.running
         case = check.case
-        self.loop = OpCheck(context, op_of(check, context.protocol), subject, cache)
+        self.loop = OpCheck(context, subject.op if subject else op_of(check, context.protocol), subject, cache)
         self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at)
         if case.reference is None and check.subject == check.reference and not check.overrides.args:
             context.note_own_reference(has_examples=bool(case.examples))
@@ -55,7 +55,7 @@ class OpCaseCheck:
             if any(spec.data is not None and spec.dtype is None for spec in case.inputs.values()):
                 builder.hint("whole numbers in data count as floats; for indices, add dtype: int64")
             raise
-        builder.require_named_outputs(case.inputs)
+        builder.require_named_outputs(case.inputs, self.loop.subject.op.extras.names)
 
     def _module_at(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         self._context.stages.where = Where(sizes=names)

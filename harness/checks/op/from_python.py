@@ -34,6 +34,7 @@ class DirectCall:
     keywords: Mapping[str, Any]
     inputs: Mapping[str, Given]
     in_fp4: Collection[str] = ()  # the inputs that are given as their bytes
+    may_return_more: bool = True  # the op, than its reference
 
 
 class _DirectCaller(Caller):
@@ -62,6 +63,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
         reference_backend=check.backend if check.traits.framework and not has_reference else "eager",
         has_reference=has_reference,
         is_own_reference=not has_reference or call.reference is call.op,
+        may_return_more=call.may_return_more,
     )
 
     def body(context: Context) -> None:
@@ -72,7 +74,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
             context.note_own_reference(has_examples=False)
         _doubt_hidden_gradients(context, call)
         loop.run(given_samples(check.settings, call.inputs, loop.subject.module({}), context.reference_device))
-        context.builder.require_named_outputs(call.inputs)
+        context.builder.require_named_outputs(call.inputs, op.extras.names)
 
     return execute(check, body, how, latest_protocol("standard", PROBES, how.max_memory))
 

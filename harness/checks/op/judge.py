@@ -32,6 +32,8 @@ from .saturation import with_saturation
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
+_IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
+
 
 @dataclass(frozen=True)
 class Comparand:
@@ -83,7 +85,8 @@ class OpJudge:
         for actor, outputs in sides.items():
             if outputs is not None and key not in outputs:
                 others = ", ".join(map(str, list(outputs)[:8])) or "none"
-                return Fault("shape", key, f"the {actor} has no output {key}; it has {others}")
+                hint = _IF_EXTRA if actor is Actor.REFERENCE and key.path.rpartition(".")[2].isdecimal() else ""
+                return Fault("shape", key, f"the {actor} has no output {key}; it has {others}", hint=hint)
         if self._quantised.knows_form_of(key):
             return self._quantised.flaw(key, found.outputs[key], found.expected.outputs[key])
         inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]

@@ -12,7 +12,7 @@ from ...spec import grid, vocabulary
 from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import OffDevice
-from ..result.faults import EDGE_HINT, Fault, StageError
+from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
 from .calling import Op
 from .judge import OpJudge
 from .memory import refusal
@@ -55,13 +55,16 @@ class OpCheck:
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
         self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
-        share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
-        limit = context.protocol.max_memory
-        self._splitter = Splitter(self._check, self.reference, limit, context.reference_device, share)
+        self._splitter = self._new_splitter()
         self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
             self._builder.note("NumPy has no autodiff, so no gradient was checked")
+
+    def _new_splitter(self) -> Splitter:
+        context = self._context
+        share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
+        return Splitter(self._check, self.reference, context.protocol.max_memory, context.reference_device, share)
 
     def run(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)
@@ -83,7 +86,15 @@ class OpCheck:
 
     def run_sample(self, drawn: Sample) -> Outputs | None:
         """The reference's forward outputs, or None after an exception that has a meaning. Any other is raised."""
-        sample = drawn if self._has_autodiff else drawn.forward_only()
+        try:
+            return self._run_sample(drawn if self._has_autodiff else drawn.forward_only())
+        except StartAgain as why:
+            self._builder.leave_out(str(why))
+        # Its plans have the outputs' old names.
+        self._splitter = self._new_splitter()
+        return self.run_sample(drawn)
+
+    def _run_sample(self, sample: Sample) -> Outputs | None:
         if (parts := self._parts(sample)) is None:
             return None
         self._context.begin(sample.where)

@@ -50,6 +50,7 @@ class SampleCheck:
         if starts_over:
             del run, expected
             return self.run(drawn)
+        self._look_for_extras(sample, run.outputs, expected.forward)
         with self._running(Actor.REFERENCE):
             self._unjudged.look_at(sample, run, expected)
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
@@ -81,6 +82,14 @@ class SampleCheck:
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]
         return Judged(drawn, found, sound, upstream, overflow, nonfinite_row, self._masks)
 
+    def _look_for_extras(self, sample: Sample, got: Outputs, wanted: Outputs) -> None:
+        op, mutable = self._subject.op, sample.signature.mutable
+        if op.may_return_more and not op.is_own_reference and got.keys() != wanted.keys():
+            op.extras.look_for(
+                {key.path: out for key, out in got.items() if key.path not in mutable},
+                {key.path: out for key, out in wanted.items() if key.path not in mutable},
+            )
+
     def _is_spoilt(self, found: Comparand, key: OutputKey, nonfinite_row: int) -> bool:
         """A sum over all rows takes a NaN even from a row whose upstream gradient is zero."""
         rows = found.sample.rows
@@ -108,7 +117,8 @@ class SampleCheck:
         """The expectation, and whether no earlier sample had it."""
         device, returned = self._context.reference_device, list(outputs)
         kinds = [(name, out.shape, out.dtype) for name, out in outputs.items()]
-        key = (sample.identity, sample.where.within, kinds, device, sample.chance and sample.chance.digest)
+        learnt = (self._subject.op.extras.first, sample.signature.gradients)
+        key = (sample.identity, sample.where.within, kinds, device, sample.chance and sample.chance.digest, learnt)
         if self._latest is not None and self._latest[0] == key:
             return self._latest[1], False
         forward = self._earlier_forward(sample, key)

@@ -37,14 +37,14 @@ _MOST_FOR_MEDIAN = 2**14
 class OpReference:
     def __init__(self, op: Op) -> None:
         self._caller, self.is_separate = op.reference(), op.has_reference
-        self.is_the_subject = op.is_own_reference
+        self.is_the_subject, self._extras = op.is_own_reference, op.extras
         self._backend = load_backend(op.reference_backend, "fp64", "cpu")
         self.module, self.is_module = self._caller.module, self._caller.is_module
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # One that turns autograd off must not do so for its next run.
         with private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            return self._caller(sample, tensors, self._backend)
+            return self._extras.of_reference(self._caller(sample, tensors, self._backend))
 
 
 @dataclass

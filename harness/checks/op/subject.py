@@ -74,7 +74,7 @@ def gradient_keys(sample: Sample, outputs: Collection[OutputKey]) -> list[Output
 
 class OpSubject:
     def __init__(self, context: Context, op: Op) -> None:
-        self._context, self._check, self._op = context, context.check, op
+        self._context, self._check, self.op = context, context.check, op
         self._control = context.backend.control()
         self._takes_floats = False  # it is known to have a kernel for some float dtype
         is_dispatched = isinstance(context.backend, Eager) or self._check.backend.startswith(("autocast", "cpu:"))
@@ -86,7 +86,7 @@ class OpSubject:
 
     @functools.cached_property
     def _caller(self) -> Caller:
-        return self._op.subject()
+        return self.op.subject()
 
     @functools.cached_property
     def _cpu(self) -> Backend:
@@ -95,6 +95,11 @@ class OpSubject:
 
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         return self._caller.module(names) if self._is_module else None
+
+    def _results(
+        self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend, module_of: Sample | None = None
+    ) -> dict[str, Tensor]:
+        return self.op.extras.of_subject(self._caller(sample, tensors, backend, module_of))
 
     def start(self, sample: Sample, label: str = "subject", junk: int = 0) -> SubjectRun:
         """Runs the forward on the tested device, or plays that back. Recordings store the `label`."""
@@ -121,10 +126,10 @@ class OpSubject:
         def start() -> CallSequence:
             given = {}
             for name, sample in samples.items():
-                tested = self._op.in_tested_dtype(sample, backend.dtype)
+                tested = self.op.in_tested_dtype(sample, backend.dtype)
                 tensors = {key: backend.given(sample.tensors[key]) for key in tested}
                 given[name] = replace(sample, tensors={**sample.tensors, **tensors})
-            forward = functools.partial(self._caller, backend=backend, module_of=samples[OWN])
+            forward = functools.partial(self._results, backend=backend, module_of=samples[OWN])
             return CallSequence(given, self._check.device, context.reference_device, forward)
 
         return context.log.run("calls", {name: sample.tensors for name, sample in samples.items()}, start)
@@ -150,7 +155,7 @@ class OpSubject:
             raise mistake.with_traceback(error.__traceback__) from None
 
     def _lacks(self, sample: Sample, dtype: str) -> bool:
-        names = self._op.in_tested_dtype(sample, torch_dtype(self._check.dtype))
+        names = self.op.in_tested_dtype(sample, torch_dtype(self._check.dtype))
         tensors = {**sample.tensors, **{name: sample.tensors[name].to(torch_dtype(dtype)) for name in names}}
         try:
             self._run(replace(sample, tensors=tensors, rows=None), self._check.device, self._control)
@@ -169,10 +174,10 @@ class OpSubject:
         """The whole sample as the subject gets it, and the call. It needs the code, so no recording can stand in."""
         rows = sample.rows
         tensors = dict(sample.tensors) if rows is None else rows.put_back(sample.tensors)
-        for name in self._op.in_tested_dtype(sample, backend.dtype):
+        for name in self.op.in_tested_dtype(sample, backend.dtype):
             tensors[name] = backend.given(tensors[name])
         whole = replace(sample, tensors=tensors, layouts=sample.layouts if rows is None else rows.layouts, rows=None)
-        forward: Forward = functools.partial(self._caller, sample, backend=backend)
+        forward: Forward = functools.partial(self._results, sample, backend=backend)
         if sample.chance is not None:
             forward = self._rewinder.around(forward, sample.chance, self._caller.holders(sample))
         else:

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import CaseError, Problem, unknown
 from ...inputs.sample import Where, upstream_name
 from ...oracle.expectation import Expectation
-from ...plan.check import GRADIENTS, Check, OutputKey, is_within
+from ...plan.check import GRADIENTS, Check, OutputKey, is_within, output_key
 from ...plan.execution import Execution
 from ...results.records import Batch, Drift, plain
 from ...results.result import Result, describe_sample
@@ -77,7 +77,7 @@ class ResultBuilder:
             self._samples += 1
 
     def leave_out(self, reason: str) -> None:
-        """The current sample does not apply to the subject."""
+        """The current sample does not apply to the subject, or starts again."""
         self._samples -= 1
         self.note(reason)
 
@@ -184,7 +184,7 @@ class ResultBuilder:
                 self._summaries[key].varies(difference)
 
     def note(self, *texts: str) -> None:
-        self._notes |= dict.fromkeys(texts)
+        self._notes |= dict.fromkeys(filter(None, texts))
 
     def hint(self, *texts: str) -> None:
         """Notes that are shown only if the check fails."""
@@ -241,13 +241,13 @@ class ResultBuilder:
             if excess := summary.judge_pools():
                 self.fail(*excess)
 
-    def require_named_outputs(self, inputs: Collection[str]) -> None:
+    def require_named_outputs(self, inputs: Collection[str], left_out: Collection[str] = ()) -> None:
         """A name in the case that matches no output is a typo, and would leave its setting without effect."""
         if not self._covered or self._groups.places():
             return
         names = sorted(map(str, self._covered))
         for scope in self._check.settings.outputs:
-            if not any(key.is_named_by(scope) for key in self._covered):
+            if not any(key.is_named_by(scope) for key in (*self._covered, *map(output_key, left_out))):
                 raise CaseError([Problem(unknown("output", scope, names), ("outputs", scope))])
         possible = (*names, *inputs, GRADIENTS, upstream_name(inputs))
         for index, entry in self._known.entries.items():

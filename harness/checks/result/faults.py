@@ -73,6 +73,10 @@ class Judgement:
         return replace(self, resolution=lambda: resolution)
 
 
+class StartAgain(Exception):
+    """The sample has shown that the op must be called or read in another way. The text is a note for the result."""
+
+
 class Stop(BaseException):
     """The harness itself ends a check early. Not an `Exception`, so that nothing takes it for the subject's."""
 

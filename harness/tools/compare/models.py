@@ -108,4 +108,4 @@ def checked(job: Job, trial: Trial, reference: Module, candidate: Forward, how: 
     settings = Settings(name="candidate", backward=job.backward, mutates=mutates, **promise)
     check = Check(settings, tested_dtype(reference, trial.inputs), job.device, "eager", seed=trial.seed)
     ops = (_as_op(run, reference, job, device) for run in (candidate, _in_float64(reference, job)))
-    return run_call(check, DirectCall(next(ops), next(ops), positional, {}, given), how)
+    return run_call(check, DirectCall(next(ops), next(ops), positional, {}, given, may_return_more=False), how)

@@ -110,6 +110,7 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):
         sample = sample.forward_only()
     returned, is_random = [output_key(summary.name) for summary in script.result.outputs], False
+    op.extras.first = next((key.path for key in returned if key.path not in sample.signature.mutable), None)
     if not (script.result.sample and script.result.reason.startswith(f"the {Actor.REFERENCE} ")):
         first = OpExpectation(check, reference, sample, returned, {})
         outputs, is_random = first.outputs, first.findings.random_note is not None
