@@ -50,6 +50,16 @@ def faults(result):
     return {(failure.output, failure.kind) for failure in result.failures}
 
 
+def scaled(factor):
+    """The identity, whose gradient is wrong unless the factor is 1."""
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad * factor)
+
+    return Scaled.apply
+
+
 def truncated(values, dtype):
     """A cast towards zero."""
     nearest = values.to(dtype)

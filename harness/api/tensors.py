@@ -12,7 +12,7 @@ from ..checks.op.from_python import DirectCall, run_call
 from ..errors import CaseError, Problem, show
 from ..inputs.nesting import named_tensors
 from ..inputs.sample import Given
-from ..numerics.formats import Format, dtype_name
+from ..numerics.formats import Format, dtype_name, has_fractions
 from ..numerics.packing import FP4
 from ..plan.check import CaseCheck, Check
 from ..plan.execution import Execution
@@ -22,6 +22,7 @@ from ..spec.case import Case, Settings, locate
 from ..spec.fields import listed
 from ..spec.option_text import parse_options
 from ..spec.vocabulary import Comparison, float_dtype, split_instruction_sets
+from ..subjects.settings import settings as fixed_settings
 
 
 def check(
@@ -30,6 +31,7 @@ def check(
     reference: Callable[..., Any] | None = None,
     args: Mapping[str, Any] | None = None,
     backward: bool = True,
+    grad: str | int | Sequence[str | int] | None = None,
     backend: str = "eager",
     intermediates: str | Mapping[str, str] | None = None,
     summation: str = "usual",
@@ -48,7 +50,8 @@ def check(
     """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
 
     The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
-    parameters of `op`; `mutates` and `scratch` take those names, or positions. The other arguments are keys of a case.
+    parameters of `op`; `grad`, `mutates` and `scratch` take those names, or positions. `grad` says which inputs and
+    parameters get a gradient, if not every float one. The other arguments are keys of a case.
     The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
     large to be judged whole within `max_memory`, some of their rows are. The reference runs on their device if that has
     float64, unless `reference_device` names another.
@@ -78,7 +81,9 @@ def check(
         known=known,
         **{key: value for key, value in optional.items() if value is not None},
     )
-    problems = validate.settings_problems(settings, list(given)) if given else [Problem("give at least one tensor")]
+    problems = validate.settings_problems(settings, list(given))
+    if isinstance(grad, bool):
+        problems.append(Problem("name the inputs that get a gradient; for none, write backward=False", ("grad",)))
     for key, code in (("op", op), ("reference", op if reference is None else reference)):
         if not (callable(code) or isinstance(code, str)):
             problems.append(Problem(f"expected a function or a module, got {show(code)}", (key,)))
@@ -87,10 +92,14 @@ def check(
     tensors = [tensor for one in given.values() for tensor in listed(one.value)]
     if isinstance(op, torch.nn.Module):
         tensors += op.parameters()
+    tensors = tensors or _like_the_results(settings, op, inputs, keywords)
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
     options = parse_options(max_memory=max_memory, reference_device=reference_device)
     how = Execution(max_memory=options.max_memory, reference_device=options.reference_device)
-    return run_call(planned, DirectCall(op, reference, positional, keywords, given, in_fp4), how)
+    call = DirectCall(
+        op, reference, positional, keywords, given, in_fp4, None if grad is None else _named(grad, labels)
+    )
+    return run_call(planned, call, how)
 
 
 def assert_accurate(op: Callable[..., Any], *inputs: Any, **keywords: Any) -> Result:
@@ -161,12 +170,27 @@ def _input_names(op: Callable[..., Any], count: int, taken: Collection[str]) -> 
     return labels
 
 
+def _like_the_results(settings: Settings, op: Any, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> list[Tensor]:
+    """A factory takes no tensor, so its dtype argument and its results say what is tested, and where."""
+    asked = [torch.empty(0, dtype=value) for value in (*inputs, *keywords.values()) if isinstance(value, torch.dtype)]
+    try:
+        with fixed_settings("cpu"):
+            results = list(named_tensors("", op(*inputs, **keywords)).values())
+    except Exception:
+        # The check meets this exception too, and reports it.
+        return asked
+    if not results:
+        raise CaseError([Problem("give at least one tensor, or an op that makes one", (settings.name,))])
+    return [result.new_empty(0, dtype=asked[0].dtype if asked else None) for result in results]
+
+
 def _tested_dtype(settings: Settings, tensors: Sequence[Tensor]) -> str:
-    if any(tensor.is_complex() or tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
-        raise CaseError([Problem("complex, sparse and meta tensors cannot be checked", (settings.name,))])
+    if any(tensor.layout != torch.strided or tensor.is_meta for tensor in tensors):
+        raise CaseError([Problem("sparse and meta tensors cannot be checked", (settings.name,))])
     if any(tensor.dtype == FP4 for tensor in tensors):
         raise CaseError([Problem("an fp4 tensor must be an argument of its own", (settings.name,))])
-    floats = [tensor.dtype for tensor in tensors if tensor.is_floating_point() and not Format.of(tensor.dtype).is_scale]
+    floats = [tensor.dtype.to_real() for tensor in tensors if has_fractions(tensor)]
+    floats = [dtype for dtype in floats if not Format.of(dtype).is_scale]
     # Beside 16-bit tensors, fp8 is for storage, and the arithmetic is theirs.
     floats = [dtype for dtype in floats if dtype.itemsize == 2] or floats
     try:

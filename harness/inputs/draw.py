@@ -12,7 +12,7 @@ from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 from ..errors import CaseError, Problem
-from ..numerics.formats import Array, Format, flat_array, rounded_tensor, torch_dtype
+from ..numerics.formats import Array, Format, dtype_name, flat_array, rounded_tensor, torch_dtype
 from ..numerics.packing import VALUES
 from ..numerics.scaling import LEAST_SCALE, Blocks
 from ..spec import grid, resolve
@@ -77,6 +77,11 @@ def drawn(
     def one() -> Tensor:
         if spec.make is not None:
             return converted(_made(resolve.target(spec.make, folder), shape, names, rng), own, dtype)
+        if own is not None and own.is_complex:
+            # Libraries disagree on products of complex infinities, and no bound is known near them.
+            floats_of = SUITES["normal" if SUITES[suite].special else suite].floats
+            real, imaginary = (floats_of(request_for(rng, shape, own, 0, first)) for _ in range(2))
+            return torch.from_numpy(np.asarray(real + 1j * imaginary)).to(own)
         if not takes_suite(spec):
             low, high = grid.integer_range(spec.integers or (0, 2), names)
             values = integers(rng, shape, low, high, SUITES[suite].integers)
@@ -129,9 +134,9 @@ def structured(
 
 def converted(tensor: Tensor, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:
     """A private, contiguous copy in the input's `own` dtype. Without one, floats take `dtype` and others stay."""
-    if tensor.is_complex():
-        raise TypeError("complex inputs are not supported")
     target = own or (dtype if tensor.is_floating_point() else tensor.dtype)
+    if tensor.is_complex() and not target.is_complex:
+        raise TypeError(f"its values are complex, which {dtype_name(target)} cannot hold")
     if not target.is_floating_point:
         return tensor.detach().cpu().to(target, memory_format=torch.contiguous_format, copy=True)
     return rounded_tensor(flat_array(tensor).reshape(tensor.shape), target)
@@ -141,7 +146,7 @@ def literal(data: Any, own: torch.dtype | None, dtype: torch.dtype) -> Tensor:
     """Whole numbers count as floats, unless the input's dtype says otherwise."""
     items = [item for _, item in leaves(data)]
     is_bool = bool(items) and all(isinstance(item, bool) for item in items)
-    is_integer = own is not None and not own.is_floating_point
+    is_integer = own is not None and not (own.is_floating_point or own.is_complex)
     exact = torch.bool if is_bool else torch.int64 if is_integer else torch.float64
     return converted(torch.tensor(data, dtype=exact), own, dtype)
 

@@ -2,12 +2,15 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..errors import CaseError, Problem, unknown
+from ..numerics.formats import has_fractions
+from ..plan.check import is_within
 from ..spec.case import Settings
 from ..spec.layouts import Layout
 from .sample import GIVEN, Given, Sample, Upstream, Where, assemble
@@ -18,9 +21,16 @@ MOST_COPIED = 2**22
 
 
 def given_samples(
-    settings: Settings, inputs: Mapping[str, Given], module: torch.nn.Module | None, device: str
+    settings: Settings,
+    inputs: Mapping[str, Given],
+    module: torch.nn.Module | None,
+    device: str,
+    grad: Collection[str] | None = None,
 ) -> Iterator[Sample]:
-    """Once with upstream gradients of both signs, and once with gradients that share a sign. They lie on `device`."""
+    """Once with upstream gradients of both signs, and once with gradients that share a sign. They lie on `device`.
+
+    `grad` names the inputs and parameters that get a gradient, if not all.
+    """
     where = Where(values=GIVEN, typical=True, ordinary=True)
     original = assemble(settings, where, {}, inputs, module, lambda name, tensor, is_parameter: tensor)
     passed = {name: tensor for name, tensor in original.tensors.items() if name not in original.signature.state}
@@ -28,8 +38,10 @@ def given_samples(
     for name, tensor in original.tensors.items():
         # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
         is_small = tensor.numel() <= MOST_COPIED
-        copies[name] = tensor.detach().to(device, copy=is_small).contiguous()
+        copies[name] = tensor.detach().to(device, copy=is_small).resolve_conj().contiguous()
     sample = replace(original, tensors=copies, layouts=_layouts(passed))
+    if grad is not None and settings.backward:
+        sample = sample.with_gradients(_named_floats(sample.tensors, grad))
     if not sample.signature.gradients:
         yield sample
         return
@@ -42,6 +54,15 @@ def given_samples(
             shares_forward=suite == "normal",
             repeats_forward=suite != "normal",
         )
+
+
+def _named_floats(tensors: Mapping[str, Tensor], scopes: Collection[str]) -> list[str]:
+    """A container's name, or a submodule's, stands for all the floats in it."""
+    floats = [name for name, tensor in tensors.items() if has_fractions(tensor)]
+    for scope in scopes:
+        if not any(is_within(name, scope) for name in floats):
+            raise CaseError([Problem(unknown("float input", scope, floats), ("grad",))])
+    return [name for name in floats if any(is_within(name, scope) for scope in scopes)]
 
 
 def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, Layout | None]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..numerics.formats import has_fractions
 from ..plan.check import OutputKey
 from ..results.records import plain
 from ..spec.case import Settings
@@ -202,7 +203,10 @@ class Sample:
         return self if is_there else replace(self, tensors=moved)
 
     def forward_only(self) -> "Sample":
-        return replace(self, signature=replace(self.signature, gradients=()))
+        return self.with_gradients(())
+
+    def with_gradients(self, names: Iterable[str]) -> "Sample":
+        return replace(self, signature=replace(self.signature, gradients=tuple(names)))
 
 
 class Given(NamedTuple):
@@ -255,7 +259,7 @@ def assemble(
         containers={name: given.container for name, given in inputs.items() if given.container is not None},
         keywords=frozenset(name for name, given in inputs.items() if given.keyword),
         state=(*parameters, *buffers),
-        gradients=tuple(key for key in gradients if settings.backward and tensors[key].is_floating_point()),
+        gradients=tuple(key for key in gradients if settings.backward and has_fractions(tensors[key])),
         mutable=tuple(key for name in settings.mutates for key in keys[name]),
         scratch=(*(key for name in settings.scratch for key in keys.get(name, ())), *buffers),
         scratch_upstream=upstream_name(inputs) in settings.scratch,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics.formats import torch_dtype
+from ..numerics.formats import has_fractions, torch_dtype
 from ..plan.check import Check, OutputKey
 from ..spec.layouts import fitted
 from . import draw
@@ -17,7 +17,7 @@ from .undefined import Undefined
 
 
 def takes_upstream(check: Check, outputs: Mapping[OutputKey, Tensor]) -> list[OutputKey]:
-    floats = [key for key, out in outputs.items() if out.is_floating_point() or out.is_complex()]
+    floats = [key for key, out in outputs.items() if has_fractions(out)]
     floats = [key for key in floats if outputs[key].dtype not in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)]
     return [key for key in floats if check.output(key).grad and not check.output(key).quantisation]
 

@@ -88,6 +88,11 @@ def is_narrow(dtype: object) -> TypeGuard[torch.dtype]:
     return isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype != torch.float64
 
 
+def has_fractions(tensor: torch.Tensor) -> bool:
+    """Whether it holds floats, be they real or complex."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, _LONG_NAMES.get(name, name))
     return dtype

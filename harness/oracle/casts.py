@@ -8,7 +8,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class Site(NamedTuple):
 
 
 Casts = Mapping[Site, torch.dtype]
+Key = TypeVar("Key")
 
 
 class _AfterCasts(TorchFunctionMode):
@@ -97,6 +98,25 @@ def find_casts(run: Callable[[], object], *, in_loops: bool) -> Casts:
     with _AfterCasts(found), readers:
         run()
     return {site: dtypes[site] for site in sorted(readers.read) if in_loops or counts[site] <= FEW_TERMS}
+
+
+class _CastsUp(OpMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op.run(*args, **kwargs)
+        if op.name == "_to_copy" and args[0].dtype in (torch.float16, torch.bfloat16):
+            self.results.add(result.untyped_storage())
+        return result
+
+
+def results_cast_up(run: Callable[[], Mapping[Key, Tensor]]) -> list[Key]:
+    """Those whose last step is a cast from 16 bits, when `run` runs the reference in the tested dtype."""
+    with _CastsUp() as casts:
+        results = run()
+    return [key for key, result in results.items() if result.untyped_storage() in casts.results]
 
 
 def marking(casts: Casts) -> TorchFunctionMode:

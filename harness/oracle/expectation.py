@@ -9,6 +9,7 @@ from typing import Generic, Self
 import torch
 from torch import Tensor
 
+from ..numerics.formats import has_fractions
 from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
 from .casts import Casts
@@ -171,7 +172,7 @@ class Expectation(Generic[Key]):
     @cached_property
     def spreads_nan(self) -> bool:
         """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
-        return any(t.is_floating_point() and bool(t.isnan().any()) for t in self._tracer.inputs.values())
+        return any(has_fractions(t) and bool(t.isnan().any()) for t in self._tracer.inputs.values())
 
     def extent(self, key: Key) -> Extent:
         if key not in self._extents:

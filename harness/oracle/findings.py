@@ -19,7 +19,8 @@ from ..numerics.spacing import ulp
 from ..spec.quantisation import Quantisation
 
 _ORACLE = os.path.dirname(__file__) + os.sep
-_CALLERS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("checks", "tools"))
+_HARNESS = os.path.dirname(os.path.dirname(__file__))
+_CALLERS = tuple(os.path.join(_HARNESS, name, "") for name in ("checks", "subjects", "tools"))
 _LEAN_ELEMENTS, _MOST_WAITING = 2**10, 2**6
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -31,6 +32,7 @@ CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.b
 class Findings:
     notes: tuple[str, ...] = ()
     narrowings: tuple[str, ...] = ()  # those of the notes that say that it computes in less than float64
+    overridden_cast: str = ""  # its first cast to 16 bits, which ran in float64, and where that is
     random_note: str | None = None  # the first that says that it draws random numbers
     has_mask: bool = False  # it was given a mask in place of one that it would draw
     left_torch: bool = False  # it took values out of torch, where they cannot be followed
@@ -83,15 +85,13 @@ class Observer:
         self.findings = self.findings.with_note(text)
 
     def saw_narrow_cast(self, dtype: torch.dtype) -> None:
-        self._note_narrowing(
-            f"it asks for {str(dtype).removeprefix('torch.')}{_calling_line()}. The harness overrode that, to keep the "
-            "verdict exact; remove the cast, or write harness.low(x) where a kernel may round"
-        )
+        """A cast to float32 is how most references ask for accuracy, and float64 gives them more of it."""
+        if dtype.itemsize == 2 and not self.findings.overridden_cast and (line := _calling_line()):
+            cast = f"{str(dtype).removeprefix('torch.')}{line}"
+            self.findings = replace(self.findings, overridden_cast=cast)
 
     def saw_narrow_values(self, source: str) -> None:
-        self._note_narrowing(f"{source} gives float32 values, so the verdict is no more exact than that")
-
-    def _note_narrowing(self, how: str) -> None:
+        how = f"{source} gives float32 values, so the verdict is no more exact than that"
         if (text := f"the reference computes in less than float64: {how}") not in self.findings.notes:
             self.findings = replace(self.findings.with_note(text), narrowings=(*self.findings.narrowings, text))
 

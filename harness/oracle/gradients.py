@@ -29,7 +29,7 @@ class _Attached(torch.autograd.Function):
 def attach(values: Tensor) -> Tensor:
     """Makes `values` differentiable, and gives the leaf that gets their gradient."""
     with private.unobserved():
-        leaf = torch.zeros((), device=values.device).expand(values.shape).requires_grad_()
+        leaf = values.new_zeros(()).expand(values.shape).requires_grad_()
     _Attached.apply(values, leaf)  # type: ignore[no-untyped-call]
     return leaf
 

@@ -49,6 +49,10 @@ class Shadow:
         if record.is_untracked:
             return self.filled(tensor, math.inf)
         buffer = record.errors
+        if buffer is not None and tensor.is_complex():
+            # It is a view of pairs of reals.
+            strides = (*(2 * stride for stride in tensor.stride()), 1)
+            return buffer.as_strided((*tensor.shape, 2), strides, 2 * tensor.storage_offset()).amax(-1)
         if buffer is None or (buffer.shape == tensor.shape and tensor.is_contiguous()):
             return buffer
         return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -159,6 +159,8 @@ class Input(Stored):
             if self.shape is not None and len(self.shape) < max(len(how.block), 1):
                 raise ValueError(f"the shape {list(self.shape)} has too few dimensions for its blocks or its packing")
             return self
+        if self.dtype == vocabulary.COMPLEX and sources and sources[0] in ("holds", "integers", "range"):
+            raise ValueError(f"{sources[0]} is for real values; use make")
         if self.range is not None and self.dtype in vocabulary.DISCRETE_DTYPES:
             raise ValueError("range is for floats; use integers: [low, high]")
         if self.holds is not None:

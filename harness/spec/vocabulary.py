@@ -17,6 +17,7 @@ DTYPES = {**FP8_DTYPES, "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"
 DEFAULT_DTYPES = ("fp16", "bf16", "fp32")
 INTEGER_DTYPES = ("uint8", "int8", "int16", "int32", "int64")
 DISCRETE_DTYPES = ("bool", *INTEGER_DTYPES)
+COMPLEX = "complex64"
 # Two of their elements share a byte.
 PACKED_DTYPES = ("e2m1", "int4", "uint4")
 FP4_DTYPES = {"e2m1": "float4_e2m1fn_x2"}
@@ -36,7 +37,7 @@ FLOAT_SPELLINGS = {
 TESTED_SPELLINGS = {**FLOAT_SPELLINGS, **{name: name for name in INTEGER_DTYPES}, "long": "int64", "int": "int32"}
 ANY_SPELLINGS = {
     **TESTED_SPELLINGS,
-    **{name: name for name in ("bool", *PACKED_DTYPES, "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")},
+    **{name: name for name in ("bool", COMPLEX, *PACKED_DTYPES, "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")},
     **dict.fromkeys(("fp4", "e2m1fn", "fp4_e2m1", "float4_e2m1fn", "float4_e2m1fn_x2"), "e2m1"),
     "mxfp8_e4m3": "mxfp8",
 }
@@ -147,7 +148,7 @@ def is_for_parameters(dtype: str) -> bool:
 
 
 def any_dtype(word: object) -> str:
-    """Like `tested_dtype`, with `bool`, the 4-bit formats and the block formats too."""
+    """Like `tested_dtype`, with `bool`, `complex64`, the 4-bit formats and the block formats too."""
     if _bare(word) in ("fp8", "float8"):
         return float_dtype(word)
     return ANY_SPELLINGS[one_of("dtype", _bare(word), ANY_SPELLINGS)]

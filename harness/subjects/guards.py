@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..numerics.formats import has_fractions
 from ..spec.layouts import Layout
 from . import devices, private
 
@@ -143,7 +144,7 @@ class GuardedCopy:
 
 def _canaries(length: int, values: Tensor) -> Tensor:
     # Around integers lies a valid one, so that a kernel that ignores strides does not index out of range.
-    filler = _CANARY if values.is_floating_point() or not values.numel() else values.reshape(-1)[0].item()
+    filler = _CANARY if has_fractions(values) or not values.numel() else values.reshape(-1)[0].item()
     return values.new_full((length,), filler)
 
 

@@ -6,7 +6,7 @@ import functools
 
 import pytest
 import torch
-from support import faults, randn, result, run_one, write
+from support import faults, randn, result, run_one, scaled, write
 
 import harness
 from harness.reports.changes import against
@@ -16,16 +16,6 @@ from harness.spec.options import Options
 
 QUICK = {"device": "cpu", "depth": "quick", "isolate": False}
 SMALL = {"inputs": {"x": [4, 33]}, "layouts": "contiguous"}
-
-
-def scaled(factor):
-    """The identity, whose gradient is wrong unless the factor is 1."""
-
-    class Scaled(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, grad: grad * factor)
-
-    return Scaled.apply
 
 
 def test_a_result_is_true_only_if_assert_accurate_would_accept_it():

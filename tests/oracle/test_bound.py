@@ -234,15 +234,21 @@ def narrow_accumulator(x):
 
 
 @pytest.mark.parametrize("reference", [narrow_sum, narrow_accumulator])
-def test_a_reference_below_float64_is_named_and_still_exact(reference):
+def test_a_reference_in_float32_is_exact_and_gets_no_lecture(reference):
     x = randn(7, 4099)
     result = harness.check(lambda x: x.square().sum(-1), x, reference=reference)
-    assert result.status == "passed"
-    assert "less than float64" in result.reason
-    assert f"float32 in {reference.__name__}, at test_bound.py:" in result.reason
+    assert (result.status, result.reason, result.notes) == ("passed", "", [])
     clean = harness.check(lambda x: x.square().sum(-1), x)
-    assert "less than float64" not in str(clean)
     assert result.outputs[0].max_abs == clean.outputs[0].max_abs
+
+
+def test_a_cast_to_16_bits_in_a_reference_is_named_only_beside_a_failure():
+    def rounding(x):
+        return x.half().float().exp()
+
+    assert harness.check(torch.exp, randn(33), reference=rounding).notes == []
+    failed = harness.check(rounding, randn(33), reference=rounding)
+    assert (failed.status, "cast to float16 in rounding, at test_bound.py:" in str(failed)) == ("failed", True)
 
 
 @pytest.mark.parametrize(("dtype", "narrow"), [(np.float64, False), (np.float32, True)])

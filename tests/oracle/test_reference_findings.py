@@ -18,10 +18,10 @@ def expectation(function, key="out", x=None):
 
 def test_notes_are_told_apart_by_kind_and_not_by_their_words():
     def not_random(x):
-        return x.float().exp()
+        return torch.from_numpy(x.numpy().astype("float32"))
 
     narrow, random = expectation(not_random).findings, expectation(lambda x: x + torch.rand_like(x)).findings
-    assert (len(narrow.notes), narrow.narrowings, narrow.random_note) == (1, narrow.notes, None)
+    assert (len(narrow.narrowings), narrow.narrowings[0] in narrow.notes, narrow.random_note) == (1, True, None)
     assert (random.notes, random.narrowings) == ((random.random_note,), ())
     with pytest.raises(dataclasses.FrozenInstanceError):
         narrow.notes = ()

@@ -124,7 +124,8 @@ def test_an_output_may_be_fp32_if_the_reference_says_so():
     assert harness.check(loss, *rows()).status == "passed"
     assert harness.check(widened, rows()[0], reference=lambda x: x.float().exp()).status == "passed"
     assert faults(harness.check(widened, rows()[0], reference=torch.exp)) == {("out", "dtype")}
-    assert faults(harness.check(widened, rows()[0])) == {("out", "dtype")}
+    alone = harness.check(widened, rows()[0])
+    assert (alone.status, "out is fp32, which was taken to be the op's own choice" in alone.notes) == ("passed", True)
 
 
 def test_a_loss_that_cancels_does_not_claim_a_resolution_that_it_lacks():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.sample import Where
-from ...numerics.formats import dtype_name, torch_dtype
+from ...numerics.formats import dtype_name, has_fractions, torch_dtype
 from ...oracle.expectation import Expectation
 from ...plan.check import Check, OutputKey
 from ...results.records import Control, Sides
@@ -62,18 +62,21 @@ def _allowed_dtypes(check: Check, seen: Observed, want: Tensor, dtypes: Collecti
     if declared is not None and not (check.dtype == "fp64" and got.dtype == torch.float64):
         return [torch_dtype(declared)]
     if want.is_floating_point():
-        return list(dtypes) or [got.dtype if got.is_floating_point() else torch_dtype(check.float_dtype)]
+        real = [dtype for dtype in dtypes if not dtype.is_complex]
+        return real or [got.dtype if got.is_floating_point() else torch_dtype(check.float_dtype)]
+    if want.is_complex():
+        return [dtype for dtype in dtypes if dtype.is_complex] or [got.dtype if got.is_complex() else want.dtype]
     if check.is_integer and want.dtype == torch.int64:
         # The reference was given int64, so it does not say how wide the result is.
         return list(dict.fromkeys([torch_dtype(check.dtype), torch.int64]))
     if check.traits.framework and _is_integer(want) and _is_integer(got):
         # Each framework has its own width for indices.
         return [got.dtype]
-    return [got.dtype if got.is_complex() and want.is_complex() else want.dtype]
+    return [want.dtype]
 
 
 def _is_integer(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    return not (has_fractions(tensor) or tensor.dtype == torch.bool)
 
 
 def assess(
@@ -104,7 +107,7 @@ def resolution_of(
     check: Check, seen: Observed, expected: Expectation[Any], verdict: Verdict, promise: str
 ) -> float | None:
     """`promise` is the widest that the output may be held to."""
-    if verdict.misses or not (seen.got.is_floating_point() or seen.got.is_complex()):
+    if verdict.misses or not has_fractions(seen.got):
         return None
     if promise == "low" and expected.dtype.itemsize > 2:
         promise = "tf32" if expected.tf32 else "fp32"
@@ -203,6 +206,5 @@ def identical(first: Tensor, second: Tensor) -> bool:
     """All NaNs are alike here, and so are both zeros."""
     if same_bits(first, second):
         return True
-    is_float = first.is_floating_point() or first.is_complex()
-    is_alike = is_float and first.shape == second.shape and first.dtype == second.dtype
+    is_alike = has_fractions(first) and first.shape == second.shape and first.dtype == second.dtype
     return is_alike and not difference(first, second)

@@ -78,6 +78,12 @@ class Caller(ABC):
         module = self.module(sample.names)
         return self._target if module is None else module
 
+    def dtype_argument(self, sample: Sample) -> torch.dtype | None:
+        """The dtype that the call asks its result to have."""
+        keywords = self.arguments(sample, dict.fromkeys(sample.signature.slots))[1]
+        asked = keywords.get("out_dtype") or keywords.get("output_dtype") or keywords.get("dtype")
+        return asked if isinstance(asked, torch.dtype) else None
+
     def seeds(self, sample: Sample) -> dict[int | str, Any]:
         args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
         return seed_arguments(self._code(sample), args, kwargs)

@@ -34,6 +34,7 @@ class DirectCall:
     keywords: Mapping[str, Any]
     inputs: Mapping[str, Given]
     in_fp4: Collection[str] = ()  # the inputs that are given as their bytes
+    grad: Collection[str] | None = None  # the inputs and parameters that get a gradient, if not all
     may_return_more: bool = True  # the op, than its reference
 
 
@@ -73,7 +74,8 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
         if not has_reference:
             context.note_own_reference(has_examples=False)
         _doubt_hidden_gradients(context, call)
-        loop.run(given_samples(check.settings, call.inputs, loop.subject.module({}), context.reference_device))
+        module = loop.subject.module({})
+        loop.run(given_samples(check.settings, call.inputs, module, context.reference_device, call.grad))
         context.builder.require_named_outputs(call.inputs, op.extras.names)
 
     return execute(check, body, how, latest_protocol("standard", PROBES, how.max_memory))
@@ -82,7 +84,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
 def _doubt_hidden_gradients(context: Context, call: DirectCall) -> None:
     arguments = {**call.positional, **call.keywords}
     hidden = [path for name, value in arguments.items() for path in out_of_reach(name, value)]
-    if hidden and context.check.settings.backward:
+    if hidden and context.check.settings.backward and call.grad is None:
         context.builder.cannot_pass(
             f"the gradient of {hidden[0]} was not checked, since it lies inside an object; "
             "pass it as a tensor, or in a list, a dict or a dataclass, or turn its requires_grad off"

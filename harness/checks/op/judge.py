@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...inputs.rows import Rows
 from ...inputs.sample import Sample
-from ...numerics.formats import dtype_name, torch_dtype
+from ...numerics.formats import dtype_name
 from ...numerics.spacing import flat
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
@@ -26,6 +26,7 @@ from ..result.faults import Fault, StageError
 from . import overflow, roundings
 from .fresh import FreshSamples
 from .needless_nan import NeedlessNan
+from .output_dtypes import OutputDtypes, as_computed
 from .quantised import QuantisedJudge, noise_of_fp8
 from .reference import OpExpectation, OpReference
 from .saturation import with_saturation
@@ -61,6 +62,7 @@ class OpJudge:
         self._check, self._builder, self._running = context.check, context.builder, context.stages.running
         self._subject, self._has_control = subject, context.has_control
         self._nan = NeedlessNan(context, subject)
+        self._dtypes = OutputDtypes(context, reference)
         self._has_rounded = False
         self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
@@ -89,22 +91,8 @@ class OpJudge:
                 return Fault("shape", key, f"the {actor} has no output {key}; it has {others}", hint=hint)
         if self._quantised.knows_form_of(key):
             return self._quantised.flaw(key, found.outputs[key], found.expected.outputs[key])
-        inputs = [tensor.dtype for tensor in found.sample.tensors.values() if tensor.is_floating_point()]
-        if self._check.traits.mixes_precision or self._returns_fp32(found, key):
-            inputs.append(torch.float32)
-        dtypes = dict.fromkeys([torch_dtype(self._check.float_dtype), *inputs] if inputs else [])
+        dtypes = self._dtypes.allowed(found.sample, found.expected, key, found.outputs[key])
         return compare.flaw(self._check, found.observed(key), found.expected.outputs[key], dtypes)
-
-    def _returns_fp32(self, found: Comparand, key: OutputKey) -> bool:
-        """Whether the reference does so too, in the tested dtype. A subject can vouch for itself only with a loss."""
-        got, expected = found.outputs[key], found.expected
-        if key.is_gradient or got.dtype != torch.float32 or expected.dtype.itemsize != 2:
-            return False
-        if self._check.output(key).dtype or (self._is_own and got.dim() > 0):
-            return False
-        with self._running(Actor.REFERENCE):
-            eager = expected.eager_forward.get(key)
-        return eager is not None and eager.dtype == torch.float32
 
     def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
         """Outputs that overflow as eager torch does get no verdict here."""
@@ -231,7 +219,8 @@ class OpJudge:
         sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
-            return self._assess_values(found, self._nan.excused(sample, found.expected, seen), bias)
+            seen = as_computed(self._nan.excused(sample, found.expected, seen), found.expected)
+            return self._assess_values(found, seen, bias)
         want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu
         dim = found.expected.findings.selected_dim
         if settings.dim is not None:

@@ -22,6 +22,7 @@ from .probes import PROBES
 from .probes.base import Probe
 from .reference import OpReference, ReferenceCache
 from .subject import OpSubject, Outputs
+from .undifferentiable import Undifferentiable
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
@@ -56,6 +57,7 @@ class OpCheck:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
         self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
         self._splitter = self._new_splitter()
+        self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
         self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
@@ -87,10 +89,12 @@ class OpCheck:
     def run_sample(self, drawn: Sample) -> Outputs | None:
         """The reference's forward outputs, or None after an exception that has a meaning. Any other is raised."""
         try:
-            return self._run_sample(drawn if self._has_autodiff else drawn.forward_only())
+            return self._run_sample(
+                self._undifferentiable.left_out(drawn) if self._has_autodiff else drawn.forward_only()
+            )
         except StartAgain as why:
             self._builder.leave_out(str(why))
-        # Its plans have the outputs' old names.
+        # Its plans were made for the old outputs and gradients.
         self._splitter = self._new_splitter()
         return self.run_sample(drawn)
 
@@ -145,6 +149,7 @@ class OpCheck:
         except StageError as error:
             if isinstance(error.cause, TooLarge | CaseError):
                 raise
+            self._undifferentiable.look_into(error, sample)
             if error.actor is Actor.SUBJECT and _WRITE_TO_INPUT in str(error.cause):
                 detail = "the op writes to an input that is not listed in mutates or scratch"
                 self._builder.fail(Fault("mutation", detail=detail))

@@ -13,7 +13,7 @@ from ...inputs.sample import Sample
 from ...inputs.undefined import Undefined
 from ...numerics.formats import Format, torch_dtype
 from ...oracle import private
-from ...oracle.casts import Casts, find_casts
+from ...oracle.casts import Casts, find_casts, results_cast_up
 from ...oracle.draws import GivenDraws
 from ...oracle.expectation import Expectation, Forward, float64_by_default
 from ...oracle.gradients import attach, before_backward, wide_upstream
@@ -40,6 +40,7 @@ class OpReference:
         self.is_the_subject, self._extras = op.is_own_reference, op.extras
         self._backend = load_backend(op.reference_backend, "fp64", "cpu")
         self.module, self.is_module = self._caller.module, self._caller.is_module
+        self.dtype_argument = self._caller.dtype_argument
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # One that turns autograd off must not do so for its next run.
@@ -102,6 +103,9 @@ class Program:
         # A reference that leaves the mutated inputs alone returns their new values instead.
         is_pure = writes == [private.write_count(inputs[name]) for name in mutable]
         stand_ins = dict(zip(mutable, results, strict=False)) if is_pure else {}
+        # A batch norm writes to its running statistics without counting that.
+        if any(results[result].shape != inputs[name].shape for name, result in stand_ins.items()):
+            stand_ins = {}
         outputs = dict(results)
         if (rows := self._sample.rows) is not None:
             outputs |= {name: of_all_rows(results[name], loss, rows.cut.length) for name, loss in rows.losses.items()}
@@ -209,6 +213,10 @@ class OpExpectation(Expectation[OutputKey]):
     @cached_property
     def eager_forward(self) -> dict[OutputKey, Tensor]:
         return self.eager(self._sample.forward_only())
+
+    @cached_property
+    def cast_up(self) -> list[OutputKey]:
+        return results_cast_up(lambda: self.eager(self._sample.forward_only()))
 
     @cached_property
     def casts(self) -> Casts:

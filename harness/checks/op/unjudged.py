@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...inputs.sample import Sample
 from ...inputs.upstream import takes_upstream
+from ...numerics.formats import widened
 from ...plan.check import OutputKey
 from ...subjects.switches import GRAD_ENABLED
 from ..common.compare import same_bits
@@ -97,7 +98,7 @@ def _nudged(sample: Sample, size: float) -> Sample:
     generator = torch.Generator().manual_seed(0)
     tensors: dict[str, Tensor] = {}
     for name, values in sample.tensors.items():
-        tensors[name] = values.double() if values.is_floating_point() else values
+        tensors[name] = widened(values, values.device)
         if name in sample.signature.gradients:
             shares = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
             tensors[name] = tensors[name] * (1 + size * shares.to(values.device))

@@ -193,6 +193,11 @@ class ResultBuilder:
     def add_findings(self, expected: Expectation[Any]) -> None:
         findings = expected.findings
         self.note(*findings.notes)
+        if findings.overridden_cast:
+            self.hint(
+                f"the reference's cast to {findings.overridden_cast} ran in float64; "
+                "write harness.low(x) where a kernel may round"
+            )
         self._narrowing = self._narrowing or next(iter(findings.narrowings), "")
 
     def allow_rounding(self, output: OutputKey, where: str) -> None:

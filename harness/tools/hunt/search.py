@@ -87,7 +87,7 @@ def pin(check: CaseCheck, candidate: Candidate) -> Find:
             keys["grad"] = False
         if tensor is not None and not tensor.is_floating_point():
             keys["dtype"] = str(tensor.dtype).removeprefix("torch.")
-        if tensor is None or 0 < tensor.numel() <= _MOST_LITERALS:
+        if tensor is None or (0 < tensor.numel() <= _MOST_LITERALS and not tensor.is_complex()):
             keys["data"] = [] if tensor is None else _shortest(tensor.tolist(), tensor)
         else:
             stored[name] = tensor.contiguous()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...checks.result.groups import folded
-from ...numerics.formats import torch_dtype
+from ...numerics.formats import has_fractions, torch_dtype
 from ...plan.check import CaseCheck, OutputKey, output_key
 from ...results import failures
 from ...results.records import Failure
@@ -191,4 +191,4 @@ def _attribute_of(expression: str, dotted: str) -> str:
 
 
 def _filler(values: Tensor) -> int:
-    return 77 if values.is_floating_point() else 1
+    return 77 if has_fractions(values) else 1

@@ -13,6 +13,7 @@ from .....inputs.protocol import CheckProtocol
 from .....inputs.rows import Cut
 from .....inputs.sample import GIVEN, Sample
 from .....inputs.schedule import ModuleAt, Schedule
+from .....numerics.formats import has_fractions
 from .....plan.check import CaseCheck, Check, OutputKey
 from .....spec import grid
 from .....spec.layouts import Layout
@@ -209,7 +210,7 @@ def _changing(sample: Sample) -> Iterator[str]:
 def changing_floats(sample: Sample) -> list[str]:
     """A format of one byte may hold scales or packed values, for which torch has no arithmetic."""
     tensors = sample.tensors
-    return [name for name in _changing(sample) if tensors[name].is_floating_point() and tensors[name].itemsize > 1]
+    return [name for name in _changing(sample) if has_fractions(tensors[name]) and tensors[name].itemsize > 1]
 
 
 def _halved(tensor: Tensor) -> Tensor:

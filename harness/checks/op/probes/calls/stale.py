@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from .....inputs.undefined import Undefined
+from .....numerics.formats import has_fractions
 from .....plan.check import OutputKey, output_key
 from .....plan.execution import Actor
 from ....common.compare import identical
@@ -120,7 +121,7 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
     if not all(identical(out, trial.first[key]) for key, out in outputs.items()):
         return []
     # A kernel may know its mask, as a causal one does.
-    if len(own.tensors[name].cpu().unique()) == 2:
+    if len(real(own.tensors[name]).cpu().unique()) == 2:
         return []
     changed = replace(own, tensors={**own.tensors, name: trial.samples[trial.other].tensors[name]})
     device, limit = trial.context.reference_device, trial.context.protocol.max_memory
@@ -135,9 +136,9 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
 
 
 def _has_moved(before: Tensor, after: Tensor) -> bool:
-    if before.shape != after.shape or not before.is_floating_point() or not before.numel():
+    if before.shape != after.shape or not has_fractions(before) or not before.numel():
         return False
-    size = before.square().mean().sqrt()
+    size = before.abs().square().mean().sqrt()
     return bool(((after - before).abs() > _MOVED_BY * size).double().mean() >= _MOVED_SHARE)
 
 

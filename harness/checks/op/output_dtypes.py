@@ -1,0 +1,63 @@
+"""The dtypes that an op's output may have: those of its inputs, or one that the op itself chooses."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...inputs.sample import Sample
+from ...numerics.formats import dtype_name, has_fractions, torch_dtype
+from ...plan.check import OutputKey
+from ...plan.execution import Actor
+from ..common.compare import Observed, identical
+from ..common.execute import Context
+from .reference import OpExpectation, OpReference
+
+
+class OutputDtypes:
+    """What the op chooses is what its reference returns when that runs in the tested dtype."""
+
+    def __init__(self, context: Context, reference: OpReference) -> None:
+        self._context, self._check, self._reference = context, context.check, reference
+
+    def allowed(self, sample: Sample, expected: OpExpectation, key: OutputKey, got: Tensor) -> list[torch.dtype]:
+        """If empty, any."""
+        usual = self._of_inputs(sample)
+        if key.is_gradient or self._check.output(key).dtype or not has_fractions(got):
+            return usual
+        asked = self._reference.dtype_argument(sample)
+        if asked not in (None, got.dtype) and asked == self._chosen(expected, key):
+            return [asked]
+        if not usual or got.dtype in usual:
+            return usual
+        # Another framework widens by its own rules of promotion, and seldom on purpose.
+        if self._check.traits.framework and self._reference.is_the_subject and got.dim():
+            return usual
+        if got.dtype != self._chosen(expected, key):
+            return usual
+        if self._reference.is_the_subject and got.dim() and not got.is_complex() and got.dtype != asked:
+            self._context.builder.note(f"{key} is {dtype_name(got.dtype)}, which was taken to be the op's own choice")
+        return [got.dtype]
+
+    def _of_inputs(self, sample: Sample) -> list[torch.dtype]:
+        dtypes = [tensor.dtype for tensor in sample.tensors.values() if has_fractions(tensor)]
+        dtypes += [dtype.to_real() for dtype in dtypes if dtype.is_complex]
+        if self._check.traits.mixes_precision:
+            dtypes.append(torch.float32)
+        return list(dict.fromkeys([torch_dtype(self._check.float_dtype), *dtypes] if dtypes else []))
+
+    def _chosen(self, expected: OpExpectation, key: OutputKey) -> torch.dtype | None:
+        with self._context.stages.running(Actor.REFERENCE):
+            eager = expected.eager_forward.get(key)
+        return None if eager is None else eager.dtype
+
+
+def as_computed(seen: Observed, expected: OpExpectation) -> Observed:
+    """An output that is cast up from 16 bits at the very end, as logits often are, is judged in those 16 bits."""
+    got, dtype = seen.got, expected.dtype
+    if seen.output.is_gradient or not got.is_floating_point() or dtype.itemsize != 2 or got.itemsize <= 2:
+        return seen
+    sides = [side for side in (got, seen.on_cpu) if side is not None]
+    if not all(identical(side.to(dtype).to(side.dtype), side) for side in sides) or seen.output not in expected.cast_up:
+        return seen
+    return replace(seen, got=got.to(dtype), on_cpu=None if seen.on_cpu is None else seen.on_cpu.to(dtype))

@@ -1,0 +1,111 @@
+"""Factories, outputs whose dtype the op chooses, and complex inputs."""
+
+import pytest
+import torch
+from support import faults, randn, run_one
+
+import harness
+
+BF16 = torch.bfloat16
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(torch.float32, "fp32"), (BF16, "bf16")])
+def test_a_factory_is_tested_in_the_dtype_that_it_makes(dtype, name):
+    def window(n, dtype, periodic=True):
+        return torch.hann_window(n, periodic).to(dtype)
+
+    def check(op):
+        return harness.check(op, 64, args={"dtype": dtype}, reference=torch.hann_window)
+
+    assert (check(window).id, check(window).status) == (f"window[{name}-cpu]", "passed")
+    assert faults(check(lambda n, dtype: window(n, dtype, periodic=False))) == {("out", "accuracy")}
+    assert faults(check(lambda n, dtype: window(n, torch.float16))) == {("out", "dtype")}
+    assert harness.check(lambda: window(64, dtype)).id == f"lambda[{name}-cpu]"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_dtype_argument_must_be_honoured_and_so_must_its_precision(dtype):
+    def check(op, reference=torch.sum):
+        return harness.check(op, randn(8, 65, dtype=BF16), 1, args={"dtype": dtype}, reference=reference)
+
+    def late(x, dim, dtype):
+        return x.sum(dim, dtype=dtype).bfloat16().to(dtype) + 0
+
+    assert [check(torch.sum).status, check(torch.sum, None).status] == ["passed", "passed"]
+    assert faults(check(lambda x, dim, dtype: x.sum(dim))) == {("out", "dtype")}
+    assert faults(check(late)) == {("out", "accuracy")}
+
+
+def test_an_output_that_is_cast_up_at_the_end_is_judged_in_16_bits():
+    def check(gain):
+        def op(x, gain=gain):
+            return (x.softmax(-1) * gain).float()
+
+        return run_one("bf16", op=op, reference=lambda x: op(x, 1), inputs={"x": [8, 65]}, backward=False)
+
+    assert (check(1).status, faults(check(1.02))) == ("passed", {("out", "accuracy")})
+    assert harness.check(lambda x: x.softmax(-1).float(), randn(8, 65, dtype=BF16)).status == "passed"
+
+
+def test_an_output_may_be_narrower_if_the_reference_says_so():
+    def halved(x):
+        return x.exp().half()
+
+    assert harness.check(halved, randn(65), reference=lambda x: halved(x)).status == "passed"
+    assert faults(harness.check(halved, randn(65), reference=torch.exp)) == {("out", "dtype")}
+
+
+def complex_randn(*shape, seed=0):
+    return torch.view_as_complex(randn(*shape, 2, seed=seed))
+
+
+@pytest.mark.parametrize(
+    "op", [torch.exp, torch.abs, torch.fft.fft, lambda z: z @ z.mH, lambda z: torch.view_as_real(z).square().sum(-1)]
+)
+def test_a_complex_input_is_judged(op):
+    z = complex_randn(33, 8).t().conj()
+    right = harness.check(lambda z: op(z), z, reference=op)
+    assert (right.id, right.status) == ("lambda[fp32-cpu]", "passed")
+    assert faults(harness.check(lambda z: op(z) * 1.0001, z, reference=op)) == {
+        ("out", "accuracy"),
+        ("grad.z", "accuracy"),
+    }
+
+
+def product(conjugate):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, z, w):
+            ctx.save_for_backward(z, w)
+            return z * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            z, w = ctx.saved_tensors
+            return grad * conjugate(w), grad * z.conj()
+
+    return Product.apply
+
+
+def test_a_backward_that_forgets_to_conjugate_fails_in_a_case():
+    def check(conjugate):
+        inputs = {name: {"shape": [4, 33], "dtype": "complex64"} for name in "zw"}
+        return run_one(op=product(conjugate), reference=torch.mul, inputs=inputs)
+
+    assert (check(torch.conj).status, faults(check(torch.clone))) == ("passed", {("grad.z", "accuracy")})
+
+
+def test_a_complex_table_may_stand_beside_16_bit_inputs():
+    def rope(x, turns):
+        return (
+            torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turns).flatten(-2).type_as(x)
+        )
+
+    inputs = randn(16, 32, dtype=BF16), complex_randn(16, 16, seed=1).sgn()
+    assert harness.assert_accurate(rope, *inputs).id == "rope[bf16-cpu]"
+    wrong = harness.check(lambda x, turns: rope(x, turns.conj()), *inputs, reference=rope, backward=False)
+    assert faults(wrong) == {("out", "accuracy")}
+
+
+def test_a_complex_output_may_not_be_narrower_than_its_inputs():
+    assert faults(harness.check(torch.Tensor.chalf, complex_randn(33), reference=torch.clone)) == {("out", "dtype")}
