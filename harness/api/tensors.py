@@ -11,10 +11,11 @@ from ..checks.cases import run_case
 from ..checks.op.from_python import DirectCall, run_call
 from ..errors import CaseError, Problem, show
 from ..inputs.nesting import named_tensors
-from ..inputs.sample import Given
+from ..inputs.sample import FIRST_OUTPUT, Given
 from ..numerics.formats import Format, dtype_name, has_fractions
 from ..numerics.packing import FP4
-from ..plan.check import CaseCheck, Check
+from ..numerics.subclasses import is_encoded, values_of
+from ..plan.check import CaseCheck, Check, result_names
 from ..plan.execution import Execution
 from ..results.result import Result
 from ..spec import resolve, validate
@@ -22,6 +23,7 @@ from ..spec.case import Case, Settings, locate
 from ..spec.fields import listed
 from ..spec.option_text import parse_options
 from ..spec.vocabulary import Comparison, float_dtype, split_instruction_sets
+from ..subjects.op_run import named_outputs
 from ..subjects.settings import settings as fixed_settings
 
 
@@ -32,6 +34,7 @@ def check(
     args: Mapping[str, Any] | None = None,
     backward: bool = True,
     grad: str | int | Sequence[str | int] | None = None,
+    upstream: Tensor | Sequence[Tensor | None] | Mapping[str, Tensor | None] | None = None,
     backend: str = "eager",
     intermediates: str | Mapping[str, str] | None = None,
     summation: str = "usual",
@@ -51,7 +54,8 @@ def check(
 
     The tested dtype is the narrowest among the float tensors, and the device is theirs. Inputs are named after the
     parameters of `op`; `grad`, `mutates` and `scratch` take those names, or positions. `grad` says which inputs and
-    parameters get a gradient, if not every float one. The other arguments are keys of a case.
+    parameters get a gradient, if not every float one. `upstream` is the gradient that flows into the output, or one for
+    each output, in place of drawn ones. The other arguments are keys of a case.
     The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
     large to be judged whole within `max_memory`, some of their rows are. The reference runs on their device if that has
     float64, unless `reference_device` names another.
@@ -61,7 +65,7 @@ def check(
     positional = dict(zip(labels, inputs, strict=True))
     given = {}
     for label, value in (positional | keywords).items():
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not is_encoded(value):
             given[label] = Given(value, keyword=label in keywords)
         elif inside := named_tensors(label, value):
             given[label] = Given(list(inside.values()), keyword=label in keywords, container=value)
@@ -89,16 +93,15 @@ def check(
             problems.append(Problem(f"expected a function or a module, got {show(code)}", (key,)))
     if problems:
         raise CaseError(problem.under(settings.name) for problem in problems)
-    tensors = [tensor for one in given.values() for tensor in listed(one.value)]
+    chosen = None if grad is None else _named(grad, labels)
+    call = DirectCall(op, reference, positional, keywords, given, in_fp4, chosen, _by_output(upstream, settings))
+    tensors = [*(tensor for one in given.values() for tensor in listed(one.value)), *call.encoded.values()]
     if isinstance(op, torch.nn.Module):
         tensors += op.parameters()
     tensors = tensors or _like_the_results(settings, op, inputs, keywords)
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
     options = parse_options(max_memory=max_memory, reference_device=reference_device)
     how = Execution(max_memory=options.max_memory, reference_device=options.reference_device)
-    call = DirectCall(
-        op, reference, positional, keywords, given, in_fp4, None if grad is None else _named(grad, labels)
-    )
     return run_call(planned, call, how)
 
 
@@ -151,6 +154,21 @@ def check_optimizer(
 
 def _named(inputs: str | int | Sequence[str | int], labels: Sequence[str]) -> list[str]:
     return [labels[item] if item in range(len(labels)) else str(item) for item in listed(inputs)]
+
+
+def _by_output(upstream: Any, settings: Settings) -> dict[str, Tensor] | None:
+    """Its parts are named as the op's results are."""
+    if upstream is None:
+        return None
+    if isinstance(upstream, Tensor):
+        return {FIRST_OUTPUT: values_of(upstream)}
+    if not isinstance(upstream, Mapping | list | tuple) or not named_tensors("", upstream):
+        problem = Problem(f"expected a tensor, or a list or a mapping of them, got {show(upstream)}", ("upstream",))
+        raise CaseError([problem.under(settings.name)])
+    if isinstance(upstream, list | tuple) and len(upstream) == 1:
+        return _by_output(upstream[0], settings)
+    names = [] if isinstance(upstream, Mapping) else result_names(settings)[: len(upstream)]
+    return named_outputs(upstream, names if len(names) in (1, len(upstream)) else (), (), torch.float64)
 
 
 def _name_of(subject: Callable[..., Any]) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import CaseError, Problem, unknown
 from ..numerics.formats import has_fractions
+from ..numerics.subclasses import is_subclass, values_of
 from ..plan.check import is_within
 from ..spec.case import Settings
 from ..spec.layouts import Layout
@@ -25,25 +26,35 @@ def given_samples(
     inputs: Mapping[str, Given],
     module: torch.nn.Module | None,
     device: str,
-    grad: Collection[str] | None = None,
+    grad: Collection[str] | None,
+    upstream: Mapping[str, Tensor] | None,
 ) -> Iterator[Sample]:
     """Once with upstream gradients of both signs, and once with gradients that share a sign. They lie on `device`.
 
-    `grad` names the inputs and parameters that get a gradient, if not all.
+    `grad` names the inputs and parameters that get a gradient, if not all. The caller's own `upstream` gradients make
+    a single sample.
     """
     where = Where(values=GIVEN, typical=True, ordinary=True)
     original = assemble(settings, where, {}, inputs, module, lambda name, tensor, is_parameter: tensor)
-    passed = {name: tensor for name, tensor in original.tensors.items() if name not in original.signature.state}
+    subclasses = {name: tensor for name, tensor in original.tensors.items() if is_subclass(tensor)}
+    plain = {name: values_of(tensor) for name, tensor in original.tensors.items()}
+    passed = {name: tensor for name, tensor in plain.items() if name not in original.signature.state}
     copies = {}
-    for name, tensor in original.tensors.items():
+    for name, tensor in plain.items():
         # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
         is_small = tensor.numel() <= MOST_COPIED
         copies[name] = tensor.detach().to(device, copy=is_small).resolve_conj().contiguous()
-    sample = replace(original, tensors=copies, layouts=_layouts(passed))
+    sample = replace(original, tensors=copies, layouts=_layouts(passed), subclasses=subclasses)
     if grad is not None and settings.backward:
         sample = sample.with_gradients(_named_floats(sample.tensors, grad))
     if not sample.signature.gradients:
         yield sample
+        return
+    if upstream is not None:
+        # Zeros take the place of undefined parts, which an expanded tensor could not hold.
+        has_gaps = any(entry.undefined is not None for entry in settings.outputs.values())
+        layouts = {} if has_gaps else {name: _layouts({name: tensor})[name] for name, tensor in upstream.items()}
+        yield replace(sample, upstream=Upstream(own=upstream, own_layouts=layouts))
         return
     for suite in ("normal", "positive"):
         yield replace(

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import has_fractions
+from ..numerics.subclasses import is_encoded
 from ..plan.check import OutputKey
 from ..results.records import plain
 from ..spec.case import Settings
-from ..spec.layouts import CONTIGUOUS, LAYOUTS, Layout
+from ..spec.layouts import CONTIGUOUS, LAYOUTS, Layout, layout_of
 from .nesting import named_tensors, with_tensors
 from .rows import Rows
 
 UPSTREAM = "upstream"
 GIVEN = "given"
+# In place of an output's name: the first that takes an upstream gradient.
+FIRST_OUTPUT = ""
 MAIN_SCENARIO = "main"
 
 Value = Tensor | list[Tensor]
@@ -148,6 +151,15 @@ class Upstream:
     given: Mapping[OutputKey, Tensor] = field(default_factory=dict)  # a saved failure's, in place of drawn ones
     layout: str = CONTIGUOUS
     is_tabulated: bool = False  # drawn in a quicker way, since no recording or saved failure depends on the values
+    own: Mapping[str, Tensor] | None = None  # a caller's, by output, in place of the suite
+    own_layouts: Mapping[str, Layout | None] = field(default_factory=dict)
+
+    def layout_for(self, output: str, shape: Sequence[int]) -> Layout | None:
+        if self.own is None:
+            return layout_of(self.layout, shape)
+        name = output if output in self.own else FIRST_OUTPUT
+        # A probe may have cut the sample.
+        return self.own_layouts.get(name) if name in self.own and self.own[name].shape == shape else None
 
 
 @dataclass(frozen=True)
@@ -184,6 +196,14 @@ class Sample:
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
     chance: Chance | None = None
+    # Constants that are not among its tensors, since their memory does not simply hold their values.
+    encoded_state: Mapping[str, Tensor] = field(default_factory=dict)  # a module's
+    encoded_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # they stay where they are among the arguments
+    subclasses: Mapping[str, Tensor] = field(default_factory=dict)  # the caller's own, for some of its tensors
+
+    @property
+    def encoded(self) -> dict[str, Tensor]:
+        return {**self.encoded_inputs, **self.encoded_state}
 
     @property
     def is_drawn_once(self) -> bool:
@@ -247,8 +267,11 @@ def assemble(
             # torch cannot even add two fp8 gradients, so those are checked only on request.
             if given.grad or (given.grad is None and tensor.element_size() > 1):
                 gradients.append(key)
-    parameters = {} if module is None else dict(module.named_parameters())
-    buffers = {} if module is None else dict(module.named_buffers())
+    encoded = encoded_state(module)
+    parameters = {
+        name: one for name, one in (module.named_parameters() if module is not None else ()) if name not in encoded
+    }
+    buffers = {name: one for name, one in (module.named_buffers() if module is not None else ()) if name not in encoded}
     for name, tensor in (parameters | buffers).items():
         if name in tensors:
             raise ValueError(f"the module has its own {name!r}; give the input another name")
@@ -264,4 +287,9 @@ def assemble(
         scratch=(*(key for name in settings.scratch for key in keys.get(name, ())), *buffers),
         scratch_upstream=upstream_name(inputs) in settings.scratch,
     )
-    return Sample(where, names, tensors, signature)
+    return Sample(where, names, tensors, signature, encoded_state=encoded)
+
+
+def encoded_state(module: torch.nn.Module | None) -> dict[str, Tensor]:
+    state = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
+    return {name: tensor for name, tensor in state if is_encoded(tensor)}

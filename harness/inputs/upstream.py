@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import CaseError, Problem, unknown
 from ..numerics.formats import has_fractions, torch_dtype
 from ..plan.check import Check, OutputKey
 from ..spec.layouts import fitted
 from . import draw
 from .draw import stream
-from .sample import Sample
+from .rows import Rows
+from .sample import FIRST_OUTPUT, UPSTREAM, Sample
 from .tabulated import tabulated
 from .undefined import Undefined
 
@@ -32,6 +34,8 @@ def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tenso
 
 def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
     keys, wanted, found = takes_upstream(check, outputs), sample.upstream, {}
+    if wanted.own is not None:
+        return _callers(wanted.own, sample.rows, {key: outputs[key] for key in keys})
     if wanted.literal is not None:
         literals = by_output(wanted.literal, list(map(str, keys)))
         for key in keys:
@@ -55,6 +59,30 @@ def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) ->
             values = wanted.given[key]
         found[key] = fitted(values.to(out.device, out.dtype), wanted.layout)
     return found
+
+
+def _callers(
+    own: Mapping[str, Tensor], rows: Rows | None, outputs: Mapping[OutputKey, Tensor]
+) -> dict[OutputKey, Tensor]:
+    """An output for which the caller gave none gets zeros."""
+    names = [key.path for key in outputs]
+    if FIRST_OUTPUT in own:
+        own = dict.fromkeys(names[:1], own[FIRST_OUTPUT])
+    if unmatched := [name for name in own if name not in names]:
+        raise _mistake(unknown("float output", unmatched[0], names))
+    found = {}
+    for key, out in outputs.items():
+        values = own.get(key.path)
+        if values is not None and rows is not None and (dim := rows.cut.dim_of(key)) is not None:
+            values = values.index_select(dim, rows.indices.to(values.device))
+        if values is not None and values.shape != out.shape:
+            raise _mistake(f"{key} has shape {list(out.shape)}, and its gradient {list(values.shape)}")
+        found[key] = torch.zeros_like(out) if values is None else values.detach().to(out, copy=True).contiguous()
+    return found
+
+
+def _mistake(message: str) -> CaseError:
+    return CaseError([Problem(message, (UPSTREAM,))])
 
 
 def by_output(literal: Any, names: list[str]) -> dict[str, Any]:

@@ -126,6 +126,13 @@ def unobserved() -> Iterator[None]:
 
 
 @contextmanager
+def outside_modes() -> Iterator[None]:
+    """Inside, no dispatch mode of the caller's sees an op. A tensor subclass still does."""
+    with _disable_current_modes():
+        yield
+
+
+@contextmanager
 def below_autograd() -> Iterator[None]:
     """Inside, ops run as they do in `OpMode.handle`: without autograd, autocast or any mode of the caller's."""
     with (

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..inputs.sample import Sample
-from ..spec.layouts import layout_of
 from .guards import GuardedCopy, copy_into, fetched, guarded, guarded_copies
 from .op_run import RETURNED, gradients
 from .overlap import overlap
@@ -124,7 +123,7 @@ class CallSequence:
             if (out := found.outputs.get(name)) is not None and out.requires_grad:
                 values = given[name].to(out.dtype) if found.holds == OWN else torch.ones_like(out)
                 ends.append(out)
-                incoming.append(GuardedCopy(values, layout_of(upstream.layout, out.shape), out.device).tensor)
+                incoming.append(GuardedCopy(values, upstream.layout_for(name, out.shape), out.device).tensor)
         with guarded(self._device):
             found.grads = gradients(ends, found.leaves, incoming, retain_graph=retain_graph)
 

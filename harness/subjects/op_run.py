@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..inputs.sample import Sample, upstream_name
+from ..numerics.subclasses import values_of
 from ..plan.check import OutputKey, gradient_key, output_key
-from ..spec.layouts import layout_of
 from .guards import Damage, GuardedCopy, fetched, guarded, guarded_copies
 
 # Tensors by name to outputs by name.
@@ -61,7 +62,7 @@ class OpRun:
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         outputs = {name: self._live[name] for name in upstream if name in self._live and self._live[name].requires_grad}
         for name, out in outputs.items():
-            layout = layout_of(self._sample.upstream.layout, out.shape)
+            layout = self._sample.upstream.layout_for(name, out.shape)
             self._upstream.append(GuardedCopy(upstream[name].to(out.dtype), layout, out.device))
         with guarded(self._device, self._junk):
             grads = gradients(list(outputs.values()), self._leaves, [placed.tensor for placed in self._upstream])
@@ -141,7 +142,7 @@ def named_outputs(
 def _flatten(name: str, value: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """torch's pytree would not do: it takes a subclass of dict or tuple for a leaf."""
     if isinstance(value, Tensor):
-        yield name, value
+        yield name, values_of(value)
     elif isinstance(value, np.ndarray | np.generic):
         yield name, torch.from_numpy(np.array(value))
     elif isinstance(value, int | float):
@@ -149,5 +150,17 @@ def _flatten(name: str, value: Any, dtype: torch.dtype) -> Iterator[tuple[str, T
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flatten(f"{name}.{key}", item, dtype)
+    elif hasattr(value, "__dict__") and not callable(value):
+        yield from _held(name, value, frozenset())
     elif value is not None:
         raise TypeError(f"it returned a {type(value).__name__} as {name}, which is not a tensor")
+
+
+def _held(name: str, value: Any, outer: frozenset[int]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in an object such as a decoder's cache. What else it holds is no result."""
+    if isinstance(value, Tensor):
+        yield name, values_of(value)
+    elif id(value) not in outer and not callable(value) and not isinstance(value, ModuleType):
+        items = dict(enumerate(value)) if isinstance(value, list | tuple) else getattr(value, "__dict__", {})
+        for key, item in (value if isinstance(value, Mapping) else items).items():
+            yield from _held(f"{name}.{key}", item, outer | {id(value)})

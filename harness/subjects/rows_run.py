@@ -1,6 +1,7 @@
 """A run of an op's subject at full size, of which only some rows are judged."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ class RowsRun(OpRun):
     """It returns only those rows, and takes an upstream gradient only for them. That of the others is zero."""
 
     def __init__(self, whole: Sample, rows: Rows, device: str, judged_on: str, forward: Forward, junk: int = 0) -> None:
+        # The caller's strides need not hold an upstream gradient that is zero in most rows.
+        whole = replace(whole, upstream=replace(whole.upstream, own_layouts={}))
         super().__init__(whole, device, judged_on, forward, junk)
         self._rows, self._indices = rows, rows.indices.to(judged_on)
         self._is_nonfinite = torch.zeros(rows.cut.length, dtype=torch.bool, device=judged_on)

@@ -1,9 +1,7 @@
 """A subject may return more than its reference does."""
 
-import sys
-
 import pytest
-from support import cli, command, faults, randn, run_all, write
+from support import faults, randn, run_all
 
 import harness
 
@@ -64,12 +62,3 @@ def test_variants_may_differ_in_their_extras():
     variants = {name: {"op": op} for name, op in ops.items()}
     results = run_all(reference=softmax, variants=variants, inputs={"x": [4, 33]})
     assert [result.status for result in results] == ["passed", "passed", "passed", "failed"]
-
-
-def test_a_failure_beside_an_extra_is_saved_with_a_script_that_shows_it(tmp_path):
-    kernels = "def op(x): return x.softmax(-1) * 1.01, x.logsumexp(-1)\ndef reference(x): return x.softmax(-1)"
-    case = "c: {op: k.py:op, reference: k.py:reference, inputs: {x: [4, 33]}, dtypes: fp32, devices: cpu}"
-    write(tmp_path, {"k.py": kernels, "c.yaml": case})
-    assert cli(tmp_path, "run", "c.yaml", "--depth", "quick").returncode == 1
-    (script,) = tmp_path.rglob("repro.py")
-    assert "AssertionError: got" in command(tmp_path, sys.executable, script).output

@@ -62,3 +62,57 @@ def test_a_derivative_that_only_one_side_lacks_is_an_error():
     both = harness.check(torch.igamma, a, x)
     assert (both.status, gradients(both)) == ("passed", ["grad.input1"])
     assert harness.check(torch.igamma, a, x, reference=lambda a, x: torch.igamma(a.detach(), x)).status == "error"
+
+
+def doubling(backward):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+
+    Double.backward = staticmethod(lambda ctx, grad: backward(grad))
+    return Double.apply
+
+
+def test_the_callers_upstream_gradient_is_the_one_that_is_judged():
+    x, upstream = randn(4, 33), 100 * randn(4, 33, seed=1)
+
+    def check(backward, **keys):
+        return harness.check(doubling(backward), x, reference=lambda x: 2 * x, **keys)
+
+    def clipping(grad):
+        return 2 * grad.clamp(-50, 50)
+
+    assert (check(clipping).status, check(lambda grad: 2 * grad, upstream=upstream).status) == ("passed", "passed")
+    assert faults(check(clipping, upstream=upstream)) == {("grad.input", "accuracy")}
+    assert check(clipping, upstream=0 * upstream).status == "inconclusive"
+    assert "its gradient [33]" in check(clipping, upstream=upstream[0]).reason
+
+
+@pytest.mark.parametrize("upstream", [randn(33, 4).t(), randn(33).expand(4, 33)])
+def test_an_upstream_gradient_keeps_its_strides(upstream):
+    def check(backward):
+        return harness.check(doubling(backward), randn(4, 33), reference=lambda x: 2 * x, upstream=upstream)
+
+    assert check(lambda grad: 2 * grad).status == "passed"
+    assert faults(check(lambda grad: 2 * grad.as_strided(grad.shape, (33, 1)))) == {("grad.input", "accuracy")}
+
+
+def test_each_output_may_have_its_own_upstream_gradient_or_none():
+    def check(upstream, **keys):
+        op, reference = lambda x: (x.sin(), scaled(2)(x)), lambda x: (x.sin(), x.clone())
+        return harness.check(op, randn(33), reference=reference, upstream=upstream, **keys)
+
+    grad = randn(33, seed=1)
+    assert [check([grad, None]).status, check((None, grad)).status] == ["passed", "failed"]
+    assert [check({name: grad}, outputs=["a", "b"]).status for name in "abc"] == ["passed", "failed", "error"]
+    assert check(grad).status == "passed"
+    with_extra = harness.check(lambda x: (x.sin(), x.sum()), randn(33), reference=torch.sin, upstream=grad)
+    assert with_extra.status == "passed"
+
+
+def test_a_sample_that_is_judged_by_rows_takes_those_rows_of_the_upstream_gradient():
+    def check(factor):
+        keys = {"reference": torch.tanh, "upstream": randn(1024, 64, seed=1), "max_memory": "16MiB"}
+        return harness.check(lambda x: scaled(factor)(x).tanh(), randn(1024, 64), **keys)
+
+    assert (check(1).status, faults(check(1.001))) == ("passed", {("grad.x", "accuracy")})
+    assert "rows" in str(check(1))

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...inputs.nesting import named_tensors, with_tensors
 from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
+from ...numerics.subclasses import is_encoded
+from ...oracle import private
 from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
 from ...subjects.backends.base import Backend
@@ -17,6 +21,8 @@ from ...subjects.op_run import named_outputs
 from ...subjects.rewinding import advanced, reseeded, seed_arguments
 from .encodings import Encodings
 from .extras import Extras
+from .pairing import paired
+from .subclasses import Encoded, QuantisedActivations, dressed
 
 
 class Caller(ABC):
@@ -33,6 +39,16 @@ class Caller(ABC):
         # In the op itself, or in one of torch's, a `dtype` parameter has quite another meaning.
         is_torchs = str(getattr(target, "__module__", "")).partition(".")[0] == "torch"
         self._takes_dtype = is_formula and not is_torchs and "dtype" in resolve.parameters(target)
+        self._is_formula = is_formula
+        # A user's function says itself what a kernel may quantise.
+        self._marks_activations = is_reference and (not is_formula or is_torchs or isinstance(target, torch.nn.Module))
+        self._encoded = Encoded(is_reference=is_reference)
+        self._paired: tuple[torch.nn.Module, dict[str, str]] | None = None
+
+    @property
+    def pairs(self) -> dict[str, str]:
+        """The subject's name for each parameter or buffer of the latest module that was called."""
+        return {} if self._paired is None else self._paired[1]
 
     @property
     def is_module(self) -> bool:
@@ -50,6 +66,10 @@ class Caller(ABC):
     ) -> dict[str, Tensor]:
         """The module that was built for another sample may serve this one."""
         signature = sample.signature
+        tensors = dict(tensors)
+        for name, original in sample.subclasses.items():
+            if tensors[name] is not None:
+                tensors[name] = dressed(tensors[name], original, keeps_class=not self._is_formula)
         encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
         args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
         if self._takes_dtype:
@@ -58,17 +78,51 @@ class Caller(ABC):
         if sample.chance is not None and (number := sample.chance.reseed):
             args, kwargs = reseeded(self._code(sample), args, kwargs, number)
             state = advanced(state, number)
-        if (module := self.module((module_of or sample).names)) is not None:
-            call = (module, _state_for(module, state, tensors), tuple(args), kwargs)
-            returned = backend.call(torch.func.functional_call, call, {})
-        else:
-            returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
+        if sample.encoded:
+            args, kwargs, state = self._with_stand_ins(sample, tensors, [args, kwargs, state | sample.encoded_state])
+        with QuantisedActivations() if sample.encoded and self._marks_activations else nullcontext():
+            if (module := self.module((module_of or sample).names)) is not None:
+                call = (module, self._state_for(module, sample, state, tensors), tuple(args), kwargs)
+                returned = backend.call(torch.func.functional_call, call, {})
+            else:
+                returned = backend.call(self._target, args, {**self._state_arguments(sample, state), **kwargs})
         taken = {*signature.mutable, *(str(gradient_key(name)) for name in tensors)}
         if self._is_reference:
             results = named_outputs(returned, self.names, taken, self._float_dtype, may_be_fewer=True)
             return self.encodings.of_reference(results)
         returned = self.encodings.regrouped(returned)
         return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
+
+    def _with_stand_ins(self, sample: Sample, tensors: Mapping[str, Tensor], arguments: Any) -> Any:
+        """In place of the encoded tensors. They follow the others to their device, and to float64."""
+        given = [tensor for tensor in tensors.values() if tensor is not None]
+        # A reference also runs in the tested dtype, to show what eager torch does.
+        is_wide = torch.get_default_dtype() == torch.float64
+        stand_ins = []
+        for original in named_tensors("", arguments, is_encoded).values():
+            device = given[0].device if given else original.device
+            stand_ins.append(self._encoded.stand_in(original, device, torch.float64 if is_wide else original.dtype))
+        return with_tensors(arguments, stand_ins, is_encoded)
+
+    def _state_for(
+        self, module: torch.nn.Module, sample: Sample, state: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """A reference module gets the subject's parameters, and only the buffers that it also has.
+
+        Its other buffers are copied to the device of the sample's `tensors`.
+        """
+        if self._paired is None or self._paired[0] is not module:
+            with private.outside_modes():
+                self._paired = (
+                    module,
+                    paired(module, {name: {**sample.tensors, **sample.encoded}[name] for name in state}),
+                )
+        found = {name: state[other] for name, other in self.pairs.items()}
+        device = next((tensor.device for tensor in tensors.values()), None)
+        for name, buffer in module.named_buffers():
+            if name not in found:
+                found[name] = buffer.to(device, copy=True)
+        return found
 
     def holders(self, sample: Sample) -> list[Any]:
         """The code and its arguments."""
@@ -101,24 +155,6 @@ def is_module_class(target: Any) -> bool:
     return isinstance(target, type) and issubclass(target, torch.nn.Module)
 
 
-def _state_for(
-    module: torch.nn.Module, state: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """A reference module gets the subject's parameters by name, and only the buffers that it also has.
-
-    Its other buffers go to the device of the sample's `tensors`.
-    """
-    parameters, buffers = dict(module.named_parameters()), dict(module.named_buffers())
-    if missing := [name for name in parameters if name not in state]:
-        raise ValueError(f"its parameters {missing} are not among the subject's: {list(state)}")
-    found = {name: tensor for name, tensor in state.items() if name in parameters or name in buffers}
-    device = next((tensor.device for tensor in tensors.values()), None)
-    for name, buffer in buffers.items():
-        if name not in found and buffer.device != device:
-            found[name] = buffer.to(device)
-    return found
-
-
 @dataclass(frozen=True)
 class Op:
     """A subject and its reference. Each is loaded when it is needed, since a recorded subject's code may be missing."""
@@ -130,6 +166,7 @@ class Op:
     is_own_reference: bool  # the two are the same code
     fixed_dtypes: Collection[str] = ()  # the inputs whose dtype does not follow the tested one
     may_return_more: bool = True  # the subject, than its reference
+    has_chosen_gradients: bool = False  # the user has named the inputs that get one
     extras: Extras = field(default_factory=Extras)
 
     def in_tested_dtype(self, sample: Sample, dtype: torch.dtype) -> list[str]:

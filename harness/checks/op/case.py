@@ -142,7 +142,7 @@ class CaseCaller(Caller):
         if super().is_module or not self._builds:
             return super().module(names)
         if self._built is None or self._built[0] != names:
-            init = arguments({} if self._case.init is None else self._case.init, names)
+            init = self.init(names)
             # The same seed gives the subject and its reference the same random buffers.
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
@@ -151,6 +151,14 @@ class CaseCaller(Caller):
                 raise TypeError(f"module must build a torch.nn.Module, not a {type(module).__name__}")
             self._built = names, module.train(self._case.train)
         return self._built[1]
+
+    def init(self, names: Mapping[str, Any]) -> Any:
+        """The arguments that build the module. Quantised weights cannot be cast later, so it may ask for the dtype."""
+        init = arguments({} if self._case.init is None else self._case.init, names)
+        dtype = resolve.parameters(self._target).get("dtype")
+        if isinstance(init, dict) and dtype is not None and dtype.default is dtype.empty:
+            init.setdefault("dtype", self._dtype)
+        return init
 
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         keywords = sample.signature.keywords

@@ -1,15 +1,19 @@
 """The check of a function on a caller's own tensors."""
 
+import copy
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ...errors import CaseError, Problem
 from ...inputs.given import given_samples
-from ...inputs.nesting import out_of_reach
+from ...inputs.nesting import is_cache, named_tensors, out_of_reach
 from ...inputs.protocol import latest_protocol
 from ...inputs.sample import Given, Sample
+from ...numerics.subclasses import is_encoded
 from ...plan.check import Check
 from ...plan.execution import Execution
 from ...results.result import Result
@@ -35,7 +39,19 @@ class DirectCall:
     inputs: Mapping[str, Given]
     in_fp4: Collection[str] = ()  # the inputs that are given as their bytes
     grad: Collection[str] | None = None  # the inputs and parameters that get a gradient, if not all
+    upstream: Mapping[str, Tensor] | None = None  # by output, if they are not drawn
     may_return_more: bool = True  # the op, than its reference
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {**self.positional, **self.keywords}
+
+    @property
+    def encoded(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for name, value in self.arguments.items():
+            found |= named_tensors(name, value, is_encoded)
+        return found
 
 
 class _DirectCaller(Caller):
@@ -51,8 +67,11 @@ class _DirectCaller(Caller):
         self._call = call
 
     def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        args = [inputs.get(name, value) for name, value in self._call.positional.items()]
-        return args, {name: inputs.get(name, value) for name, value in self._call.keywords.items()}
+        def argument(name: str, value: Any) -> Any:
+            return inputs[name] if name in inputs else copy.deepcopy(value) if is_cache(value) else value
+
+        args = [argument(name, value) for name, value in self._call.positional.items()]
+        return args, {name: argument(name, value) for name, value in self._call.keywords.items()}
 
 
 def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
@@ -65,6 +84,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
         has_reference=has_reference,
         is_own_reference=not has_reference or call.reference is call.op,
         may_return_more=call.may_return_more,
+        has_chosen_gradients=call.grad is not None,
     )
 
     def body(context: Context) -> None:
@@ -73,17 +93,19 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
         loop = OpCheck(context, op)
         if not has_reference:
             context.note_own_reference(has_examples=False)
-        _doubt_hidden_gradients(context, call)
         module = loop.subject.module({})
-        loop.run(given_samples(check.settings, call.inputs, module, context.reference_device, call.grad))
+        _doubt_gradients(context, call)
+        samples = given_samples(check.settings, call.inputs, module, context.reference_device, call.grad, call.upstream)
+        loop.run(replace(sample, encoded_inputs=call.encoded) for sample in samples)
         context.builder.require_named_outputs(call.inputs, op.extras.names)
 
     return execute(check, body, how, latest_protocol("standard", PROBES, how.max_memory))
 
 
-def _doubt_hidden_gradients(context: Context, call: DirectCall) -> None:
-    arguments = {**call.positional, **call.keywords}
-    hidden = [path for name, value in arguments.items() for path in out_of_reach(name, value)]
+def _doubt_gradients(context: Context, call: DirectCall) -> None:
+    if call.upstream is not None and not any(tensor.any() for tensor in call.upstream.values()):
+        context.builder.cannot_pass("the upstream gradients are all zero, so a wrong backward would pass")
+    hidden = [path for name, value in call.arguments.items() for path in out_of_reach(name, value)]
     if hidden and context.check.settings.backward and call.grad is None:
         context.builder.cannot_pass(
             f"the gradient of {hidden[0]} was not checked, since it lies inside an object; "

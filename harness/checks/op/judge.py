@@ -105,6 +105,8 @@ class OpJudge:
             del verdicts[key]
         control: Outputs = {}
         has_control = self._has_control and found.sample.rows is None and found.sample.chance is None
+        # An encoded tensor has no fp32 form.
+        has_control = has_control and not found.sample.encoded
         if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
             control = self._run_control(found)
         with self._running(Actor.REFERENCE):

@@ -18,6 +18,8 @@ from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients
 
+_MOST_NAMED = 12
+
 
 class SampleCheck:
     def __init__(
@@ -50,6 +52,8 @@ class SampleCheck:
         if starts_over:
             del run, expected
             return self.run(drawn)
+        if renamed := [f"{other} as {name}" for name, other in self._reference.renamed.items()]:
+            self._builder.note(f"the reference got the subject's {', '.join(renamed[:_MOST_NAMED])}")
         self._look_for_extras(sample, run.outputs, expected.forward)
         with self._running(Actor.REFERENCE):
             self._unjudged.look_at(sample, run, expected)
@@ -125,7 +129,7 @@ class SampleCheck:
         # The old one goes first, so that two are never in memory together.
         self._latest = None
         self._judge.forget(keep_forward=sample.repeats_forward and sample.rows is None)
-        cache = self._cache if sample.rows is None else None
+        cache = self._cache if sample.rows is None and not sample.encoded else None
         expected = None if cache is None else cache.find(key, sample)
         if expected is None:
             upstream = upstream_for(self._check, sample, outputs)

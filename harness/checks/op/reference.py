@@ -42,6 +42,11 @@ class OpReference:
         self.module, self.is_module = self._caller.module, self._caller.is_module
         self.dtype_argument = self._caller.dtype_argument
 
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The subject's names for those of its parameters that have others."""
+        return {name: other for name, other in self._caller.pairs.items() if name != other}
+
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # One that turns autograd off must not do so for its next run.
         with private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -188,6 +193,10 @@ class OpExpectation(Expectation[OutputKey]):
     @property
     def has_separate_reference(self) -> bool:
         return self._reference.is_separate
+
+    @property
+    def has_encoded(self) -> bool:
+        return bool(self._sample.encoded)
 
     @property
     def has_submodules(self) -> bool:

@@ -39,7 +39,7 @@ def usual_roundings(
     got: Tensor, key: OutputKey, expected: OpExpectation, *, is_own_reference: bool
 ) -> Iterator[Rounding]:
     """Those that the reference gives a reason for, the narrowest first. One with a marker has named its own."""
-    if expected.findings.has_marker:
+    if expected.findings.has_marker and not expected.has_encoded:
         return
     if (rounding := in_any_kernel(expected, is_own_reference=is_own_reference)) is not None:
         yield rounding
@@ -53,6 +53,8 @@ def usual_roundings(
 def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     """What the reference's own steps give a reason for."""
     findings = expected.findings
+    if expected.has_encoded:
+        return Rounding("low", "between the steps that a tensor subclass takes")
     if findings.has_marker:
         return None
     if findings.has_mask:

@@ -14,6 +14,7 @@ from ..common.execute import Context
 from ..result.faults import StageError, StartAgain
 from .memory import run_plainly
 from .reference import OpReference
+from .subclasses import activation_format
 from .subject import OpSubject
 
 _DECLARED = re.compile(r"is not differentiable with respect to argument")
@@ -29,7 +30,17 @@ class Undifferentiable:
         self._names: set[str] = set()
 
     def left_out(self, sample: Sample) -> Sample:
-        """Without the gradients of those that have been found."""
+        """Without the gradients of those that have been found, and without any through a quantised activation."""
+        builder, encoded = self._context.builder, sample.encoded
+        if self._context.check.settings.backward and not self._subject.op.has_chosen_gradients:
+            if quantising := [name for name, tensor in encoded.items() if activation_format(tensor)]:
+                builder.note(f"{quantising[0]} quantises its activations for inference, so no gradient was checked")
+                return sample.forward_only()
+            if trained := [name for name, tensor in encoded.items() if tensor.requires_grad]:
+                builder.cannot_pass(
+                    f"the gradient of {trained[0]} was not checked, since it is an encoded tensor; "
+                    "turn its requires_grad off"
+                )
         return sample.with_gradients(name for name in sample.signature.gradients if name not in self._names)
 
     def look_into(self, error: StageError, sample: Sample) -> None:

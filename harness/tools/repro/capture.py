@@ -19,6 +19,7 @@ from ...checks.op.reference import OpExpectation, OpReference
 from ...checks.op.subject import gradient_keys
 from ...checks.optimizer.hyper import Hyper
 from ...checks.optimizer.reference import hyper_defaults, rule_of
+from ...checks.result.groups import folded
 from ...inputs.derived import scaled_within
 from ...inputs.protocol import CheckProtocol, latest_protocol
 from ...inputs.sample import Sample, Where
@@ -26,7 +27,7 @@ from ...inputs.scenarios import Scenario, Scenarios
 from ...inputs.schedule import Schedule
 from ...inputs.upstream import takes_upstream, upstream_for
 from ...numerics.formats import torch_dtype
-from ...plan.check import CaseCheck, OutputKey, Role, output_key
+from ...plan.check import CaseCheck, OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor
 from ...results import failures
 from ...results.records import Failure
@@ -110,6 +111,9 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):
         sample = sample.forward_only()
     returned, is_random = [output_key(summary.name) for summary in script.result.outputs], False
+    # The check leaves out those that torch does not differentiate.
+    if judged := [name for name in sample.signature.gradients if str(folded(gradient_key(name))) in map(str, returned)]:
+        sample = sample.with_gradients(judged)
     op.extras.first = next((key.path for key in returned if key.path not in sample.signature.mutable), None)
     if not (script.result.sample and script.result.reason.startswith(f"the {Actor.REFERENCE} ")):
         first = OpExpectation(check, reference, sample, returned, {})

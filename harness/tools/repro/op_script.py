@@ -3,13 +3,13 @@
 import math
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ...checks.common.arguments import arguments
 from ...checks.op.calling import Caller, Op
+from ...checks.op.case import CaseCaller
 from ...checks.op.reference import OpExpectation
 from ...checks.result.summary import LEAN, SCATTER
 from ...inputs.sample import Sample, upstream_name
@@ -116,7 +116,9 @@ def write_call(script: Script, subject: Caller, sample: Sample) -> None:
     args, kwargs = subject.arguments(sample, subject.encodings.for_subject(inputs))
     function = script.name(check.subject)
     if check.kind == "module":
-        init = arguments({} if case.init is None else case.init, sample.names)
+        init = cast(CaseCaller, subject).init(sample.names)
+        if sample.encoded_state:
+            add("torch.manual_seed(0)  # the module keeps its own quantised weights")
         add(f"module = {function}({written([], init) if isinstance(init, dict) else written(listed(init), {})})")
         function = f"module.train({case.train})"
     if check.kind == "module" or sample.signature.state:
@@ -146,15 +148,25 @@ def output_expression(script: Script, sample: Sample, name: str) -> str:
         return f"t[{name!r}]"
     declared = result_names(script.check.case)
     top, *rest = name.removeprefix(RETURNED).split(".")
-    inner = "".join(f"[{int(key) if key.isdecimal() else key!r}]" for key in rest)
     if top == "out" and len(declared) < 2:
-        return f"result{inner}"
+        return _part(script, "result", rest)
     # Only running it would tell whether it returns a tuple, a mapping or a dataclass.
     by_position = f"dict(zip({declared}, result))" if len(declared) > 1 else f"{{{top!r}: result}}"
     line = f"named = {by_position} if isinstance(result, (tuple, list, torch.Tensor)) else result"
     if not any(other.startswith("named = ") for other in script.lines):
         script.lines += [line, "named = named if isinstance(named, dict) else vars(named)"]
-    return f"named[{top!r}]{inner}"
+    return _part(script, f"named[{top!r}]", rest)
+
+
+def _part(script: Script, expression: str, path: list[str]) -> str:
+    """A name in the path may be a key or an attribute."""
+    for key in path:
+        if key.isdecimal():
+            expression = f"{expression}[{int(key)}]"
+        else:
+            script.imports.add("from collections.abc import Mapping")
+            expression = f"(held if isinstance(held := {expression}, Mapping) else vars(held))[{key!r}]"
+    return expression
 
 
 def right_values(script: Script, expected: OpExpectation, output: OutputKey) -> dict[str, Tensor]:

@@ -14,10 +14,10 @@ from ...checks.common.execute import Context
 from ...checks.op.case import OpCaseCheck
 from ...checks.optimizer.check import OptimizerCheck
 from ...errors import CaseError, Problem
-from ...inputs.sample import Sample, Signature, Upstream, Where
+from ...inputs.sample import Sample, Signature, Upstream, Where, encoded_state
 from ...inputs.scenarios import Parameter, Scenario
 from ...plan.check import CaseCheck, output_key
-from ...plan.execution import Execution
+from ...plan.execution import Actor, Execution
 from ...results import failures
 from ...results.records import plain
 from ...results.result import Result
@@ -53,7 +53,10 @@ def _rerun(context: Context, check: CaseCheck, folder: Path) -> None:
     elif (inputs := list(sample.signature.slots)) != list(case.inputs):
         raise CaseError([Problem(f"the failure was saved with the inputs {', '.join(inputs)}", ("inputs",))])
     else:
-        OpCaseCheck(context, check).loop.run([sample])
+        loop = OpCaseCheck(context, check).loop
+        with context.stages.running(Actor.SUBJECT):
+            encoded = encoded_state(loop.subject.module(sample.names))
+        loop.run([replace(sample, encoded_state=encoded)])
 
 
 def _names(case: Case, saved: Mapping[str, Any]) -> dict[str, Any]:
