@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -41,6 +42,9 @@ def reduction(call: Call) -> Errors:
 @rule("mm bmm mv dot vdot addmm addmv baddbmm addbmm")
 def matmul(call: Call) -> Errors:
     roundoff, left = call.roundoff, call.data[-2]
+    may_mask = len(call.data) == 3 and roundoff.masks and call.shadow.size(call.args[0]).most > roundoff.limit
+    if may_mask and (is_masked := call.args[0] < -roundoff.limit).any():
+        return [_error_with_mask(call, is_masked)]
     terms = left.shape[-1] * (left.shape[0] if call.op.name == "addbmm" else 1) + len(call.data) - 2
     is_scaled = any(factor != 1 for factor in _factors(call, abs).values())
     if not (roundoff.tf32 or roundoff.textbook or is_scaled or call.op.name == "addbmm"):
@@ -48,6 +52,17 @@ def matmul(call: Call) -> Errors:
         if all(_is_ordinary(call, size) for size in sizes) and sizes[-2].most * sizes[-1].most <= ORDINARY_MOST:
             return [_error_of_matmul(call, terms, [size.values for size in sizes])]
     return summed(call, [terms], products=True)
+
+
+def _error_with_mask(call: Call, is_masked: Tensor) -> Tensor:
+    """A product may be added to an attention mask, as with `add`. That is no sum which has overflowed."""
+    bias = call.args[0].masked_fill(is_masked, 0.0)
+    if (inherited := call.shadow.get(call.args[0])) is not None:
+        call.shadow.put(bias, inherited.masked_fill(is_masked, 0.0))
+    args = (bias, *call.args[1:])
+    error = matmul(replace(call, args=args, outputs=[call.op.run(*args, **call.kwargs)]))[0]
+    assert error is not None
+    return error + call.roundoff.local(call.out, 2).masked_fill_(~is_masked, 0.0)
 
 
 def _is_ordinary(call: Call, size: Size) -> bool:
