@@ -79,7 +79,9 @@ class Caller(ABC):
             args, kwargs = reseeded(self._code(sample), args, kwargs, number)
             state = advanced(state, number)
         if sample.encoded:
-            args, kwargs, state = self._with_stand_ins(sample, tensors, [args, kwargs, state | sample.encoded_state])
+            args, kwargs, state = self._with_stand_ins(
+                sample, tensors, [args, kwargs, {**state, **sample.encoded_state}]
+            )
         with QuantisedActivations() if sample.encoded and self._marks_activations else nullcontext():
             if (module := self.module((module_of or sample).names)) is not None:
                 call = (module, self._state_for(module, sample, state, tensors), tuple(args), kwargs)

@@ -131,6 +131,8 @@ class Script:
         elif failure.kind == "mutation" and values is not None:
             add(f'assert torch.equal({got}, before), "it was overwritten"')
         elif failure.index is not None and failure.want is not None and (not failure.detail or self._is_one_value):
+            if self.dtype_of(output_key(failure.output or "")).is_complex:
+                got = f"torch.view_as_real({got}.resolve_conj())"
             add(
                 f"got, want, allowed = {got}[{tuple(failure.index)}].item(), {failure.want!r}, {failure.allowed or 0!r}"
             )
