@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...inputs.nesting import named_tensors, with_tensors
 from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
-from ...numerics.subclasses import is_encoded
 from ...oracle import private
 from ...plan.check import Check, gradient_key, result_names
 from ...spec import resolve
@@ -66,10 +64,7 @@ class Caller(ABC):
     ) -> dict[str, Tensor]:
         """The module that was built for another sample may serve this one."""
         signature = sample.signature
-        tensors = dict(tensors)
-        for name, original in sample.subclasses.items():
-            if tensors[name] is not None:
-                tensors[name] = dressed(tensors[name], original, keeps_class=not self._is_formula)
+        tensors = dressed(tensors, sample.subclasses, keep_class=not self._is_formula)
         encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
         args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
         if self._takes_dtype:
@@ -79,9 +74,8 @@ class Caller(ABC):
             args, kwargs = reseeded(self._code(sample), args, kwargs, number)
             state = advanced(state, number)
         if sample.encoded:
-            args, kwargs, state = self._with_stand_ins(
-                sample, tensors, [args, kwargs, {**state, **sample.encoded_state}]
-            )
+            state |= sample.encoded_state
+            args, kwargs, state = self._encoded.replaced([args, kwargs, state], beside=tensors)
         with QuantisedActivations() if sample.encoded and self._marks_activations else nullcontext():
             if (module := self.module((module_of or sample).names)) is not None:
                 call = (module, self._state_for(module, sample, state, tensors), tuple(args), kwargs)
@@ -95,17 +89,6 @@ class Caller(ABC):
         returned = self.encodings.regrouped(returned)
         return self.encodings.of_subject(named_outputs(returned, self.names, taken, self._float_dtype))
 
-    def _with_stand_ins(self, sample: Sample, tensors: Mapping[str, Tensor], arguments: Any) -> Any:
-        """In place of the encoded tensors. They follow the others to their device, and to float64."""
-        given = [tensor for tensor in tensors.values() if tensor is not None]
-        # A reference also runs in the tested dtype, to show what eager torch does.
-        is_wide = torch.get_default_dtype() == torch.float64
-        stand_ins = []
-        for original in named_tensors("", arguments, is_encoded).values():
-            device = given[0].device if given else original.device
-            stand_ins.append(self._encoded.stand_in(original, device, torch.float64 if is_wide else original.dtype))
-        return with_tensors(arguments, stand_ins, is_encoded)
-
     def _state_for(
         self, module: torch.nn.Module, sample: Sample, state: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
@@ -114,11 +97,9 @@ class Caller(ABC):
         Its other buffers are copied to the device of the sample's `tensors`.
         """
         if self._paired is None or self._paired[0] is not module:
+            originals = {name: sample.tensors[name] for name in sample.signature.state}
             with private.outside_modes():
-                self._paired = (
-                    module,
-                    paired(module, {name: {**sample.tensors, **sample.encoded}[name] for name in state}),
-                )
+                self._paired = module, paired(module, {**originals, **sample.encoded_state})
         found = {name: state[other] for name, other in self.pairs.items()}
         device = next((tensor.device for tensor in tensors.values()), None)
         for name, buffer in module.named_buffers():

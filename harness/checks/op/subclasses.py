@@ -4,13 +4,15 @@ An encoded one is a constant. The subject gets a copy of it, and the reference t
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.subclasses import values_of
+from ...inputs.nesting import named_tensors, with_tensors
+from ...numerics.subclasses import is_encoded, values_of
 from ...oracle import private
 from ...oracle.marker import low
 from ...oracle.plain import PlainRun
@@ -27,16 +29,28 @@ class Encoded:
         self._is_reference = is_reference
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def stand_in(self, original: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """`dtype` is that in which the reference is running."""
+    def replaced(self, arguments: Any, beside: Mapping[str, Tensor | None]) -> Any:
+        """With a stand-in for each encoded tensor, on the device of the other tensors."""
+        device = next((tensor.device for tensor in beside.values() if tensor is not None), None)
+        originals = named_tensors("", arguments, is_encoded).values()
+        return with_tensors(arguments, [self._stand_in(one, device or one.device) for one in originals], is_encoded)
+
+    def _stand_in(self, original: Tensor, device: torch.device) -> Tensor:
         if id(original) not in self._kept:
             self._kept[id(original)] = original, self._made(original, device)
         kept = self._kept[id(original)][1]
         if not self._is_reference:
             return kept
-        # To the oracle a product is a computed value, which a kernel may round before a matmul, as it does these.
-        values = (kept.to(device) * 1.0).to(dtype) if kept.is_floating_point() else kept.to(device)
-        vars(values).update(vars(original), dequantize=lambda *args, **keywords: kept.to(device, dtype) * 1.0)
+        # A reference also runs in the tested dtype, to show what eager torch does. Then the default is not float64.
+        is_eager = torch.get_default_dtype() != torch.float64 and original.is_floating_point()
+        dtype = original.dtype if is_eager else torch.float64 if kept.is_floating_point() else kept.dtype
+
+        def dequantize(*args: Any, **keywords: Any) -> Tensor:
+            # To the oracle a product is a computed value, which a kernel may round, as it does these.
+            return kept.to(device, dtype) * 1
+
+        values = dequantize()
+        vars(values).update(vars(original), dequantize=dequantize)
         return values
 
     def _made(self, original: Tensor, device: torch.device) -> Tensor:
@@ -51,11 +65,15 @@ class Encoded:
             return copied if copied.device == device else copied.to(device)
 
 
-def dressed(values: Tensor, original: Tensor, *, keeps_class: bool) -> Tensor:
-    """With the attributes of the caller's tensor, which is not encoded."""
-    tensor = values.as_subclass(type(original) if keeps_class else Tensor)
-    vars(tensor).update(vars(original))
-    return tensor
+def dressed(tensors: Mapping[str, Tensor], originals: Mapping[str, Tensor], *, keep_class: bool) -> dict[str, Tensor]:
+    """With the attributes of the caller's own tensors, which are subclasses and are not encoded."""
+    found = dict(tensors)
+    for name, original in originals.items():
+        # A probe may withhold an input.
+        if found[name] is not None:
+            found[name] = found[name].as_subclass(type(original) if keep_class else Tensor)
+            vars(found[name]).update(vars(original))
+    return found
 
 
 def activation_format(weight: Tensor) -> dict[str, Any] | None:
