@@ -6,7 +6,7 @@ from ..plan.check import CaseCheck
 from ..plan.execution import Execution
 from ..results.result import Result
 from ..spec import grid, resolve
-from ..spec.case import folder
+from ..spec.case import OpInfoCase, folder
 from ..spec.layouts import LAYOUTS
 from ..spec.suites import SUITES
 from ..subjects import private
@@ -15,10 +15,14 @@ from .common.execute import Body, Context, execute
 from .op.case import OpCaseCheck
 from .op.probes import PROBES
 from .op.reference import ReferenceCache
+from .opinfo.check import run_opinfo
 from .optimizer.check import OptimizerCheck
 
 
 def run_case(check: CaseCheck, how: Execution, cache: ReferenceCache | None = None) -> Result:
+    if isinstance(check.case, OpInfoCase):
+        return run_opinfo(check, how)
+
     def body(context: Context) -> None:
         if check.is_optimizer:
             OptimizerCheck(context, check).run()

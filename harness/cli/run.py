@@ -25,7 +25,7 @@ from ..runner.collector import Collector
 from ..runner.runner import Answer
 from ..runner.tasks import RunTask
 from ..spec import load
-from ..spec.case import display_path, source_file
+from ..spec.case import Case, display_path, source_file
 from ..spec.option_text import parse_options
 from ..spec.options import FLAGS, RUNNING, Options
 from ..spec.vocabulary import device_type
@@ -49,6 +49,9 @@ def run(
         Path | None, Option(metavar="FILE", help="Earlier results. Exit 1 on a regression from them.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with the unfinished run in --out.")] = False,
+    opinfo: Annotated[
+        bool, Option("--opinfo", help="Check the ops of torch's own OpInfo database, in place of case files.")
+    ] = False,
     **flags: Any,
 ) -> int:
     """Run the checks and write the reports.
@@ -60,9 +63,11 @@ def run(
     options, out = parse_options(**flags), load.absolute(out)
     if resume and record is not None:
         raise CaseError([Problem("a recording is made in one go; leave out --resume or --record", ("--resume",))])
+    if opinfo and (paths or record is not None):
+        raise CaseError([Problem("this takes no case files, and makes no recording; select with -k", ("--opinfo",))])
     # Read first, since this run may replace that very file.
     earlier = None if baseline is None else read_baseline(load.absolute(baseline), out)
-    job = _planned(paths, options, keyword, workers, out)
+    job = _planned(_opinfo_cases() if opinfo else _loaded(paths, options), options, keyword, workers, out)
     is_recorded = True
     with claimed(out):
         if record is None:
@@ -98,7 +103,7 @@ def record(
     options = replace(options, require=tuple(dict.fromkeys((*options.require, *options.device))))
     # `verify` compares with its own CPU.
     keyword = f"({keyword}) and not -vs-cpu]" if keyword and keyword.strip() else "not -vs-cpu]"
-    job = _planned(paths, options, keyword, workers, None)
+    job = _planned(_loaded(paths, options), options, keyword, workers, None)
     with claimed(out):
         if not job.record(out):
             return job.exit_code() or outcome.NOT_JUDGED
@@ -144,8 +149,18 @@ def verify(
     return job.exit_code()
 
 
-def _planned(paths: Paths, options: Options, keyword: str | None, workers: str, out: Path | None) -> "_Job":
-    cases = load.load(case_paths(paths), options.max_memory)
+def _loaded(paths: Paths, options: Options) -> list[Case]:
+    return load.load(case_paths(paths), options.max_memory)
+
+
+def _opinfo_cases() -> list[Case]:
+    # This imports torch.
+    from ..checks.opinfo.check import all_cases
+
+    return all_cases()
+
+
+def _planned(cases: list[Case], options: Options, keyword: str | None, workers: str, out: Path | None) -> "_Job":
     checks = plan_all(cases, options)
     if keyword:
         # Files that `-k` leaves out altogether are not worth a remark.

@@ -12,7 +12,7 @@ from ..results import failures, journal
 from ..results.journal import Entry, Plan
 from ..results.result import Result
 from ..results.run import RESULTS, Environment, Run, replace_file, results_text
-from ..spec.case import source_file
+from ..spec.case import OpInfoCase, source_file
 from ..spec.options import Options
 from . import resuming
 from .runner import Answer
@@ -51,7 +51,8 @@ class Collector:
         plan = self._plan()
         if self._scope.recorded is None:
             checks = [self.checks[name] for name in plan.positions]
-            self._fingerprints = resuming.fingerprints(check for check in checks if source_file(check.case))
+            stored = [check for check in checks if source_file(check.case) or isinstance(check.case, OpInfoCase)]
+            self._fingerprints = resuming.fingerprints(stored)
         if resume and (earlier := journal.read(self.out)):
             self.entries = resuming.still_valid(*earlier, plan, self._fingerprints)
         else:

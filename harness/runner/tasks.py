@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from ..plan.check import CaseCheck
 from ..plan.execution import Actor, Execution, Recorded, Stage
 from ..results.result import Result
-from ..spec.case import display_path, source_file
+from ..spec.case import OpInfoCase, display_path, source_file
 from ..spec.option_text import spelled
 from ..spec.options import RUNNING, Options
 from ..spec.vocabulary import DEFAULT_DEVICES, DEFAULT_DTYPES
@@ -140,12 +140,13 @@ class SaveTask(Task[dict[str, bytes]]):
 def command_for(task: Task[Any], options: Options) -> str:
     """The command line that runs a check again. Empty for a case that has no file."""
     check, file = task.check, source_file(task.check.case)
-    if file is None:
+    if file is None and not isinstance(check.case, OpInfoCase):
         return ""
+    source = "--opinfo" if file is None else display_path(file)
     if isinstance(task, VerifyTask):
-        words = ["verify", display_path(task.recorded.log.parent), display_path(file), "-k", check.id]
+        words = ["verify", display_path(task.recorded.log.parent), source, "-k", check.id]
     else:
-        words = ["run", display_path(file), "-k", check.id]
+        words = ["run", source, "-k", check.id]
         if check.backend != check.stated_backend:
             words += ["--backend", check.backend]
         if check.dtype not in (check.case.dtypes or DEFAULT_DTYPES):

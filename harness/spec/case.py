@@ -132,6 +132,10 @@ class Case(Settings):
         return axes
 
 
+class OpInfoCase(Case):
+    """An entry of torch's OpInfo database, which gives the op and its samples. Its only tag is its name there."""
+
+
 def source_file(case: Case) -> Path | None:
     return case._file
 

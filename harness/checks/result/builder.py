@@ -51,6 +51,7 @@ class ResultBuilder:
         self._notes: dict[str, None] = {}
         self._hints: dict[str, None] = {}
         self._narrowing = ""
+        self.random_note: str | None = None  # if the reference draws numbers that cannot be followed
         self._varying: dict[OutputKey, Where] = {}
         self._missing_kernel: str | None = None
         self._blind_spot: str | None = None
@@ -193,6 +194,7 @@ class ResultBuilder:
     def add_findings(self, expected: Expectation[Any]) -> None:
         findings = expected.findings
         self.note(*findings.notes)
+        self.random_note = self.random_note or findings.random_note
         if findings.overridden_cast:
             self.hint(
                 f"the reference's cast to {findings.overridden_cast} ran in float64; "

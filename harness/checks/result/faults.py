@@ -81,6 +81,12 @@ class Stop(BaseException):
     """The harness itself ends a check early. Not an `Exception`, so that nothing takes it for the subject's."""
 
 
+def summary_of(error: BaseException) -> str:
+    """The exception's type and first line."""
+    lines = str(error).strip().splitlines()
+    return type(error).__name__ + (f": {lines[0][:400]}" if lines else "")
+
+
 class StageError(Exception):
     def __init__(self, stage: Stage, cause: BaseException) -> None:
         super().__init__(str(stage))
@@ -95,9 +101,7 @@ class StageError(Exception):
 
     @property
     def summary(self) -> str:
-        """The exception's type and first line."""
-        lines = str(self.cause).strip().splitlines()
-        return type(self.cause).__name__ + (f": {lines[0][:400]}" if lines else "")
+        return summary_of(self.cause)
 
     @property
     def reason(self) -> str:

@@ -1,0 +1,87 @@
+"""One of OpInfo's samples as a call of its op, and as the samples of a check."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from ...inputs.given import given_samples
+from ...inputs.nesting import named_tensors
+from ...inputs.sample import Given, Sample
+from ...plan.check import Check
+from ...spec.case import Settings
+from ...subjects.backends.base import Backend
+from ..op.calling import Caller
+from ..op.encodings import Encodings
+from .private import OpInfo, SampleInput
+
+# A sample's place among those that the database has for its op, from 0.
+INDEX = "sample"
+
+
+@dataclass(frozen=True)
+class OpInfoCall:
+    index: int
+    given: SampleInput
+    mutates: tuple[str, ...] = ()  # the arguments that the op writes to
+
+    @cached_property
+    def positional(self) -> dict[str, Any]:
+        return {"input": self.given.input} | {f"arg{position}": arg for position, arg in enumerate(self.given.args)}
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        return {**self.positional, **self.given.kwargs}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        found = {}
+        for name, value in self.arguments.items():
+            found |= named_tensors(name, value)
+        return found
+
+    def bound(self, inputs: Mapping[str, Any], device: str) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of `invoker`, with `inputs` in their places."""
+        args = [inputs.get(name, value) for name, value in self.positional.items()]
+        kwargs = {name: inputs.get(name, value) for name, value in self.given.kwargs.items()}
+        if "device" in kwargs:
+            kwargs["device"] = device
+        return [self.given.output_process_fn_grad, *args], kwargs
+
+    def samples(self, settings: Settings, device: str) -> Iterator[Sample]:
+        inputs = {}
+        for name, value in self.arguments.items():
+            if isinstance(value, Tensor):
+                inputs[name] = Given(value)
+            elif inside := named_tensors(name, value):
+                inputs[name] = Given(list(inside.values()), container=value)
+        differentiable = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
+        settings, names = settings.model_copy(update={"mutates": self.mutates}), {INDEX: self.index}
+        for sample in given_samples(settings, inputs, None, device, differentiable):
+            where, identity = replace(sample.where, sizes=names), (self.index, *sample.identity)
+            yield replace(sample, where=where, names=names, identity=identity)
+
+
+def invoker(op: OpInfo) -> Callable[..., Any]:
+    def invoke(well_defined: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A sample may say what is well defined in its result: of an eigenvector, that is only the magnitudes."""
+        return well_defined(op(*args, **kwargs))
+
+    return invoke
+
+
+class OpInfoCaller(Caller):
+    def __init__(self, check: Check, op: OpInfo, calls: list[OpInfoCall], *, is_reference: bool) -> None:
+        encodings = Encodings(check, {}, ())
+        super().__init__(check, invoker(op), is_reference=is_reference, is_formula=False, encodings=encodings)
+        self._calls = {call.index: call for call in calls}
+
+    def __call__(
+        self, sample: Sample, tensors: Mapping[str, Tensor], backend: Backend, module_of: Sample | None = None
+    ) -> dict[str, Tensor]:
+        return super().__call__(replace(sample, args={"device": backend.device}), tensors, backend, module_of)
+
+    def arguments(self, sample: Sample, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return self._calls[sample.names[INDEX]].bound(inputs, sample.args.get("device", "cpu"))
