@@ -20,14 +20,14 @@ from .optimizer.check import OptimizerCheck
 
 
 def run_case(check: CaseCheck, how: Execution, cache: ReferenceCache | None = None) -> Result:
-    if isinstance(check.case, OpInfoCase):
-        return run_opinfo(check, how)
-
-    def body(context: Context) -> None:
+    def body(context: Context) -> Result | None:
+        if isinstance(check.case, OpInfoCase):
+            return run_opinfo(context, check)
         if check.is_optimizer:
             OptimizerCheck(context, check).run()
         else:
             OpCaseCheck(context, check, cache=cache and cache.open_for(check)).run()
+        return None
 
     return execute_case(check, body, how)
 

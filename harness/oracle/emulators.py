@@ -22,7 +22,7 @@ from .partial_sums import PartialSum
 from .private import Function, Op
 from .rounding import Roundings
 from .roundoff import Roundoff
-from .rules import Rule, movement, ordering, resampling
+from .rules import Rule, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
 from .tracker import Args, Kwargs, Tracker
@@ -79,7 +79,8 @@ class Rounder(Emulator):
                 result.data.sub_(rounding)
             self._sums.keep(result, PartialSum(addition.terms, self._change_by_rounding(result)))
             return result
-        if rule in EXACT or not any(out.dtype == torch.float64 for out in outputs):
+        is_exact = rule in EXACT or scattering.only_picks(rule, args)
+        if is_exact or not any(out.dtype == torch.float64 for out in outputs):
             return result
         if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
             self._round_without(outputs[0], bias)

@@ -5,8 +5,8 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,14 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 _EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__})
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16})
+
+
+class Tie(NamedTuple):
+    """A selection among exact values, some of which are equal."""
+
+    source: Tensor
+    indices: Tensor
+    dim: int | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class Findings:
     marked_eps: float = 0.0  # of the coarsest such format that has 8 bits or fewer
     quantises_to: Format | None = None  # that of its last cast to the elements of a quantised tensor
     selected_dim: int | None = None  # along which dimension it last picked indices
+    tie: Tie | None = field(default=None, compare=False)  # if that was one
 
     @property
     def is_attention(self) -> bool:
@@ -157,8 +166,8 @@ class Observer:
         if not fmt.is_scale:
             self.findings = replace(self.findings, quantises_to=fmt)
 
-    def saw_selection(self, dim: int | None) -> None:
-        self.findings = replace(self.findings, selected_dim=dim)
+    def saw_selection(self, dim: int | None, tie: Tie | None) -> None:
+        self.findings = replace(self.findings, selected_dim=dim, tie=tie)
 
     def saw_depth(self, steps: int) -> None:
         self.findings = replace(self.findings, depth=self.findings.depth + steps)

@@ -35,7 +35,7 @@ def sampled_bound(
     unit = roundoff.u + roundoff.us
 
     def shake(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or (not normwise and _holds_flags(tensor, error_of(tensor))):
             return tensor.clone()
         reach = unit * size_of(tensor, torch.float64).values
         if normwise and tensor.dim() and tensor.numel():
@@ -78,6 +78,11 @@ def sampled_bound(
         is_huge = is_lost or any(t.is_floating_point() and (t.abs() > roundoff.limit).any() for t in inputs)
         errors.append(error.fill_(math.inf) if is_huge else error)
     return errors, narrow
+
+
+def _holds_flags(values: Tensor, error: Tensor) -> bool:
+    """Some ops keep booleans as floats, and refuse any others. No kernel misreads an exact 0 or 1."""
+    return bool((((values == 0) | (values == 1)) & (error == 0)).all())
 
 
 def _fits_fp32(values: Tensor) -> bool:

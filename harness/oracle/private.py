@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 Function = Callable[..., Any]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_EXPLICIT_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,17 +106,6 @@ def functional_form(op: Op) -> Op | None:
     wanted = signature(op, () if op.name.endswith("_") else op.written)
     candidates = (describe(getattr(packet, overload)) for overload in packet.overloads())
     return next((other for other in candidates if not other.written and signature(other) == wanted), None)
-
-
-def steps_of(op: Op) -> Function | None:
-    """torch's definition of it in other ops, if that is what runs on the CPU."""
-    name = op.run.name()  # type: ignore[attr-defined]
-    if op.expansion is not None or not torch._C._dispatch_has_kernel(name):
-        return op.expansion
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-    if has_kernel(_EXPLICIT_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU):
-        return functools.partial(op.run._op_dk, _EXPLICIT_COMPOSITE)  # type: ignore[attr-defined]
-    return None
 
 
 def signatures(name: str) -> Iterator[list[str]]:

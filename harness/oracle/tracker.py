@@ -15,7 +15,7 @@ from ..spec.quantisation import Quantisation
 from . import decompositions, gates, private, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
-from .findings import Observer
+from .findings import Observer, Tie
 from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums
 from .private import Function, Op
@@ -29,13 +29,14 @@ Kwargs = dict[str, Any]
 # These update their running statistics without saying so in their schema.
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
-_FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|geqrf|ormqr")
+_FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross|matrix_exp)|cholesky|triangular_solve|geqrf|ormqr")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 # Their errors are at least a roundoff of each value.
 _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 _MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
+_DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 
 
 class Tracker(private.OpMode):
@@ -78,6 +79,8 @@ class Tracker(private.OpMode):
                 return decompositions.each_tensor(op, args, kwargs)
         if op.name == "_to_copy" and is_narrow(dtype := kwargs.get("dtype")) and dtype.itemsize == 1:
             return self._quantised(args[0], dtype)
+        if op.name == "nextafter" and op.overload != "out" and self.roundoff.tested in _DTYPES:
+            return self._neighbour(args[0], args[1])
         if op.is_random:
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
@@ -119,6 +122,16 @@ class Tracker(private.OpMode):
         self.shadow.put(result, error)
         self.observer.saw_arithmetic()
         self.observer.saw_quantising(Format.of(dtype))
+        return result
+
+    def _neighbour(self, source: Tensor, towards: Tensor) -> Tensor:
+        """The next value is that of the tested dtype. The next float64 would be no step at all."""
+        dtype = _DTYPES[self.roundoff.tested]
+        result = source.to(dtype).nextafter(towards.to(dtype)).double()
+        # An operand that was computed may round either way, and the step may then go either way.
+        inherited = self.shadow.wide(source)
+        is_inexact = (inherited + self.shadow.wide(towards) > 0) | (source.to(dtype) != source)
+        self.shadow.put(result, (inherited + 3 * rounding_to(self.roundoff.tested, result.abs())) * is_inexact)
         return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -289,7 +302,7 @@ class Tracker(private.OpMode):
         ):
             observer.saw_mixing()
         if is_own_step and rule is ordering.selection:
-            observer.saw_selection(call.named.get("dim"))
+            observer.saw_selection(call.named.get("dim"), _tie_in(call))
         if is_own_step and out.is_floating_point() and rule not in _PURE_MOVES:
             observer.saw_arithmetic()
 
@@ -364,6 +377,13 @@ class Tracker(private.OpMode):
             self.shadow.put(out, self.shadow.filled(out, math.inf))
             self.shadow.forget_size(out)
         return result
+
+
+def _tie_in(call: Call) -> Tie | None:
+    source, indices = call.args[0], call.outputs[-1]
+    if call.exact([indices]) or not call.exact([source]):
+        return None
+    return Tie(source.detach().clone(), indices.clone(), call.named.get("dim"))
 
 
 def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:

@@ -186,6 +186,9 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
     elif gradient:
         # The two upstream gradients of `harness.check` meet the same rounded forward values.
         chance = weights.standard_error(repeated_spread=unsigned)
+    else:
+        # Too few samples to show their scatter. Large errors, as of a sum that cancels, lean further by chance.
+        chance *= max(1.0, unsigned / _SPREAD)
     limit = max(BIAS_LIMIT, _SIGMAS * chance)
     if gradient:
         # Truncation makes all of the error. One that is only a part of a larger error has another cause.

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...inputs.rows import Rows
 from ...inputs.sample import Sample
-from ...numerics.formats import dtype_name
+from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
+from ...oracle.findings import Tie
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
@@ -217,6 +218,8 @@ class OpJudge:
 
     def _assess(self, found: Comparand, key: OutputKey) -> Verdict:
         sample, seen, settings = found.sample, found.observed(key), self._check.output(key)
+        if settings.indexes is None and (tie := self._tie_behind(key, found.expected)) is not None:
+            return judge_indices(seen.got, tie.indices if seen.on_cpu is None else seen.on_cpu, tie.source, tie.dim)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
             seen = as_computed(self._nan.excused(sample, found.expected, seen), found.expected)
@@ -228,6 +231,13 @@ class OpJudge:
         if dim is None and want.numel() > 1:
             dim = -1
         return judge_indices(seen.got, want, sample.tensors[settings.indexes], dim)
+
+    def _tie_behind(self, key: OutputKey, expected: OpExpectation) -> Tie | None:
+        """If that output is its indices. No bound can say which of them a kernel may give."""
+        tie, want = expected.findings.tie, expected.outputs[key]
+        if tie is None or has_fractions(want) or not self._check.tolerance(key).derived:
+            return None
+        return tie if want.long().equal(tie.indices.to(want.device)) else None
 
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
         verdict, rounding = self._with_roundings(found, found.expected, seen, bias)

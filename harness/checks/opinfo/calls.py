@@ -10,6 +10,7 @@ from torch import Tensor
 from ...inputs.given import given_samples
 from ...inputs.nesting import named_tensors
 from ...inputs.sample import Given, Sample
+from ...numerics.formats import dtype_name
 from ...plan.check import Check
 from ...spec.case import Settings
 from ...subjects.backends.base import Backend
@@ -26,6 +27,7 @@ class OpInfoCall:
     index: int
     given: SampleInput
     mutates: tuple[str, ...] = ()  # the arguments that the op writes to
+    is_random: bool = False
 
     @cached_property
     def positional(self) -> dict[str, Any]:
@@ -41,6 +43,17 @@ class OpInfoCall:
         for name, value in self.arguments.items():
             found |= named_tensors(name, value)
         return found
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors.values())
+
+    @property
+    def described(self) -> str:
+        """Such as `(bf16[5, 5], 0, keepdim=True)`."""
+        words = [_shown(value) for value in self.positional.values()]
+        words += [f"{name}={_shown(value)}" for name, value in self.given.kwargs.items()]
+        return f"({', '.join(words)})"
 
     def bound(self, inputs: Mapping[str, Any], device: str) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of `invoker`, with `inputs` in their places."""
@@ -62,6 +75,12 @@ class OpInfoCall:
         for sample in given_samples(settings, inputs, None, device, differentiable):
             where, identity = replace(sample.where, sizes=names), (self.index, *sample.identity)
             yield replace(sample, where=where, names=names, identity=identity)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
+    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list | tuple) else repr(value)
 
 
 def invoker(op: OpInfo) -> Callable[..., Any]:

@@ -1,24 +1,50 @@
-"""What a plain run on the CPU shows of an op on one sample. No op is known by its name."""
+"""Chooses an op's samples by what a plain run in float64 on the CPU shows of them. No op is known by its name."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...inputs.nesting import named_tensors, with_tensors
-from ...numerics.formats import CPU, widened
+from ...numerics.formats import widened
 from ...oracle.call import tensors_in
-from ...oracle.private import Op, OpMode, steps_of
-from ...oracle.rules.registry import EXACT, rule_for
+from ...oracle.private import Op, OpMode
+from ...subjects.op_run import named_outputs
 from ..common.compare import identical
+from ..op.probes.base import SMALL
 from ..result.faults import summary_of
 from .calls import OpInfoCall, invoker
-from .private import OpInfo
+from .private import OpInfo, SampleInput
+
+_MOST_SAMPLES = {"quick": 1, "standard": 2, "full": math.inf}
+_NO_ELEMENTS = "OpInfo has no sample of it whose results have an element"
 
 
 class Unjudgeable(Exception):
-    """Says why nothing can be judged on a sample."""
+    """Says why there is nothing to judge."""
+
+
+def chosen_calls(op: OpInfo, given: list[SampleInput], depth: str) -> list[OpInfoCall]:
+    """The largest that are still quick, since many ops start with scalars and empty tensors, which show little."""
+    calls = [OpInfoCall(index, sample) for index, sample in enumerate(given)]
+    chosen: list[OpInfoCall] = []
+    reasons = []
+    for call in sorted(calls, key=lambda call: (call.elements > SMALL, -call.elements)):
+        try:
+            found = _surveyed(op, call)
+        except Unjudgeable as why:
+            reasons.append(str(why))
+            continue
+        # Little may be judged on a random sample, so one of those leaves room for another kind.
+        if depth == "full" or not (found.is_random and any(other.is_random for other in chosen)):
+            chosen.append(found)
+        if len(chosen) >= _MOST_SAMPLES[depth]:
+            break
+    if not chosen:
+        raise Unjudgeable(next((reason for reason in reasons if reason != _NO_ELEMENTS), _NO_ELEMENTS))
+    return chosen
 
 
 class _Watch(OpMode):
@@ -26,9 +52,13 @@ class _Watch(OpMode):
         super().__init__()
         self.unwritten: set[torch.UntypedStorage] = set()
         self.addressed: set[torch.UntypedStorage] = set()  # read by strides, and not by elements
+        self.has_sparse = False
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.run(*args, **kwargs)
+        self.has_sparse |= any(out.layout != torch.strided for out in tensors_in(result))
+        if self.has_sparse:
+            return result
         if "empty" in op.name:
             self.unwritten.add(result.untyped_storage())
         if op.name.startswith("as_strided"):
@@ -38,72 +68,38 @@ class _Watch(OpMode):
         return result
 
 
-class _Kernels(OpMode):
-    """Counts those that round their result to 16 bits."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = 0
-
-    def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if rule_for(op) is None and not op.is_view and (steps := steps_of(op)) is not None:
-            with self:
-                return steps(*args, **kwargs)
-        result = op.run(*args, **kwargs)
-        is_narrow = any(out.dtype in (torch.float16, torch.bfloat16) for out in tensors_in(result))
-        self.count += is_narrow and not (op.is_view or rule_for(op) in EXACT)
-        return result
-
-
-class _Run(NamedTuple):
-    inputs: dict[str, dict[str, Tensor]]  # the copies that the op got, by argument
-    outputs: list[Tensor]
-
-
-def _run(op: OpInfo, call: OpInfoCall, copy: Callable[[Tensor], Tensor], mode: OpMode) -> _Run:
-    inputs = {}
-    for name, value in call.arguments.items():
-        inputs[name] = with_tensors(value, [copy(tensor.detach()) for tensor in named_tensors(name, value).values()])
-    args, kwargs = call.bound(inputs, "cpu")
-    with mode:
-        result = invoker(op)(*args, **kwargs)
-    numbers = [torch.tensor(result)] if isinstance(result, int | float | torch.Size) else []
-    copies = {name: named_tensors(name, value) for name, value in inputs.items()}
-    return _Run(copies, numbers or list(named_tensors("", result).values()))
-
-
-def written_arguments(op: OpInfo, call: OpInfoCall) -> tuple[str, ...]:
-    """Those that the op writes to in float64. Raises `Unjudgeable`."""
+def _surveyed(op: OpInfo, call: OpInfoCall) -> OpInfoCall:
+    """With what the run has shown."""
     if any(tensor.layout != torch.strided for tensor in call.tensors.values()):
         raise Unjudgeable("it takes a sparse tensor")
-    watch = _Watch()
+    inputs = {name: _in_float64(value) for name, value in call.arguments.items()}
+    args, kwargs = call.bound(inputs, "cpu")
+    generator_state = torch.get_rng_state()
     try:
-        run = _run(op, call, lambda tensor: widened(tensor, CPU), watch)
+        with _Watch() as watch:
+            returned = invoker(op)(*args, **kwargs)
     except Exception as error:
         raise Unjudgeable(f"it has no reference, since in float64 on the CPU it raises {summary_of(error)}") from None
-    if any(out.layout != torch.strided for out in run.outputs):
-        raise Unjudgeable("it gives a sparse tensor")
-    if not any(out.numel() for out in run.outputs):
-        raise Unjudgeable("its results have no elements")
-    if all(out.untyped_storage() in watch.unwritten for out in run.outputs):
+    outputs = named_outputs(returned, (), (), torch.float64).values()
+    if watch.has_sparse:
+        raise Unjudgeable("it makes a sparse tensor")
+    if not any(out.numel() for out in outputs):
+        raise Unjudgeable(_NO_ELEMENTS)
+    if all(out.untyped_storage() in watch.unwritten for out in outputs):
         raise Unjudgeable("it gives uninitialised memory")
     written = []
-    for argument, copies in run.inputs.items():
-        for name, copy in copies.items():
-            own = call.tensors[name]
-            if copy.untyped_storage() in watch.addressed and own.nbytes != own.untyped_storage().nbytes():
+    for argument, value in inputs.items():
+        for name, copy in named_tensors(argument, value).items():
+            if copy.untyped_storage() in watch.addressed and _is_part(call.tensors[name]):
                 raise Unjudgeable("it addresses the memory around its input")
-            if not identical(copy, widened(own, CPU)):
+            if not identical(copy, widened(call.tensors[name])):
                 written.append(argument)
-    return tuple(written)
+    return replace(call, mutates=tuple(written), is_random=not torch.get_rng_state().equal(generator_state))
 
 
-def is_several_kernels(op: OpInfo, call: OpInfoCall) -> bool:
-    """Whether torch builds the op from others, and hands their results on in 16 bits."""
-    kernels = _Kernels()
-    try:
-        _run(op, call, torch.clone, kernels)
-    except Exception:
-        # The CPU may lack a kernel that the device has. If not, the check itself meets this exception.
-        return False
-    return kernels.count > 1
+def _in_float64(argument: Any) -> Any:
+    return with_tensors(argument, [widened(tensor.detach()) for tensor in named_tensors("", argument).values()])
+
+
+def _is_part(tensor: Tensor) -> bool:
+    return tensor.nbytes != tensor.untyped_storage().nbytes()

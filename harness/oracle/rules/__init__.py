@@ -1,6 +1,6 @@
 """How each op turns its operands' errors into its outputs' errors. Adding a rule is one `@rule` entry."""
 
-from . import decisions, linear, movement, ordering, pointwise, resampling
+from . import ctc, decisions, linear, movement, ordering, pointwise, resampling, scattering
 from .registry import EXACT, RULES, Rule
 
-__all__ = ["EXACT", "RULES", "Rule", "decisions", "linear", "movement", "ordering", "pointwise", "resampling"]
+__all__ = ["EXACT", "RULES", "Rule", "ctc", "decisions", "linear", "movement", "ordering", "pointwise", "resampling", "scattering"]

@@ -110,10 +110,11 @@ def average_pool(call: Call) -> Errors:
     kernel = call.named["kernel_size"]
     rank = 3 if "3d" in call.op.name else 2
     kernel, stride = ((sizes * rank)[:rank] for sizes in (kernel, call.named["stride"] or kernel))
+    divisor = abs(call.named["divisor_override"] or math.prod(kernel))
     if not call.op.name.endswith("backward"):
-        return summed(call, [math.prod(kernel)], mean=True)
+        return summed(call, [math.prod(kernel)], mean=True, count=divisor)
     windows = math.prod(math.ceil(size / step) for size, step in zip(kernel, stride, strict=True))
-    return summed(call, [windows], mean=True, count=math.prod(kernel))
+    return summed(call, [windows], mean=True, count=divisor)
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
@@ -128,7 +129,7 @@ def adaptive_average_pool(call: Call) -> Errors:
     upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
     _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
     max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward
-    adaptive_max_pool3d_backward"""
+    adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward"""
 )
 def accumulation(call: Call) -> Errors:
     """The number of terms differs from element to element, so the op itself counts them."""

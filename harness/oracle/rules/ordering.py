@@ -98,7 +98,9 @@ def selection(call: Call) -> Errors:
 
 
 @rule(
-    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d cummax cummin", exact=True
+    """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
+    fractional_max_pool3d cummax cummin""",
+    exact=True,
 )
 def windowed_selection(call: Call) -> Errors:
     """Windows overlap, so ties are found by shaking the elements within their errors and watching the indices."""
@@ -112,6 +114,16 @@ def windowed_selection(call: Call) -> Errors:
         for shaken in (source + shake, source - shake):
             tied |= call.rerun(self=shaken)[1] != indices
     return [*(monotone(call)[:1] or [None]), _in_doubt(tied)]
+
+
+@rule("mode", exact=True)
+def commonest(call: Call) -> Errors:
+    """Any error may change which values are equal. Of equal ones, a kernel may give the index of any."""
+    if not call.exact(call.data):
+        return [call.shadow.filled(out, math.inf) for out in call.outputs]
+    source, dim = call.args[0], call.named["dim"]
+    value = call.out if call.out.dim() == source.dim() else call.out.unsqueeze(dim)
+    return [None, _in_doubt((source == value).sum(dim).reshape(call.out.shape) > 1)]
 
 
 def _in_doubt(tied: Tensor) -> Tensor | None:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from .....inputs.undefined import Undefined
-from .....numerics.formats import has_fractions
+from .....numerics.formats import Format, has_fractions
 from .....plan.check import OutputKey, output_key
 from .....plan.execution import Actor
 from ....common.compare import identical
@@ -130,15 +131,16 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
         clear, moved = Undefined(trial.context.check, own.on(device)).cleared_where_it_fits, []
         for path, out in before.outputs.items():
             key = output_key(path)
-            if _has_moved(clear(key, out), clear(key, after.outputs[path])):
+            if key in outputs and _has_moved(clear(key, out), clear(key, after.outputs[path]), outputs[key].dtype):
                 moved.append(key)
-    return [key for key in moved if key in trial.trusted and key in outputs and real(outputs[key]).isfinite().all()]
+    return [key for key in moved if key in trial.trusted and real(outputs[key]).isfinite().all()]
 
 
-def _has_moved(before: Tensor, after: Tensor) -> bool:
+def _has_moved(before: Tensor, after: Tensor, dtype: torch.dtype) -> bool:
+    """A change among values that underflow in `dtype`, as a long product does, cannot show there."""
     if before.shape != after.shape or not has_fractions(before) or not before.numel():
         return False
-    size = before.abs().square().mean().sqrt()
+    size = before.abs().square().mean().sqrt().clamp(min=Format.of(dtype).tiny / _MOVED_BY)
     return bool(((after - before).abs() > _MOVED_BY * size).double().mean() >= _MOVED_SHARE)
 
 
