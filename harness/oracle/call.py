@@ -14,7 +14,7 @@ from .shadow import Shadow
 # The error of each output in turn. None, or a missing entry, is exact.
 Errors = list[Tensor | None]
 # The parameters that say where values go, and do not hold values.
-ADDRESSES = frozenset({"index", "indices", "mask", "condition", "repeats"})
+ADDRESSES = frozenset({"index", "indices", "mask", "condition", "repeats", "random_samples"})
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -40,6 +40,8 @@ def _product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
 
 
 def _running_product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    if x.dim() == 0:
+        return x.clone()
     products, step = x.movedim(dim, 0), 1
     while step < len(products):
         products = torch.cat([products[:step], products[step:] * products[:-step]])

@@ -25,7 +25,8 @@ def progression(call: Call) -> Errors:
     if not out.is_floating_point() or out.numel() == 0 or (call.op.name == "arange" and not out.frac().any()):
         return []
     scale = out.abs() * (1 + out.abs().log().abs()) if call.op.name == "logspace" else out.abs().max()
-    return [call.roundoff.local(out, 1) + call.roundoff.u * scale]
+    # It is `start + i * step`, whose second term may be rounded before the two cancel.
+    return [call.roundoff.local(out, 1) + (call.roundoff.u + call.roundoff.us) * scale]
 
 
 @rule(
@@ -37,7 +38,7 @@ def progression(call: Call) -> Errors:
     index_copy index_fill masked_scatter slice_scatter select_scatter diagonal_scatter as_strided_scatter
     slice_backward select_backward diagonal_backward max_unpool2d max_unpool3d view_copy permute_copy expand_copy
     transpose_copy t_copy squeeze_copy unsqueeze_copy narrow_copy diagonal_copy unfold_copy unbind_copy
-    split_with_sizes_copy unsafe_split unsafe_split_with_sizes""",
+    split_with_sizes_copy unsafe_split unsafe_split_with_sizes masked_scatter_backward""",
     exact=True,
 )
 def moved(call: Call) -> Errors:

@@ -105,6 +105,9 @@ def selection(call: Call) -> Errors:
 def windowed_selection(call: Call) -> Errors:
     """Windows overlap, so ties are found by shaking the elements within their errors and watching the indices."""
     source, indices = call.args[0], call.outputs[1]
+    if not call.exact(call.addresses):
+        # A fractional pool's windows lie where its random numbers put them.
+        return [call.shadow.filled(out, math.inf) for out in call.outputs]
     reach = call.shadow.wide(source) + source.abs().clamp(max=1e300) * 2.0**-30 + _ON_THE_KINK[torch.float64]
     generator = torch.Generator().manual_seed(0)
     tied = torch.zeros_like(indices, dtype=torch.bool)
