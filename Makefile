@@ -8,7 +8,7 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run run-all test test-fast lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
+.PHONY: run run-all test test-fast lint third-party frameworks gpu-check bench-detection bench-opinfo bench-scan bench-speed
 
 FAMILIES := $(patsubst %,cases/%.yaml,stack unstack weight_norm adam lars)
 DEPTH ?= quick
@@ -47,6 +47,9 @@ third-party: $(READY)
 
 bench-detection: $(READY)
 	$(BIN)/python benchmarks/detection/run.py $(ARGS)
+
+bench-opinfo: $(READY)
+	$(BIN)/python benchmarks/opinfo.py $(ARGS)
 
 bench-scan: $(READY)
 	$(BIN)/python benchmarks/scan.py $(ARGS)

@@ -60,6 +60,19 @@ def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim
     return scale / norms * (grad - v * (along / (norms * norms))), (along / norms).reshape(g.shape)
 
 
+def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """torch's formula also counts the labels from the first -1 on, which its kernels ignore."""
+    scores, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    counts = (labels == -1).cumsum(-1) == 0
+    classes = torch.arange(scores.shape[-1], device=x.device)
+    is_target = ((labels.unsqueeze(-1) == classes) & counts.unsqueeze(-1)).any(-2)
+    margins = 1 - scores.gather(-1, labels * counts).unsqueeze(-1) + scores.unsqueeze(-2)
+    terms = torch.where(counts.unsqueeze(-1) & ~is_target.unsqueeze(-2), margins.clamp_min(0), 0.0)
+    losses = terms.sum((-2, -1)) / len(classes)
+    reduce = (torch.clone, torch.mean, torch.sum)[reduction]
+    return reduce(losses), is_target.to(x.dtype)
+
+
 def layer_norm_columns(
     grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, *parameters_and_mask: Any
 ) -> list[Tensor]:
@@ -73,6 +86,7 @@ _OWN: dict[str, Function] = {
     "hardshrink_backward": _shrink_backward,
     "softshrink_backward": _shrink_backward,
     "_weight_norm_interface_backward": _weight_norm_backward,
+    "multilabel_margin_loss_forward": _multilabel_margin,
     "var_mean": var_mean,
     "std_mean": _std_mean,
     "var": lambda *args, **kwargs: var_mean(*args, **kwargs)[0],

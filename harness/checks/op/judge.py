@@ -273,6 +273,9 @@ class OpJudge:
 
     def _run_control(self, found: Comparand) -> Outputs:
         upstream = found.expected.upstream
+        # A factory has no input to widen, and would only run in 16 bits again.
+        if all(tensor.element_size() != 2 for tensor in found.sample.tensors.values()):
+            return {}
         try:
             with self._running(Actor.CONTROL):
                 run = self._subject.start_control(found.sample)

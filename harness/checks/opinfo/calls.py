@@ -26,8 +26,11 @@ INDEX = "sample"
 class OpInfoCall:
     index: int
     given: SampleInput
+    # A survey finds the rest.
     mutates: tuple[str, ...] = ()  # the arguments that the op writes to
+    on_cpu: tuple[str, ...] = ()  # those that are no inputs, and stay where they are, as the places of a split do
     is_random: bool = False
+    results: int = 0  # their elements
 
     @cached_property
     def positional(self) -> dict[str, Any]:
@@ -66,13 +69,15 @@ class OpInfoCall:
     def samples(self, settings: Settings, device: str) -> Iterator[Sample]:
         inputs = {}
         for name, value in self.arguments.items():
+            if name in self.on_cpu:
+                continue
             if isinstance(value, Tensor):
                 inputs[name] = Given(value)
             elif inside := named_tensors(name, value):
                 inputs[name] = Given(list(inside.values()), container=value)
         differentiable = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
         settings, names = settings.model_copy(update={"mutates": self.mutates}), {INDEX: self.index}
-        for sample in given_samples(settings, inputs, None, device, differentiable):
+        for sample in given_samples(settings, inputs, None, device, differentiable, None):
             where, identity = replace(sample.where, sizes=names), (self.index, *sample.identity)
             yield replace(sample, where=where, names=names, identity=identity)
 

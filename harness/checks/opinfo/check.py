@@ -49,7 +49,7 @@ def run_opinfo(context: Context, check: CaseCheck) -> Result:
     loop.run(sample for call in calls for sample in call.samples(check.settings, context.reference_device))
     result = builder.result()
     if result.status == "inconclusive" and builder.random_note:
-        raise Skip(BY_NATURE, "its results are random numbers, and only their shapes and dtypes were checked")
+        raise Skip(BY_NATURE, "its results depend on random numbers, which cannot be judged")
     return result
 
 

@@ -1,6 +1,7 @@
 """Chooses an op's samples by what a plain run in float64 on the CPU shows of them. No op is known by its name."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.nesting import named_tensors, with_tensors
-from ...numerics.formats import widened
+from ...numerics.formats import has_fractions, widened
 from ...oracle.call import tensors_in
 from ...oracle.private import Op, OpMode
 from ...subjects.op_run import named_outputs
@@ -29,14 +30,19 @@ class Unjudgeable(Exception):
 def chosen_calls(op: OpInfo, given: list[SampleInput], depth: str) -> list[OpInfoCall]:
     """The largest that are still quick, since many ops start with scalars and empty tensors, which show little."""
     calls = [OpInfoCall(index, sample) for index, sample in enumerate(given)]
+    reasons: list[str] = []
+
+    def judgeable() -> Iterator[OpInfoCall]:
+        for call in sorted(calls, key=lambda call: _rank(call.elements)):
+            try:
+                yield _surveyed(op, call)
+            except Unjudgeable as why:
+                reasons.append(str(why))
+
+    # Only a run shows how large a factory's sample is.
+    is_factory = all(call.elements <= 1 for call in calls)
     chosen: list[OpInfoCall] = []
-    reasons = []
-    for call in sorted(calls, key=lambda call: (call.elements > SMALL, -call.elements)):
-        try:
-            found = _surveyed(op, call)
-        except Unjudgeable as why:
-            reasons.append(str(why))
-            continue
+    for found in sorted(judgeable(), key=lambda call: _rank(call.results)) if is_factory else judgeable():
         # Little may be judged on a random sample, so one of those leaves room for another kind.
         if depth == "full" or not (found.is_random and any(other.is_random for other in chosen)):
             chosen.append(found)
@@ -47,11 +53,16 @@ def chosen_calls(op: OpInfo, given: list[SampleInput], depth: str) -> list[OpInf
     return chosen
 
 
+def _rank(elements: int) -> tuple[bool, int]:
+    return elements > SMALL, -elements
+
+
 class _Watch(OpMode):
     def __init__(self) -> None:
         super().__init__()
         self.unwritten: set[torch.UntypedStorage] = set()
         self.addressed: set[torch.UntypedStorage] = set()  # read by strides, and not by elements
+        self.operands: set[torch.UntypedStorage] = set()
         self.has_sparse = False
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -59,6 +70,8 @@ class _Watch(OpMode):
         self.has_sparse |= any(out.layout != torch.strided for out in tensors_in(result))
         if self.has_sparse:
             return result
+        if op.name != "_local_scalar_dense":
+            self.operands |= {tensor.untyped_storage() for tensor in tensors_in([*args, *kwargs.values()])}
         if "empty" in op.name:
             self.unwritten.add(result.untyped_storage())
         if op.name.startswith("as_strided"):
@@ -66,6 +79,10 @@ class _Watch(OpMode):
         for name in op.written:
             self.unwritten -= {tensor.untyped_storage() for tensor in tensors_in(op.bind(args, kwargs).get(name))}
         return result
+
+    def is_read_as_numbers(self, value: Any) -> bool:
+        """Whether it is a tensor of integers that no kernel has been given."""
+        return isinstance(value, Tensor) and not has_fractions(value) and value.untyped_storage() not in self.operands
 
 
 def _surveyed(op: OpInfo, call: OpInfoCall) -> OpInfoCall:
@@ -94,7 +111,13 @@ def _surveyed(op: OpInfo, call: OpInfoCall) -> OpInfoCall:
                 raise Unjudgeable("it addresses the memory around its input")
             if not identical(copy, widened(call.tensors[name])):
                 written.append(argument)
-    return replace(call, mutates=tuple(written), is_random=not torch.get_rng_state().equal(generator_state))
+    return replace(
+        call,
+        mutates=tuple(written),
+        on_cpu=tuple(name for name, value in inputs.items() if name != "input" and watch.is_read_as_numbers(value)),
+        is_random=not torch.get_rng_state().equal(generator_state),
+        results=sum(out.numel() for out in outputs),
+    )
 
 
 def _in_float64(argument: Any) -> Any:

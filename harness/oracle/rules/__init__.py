@@ -3,4 +3,16 @@
 from . import ctc, decisions, linear, movement, ordering, pointwise, resampling, scattering
 from .registry import EXACT, RULES, Rule
 
-__all__ = ["EXACT", "RULES", "Rule", "ctc", "decisions", "linear", "movement", "ordering", "pointwise", "resampling", "scattering"]
+__all__ = [
+    "EXACT",
+    "RULES",
+    "Rule",
+    "ctc",
+    "decisions",
+    "linear",
+    "movement",
+    "ordering",
+    "pointwise",
+    "resampling",
+    "scattering",
+]
