@@ -6,7 +6,7 @@ from ..plan.check import CaseCheck
 from ..plan.execution import Execution
 from ..results.result import Result
 from ..spec import grid, resolve
-from ..spec.case import folder
+from ..spec.case import OpInfoCase, folder
 from ..spec.layouts import LAYOUTS
 from ..spec.suites import SUITES
 from ..subjects import private
@@ -15,15 +15,19 @@ from .common.execute import Body, Context, execute
 from .op.case import OpCaseCheck
 from .op.probes import PROBES
 from .op.reference import ReferenceCache
+from .opinfo.check import run_opinfo
 from .optimizer.check import OptimizerCheck
 
 
 def run_case(check: CaseCheck, how: Execution, cache: ReferenceCache | None = None) -> Result:
-    def body(context: Context) -> None:
+    def body(context: Context) -> Result | None:
+        if isinstance(check.case, OpInfoCase):
+            return run_opinfo(context, check)
         if check.is_optimizer:
             OptimizerCheck(context, check).run()
         else:
             OpCaseCheck(context, check, cache=cache and cache.open_for(check)).run()
+        return None
 
     return execute_case(check, body, how)
 

@@ -98,11 +98,16 @@ def selection(call: Call) -> Errors:
 
 
 @rule(
-    "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d cummax cummin", exact=True
+    """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
+    fractional_max_pool3d cummax cummin""",
+    exact=True,
 )
 def windowed_selection(call: Call) -> Errors:
     """Windows overlap, so ties are found by shaking the elements within their errors and watching the indices."""
     source, indices = call.args[0], call.outputs[1]
+    if not call.exact(call.addresses):
+        # A fractional pool's windows lie where its random numbers put them.
+        return [call.shadow.filled(out, math.inf) for out in call.outputs]
     reach = call.shadow.wide(source) + source.abs().clamp(max=1e300) * 2.0**-30 + _ON_THE_KINK[torch.float64]
     generator = torch.Generator().manual_seed(0)
     tied = torch.zeros_like(indices, dtype=torch.bool)
@@ -112,6 +117,16 @@ def windowed_selection(call: Call) -> Errors:
         for shaken in (source + shake, source - shake):
             tied |= call.rerun(self=shaken)[1] != indices
     return [*(monotone(call)[:1] or [None]), _in_doubt(tied)]
+
+
+@rule("mode", exact=True)
+def commonest(call: Call) -> Errors:
+    """Any error may change which values are equal. Of equal ones, a kernel may give the index of any."""
+    if not call.exact(call.data):
+        return [call.shadow.filled(out, math.inf) for out in call.outputs]
+    source, dim = call.args[0], call.named["dim"]
+    value = call.out if call.out.dim() == source.dim() else call.out.unsqueeze(dim)
+    return [None, _in_doubt((source == value).sum(dim).reshape(call.out.shape) > 1)]
 
 
 def _in_doubt(tied: Tensor) -> Tensor | None:
