@@ -16,44 +16,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from triton_launch import DEVICES, launch
 
+import harness
+
+DEVICES = ("cpu", "cuda")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 @triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    """To fp32, exactly. bf16 goes by its bits, since the interpreter's cast is wrong for subnormals."""
-    if x.dtype == tl.bfloat16:
-        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        wide = x.to(tl.float32)
-    return wide
-
-
-@triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From fp32, to nearest even. bf16 goes by its bits, since the interpreter's cast truncates."""
-    if dtype == tl.bfloat16:
-        bits = x.to(tl.uint32, bitcast=True)
-        # Just under half an ulp, or half of one if the last kept bit is odd. A carry into the exponent is right too.
-        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        # Rounding a NaN's bits could turn it into an infinity or a zero.
-        rounded = tl.where(x != x, 0x7FC0, nearest).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        rounded = x.to(dtype)
-    return rounded
-
-
-@triton.jit
 def _load(base: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return widen(tl.load(base + offsets, mask, other=0.0))
+    return tl.load(base + offsets, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _store(base: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(base + offsets, narrow(values, base.dtype.element_ty), mask)
+    tl.store(base + offsets, values.to(base.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -82,13 +60,10 @@ def forward_kernel(
     head, head_mask = _tile(rows, tl.arange(0, TILE_LENGTH), slices, length, FIRST_DIM)
     head_v = _load(v_ptr, head, head_mask)
     squares = head_v * head_v
-    # These loops are not `for`, since Triton 3.6's interpreter cannot pass an argument to `range` under NumPy 2.4.
-    start = tl.full((), TILE_LENGTH, tl.int64)
-    while start < length:
+    for start in range(TILE_LENGTH, length, TILE_LENGTH):
         offsets, mask = _tile(rows, start + tl.arange(0, TILE_LENGTH), slices, length, FIRST_DIM)
         v = _load(v_ptr, offsets, mask)
         squares += v * v
-        start += TILE_LENGTH
 
     # On a GPU, `tl.sqrt` and `/` are approximations.
     norms = tl.sqrt_rn(tl.sum(squares, 1))
@@ -96,11 +71,9 @@ def forward_kernel(
     scale = tl.div_rn(_load(g_ptr, rows, in_range), norms)[:, None]
 
     _store(w_ptr, head, scale * head_v, head_mask)
-    start = tl.full((), TILE_LENGTH, tl.int64)
-    while start < length:
+    for start in range(TILE_LENGTH, length, TILE_LENGTH):
         offsets, mask = _tile(rows, start + tl.arange(0, TILE_LENGTH), slices, length, FIRST_DIM)
         _store(w_ptr, offsets, scale * _load(v_ptr, offsets, mask), mask)
-        start += TILE_LENGTH
 
 
 @triton.jit(do_not_specialize=["slices", "length"])
@@ -124,11 +97,9 @@ def backward_kernel(
     head_v = _load(v_ptr, head, head_mask)
     head_grad_w = _load(grad_w_ptr, head, head_mask)
     products = head_grad_w * head_v
-    start = tl.full((), TILE_LENGTH, tl.int64)
-    while start < length:
+    for start in range(TILE_LENGTH, length, TILE_LENGTH):
         offsets, mask = _tile(rows, start + tl.arange(0, TILE_LENGTH), slices, length, FIRST_DIM)
         products += _load(grad_w_ptr, offsets, mask) * _load(v_ptr, offsets, mask)
-        start += TILE_LENGTH
 
     norms = _load(norms_ptr, rows, in_range)
     grad_g = tl.div_rn(tl.sum(products, 1), norms)
@@ -138,12 +109,10 @@ def backward_kernel(
     along_v = tl.div_rn(grad_g, norms)[:, None]
 
     _store(grad_v_ptr, head, scale * (head_grad_w - along_v * head_v), head_mask)
-    start = tl.full((), TILE_LENGTH, tl.int64)
-    while start < length:
+    for start in range(TILE_LENGTH, length, TILE_LENGTH):
         offsets, mask = _tile(rows, start + tl.arange(0, TILE_LENGTH), slices, length, FIRST_DIM)
         grad_v = scale * (_load(grad_w_ptr, offsets, mask) - along_v * _load(v_ptr, offsets, mask))
         _store(grad_v_ptr, offsets, grad_v, mask)
-        start += TILE_LENGTH
 
 
 def compiled_tile(length: int, dim: int) -> tuple[int, int]:
@@ -164,7 +133,10 @@ def _run(kernel: Any, dim: int, v: Tensor, *others: Tensor) -> None:
     slices, length = v.shape[dim], math.prod(v.shape[1:] if dim == 0 else v.shape[:-1])
     tile = compiled_tile(length, dim) if v.is_cuda else interpreted_tile(slices, length)
     grid = (triton.cdiv(slices, tile[0]),)
-    launch(kernel, grid, v.device, v, *others, slices, length, dim == 0, *tile, **OPTIONS)
+    # Triton launches on the current device, wherever the tensors are. A check interprets by itself, but a plain call
+    # on the CPU has to ask for that.
+    with torch.cuda.device(v.device) if v.is_cuda else harness.interpret_triton():
+        kernel[grid](v, *others, slices, length, dim == 0, *tile, **OPTIONS)
 
 
 class _WeightNorm(torch.autograd.Function):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .oracle.marker import low
     from .results.result import Result
     from .spec.case import Case
+    from .subjects.interpreter.session import interpret_triton
     from .tools.scan import scan
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "check",
     "check_optimizer",
     "check_parameters",
+    "interpret_triton",
     "low",
     "optim",
     "run",
@@ -42,6 +44,7 @@ _HOMES = {
     "check": ".api.tensors",
     "check_optimizer": ".api.tensors",
     "check_parameters": ".optim.identity",
+    "interpret_triton": ".subjects.interpreter.session",
     "low": ".oracle.marker",
     "run": ".api.cases",
     "scan": ".tools.scan",

@@ -160,6 +160,7 @@ class ResultFields(Record):
     sizes: dict[str, list[int]] = Field(default_factory=dict)
     typical: str = ""  # the inputs for which its outputs' tolerances hold
     flags: dict[str, Any] = Field(default_factory=dict)  # where they differed from the environment's
+    interpreted: str = ""  # Triton's version, if its kernels were interpreted on the CPU
     notes: list[str] = Field(default_factory=list)
     known: list[KnownUse] = Field(default_factory=list)
     traceback: str = ""

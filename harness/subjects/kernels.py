@@ -13,6 +13,7 @@ _MISSING = re.compile(
     | framework\ doesn't\ support\ float64
     | The\ kernel\ with\ key\ \(\w+,\ [\w()]+,\ (?P<paddle>\w+)\)\ of\ kernel\ `\w+`\ is\ not\ registered
     | cannot\ be\ accessed\ from\ Triton\ \(cpu\ tensor\?\)
+    | cannot\ be\ interpreted$
     | _scaled_mm\ is\ only\ supported\ on\ CUDA\ devices\ with
     | ^0\ active\ drivers""",
     re.VERBOSE,

@@ -1,4 +1,4 @@
-"""The Triton example: it compiles for a GPU, its casts are right, and faults planted in it are caught."""
+"""The Triton example: it compiles for a GPU, and faults planted in it are caught."""
 
 import importlib
 import sys
@@ -17,7 +17,6 @@ CASES = ROOT / "cases"
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(CASES)
     example = importlib.import_module("weight_norm_triton")
-widen, narrow = example.widen, example.narrow
 
 OUTPUTS = {"w": {}, "norms": {"dtype": "fp32"}}
 CASE = {
@@ -72,26 +71,20 @@ def test_every_kernel_compiles_after_an_interpreted_run(tmp_path, monkeypatch, d
 
 
 @triton.jit
-def cast_kernel(source, target, SIZE: tl.constexpr):
-    offsets = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-    tl.store(target + offsets, narrow(widen(tl.load(source + offsets)), target.dtype.element_ty))
-
-
-@triton.jit
-def failing_kernel():
+def failing_kernel(x_ptr):
     tl.sum(tl.zeros((4,), tl.float32), 3)
 
 
 def test_interpreting_leaves_nothing_patched():
-    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction)
+    owners = (tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction, triton.runtime.Autotuner)
 
     def attributes():
         return {(owner, name): getattr(owner, name) for owner in owners for name in dir(owner) if name != "__dict__"}
 
     before = attributes()
     example.weight_norm(*operands((3, 5), 0))
-    with pytest.raises(triton.runtime.errors.InterpreterError, match="axis"):
-        example.launch(failing_kernel, (1,), torch.device("cpu"))
+    with pytest.raises(ValueError, match="axis"), harness.interpret_triton():
+        failing_kernel[(1,)](torch.ones(1))
     assert attributes() == before
 
 
@@ -109,33 +102,6 @@ print(w.tolist(), norms.item(), g.grad.item())
 """
     done = command(ROOT, sys.executable, "-c", script)
     assert done.stdout == "[[6.0, 8.0]] 5.0 3.0\n", done.output
-
-
-def cast(values, dtype, device):
-    source, size = values.to(device), 4096
-    target = torch.empty_like(source, dtype=dtype)
-    example.launch(cast_kernel, (len(source) // size,), source.device, source, target, size)
-    return target.cpu()
-
-
-EVERY_16_BITS = torch.arange(-(2**15), 2**15, dtype=torch.int32)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_widening_is_exact_for_every_bf16(device):
-    wide = cast(EVERY_16_BITS.to(torch.int16).view(torch.bfloat16), torch.float32, device)
-    assert torch.equal(wide.view(torch.int32), EVERY_16_BITS << 16)
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_rounding_to_bf16_equals_torchs(device):
-    # Every bf16, so subnormals, the largest value and NaNs too, with the dropped bits at and around each boundary.
-    dropped = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
-    values = (EVERY_16_BITS[:, None] << 16 | dropped).flatten().view(torch.float32)
-    got, want = cast(values, torch.bfloat16, device), values.bfloat16()
-    assert (values.isfinite() & want.isinf()).any()
-    assert torch.equal(got.isnan(), values.isnan())
-    assert torch.equal(got.view(torch.int16)[~values.isnan()], want.view(torch.int16)[~values.isnan()])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -162,22 +128,27 @@ def test_empty_tensors(shape):
 
 # The text to replace, its replacement, the dtype, and a failure that must follow.
 PLANTED = {
-    "truncating_cast": ("if dtype == tl.bfloat16:", "if False:", "bf16", ("w", "accuracy")),
+    "truncating_cast": (
+        "scale * head_v, head_mask",
+        "(scale * head_v).to(tl.bfloat16, fp_downcast_rounding='rtz'), head_mask",
+        "bf16",
+        ("w", "accuracy"),
+    ),
+    "no_other": ("mask, other=0.0)", "mask)", "fp32", ("norms", "accuracy")),
     # A slice's tail runs into the next slice. It stays inside the tensor, so that this process survives.
     "no_tail_mask": ("(column < length)", "(offsets < slices * length)", "fp32", ("norms", "accuracy")),
     "norms_in_16_bits": (
         "_store(norms_ptr, rows, norms,",
-        "_store(norms_ptr, rows, widen(narrow(norms, v_ptr.dtype.element_ty)),",
+        "_store(norms_ptr, rows, norms.to(v_ptr.dtype.element_ty),",
         "fp16",
         ("grad.v", "accuracy"),
     ),
-    "squares_in_16_bits": ("head_v * head_v", "widen(narrow(head_v * head_v, tl.bfloat16))", "bf16", ("w", "accuracy")),
+    "squares_in_16_bits": ("head_v * head_v", "(head_v * head_v).to(tl.bfloat16)", "bf16", ("w", "accuracy")),
     "norm_held_constant": ("along_v * head_v", "0.0", "fp32", ("grad.v", "accuracy")),
 }
 
 
 def run_copy(folder, source, dtype):
-    """The copy finds its launcher among the modules that are already imported."""
     (folder / "kernel.py").write_text(source)
     return run_one(dtype, op=f"{folder}/kernel.py:weight_norm", **CASE)
 

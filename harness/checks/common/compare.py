@@ -1,8 +1,6 @@
 """One output against its reference, the same subject on the CPU, its fp32 control, or a second run."""
 
 import math
-import os
-import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -162,11 +160,6 @@ def _hints(check: Check, seen: Observed) -> list[str]:
         )
         if not check.is_optimizer:
             hints.append(f"if that part is never used, write outputs: {{{seen.output}: {{undefined: FUNCTION}}}}")
-    if check.dtype == "bf16" and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules:
-        hints.append(
-            "Triton's interpreter truncates casts to bf16 and cannot add in it, so this fault may be its own; "
-            "rely on fp16 and fp32 there"
-        )
     return hints
 
 

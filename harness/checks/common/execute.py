@@ -23,6 +23,9 @@ from ...subjects import devices, flags, settings
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unrecorded
+from ...subjects.interpreter.cuda import may_want_cuda, pretended_cuda
+from ...subjects.interpreter.record import Interpretation
+from ...subjects.interpreter.session import interpreting
 from ...subjects.own_settings import OwnSettings
 from ...subjects.settings import default_device
 from ..result.builder import ResultBuilder
@@ -31,11 +34,13 @@ from .reference_device import OffDevice, choose_reference_device
 
 
 class Stages:
-    def __init__(self, check: Check, device: str, how: Execution) -> None:
+    def __init__(self, check: Check, device: str, how: Execution, *, pretends_cuda: bool = False) -> None:
         self._check, self._device, self._how = check, device, how
         self.where = Where()
         self.reference_device = "cpu"
         self.own_settings = OwnSettings()
+        self.interpretation = Interpretation(zero_lanes=check.settings.padding == "zero")
+        self._pretends_cuda = pretends_cuda
         named = (check.subject, check.reference) if isinstance(check, CaseCheck) else (None, None)
         self.folders = CodeFolders(folder(check.case) if isinstance(check, CaseCheck) else Path(), *named)
 
@@ -54,6 +59,7 @@ class Stages:
             if devices.is_fatal(error):
                 self._how.tell(Spent(stage))
             devices.forget_error(self._device)
+            self.interpretation.may_want_cuda |= may_want_cuda(error)
             failure = StageError(replace(stage, sample=self.where.coordinates), error)
             if self._may_be_due_to_reference_device(actor, error):
                 raise OffDevice(f"the {stage} raised {failure.summary}") from None
@@ -66,7 +72,10 @@ class Stages:
             return
         is_subject = actor.is_subject or actor is Actor.CONTROL
         own = self.own_settings.as_subject() if is_subject else self.own_settings.as_other()
-        with self.folders.for_stage(is_subject=is_subject), own:
+        self.interpretation.exact_dots = actor in (Actor.CONTROL, Actor.REFERENCE)
+        pretends = self._pretends_cuda and (is_subject or actor is Actor.IMPORT)
+        cuda = pretended_cuda(self.interpretation) if pretends else nullcontext()
+        with self.folders.for_stage(is_subject=is_subject), own, cuda:
             yield
 
     def _may_be_due_to_reference_device(self, actor: Actor, error: BaseException) -> bool:
@@ -147,6 +156,10 @@ def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *
         # From the start, so that no verdict remains that rests on the device.
         how = replace(how, reference_device="cpu")
         result = _attempt(check, body, how, protocol, Stages(check, device, how), needs_subject, note)
+    if device == "cpu" and stages.interpretation.may_want_cuda and result.status in ("error", "skipped"):
+        stages = Stages(check, device, how, pretends_cuda=True)
+        second = _attempt(check, body, how, protocol, stages, needs_subject)
+        result = second if second.interpreted and stages.interpretation.cuda_questions else result
     return result.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
 
 
@@ -155,7 +168,11 @@ def _attempt(
 ) -> Result:
     device, builder = on_this_machine(check, how.recorded).device, ResultBuilder(check, how)
     builder.note(*notes)
-    with settings.settings(device, threads=how.threads, worker=how.worker), _selected_for_reference(device, how):
+    with (
+        settings.settings(device, threads=how.threads, worker=how.worker),
+        _selected_for_reference(device, how),
+        interpreting(stages.interpretation),
+    ):
         try:
             # A caller's filter must not turn torch's warnings about odd sizes into errors of the subject.
             with stages.running(Actor.HARNESS), stages.folders.for_check(), warnings.catch_warnings(action="ignore"):
@@ -173,7 +190,8 @@ def _attempt(
             if result.status != "skipped" and devices.problem(device) is not None:
                 how.tell(Spent(Stage(Actor.SUBJECT)))
             how.tell(settings.environment(device))
-    return result
+    version = stages.interpretation.version
+    return result.model_copy(update={"interpreted": version}) if version else result
 
 
 def _selected_for_reference(device: str, how: Execution) -> AbstractContextManager[None]:
@@ -186,13 +204,16 @@ def _selected_for_reference(device: str, how: Execution) -> AbstractContextManag
 def _run(body: Body, context: Context) -> Result:
     check, recorded = context.check, context.how.recorded
     turned_on = {} if check.device == "cpu" else flags.allowed(**check.shortcuts(backward=check.settings.backward))
-    changed = context.stages.own_settings.changed
+    changed, interpretation = context.stages.own_settings.changed, context.stages.interpretation
     if recorded is not None:
         changed |= {name: value for name, value in recorded.result.flags.items() if name not in turned_on}
+        interpretation.version = recorded.result.interpreted
     try:
         with flags.shortcuts(**check.shortcuts()), context.backend.session():
             own = body(context)
     finally:
+        context.builder.note(*interpretation.notes())
+        context.builder.hint(*interpretation.hints(allows_tf32=check.tf32))
         if changed:
             listed = ", ".join(f"{name} = {value}" for name, value in sorted(changed.items()))
             context.builder.note(f"the subject changes global settings, which held for it alone: {listed}")

@@ -26,6 +26,7 @@ from ..common.execute import Context
 from ..result.faults import StageError
 from .calling import Caller, Op, is_module_class
 from .encodings import Encodings
+from .interpreted import within_reach
 from .loop import OpCheck
 from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject
@@ -48,7 +49,7 @@ class OpCaseCheck:
     def run(self) -> None:
         case, builder = self._check.case, self._context.builder
         try:
-            self.loop.run(self.schedule.samples())
+            self.loop.run(within_reach(self.schedule.samples(), self._context))
             for index in range(len(case.examples)):
                 self._example(index)
         except StageError:

@@ -50,7 +50,7 @@ class NeedlessNan:
             return got
         if all(values.double().isfinite().all() for values in sample.tensors.values()):
             return got
-        if self._check.settings.padding == "finite" or self._subject.hands_nonfinite_to_attention(sample):
+        if self._check.settings.padding != "any" or self._subject.hands_nonfinite_to_attention(sample):
             return torch.where(spread, want, got.double()).to(got.dtype)
         return got
 

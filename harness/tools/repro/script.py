@@ -1,4 +1,4 @@
-"""The parts that every `repro.py` has. It needs only torch and the user's own code."""
+"""The parts that every `repro.py` has. It needs only torch and the user's code, or for Triton the harness too."""
 
 import keyword
 import os
@@ -23,6 +23,7 @@ from ...spec.resolve import ALIASES
 from ...spec.sources import split_target
 from ...spec.vocabulary import device_type
 from ...subjects.guards import GuardedCopy
+from ...subjects.interpreter.record import PRETENDED
 
 # Up to this many values are written into the script, which then stands alone.
 _MOST_LITERALS = 256
@@ -173,6 +174,11 @@ class Script:
             lines += ["import torch._lazy.ts_backend", "torch._lazy.ts_backend.init()"]
         if device_type(check.device) == "cuda":
             lines.append(f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {check.tf32}")
+        if self.result.interpreted:
+            self.imports |= {"import contextlib", "import harness"}
+            pretends = any(PRETENDED in note for note in self.result.notes)
+            lines.append("interpreter = contextlib.ExitStack()  # on a GPU, use CUDA tensors in its place")
+            lines.append(f"interpreter.enter_context(harness.interpret_triton({'pretend_cuda=True' * pretends}))")
         if any("never written" in note for note in self.result.notes):
             lines.append("torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty gives NaN")
         return lines

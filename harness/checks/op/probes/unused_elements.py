@@ -25,7 +25,7 @@ _MOST_ELEMENTS = 2**21
 class UnusedElements(OnFewSamples):
     def probe(self, judged: Judged) -> None:
         context, sample = self.context, judged.found.sample
-        if context.check.settings.padding == "finite" or not _may_have_padding(judged):
+        if context.check.settings.padding != "any" or not _may_have_padding(judged):
             return
         # Which gradients are exactly zero may differ between machines.
         with context.log.optional():
