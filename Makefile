@@ -4,7 +4,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # Without their dependencies, which would replace torch or add a torchvision that does not fit it.
-THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torchao==0.18.0
+THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torchao==0.18.0 \
+	liger-kernel==0.8.7 fla-core==0.6.2 einops==0.8.2
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 

@@ -1,4 +1,6 @@
-"""What Liger's kernels compute, in plain torch. Where a kernel copies a cast of Hugging Face's, so does its reference."""
+"""What Liger's kernels compute, in plain torch. A reference has the casts that its kernel copies from Hugging Face."""
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -78,14 +80,10 @@ def linear_cross_entropy(x, weight, target):
     return F.cross_entropy(F.linear(x, weight).float(), target)
 
 
-def kl_divergence(log_probs, target, reduction):
-    return F.kl_div(log_probs, target, reduction=reduction)
-
-
 def total_variation(p, q, reduction):
     return (p - q).abs().sum() / 2 / len(p)
 
 
 def jensen_shannon(log_q, log_p):
-    log_mean = torch.logaddexp(log_p, log_q) - torch.tensor(2.0, dtype=log_q.dtype).log()
+    log_mean = torch.logaddexp(log_p, log_q) - math.log(2)
     return (log_p.exp() * (log_p - log_mean) + log_q.exp() * (log_q - log_mean)).sum() / 2 / len(log_q)

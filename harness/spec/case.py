@@ -44,7 +44,8 @@ class Settings(Model):
     mutates: Many[str] = key((), "Inputs that the op may overwrite")
     scratch: Many[str] = key((), "Inputs, or upstream, that the op may overwrite with anything")
     padding: fields.Padding = key(
-        "any", "finite promises that no unused element of an input is NaN or infinite; zero, that Triton masks with 0 too"
+        "any",
+        "finite promises that no unused element of an input is NaN or infinite; zero, that Triton masks with 0 too",
     )
     batch_invariant: fields.SwitchOrName = key(
         False, "A row's bits must not depend on its batch: true, or the input that has the batch"

@@ -83,6 +83,8 @@ def test_each_finding_says_in_plain_torch_whether_the_fault_is_there(text, capsy
         pytest.skip("needs a CUDA GPU")
     if "import optimi" in text:
         pytest.importorskip("optimi")
+    if "liger_kernel" in text:
+        pytest.importorskip("liger_kernel")
     assert shows(text, capsys) in ({"True"}, {"False"}, {"True", "False"})
 
 

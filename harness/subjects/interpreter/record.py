@@ -46,7 +46,7 @@ class Interpretation:
         if self.tf32_dots and not allows_tf32:
             hints.append(
                 f"tl.dot cuts its fp32 operands to TF32 at {_listed(self.tf32_dots)}, as it does on a GPU; "
-                'pass input_precision="ieee" there, or write intermediates: tf32'
+                'pass input_precision="ieee" there, or write intermediates: tf32 in a case for fp32'
             )
         if self.undefined_loads:
             hints.append(
