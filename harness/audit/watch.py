@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from ..subjects.patching import once_imported
 from . import private
 
 ASSERT_CLOSE, ALLCLOSE, ASSERT_ALLCLOSE = "assert_close", "allclose", "assert_allclose"
@@ -38,44 +38,20 @@ def _is_being_compiled() -> bool:
 
 
 class Watch:
-    """It is a finder on `sys.meta_path`, to learn when a library has been imported."""
-
     def __init__(self, listener: Callable[[Comparison, FrameType], None], complain: Callable[[str], None]) -> None:
         self._listener, self._complain = listener, complain
         self._undo = contextlib.ExitStack()
         self._is_on = True
-        self._awaited = {"torch": self._watch_torch, "numpy.testing": self._watch_numpy}
-        for name in [name for name in self._awaited if sys.modules.get(name) is not None]:
-            self._watch(sys.modules[name])
-        sys.meta_path.insert(0, self)
+        for name, watch in (("torch", self._watch_torch), ("numpy.testing", self._watch_numpy)):
+            self._undo.enter_context(once_imported(name, functools.partial(self._watch, watch)))
 
     def stop(self) -> None:
         self._is_on = False
-        self._awaited.clear()
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
         self._undo.close()
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._awaited:
-            return None
-        others = [finder for finder in sys.meta_path if not isinstance(finder, Watch) and hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_watch(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ in self._awaited:
-                self._watch(module)
-
-        spec.loader.exec_module = execute_and_watch  # type: ignore[method-assign]
-        return spec
-
-    def _watch(self, module: ModuleType) -> None:
+    def _watch(self, watch: Callable[[ModuleType], None], module: ModuleType) -> None:
         try:
-            self._awaited.pop(module.__name__)(module)
+            watch(module)
         except Exception as error:
             # This runs within the suite's own import, which must not fail.
             self._complain(f"it cannot watch this version of {module.__name__}: {type(error).__name__}: {error}")

@@ -143,7 +143,12 @@ PLANTED = {
         "fp16",
         ("grad.v", "accuracy"),
     ),
-    "squares_in_16_bits": ("head_v * head_v", "(head_v * head_v).to(tl.bfloat16)", "bf16", ("w", "accuracy")),
+    "squares_in_16_bits": (
+        "head_v * head_v",
+        "(head_v * head_v).to(tl.bfloat16).to(tl.float32)",
+        "bf16",
+        ("w", "accuracy"),
+    ),
     "norm_held_constant": ("along_v * head_v", "0.0", "fp32", ("grad.v", "accuracy")),
 }
 

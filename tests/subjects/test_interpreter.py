@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from packaging.version import Version
 from support import randn, truncated
 
 import harness
@@ -236,10 +237,12 @@ def test_only_lanes_without_other_hold_junk(dtype):
     assert junk.tolist() == [0, 1, 2, 3, 4, *([-11, 23, -11] if dtype.is_floating_point else [1, 1, 1])]
 
 
+IN_MATH = (
+    "tanh sinh cosh sin cos tan asin acos atan asinh atanh exp exp2 expm1 log log2 log10 log1p sqrt cbrt erf erfc "
+    "lgamma floor ceil trunc isnan isinf"
+)
 IN_PYTHON = {
-    **{name: getattr(math, name) for name in "tanh sinh cosh sin cos tan asin acos atan asinh atanh".split()},
-    **{name: getattr(math, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt cbrt erf erfc lgamma".split()},
-    **{name: getattr(math, name) for name in "floor ceil trunc isnan isinf".split()},
+    **{name: getattr(math, name) for name in IN_MATH.split()},
     "fast_expf": math.exp,
     "fast_logf": math.log,
     "rsqrt": lambda x: x**-0.5,
@@ -359,6 +362,20 @@ def test_tensor_descriptors():
     x, out = randn(6, 8, dtype=BF16), torch.empty(6, 8, dtype=BF16)
     descriptor_kernel[(1,)](TensorDescriptor.from_tensor(x, [8, 8]), out)
     assert torch.equal(out, x * 3)
+
+
+@triton.jit
+def block_pointer_kernel(x_ptr, out_ptr, PADDING: tl.constexpr):
+    block = tl.make_block_ptr(x_ptr, (5,), (1,), (0,), (8,), (0,))
+    tl.store(out_ptr + tl.arange(0, 8), tl.load(block, boundary_check=(0,), padding_option=PADDING))
+
+
+@pytest.mark.skipif(Version(triton.__version__).release >= (3, 9), reason="this Triton has no block pointers")
+@pytest.mark.parametrize(("padding", "rest"), [("", [-11, 23, -11]), ("zero", [0, 0, 0])])
+def test_block_pointers(padding, rest):
+    out = torch.empty(8, dtype=BF16)
+    block_pointer_kernel[(1,)](torch.arange(5).to(BF16), out, padding)
+    assert out.tolist() == [0, 1, 2, 3, 4, *rest]
 
 
 @triton.jit

@@ -139,5 +139,5 @@ def test_a_failure_of_a_case_file_has_a_script_that_shows_it(tmp_path):
     write(tmp_path, {"c.yaml": case, "k.py": FILE.read_text()})
     (result,) = harness.run(tmp_path, dtype="fp32", device="cpu", depth="quick", isolate=False, out=tmp_path / "out")
     assert result.status == "failed"
-    done = command(tmp_path, sys.executable, tmp_path / "out" / result.saved / "repro.py")
+    done = command(tmp_path, sys.executable, next(tmp_path.glob("out/failures/*/repro.py")))
     assert "AssertionError: got" in done.stderr, done.output

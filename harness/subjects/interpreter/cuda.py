@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .patching import once_imported, patched
+from ..patching import once_imported, patched
 from .record import Interpretation
 
 _TOLD_THE_TRUTH = ("torch", "triton", __name__.partition(".")[0])

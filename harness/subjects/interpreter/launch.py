@@ -14,9 +14,9 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
+from ..patching import patched
 from . import folds
 from .builder import Builder, numpy_dtype
-from .patching import patched
 from .program import KERNELS, Program, as_jit
 from .record import Interpretation
 

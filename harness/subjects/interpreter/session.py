@@ -12,8 +12,8 @@ from typing import Any
 from packaging.version import Version
 from torch import Tensor
 
+from ..patching import once_imported, patched
 from .cuda import pretended_cuda
-from .patching import once_imported, patched
 from .record import FIRST_TESTED, Interpretation
 
 # The innermost is the last. Autograd may launch from another thread, so a context variable would not do.

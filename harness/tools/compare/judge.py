@@ -13,6 +13,7 @@ from ...results.recording import LATEST_PROTOCOL
 from ...results.result import Result
 from ...results.run import Environment
 from ...spec import resolve
+from ...subjects.interpreter.record import Interpretation
 from . import models
 from .inputs import GIVEN, OTHER_WEIGHTS, VARIATIONS
 from .job import Answer, Job, Trial
@@ -54,6 +55,8 @@ def _decided(job: Job, names: list[str], process: CandidateProcess, timeout: flo
         if not job.reference.is_file() or job.reference.read_bytes() != source:
             answer = Answer(kind="tampering", reason=f"{job.reference.name} was changed while the candidate ran")
         findings[name] = found = _with_weights(job, name, answer, _judged(job, trial, reference, answer, process))
+        if found.result is not None:
+            notes += Interpretation(version=found.result.interpreted).notes()
         if answer.unmatched:
             notes.append(f"the candidate has no parameter for {', '.join(answer.unmatched)}")
         if found.verdict != "passed" and found.kind is not None:

@@ -37,6 +37,8 @@ from ...spec.option_text import as_typed
 from ...spec.options import RUNNING, Options
 from ...subjects import settings
 from ...subjects.call_log import CallLog
+from ...subjects.interpreter.record import Interpretation
+from ...subjects.interpreter.session import interpreting
 from . import stored
 from .op_script import op_script, right_values
 from .optimizer_script import optimizer_script
@@ -72,7 +74,9 @@ def _capture(check: CaseCheck, result: Result, target: Path, options: Options) -
     protocol = latest_protocol(check.depth, PROBES, options.max_memory)
     with resolve.importing_from(folder(check.case)), settings.settings(check.device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        found = _of_optimizer(script, protocol) if check.is_optimizer else _of_op(script, protocol)
+        # The reference may launch kernels too.
+        with interpreting(Interpretation(exact_dots=True)):
+            found = _of_optimizer(script, protocol) if check.is_optimizer else _of_op(script, protocol)
     if sum(tensor.nbytes for tensor in found.tensors.values()) > _MOST_BYTES:
         found = _NOTHING
     case_file = source_file(check.case) or Path()

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -38,7 +38,8 @@ def once_imported(name: str, action: Callable[[ModuleType], None]) -> Iterator[N
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)
+        with suppress(ValueError):
+            sys.meta_path.remove(finder)
 
 
 class _Finder:
@@ -48,17 +49,17 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, specs), None)
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
-            del spec.loader.exec_module
             execute(module)
-            self._action(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._action(module)
 
-        spec.loader.exec_module = execute_and_act
-        found: ModuleSpec = spec
-        return found
+        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
