@@ -48,6 +48,12 @@ def test_a_check_without_a_kernel_does_not_say_so():
     assert (result.status, result.interpreted, result.notes) == ("passed", "", [])
 
 
+def test_a_kernel_that_casts_to_fp32_cannot_be_its_own_reference_in_fp32():
+    result = harness.check(kernels.row_sum, randn(3, 13), backward=False)
+    assert result.status == "inconclusive"
+    assert "rounds float64 to 32 bits" in result.reason
+
+
 def test_triton_may_be_imported_in_the_middle_of_a_call():
     script = f"""
 import sys, torch, harness
@@ -140,4 +146,4 @@ def test_a_failure_of_a_case_file_has_a_script_that_shows_it(tmp_path):
     (result,) = harness.run(tmp_path, dtype="fp32", device="cpu", depth="quick", isolate=False, out=tmp_path / "out")
     assert result.status == "failed"
     done = command(tmp_path, sys.executable, next(tmp_path.glob("out/failures/*/repro.py")))
-    assert "AssertionError: got" in done.stderr, done.output
+    assert done.stderr.splitlines()[-1].startswith("AssertionError: got"), done.output

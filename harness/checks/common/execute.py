@@ -72,7 +72,7 @@ class Stages:
             return
         is_subject = actor.is_subject or actor is Actor.CONTROL
         own = self.own_settings.as_subject() if is_subject else self.own_settings.as_other()
-        self.interpretation.exact_dots = actor in (Actor.CONTROL, Actor.REFERENCE)
+        self.interpretation.is_subject = actor not in (Actor.CONTROL, Actor.REFERENCE)
         pretends = self._pretends_cuda and (is_subject or actor is Actor.IMPORT)
         cuda = pretended_cuda(self.interpretation) if pretends else nullcontext()
         with self.folders.for_stage(is_subject=is_subject), own, cuda:
@@ -217,6 +217,11 @@ def _run(body: Body, context: Context) -> Result:
         if changed:
             listed = ", ".join(f"{name} = {value}" for name, value in sorted(changed.items()))
             context.builder.note(f"the subject changes global settings, which held for it alone: {listed}")
+    if interpretation.reference_bits <= min(32, torch_dtype(check.float_dtype).itemsize * 8):
+        context.builder.cannot_pass(
+            f"the reference is a Triton kernel that rounds float64 to {interpretation.reference_bits} bits, "
+            "so it is no more exact than the subject; give a reference in plain torch"
+        )
     try:
         context.log.finish()
     except OSError as error:

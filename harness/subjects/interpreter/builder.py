@@ -54,7 +54,10 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return _handle(np.array([value]), tl.bfloat16)
 
     def cast_impl(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
-        return _handle(_values(source), dtype.scalar)
+        record, target = self._record, dtype.scalar
+        if not record.is_subject and source.dtype.scalar.is_fp64() and target.is_floating():
+            record.reference_bits = min(record.reference_bits, target.primitive_bitwidth)
+        return _handle(_values(source), target)
 
     def create_fp_to_fp(self, source: TensorHandle, dtype: tl.dtype, rounding: Any) -> TensorHandle:
         return _handle(_values(source), dtype.scalar, toward_zero=getattr(rounding, "name", "") == "RTZ")
@@ -97,7 +100,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         left, right, dtype = _values(a), _values(b), sums.dtype.scalar
         if not dtype.is_floating() or dtype.is_fp64():
             return _handle(np.matmul(left, right, dtype=sums.data.dtype) + sums.data, dtype)
-        name = precision.name if a.dtype.scalar.is_fp32() and not self._record.exact_dots else "IEEE"
+        name = precision.name if a.dtype.scalar.is_fp32() and self._record.is_subject else "IEEE"
         pairs = [(left, right)]
         if name == "TF32":
             self._record.tf32_dots[place_in_kernel()] = None

@@ -14,10 +14,11 @@ _MOST_LISTED = 4
 @dataclass
 class Interpretation:
     zero_lanes: bool = False  # whether a masked load without `other` gives zeros, in place of junk
-    exact_dots: bool = False  # whether `tl.dot` keeps all of fp32, as in the control and in a reference
+    is_subject: bool = True  # false while a reference or the control runs, whose `tl.dot` keeps all of fp32
 
     version: str = ""  # Triton's, once a kernel has been interpreted
     may_want_cuda: bool = False  # the subject has raised, and a pretended GPU might have prevented that
+    reference_bits: int = 64  # of the narrowest float to which a reference's kernel has rounded float64
     most_steps: int = 0  # the function calls inside the longest launch
     # These are places in the kernels' files, in the order in which they were met.
     undefined_loads: dict[str, None] = field(default_factory=dict)

@@ -75,7 +75,7 @@ def _capture(check: CaseCheck, result: Result, target: Path, options: Options) -
     with resolve.importing_from(folder(check.case)), settings.settings(check.device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # The reference may launch kernels too.
-        with interpreting(Interpretation(exact_dots=True)):
+        with interpreting(Interpretation(is_subject=False)):
             found = _of_optimizer(script, protocol) if check.is_optimizer else _of_op(script, protocol)
     if sum(tensor.nbytes for tensor in found.tensors.values()) > _MOST_BYTES:
         found = _NOTHING

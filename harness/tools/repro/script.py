@@ -175,10 +175,11 @@ class Script:
         if device_type(check.device) == "cuda":
             lines.append(f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {check.tf32}")
         if self.result.interpreted:
-            self.imports |= {"import contextlib", "import harness"}
+            self.imports |= {"import atexit", "import contextlib", "import harness"}
             pretends = any(PRETENDED in note for note in self.result.notes)
             lines.append("interpreter = contextlib.ExitStack()  # on a GPU, use CUDA tensors in its place")
             lines.append(f"interpreter.enter_context(harness.interpret_triton({'pretend_cuda=True' * pretends}))")
+            lines.append("atexit.register(interpreter.close)")
         if any("never written" in note for note in self.result.notes):
             lines.append("torch.use_deterministic_algorithms(True, warn_only=True)  # so that torch.empty gives NaN")
         return lines
