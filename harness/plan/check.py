@@ -199,6 +199,11 @@ class CaseCheck(Check):
         return self.settings
 
     @property
+    def labels(self) -> dict[str, Any]:
+        code = {"subject": self.subject, "reference": self.reference}
+        return super().labels | {role: name for role, name in code.items() if isinstance(name, str)}
+
+    @property
     def family(self) -> tuple[str, str]:
         """Checks of one family have the same samples, and mostly the same reference."""
         return self.case.name, self.dtype

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from ..results.audit import AUDIT, Audit, Site, audit_text
-from ..results.result import percent
+from ..results.figures import percent
 from ..results.run import replace_file
 from . import terminal
 from .audit_changes import Changes

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..results.audit import Audit, Site
-from ..results.result import percent
+from ..results.figures import percent
 
 # A tolerance that a test computes from its data varies a little between runs.
 _WIDER = 1.25

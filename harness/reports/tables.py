@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ..results.figures import percent
 from ..results.records import GRADES, STATUSES, ULP_EDGES, OutputSummary
-from ..results.result import Result, percent
+from ..results.result import Result
 from ..results.run import Environment, Run
 from ..spec.vocabulary import DEFAULT_DTYPES, Comparison
 

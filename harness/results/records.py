@@ -64,6 +64,7 @@ class OutputSummary(Record):
     name: str
     dtype: str = ""
     ratio: float = 0.0
+    held_to: Literal["fp32", "tf32", "low", "explicit"] | None = None  # the bound that `ratio` refers to
     grade: Literal["exact", "fp32", "tf32", "low", "outside"] = "exact"
     max_ulp: float = 0.0
     max_abs: float = 0.0
@@ -147,6 +148,8 @@ class ResultFields(Record):
     dtype: str
     device: str
     comparison: str = "precision"
+    subject: str = ""  # as the case names it, if it does so in text
+    reference: str = ""  # likewise
     status: Status
     kind: str | None = None
     reason: str = ""

@@ -1,12 +1,14 @@
 """`harness.Result`, and the text that a failing test shows of it."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from ..spec.vocabulary import Comparison
+from .figures import multiple_of, number
+from .opening import OWN_REFERENCE, opening
 from .records import Failure, ResultFields
 
-_MOST_RESOLUTIONS = 5
 _MOST_FAILURES = 6
 _CONTROL = {
     "passes": "passes, so the formula is right and precision is lost on the way",
@@ -45,54 +47,58 @@ def headline(failure: Failure, samples: int) -> str:
         return f"{failure.detail}{count}"
     if failure.kind == "nonfinite":
         return f"{failure.output} is {failure.got:.6g} where the reference is {failure.want:.6g}{count}"
-    if failure.ratio == float("inf"):
+    if failure.ratio == math.inf:
         return f"{failure.output} differs where no error is allowed{count}"
-    return f"{failure.output} is {failure.ratio:.3g}x its bound{count}"
+    times = multiple_of(failure)
+    # Just below a power of two a rounding is worth half as much, so an element may fail a little inside `allowed`.
+    size = "just over" if times is None or times < 1.005 else f"{number(times)} times"
+    return f"{failure.output} is off by {size} its tolerance{count}"
 
 
-def _details(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
+def summary(result: ResultFields) -> str:
+    """Its reason. That of a failure is worded afresh, so that a stored one agrees with the lines below it."""
+    first = next(iter(result.failures), None)
+    is_headline = first is not None and result.status == "failed" and result.kind == first.kind
+    return headline(result.failures[0], result.samples) if is_headline else result.reason
+
+
+def _digits(got: float, want: float) -> int:
+    """So many that the difference of the two can be worked out to three."""
+    if not 0 < abs(got - want) < math.inf:
+        return 6
+    shared = math.ceil(math.log10(max(abs(got), abs(want)) / abs(got - want)))
+    return min(max(6, shared + 4), 17)
+
+
+def _evidence(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
     worst = describe_sample(failure.sample)
     if failure.got is not None and failure.want is not None:
-        digits = next((n for n in range(6, 17) if f"{failure.got:.{n}g}" != f"{failure.want:.{n}g}"), 17)
+        digits = _digits(failure.got, failure.want)
         other = "cpu gives" if result.comparison == Comparison.DEVICE else "want"
         worst += f"{', ' if worst else ''}at {failure.index}: got {failure.got:.{digits}g}"
         worst += f", {other} {failure.want:.{digits}g}"
-        worst += "" if failure.allowed is None else f", allowed +-{failure.allowed:.3g}"
+        worst += "" if failure.allowed is None else f", allowed +-{number(failure.allowed)}"
     sides = next((output.sides for output in result.outputs if output.name == failure.output), None)
+    is_in_opening = result.status == "failed" and failure is result.failures[0] and failure.kind == "accuracy"
+    known = " ".join(filter(None, (failure.known, failure.link)))
     return [
         ("worst", worst),
-        ("fp32", _CONTROL[failure.control] if failure.control else ""),
+        ("fp32", _CONTROL[failure.control] if failure.control and not is_in_opening else ""),
         ("nearer", _NEARER[sides.nearer].format(device=result.device) if sides else ""),
         ("pattern", failure.pattern),
-        ("known", " ".join(filter(None, (failure.known, failure.link)))),
+        ("known", "" if known == result.reason else known),
     ]
 
 
-def percent(share: float) -> str:
-    """To two digits, however small."""
-    return f"{100 * share:.2g}%" if 1e-6 <= share < 0.995 else f"{share:.1e}" if share < 1e-6 else f"{share:.0%}"
-
-
-def _resolutions(result: ResultFields) -> str:
-    measured = [(output.resolution, output.name) for output in result.outputs if output.resolution]
-    if not measured:
-        return ""
-    coarsest = sorted(measured, reverse=True)[:_MOST_RESOLUTIONS]
-    shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
-    rest = f" and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""
-    return f"an error of {shown}{rest} would have failed"
-
-
-def describe(result: ResultFields) -> str:
+def details(result: ResultFields) -> list[tuple[str, str]]:
+    """The lines that follow the opening sentences, each with its label."""
     lines: list[tuple[str, str]] = []
     for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
-        if position or headline(failure, result.samples) != result.reason:
+        if position or headline(failure, result.samples) != summary(result):
             lines.append(("also" if position else "fault", headline(failure, result.samples)))
-        lines += _details(result, failure)
+        lines += _evidence(result, failure)
     if len(result.failures) > _MOST_FAILURES:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
-    if result.status == "passed":
-        lines.append(("sees", _resolutions(result)))
     for output in result.outputs:
         if output.sqnr is not None:
             lines.append(
@@ -100,12 +106,22 @@ def describe(result: ResultFields) -> str:
             )
     if result.batch is not None and not any(failure.kind == "batch" for failure in result.failures):
         lines.append(("batch", result.batch.detail))
-    lines += [("note", note) for note in result.notes if note != result.reason]
-    lines += [("trace", result.traceback), ("replay", result.replay if result.status != "passed" else "")]
-    lines += [("saved", result.saved)]
-    title = f"{result.status.upper()} {result.id}" + (f": {result.reason}" if result.reason else "")
-    body = [f"  {label:<8}" + text.rstrip().replace("\n", "\n" + " " * 10) for label, text in lines if text]
-    return "\n".join([title, *body])
+    # The opening has said that it was compared with itself.
+    lines += [("note", note) for note in result.notes if note != result.reason and not note.startswith(OWN_REFERENCE)]
+    lines.append(("trace", result.traceback))
+    return [(label, text.rstrip()) for label, text in lines if text]
+
+
+def describe(result: ResultFields) -> str:
+    """A title, the opening sentences, and the details."""
+    title = f"{result.status.upper()} {result.id}" + (f": {summary(result)}" if summary(result) else "")
+    labelled = [
+        *details(result),
+        ("replay", result.replay if result.status != "passed" else ""),
+        ("saved", result.saved),
+    ]
+    body = [f"  {label:<8}" + text.replace("\n", "\n" + " " * 10) for label, text in labelled if text]
+    return "\n".join([title, *(f"  {sentence}" for sentence in opening(result)), *body])
 
 
 class _Later:

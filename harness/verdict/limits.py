@@ -37,6 +37,15 @@ class Limit(ABC):
     def judged(self, block: Block) -> Tensor:
         """The elements that count in the output's figures."""
 
+    def tolerances(self, block: Block) -> Tensor:
+        """How far each element may be from its target, with its own last rounding. Messages and plots give these."""
+        return self.allowed(block.span).double()
+
+    def multiples(self, block: Block) -> Tensor:
+        """Each element's error over its tolerance."""
+        errors = (block.y.double() - block.target).abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
+        return ratios.over(errors, self.tolerances(block))
+
     def worst(self, block: Block) -> float:
         return self.ratios(block).max().item()
 
@@ -59,6 +68,12 @@ class Derived(Limit):
     def allowed(self, span: slice) -> Tensor:
         bound = cut(self.bound, span)
         return bound if self.output.precision == torch.float32 else bound.double()
+
+    def tolerances(self, block: Block) -> Tensor:
+        bound = super().tolerances(block)
+        if block.fmt is not None:
+            bound = bound + ulp(block.target, block.fmt, 0.5).masked_fill_(bound == 0, 0.0)
+        return bound if block.other is None else 2 * bound
 
     def worst(self, block: Block) -> float:
         if block.fmt is None or block.other is not None or not block.errors.is_finite:

@@ -30,6 +30,8 @@ STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS = 0.03, 4.5
 _SPREAD = 0.5
 # The spread of a stochastic rounding's error that its random number alone decides, outward and towards the nearest.
 _REPEATED_OUTWARD, _REPEATED_TO_NEAREST = 12**-0.5, 48**-0.5
+# The share of the values that a truncating cast must explain. A constant that is half an ulp short reaches 0.93.
+_ALL_TRUNCATED = 0.98
 # The bias of a larger output is taken from about so many of its elements.
 _MOST_ELEMENTS = 2**13
 
@@ -73,6 +75,7 @@ class Bias:
     unsigned: float
     outward_if_exact: float  # what rounding the reference to nearest gives
     roundings: float
+    truncated: float = 0.0  # the share of the values that are the reference cut towards zero
 
 
 class BiasTest(NamedTuple):
@@ -119,8 +122,9 @@ def bias_of(output: Output, test: BiasTest) -> Bias | None:
         # Such a sample often stands alone, so it needs as many standard errors as any other statistic.
         roundings *= (_SIGMAS / _DEEP_SIGMAS) ** 2
     outward.clamp_(-2, 2)
-    sums = fetch(outward.sum(), outward.dot(to_nearest.sign()), outward.abs().sum(), to_nearest.sum())
-    return Bias(sums[0] / count, sums[1] / count, sums[2] / count, sums[3] / count, roundings)
+    truncated = ((outward + 0.5).abs_() <= 0.5 + 1 / 64).sum()
+    sums = fetch(outward.sum(), outward.dot(to_nearest.sign()), outward.abs().sum(), to_nearest.sum(), truncated)
+    return Bias(sums[0] / count, sums[1] / count, sums[2] / count, sums[3] / count, roundings, sums[4] / count)
 
 
 def _is_plain_truncation(outward: Tensor, doubt: Tensor, sizes: Tensor, by_size: Tensor) -> bool:
@@ -193,7 +197,7 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
     # Where the values do not lie evenly between their neighbours, as in `x + 0.001`, even exact rounding leans.
     if (if_exact := weights.mean(sample.outward_if_exact for sample in samples)) * outward > 0:
         limit += abs(if_exact)
-    return [MeanBias(outward, limit, _direction(outward))]
+    return [MeanBias(outward, limit, _cause(outward, weights.mean(sample.truncated for sample in samples)))]
 
 
 def _stochastic_biases(samples: list[Bias]) -> list[MeanBias]:
@@ -207,10 +211,17 @@ def _stochastic_biases(samples: list[Bias]) -> list[MeanBias]:
     outward = weights.mean(sample.outward for sample in samples)
     to_nearest = weights.mean(sample.to_nearest for sample in samples)
     return [
-        MeanBias(outward, limit(_REPEATED_OUTWARD), _direction(outward)),
+        MeanBias(outward, limit(_REPEATED_OUTWARD), f"it rounds {'towards' if outward < 0 else 'away from'} zero"),
         MeanBias(to_nearest, limit(_REPEATED_TO_NEAREST), "it does not pick each neighbour with the right odds"),
     ]
 
 
-def _direction(outward: float) -> str:
-    return "it rounds towards zero, as a truncating cast does" if outward < 0 else "it rounds away from zero"
+def _cause(outward: float, truncated: float) -> str:
+    """A wrong constant is worth twice as many ulps at one end of a binade as at the other, and so is no truncation."""
+    if outward > 0:
+        return "it is too large throughout, as when a constant is rounded to 16 bits, or a step rounds away from zero"
+    if truncated >= _ALL_TRUNCATED:
+        return "it rounds towards zero, as a truncating cast does"
+    return (
+        "it is too small throughout, as when a constant is rounded to 16 bits, or an earlier step rounds towards zero"
+    )

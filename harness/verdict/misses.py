@@ -5,12 +5,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..numerics.pieces import fetch
 from ..numerics.spacing import rounded, ulp
-from .limits import Explicit, Limit
+from .limits import Limit
 from .output import Block
 
 # A common factor is the median of about so many failing elements.
@@ -38,7 +37,7 @@ class Miss:
     got: float | None
     want: float | None
     allowed: float | None
-    ratio: float
+    ratio: float  # the largest of all that fail so. The element is the one that is furthest over `allowed`
     symptoms: Symptoms = field(default_factory=Symptoms)
     pooled: str | None = None  # the statistic's name
     detail: str = ""
@@ -79,7 +78,7 @@ class _Failing:
         self._are_finite = self._are_overflows = True
         self._growths: set[float] = set()
         self._factors: list[float] = []
-        self._ratio, self._position = 0.0, 0
+        self._ratio, self._multiple, self._position = 0.0, -1.0, 0
         self._worst: list[float] = []  # what it is, what it should be, and how far it may be off
 
     def add(self, block: Block, ratio: Tensor, at: Tensor) -> None:
@@ -87,31 +86,28 @@ class _Failing:
             return
         self.count += count
         start, got, want = block.span.start or 0, block.y[at].double(), block.target[at]
-        most, worst = ratio[at].max(0)
+        most, (multiple, worst) = ratio[at].max(), self._limit.multiples(block)[at].max(0)
         is_wanted = want.isfinite()
         are_finite, are_overflows = (got.isfinite() & is_wanted).all(), (got.isinf() & is_wanted).all()
         growths = (got.abs() - want.abs()).sign_().aminmax()
         column = ((at + start) % self._width).min()
-        found = fetch(most, at[worst], at[0], column, are_finite, are_overflows, *growths)
+        found = fetch(most, at[worst], at[0], column, are_finite, are_overflows, multiple, *growths)
         self._first = min(self._first, start + int(found[2]))
         self._first_column = min(self._first_column, int(found[3]))
         self._are_finite &= bool(found[4])
         self._are_overflows &= bool(found[5])
-        self._growths.update(found[6:])
+        self._growths.update(found[7:])
         stride = math.ceil(count / self._factors_of_a_block)
         self._factors += (got[::stride] / want[::stride]).tolist()
-        if found[0] > self._ratio:
-            self._ratio, within = found[0], int(found[1])
+        self._ratio = max(self._ratio, found[0])
+        if found[6] > self._multiple:
+            self._multiple, within = found[6], int(found[1])
             self._position = start + within
-            allowed = self._limit.allowed(block.span)
+            allowed = self._limit.tolerances(block)
             self._worst = fetch(block.got[within].double(), block.target[within], allowed[within])
 
     def miss(self) -> Miss:
         output, (got, want, allowed) = self._limit.output, self._worst
-        if not isinstance(self._limit, Explicit):
-            if output.fmt is not None and allowed:
-                allowed += ulp(torch.tensor(want, dtype=torch.float64, device="cpu"), output.fmt).item() / 2
-            allowed *= 1 if output.other is None else 2
         index = index_of(self._position, output.shape)
         width = allowed if math.isfinite(allowed) else None
         return Miss(self._kind, index, got, want, width, self._ratio, self._symptoms())
@@ -131,4 +127,7 @@ class _Failing:
         if block.fmt is not None:
             slack = slack + ulp(block.target, block.fmt, 0.5)
         # The factor is itself known only to a rounding.
-        return not ((block.y - factor * block.target).abs_() > 4 * max(1.0, abs(factor)) * slack).any()
+        rest = (block.y - factor * block.target).abs_()
+        # A wide bound admits the factor also where only a few rows have it.
+        is_better = rest.nansum() <= (block.y - block.target).abs_().nansum()
+        return bool(is_better & ~(rest > 4 * max(1.0, abs(factor)) * slack).any())

@@ -1,6 +1,7 @@
 """Statuses, kinds of failure, tolerances, examples and known failures of an op's check."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -60,12 +61,16 @@ def test_the_failure_message():
 
     keys = {"inputs": X, "values": "positive", "backward": False}
     lines = str(run_one("bf16", op=tail_lost, reference=lambda x: x.sum(0), **keys)).splitlines()
-    assert lines[0].startswith("FAILED case[bf16-cpu]: out is ")
-    assert lines[0].endswith("x its bound in 1 of 5 samples")
-    assert lines[1].startswith("  worst   B=130 D=7, positive, contiguous, at [")
-    assert ", allowed +-0.2" in lines[1] or ", allowed +-0.1" in lines[1]
-    assert lines[2] == "  fp32    passes, so the formula is right and precision is lost on the way"
-    assert lines[3] == "  pattern fails only where B >= 130; always too small in magnitude"
+    title, compared, how_far, catches, advice, worst, pattern = lines
+    times = re.fullmatch(r"FAILED case\[bf16-cpu\]: out is off by (.+) times its tolerance in 1 of 5 samples", title)
+    assert compared == "  It ran in bf16 on cpu, and was compared with its reference in float64 on 5 samples."
+    assert worst.startswith("  worst   B=130 D=7, positive, contiguous, at [")
+    got, want, allowed = map(float, re.search(r"got (.+), want (.+), allowed \+-(.+)", worst).groups())
+    assert float(times[1]) == pytest.approx(abs(got - want) / allowed, rel=0.01)
+    assert f"out is off by {abs(got - want):.3g}, where a correct kernel is off by at most {allowed} (" in how_far
+    assert re.fullmatch(r"  This check catches a systematic error of 0\.\d+% in out\.", catches)
+    assert advice.endswith("so the formula is right. Look for a value that is rounded or accumulated in bf16.")
+    assert pattern == "  pattern fails only where B >= 130; always too small in magnitude"
 
 
 def test_the_control_informs_and_never_decides():
@@ -84,7 +89,7 @@ def test_the_control_informs_and_never_decides():
     result = run_one("fp16", op=absent_in_fp32, inputs=X)
     assert result.status == "passed"
     assert result.notes[-1].startswith("the fp32 control did not run: AssertionError")
-    assert "fails too" in str(run_one("fp16", op=torch.sin, reference=torch.tanh, inputs=X))
+    assert "fails in fp32 too" in str(run_one("fp16", op=torch.sin, reference=torch.tanh, inputs=X))
 
 
 @pytest.mark.parametrize(

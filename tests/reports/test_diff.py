@@ -37,7 +37,7 @@ def test_each_change_of_status(old, new, heading):
 def test_an_old_failure_does_not_hide_a_second():
     first, second = (Failure(kind="accuracy", output=name, ratio=3) for name in ("out", "grad.x"))
     old, new = (result(status="failed", failures=failures) for failures in ([first], [first, second]))
-    assert "grad.x is 3x its bound" in changes.as_text(found([old], [new]))
+    assert "grad.x is off by 3 times its tolerance" in changes.as_text(found([old], [new]))
 
 
 def test_a_failure_that_spreads_to_more_samples():

@@ -219,7 +219,7 @@ def test_what_cannot_be_replayed_is_named(project, tmp_path):
 @pytest.mark.parametrize("name", ["op", "optimizer"])
 def test_a_saved_failure_of_format_1_still_replays(name):
     done = replay(ROOT / f"tests/stored/failures_1/failures/{name}-fp32-cpu")
-    assert (done.exit_code, "its bound" in done.output) == (1, True), done.output
+    assert (done.exit_code, "its tolerance" in done.output) == (1, True), done.output
 
 
 def dropped(x):

@@ -67,7 +67,7 @@ def test_twice_the_resolution_fails(dtype, sign):
     result = harness.check(block, *weights(dtype), backward=False)
     resolution = output(result, "out").resolution
     assert 0 < resolution < 0.015
-    assert f"an error of {100 * resolution:.2g}% in out" in str(result)
+    assert f"error of {100 * resolution:.2g}% in out" in str(result)
     planted = harness.check(times(block, 1 + 2 * sign * resolution), *weights(dtype), reference=block, backward=False)
     assert faults(planted) == {("out", "accuracy")}
 

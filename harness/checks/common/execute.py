@@ -13,6 +13,7 @@ from ...inputs.sample import Where
 from ...numerics.formats import torch_dtype
 from ...plan.check import CaseCheck, Check, is_within, output_key
 from ...plan.execution import Actor, Execution, Spent, Stage, note_on_fallback, on_this_machine
+from ...results.opening import OWN_REFERENCE
 from ...results.result import Result
 from ...spec import resolve
 from ...spec.case import folder
@@ -111,7 +112,7 @@ class Context:
     def note_own_reference(self, *, has_examples: bool) -> None:
         check = self.check
         blind_to = "formula" if check.is_optimizer else "formula or backward"
-        self.builder.note(f"the reference is the subject itself in float64, which cannot see a wrong {blind_to}")
+        self.builder.note(f"{OWN_REFERENCE}, which cannot see a wrong {blind_to}")
         self.builder.hint(
             "if one of its defaults depends on the dtype, as the eps of rms_norm and Adafactor do, give it in args"
         )

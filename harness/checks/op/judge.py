@@ -254,17 +254,21 @@ class OpJudge:
         key, where = seen.output, found.sample.where
         fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
         verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
-        is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
-        if not is_excusable:
+        if not verdict.misses or expected.dtype.itemsize != 2 or not roundings.is_fp32_by_default(self._check, key):
             return verdict, None
-        for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
-            allowed = compare.assess(
-                self._check, where, seen, expected, bias=bias, promise=rounding.promise, fresh=fresh
-            )
-            if not allowed.misses:
-                return allowed, rounding
-            if rounding.promise == "low":
-                return allowed, None
+        under = partial(compare.assess, self._check, where, seen, expected, bias=bias, fresh=fresh)
+        if verdict.grade == "low":
+            for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
+                allowed = under(promise=rounding.promise)
+                if not allowed.misses:
+                    return allowed, rounding
+                if rounding.promise == "low":
+                    return allowed, None
+                verdict = allowed if allowed.misses[0].pooled else replace(allowed, grade="low")
+        elif (usual := roundings.in_any_kernel(expected, is_own_reference=self._is_own)) is not None:
+            # Its miss of the fp32 bound, which no kernel is held to here, would overstate the fault.
+            allowed = under(promise=usual.promise)
+            verdict = allowed if allowed.misses else verdict
         return verdict, None
 
     def _run_control(self, found: Comparand) -> Outputs:

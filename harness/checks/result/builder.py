@@ -326,9 +326,9 @@ class ResultBuilder:
         if standing.status in ("failed", "error") and standing.kind != "case":
             notes += self._hints
         failing = [summary for summary in self._summaries.values() if summary.failed]
-        meets_low = all(summary.grade == "low" and summary.ratios.get("fp32", 0) > 1 for summary in failing)
+        meets_low = all(summary.grade == "low" and summary.misses_a_bound for summary in failing)
         if standing.status == "failed" and failing and meets_low and not self._fails_in_fp32:
-            notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
+            notes.append("16-bit intermediates would explain this error; if you intend them, write intermediates: low")
         if self._missing_kernel and standing.status in ("failed", "known"):
             notes.append(f"a part did not run: {self._missing_kernel}")
         return notes

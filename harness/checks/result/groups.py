@@ -9,6 +9,7 @@ from typing import Any
 
 from ...inputs.sample import MAIN_SCENARIO, Where
 from ...plan.check import OutputKey
+from ...results.figures import multiple
 from ...results.records import Failure
 from ...spec.layouts import CONTIGUOUS
 from ...spec.parts import Known
@@ -36,6 +37,7 @@ class _Group:
 
     worst: Fault
     worst_at: Where
+    ratio: float | None = None  # the largest
     samples: set[int] = field(default_factory=set)
     places: list[Where] = field(default_factory=list)
     symptoms: list[Symptoms] = field(default_factory=list)
@@ -50,7 +52,8 @@ class FaultGroups:
         """Says whether it is the first of its group. `entry` is the `known` entry that accepts it."""
         output = fault.output and folded(fault.output)
         group = self._groups.setdefault((output, fault.kind, fault.probe, entry), _Group(fault, where))
-        if (fault.ratio or 0) > (group.worst.ratio or 0):
+        group.ratio = max(filter(None, (fault.ratio, group.ratio)), default=fault.ratio)
+        if _size(fault) > _size(group.worst):
             group.worst, group.worst_at = fault, where
         group.samples.add(sample)
         group.places.append(where)
@@ -74,6 +77,7 @@ class FaultGroups:
                 **{name: getattr(fault, name) for name in _SHARED_FIELDS},
                 output=None if fault.output is None else str(fault.output),
                 sample=group.worst_at.coordinates,
+                ratio=group.ratio,
                 samples=len(group.samples),
                 pattern="" if has_no_pattern else pattern(group.places, ran, group.symptoms),
                 known=None if known is None else known.reason,
@@ -83,12 +87,18 @@ class FaultGroups:
         return sorted(failures, key=_rank)
 
 
+def _size(fault: Fault) -> float:
+    """As its message gives it."""
+    of_element = None if fault.detail else multiple(fault.got, fault.want, fault.allowed)
+    return of_element or fault.ratio or 0.0
+
+
 def _rank(failure: Failure) -> tuple[bool, bool, float]:
     """A fault of a dropout's mask is the cause of those in its values."""
     return bool(failure.known), failure.kind != "mask", -(1e308 if failure.ratio is None else failure.ratio)
 
 
-_SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "ratio", "control", "pooled", "probe", "setup")
+_SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "control", "pooled", "probe", "setup")
 
 
 def pattern(failing: Sequence[Where], ran: Sequence[Where], symptoms: Sequence[Symptoms]) -> str:

@@ -7,8 +7,9 @@ from ...errors import CaseError, Problem
 from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...plan.check import CaseCheck, Check, Role
 from ...plan.execution import Actor
+from ...results.figures import percent
 from ...results.records import Failure, Status
-from ...results.result import headline, percent
+from ...results.result import headline
 from ...spec.case import targets
 from ...spec.resolve import UnknownName
 from .faults import StageError
@@ -53,11 +54,11 @@ def why_vague(summaries: Iterable[Summary]) -> str | None:
     names = ", ".join(str(summary.key) for summary in vague)
     if "explicit" in vague[0].ratios:
         return f"the tolerance is so wide that zeros would pass for {names}"
-    cause = "its bound is too wide"
+    cause = "its tolerance is too wide"
     if "low" in vague[0].ratios:
-        cause = "it meets only the wide bound for 16-bit intermediates, so rely on the fp32 check"
+        cause = "it meets only the wide tolerance for 16-bit intermediates, so rely on the fp32 check"
     if vague[0].key.role is Role.PARAMETER:
-        cause = "the update is no larger than its bound and rounding, so a step that did nothing would pass"
+        cause = "the update is no larger than its tolerance, so a step that did nothing would pass"
     coarse = vague[0].resolutions.finest()
     if coarse is not None and coarse > UNVERIFIED_ABOVE:
         cause += f" (an error of up to {percent(coarse)} would pass)"

@@ -20,10 +20,10 @@ LEAN, SCATTER = "lean", "scatter"
 _LEAST_SAMPLES = {LEAN: 1, SCATTER: 3}
 _LEAST_LEANING, _LEAST_POOLED, _LONG = 16, 24, 64
 _DETAILS = {
-    LEAN: "{name} is on average {mean:.2f} of its bound too {size} in magnitude, on {values} values (the limit is "
-    "{limit}): a constant, or an approximation, has too few digits for fp32",
-    SCATTER: "{name} is on average {mean:.2f} of its bound off, at this length (the limit is {limit}): partial sums "
-    "are rounded to 16 bits again and again",
+    LEAN: "{name} is on average {mean:.2f} of its tolerance too {size} in magnitude, on {values} values (the limit "
+    "is {limit}): a constant, or an approximation, has too few digits for fp32",
+    SCATTER: "{name} is on average {mean:.2f} of its tolerance off, at this length (the limit is {limit}): partial "
+    "sums are rounded to 16 bits again and again",
 }
 
 CONCLUSIVE_SHARE = 0.05
@@ -161,6 +161,10 @@ class Summary:
         return excess
 
     @property
+    def misses_a_bound(self) -> bool:
+        return any(ratio > 1 for level, ratio in self.ratios.items() if level != "explicit")
+
+    @property
     def conclusive(self) -> bool:
         """An output that never had an element has nothing to be wrong but its shape, and that was checked."""
         return self.failed or self._telling.get(True, self._telling.get(False, True))
@@ -173,6 +177,7 @@ class Summary:
             name=str(self.key),
             dtype=self._dtype,
             ratio=self.ratios[widest] if widest else 0.0,
+            held_to=widest,
             grade=self.grade,
             bias_ulp=means.biases(biases)[0].mean if biases else None,
             unverified=self._unverified / self.elements if self.elements else 0.0,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....inputs.sample import Chance, Sample, Where
 from ....plan.execution import Actor
-from ....results.result import percent
+from ....results.figures import percent
 from ...common.execute import Context
 from ...result.faults import Fault
 from ..judge import OpJudge

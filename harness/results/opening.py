@@ -1,0 +1,157 @@
+"""The plain sentences with which a check opens, in a terminal and in the reports alike."""
+
+import math
+from typing import NamedTuple
+
+from ..spec.vocabulary import Comparison
+from .figures import coarsest_resolution, number, percent, worst_output
+from .records import Failure, ResultFields
+
+# How the note of a check without a separate reference begins.
+OWN_REFERENCE = "the reference is the subject itself in float64"
+
+_MOST_RESOLUTIONS = 5
+_WEAK_ABOVE_UNVERIFIED, _WEAK_ABOVE_RESOLUTION = 0.5, 0.05
+_CORRECT_KERNEL = {
+    "tf32": "a correct kernel that uses TF32",
+    "low": "a correct kernel that rounds on the way",
+}
+_LOOK_FOR = {
+    "nonfinite": "Look for an overflow, a division by zero, or memory that was never written.",
+    "bias": "Round to nearest, and keep constants in fp32.",
+    "dtype": "Cast the result, or give its dtype under outputs.",
+    "shape": "Make the two return the same outputs, in the same shapes.",
+}
+_AFTER_ERROR = {
+    "case": "Mend the case, and run it again.",
+    "timeout": "Look for a loop that does not end. If it is only slow, raise --timeout.",
+    "recording": "Make the recording again with this code and this release.",
+}
+
+
+class Weakness(NamedTuple):
+    """Why a pass shows less than it seems to."""
+
+    label: str  # short enough for a cell of a grid
+    sentence: str
+
+
+def opening(result: ResultFields) -> list[str]:
+    """What was compared, how far off it is, how small a fault would have been caught, and what to do next."""
+    if result.status == "skipped":
+        return []
+    sentences = [_what_was_compared(result)]
+    if result.status == "passed":
+        sentences += [*_how_close(result), _what_would_fail(result)]
+        sentences += [weakness.sentence for weakness in weaknesses(result)]
+    elif result.status == "error":
+        sentences.append(_AFTER_ERROR.get(result.kind or "", "The check did not finish. Mend this, and run it again."))
+    elif result.failures and result.kind != "stale":
+        failure = result.failures[0]
+        sentences += [_how_far(result, failure), _what_would_fail(result), _what_to_do(result, failure)]
+    elif result.kind == "stale":
+        sentences.append("Remove that entry from the case.")
+    else:
+        sentences.append("Nothing was found wrong, but a wrong kernel could have done as well, so this is no pass.")
+        sentences.append("Remove that cause if you can. Otherwise rely on a wider dtype, or on smaller sizes.")
+    return list(filter(None, sentences))
+
+
+def is_own_reference(result: ResultFields) -> bool:
+    return any(note.startswith(OWN_REFERENCE) for note in result.notes)
+
+
+def weaknesses(result: ResultFields) -> list[Weakness]:
+    """Of a pass. A strong one has none."""
+    if result.status != "passed":
+        return []
+    found = []
+    if is_own_reference(result) and result.comparison != Comparison.DEVICE:
+        sentence = (
+            "This pass is weak: comparing it with itself cannot see a wrong formula or backward. Add a reference."
+        )
+        found.append(Weakness("no reference", sentence))
+    loosest = max(result.outputs, key=lambda output: output.unverified, default=None)
+    start = "It is also weak" if found else "This pass is weak"
+    advice = "" if result.dtype in ("fp32", "fp64") else " Check it in fp32 too."
+    if loosest is not None and loosest.unverified > _WEAK_ABOVE_UNVERIFIED:
+        share = percent(loosest.unverified)
+        sentence = f"{start}: the tolerance is too loose to judge {share} of the elements of {loosest.name} one by one."
+        found.append(Weakness(f"{share} loose", sentence + advice))
+    elif (coarsest := coarsest_resolution(result)) > _WEAK_ABOVE_RESOLUTION:
+        found.append(Weakness("coarse", f"{start}: an error of nearly {percent(coarsest)} would pass too.{advice}"))
+    return found
+
+
+def _what_was_compared(result: ResultFields) -> str:
+    if not result.outputs:
+        return ""
+    if result.comparison == Comparison.DEVICE:
+        other = "the same code on the CPU"
+    else:
+        other = f"{'itself' if is_own_reference(result) else result.reference or 'its reference'} in float64"
+    ran = f"{result.subject or 'It'} ran in {result.dtype} on {result.device}"
+    return f"{ran}, and was compared with {other} on {result.samples} sample{'s' * (result.samples != 1)}."
+
+
+def _how_close(result: ResultFields) -> list[str]:
+    if (worst := worst_output(result)) is None:
+        return []
+    if all(output.grade == "exact" for output in result.outputs):
+        is_pair = result.comparison == Comparison.DEVICE
+        return ["Both give the same values." if is_pair else "Every element is as near as its dtype allows."]
+    sentences = []
+    furthest = max(result.outputs, key=lambda output: output.error or 0.0)
+    if furthest.error and math.isfinite(furthest.error):
+        sentences.append(
+            f"On ordinary inputs, the worst element of {furthest.name} is off by {percent(furthest.error)}."
+        )
+    share = percent(worst.ratio)
+    if worst.held_to == "explicit":
+        return [*sentences, f"No element takes more than {share} of the tolerance that you set."]
+    if worst.ratio < 0.001:
+        return [*sentences, "Nearly all of its error is the last rounding, which a correct kernel has too."]
+    kernel = _CORRECT_KERNEL.get(worst.grade, "a correct kernel")
+    return [*sentences, f"Apart from the last rounding, its errors reach {share} of what {kernel} may show."]
+
+
+def _how_far(result: ResultFields, failure: Failure) -> str:
+    """A failure that is no matter of one element's size says all in its headline."""
+    if failure.got is None or failure.want is None or not failure.allowed:
+        return ""
+    if not math.isfinite(error := abs(failure.got - failure.want)):
+        return ""
+    start, allowed = f"The worst element of {failure.output} is off by {number(error)}", number(failure.allowed)
+    if failure.allowed < abs(failure.want):
+        allowed += f" ({percent(failure.allowed / abs(failure.want))} of the value)"
+    if any(output.name == failure.output and output.held_to == "explicit" for output in result.outputs):
+        return f"{start}, where the tolerance that you set allows {allowed}."
+    who = "two correct kernels differ" if result.comparison == Comparison.DEVICE else "a correct kernel is off"
+    return f"{start}, where {who} by at most {allowed}."
+
+
+def _what_would_fail(result: ResultFields) -> str:
+    measured = [(output.resolution, output.name) for output in result.outputs if output.resolution]
+    if not measured:
+        return ""
+    coarsest = sorted(measured, reverse=True)[:_MOST_RESOLUTIONS]
+    shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
+    rest = f", and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""
+    return f"This check catches a systematic error of {shown}{rest}."
+
+
+def _what_to_do(result: ResultFields, failure: Failure) -> str:
+    if failure.known:
+        return "The case lists this failure as known, so it does not fail the run."
+    if failure.probe:
+        return "A plain call does not show this. Mend it, or list it under known."
+    if failure.control == "passes":
+        cause = "overflows" if failure.kind == "nonfinite" else "is rounded or accumulated"
+        return f"It passes in fp32, so the formula is right. Look for a value that {cause} in {result.dtype}."
+    if failure.kind != "accuracy":
+        return _LOOK_FOR.get(failure.kind, "Mend it, or list it under known.")
+    if failure.control == "fails":
+        return f"It fails in fp32 too, so {result.dtype} is not the cause. Look for a wrong formula, constant or index."
+    if result.comparison == Comparison.DEVICE:
+        return "The two checks against float64 say which side is wrong."
+    return "Look for a wrong formula, constant or index, or for a step that loses digits."
