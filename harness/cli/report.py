@@ -31,7 +31,7 @@ _VIEWS: dict[str, Callable[[Run], str]] = {
 _TOLERANCE_VIEWS: dict[str, Callable[[Run], str]] = {
     "text": lambda run: f"{terminal.table(tolerances.COLUMNS, tolerances.rows(run.results))}\n\n{tolerances.LEGEND}\n",
     "markdown": lambda run: "\n".join([*markdown.table(tolerances.COLUMNS, tolerances.rows(run.results)), ""]),
-    "csv": lambda run: sheet.table(tolerances.COLUMNS, tolerances.rows(run.results)),
+    "csv": lambda run: sheet.table(tolerances.CSV_COLUMNS, tolerances.csv_rows(run.results)),
     "python": tolerances.python,
 }
 _DIFF_VIEWS = {"text": changes.as_text, "markdown": changes.as_markdown}

@@ -21,7 +21,7 @@ class Actor(StrEnum):
     DRAWING = "drawing of the inputs"
     SUBJECT = "subject"
     SUBJECT_ON_CPU = "subject on cpu"
-    CONTROL = "fp32 control"
+    CONTROL = "run in fp32"
     REFERENCE = "reference"
 
     @property

@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 
 from ..results.audit import AUDIT, Audit, Site, audit_text
-from ..results.figures import percent
+from ..results.figures import number, percent
 from ..results.run import replace_file
 from . import terminal
 from .audit_changes import Changes
 from .page import filled
-from .tables import Row, number
+from .tables import Row
 
 PAGE = "audit.html"
 COLUMNS = ["site", "dtype", "calls", "rtol", "atol", "error", "uses", "catches"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..results.result import Result
 from ..results.run import Run
 from . import tables, tolerances
+from .glossary import GLOSSARY
 
 # GitHub drops a job summary of over 1 MiB.
 _MOST_BYTES = 1_000_000
@@ -77,17 +78,16 @@ def _sections(run: Run) -> list[_Section]:
             _Section(
                 f"On {grid.device}",
                 table(["op", *grid.dtypes], tables.grid_rows(grid)),
-                f"{tables.CELL_LEGEND.capitalize()}.",
+                f"Here {tables.CELL_LEGEND}.",
             )
-            for grid in tables.grids(run.results)
+            for grid in tables.grids(result for result in run.results if not tables.lacks_device(result))
         ),
         _Section(
             "Checks",
             table(tables.CHECK_COLUMNS, map(tables.check_row, results)),
-            "Each figure is the worst over all outputs and samples. The ratio is the error over its bound, and "
-            "fails above 1. The grade is the best promise that every output met. Errors are against the float64 "
-            "reference, or against the CPU in a device comparison. The control is the subject run in fp32 on the "
-            "same inputs.",
+            "Each figure is the worst over all outputs and samples. Errors are against the float64 reference, or "
+            "against the CPU in a device comparison. A 16-bit check also runs in fp32 on the same inputs. "
+            "The section Words explains the other columns.",
             folded=True,
         ),
         _Section(
@@ -124,6 +124,7 @@ def _sections(run: Run) -> list[_Section]:
             "Environment of the recording",
             table(settings, tables.environment_rows(run.recorded) if run.recorded else []),
         ),
+        _Section("Words", [f"- **{text(word)}:** {text(meaning)}" for word, meaning in GLOSSARY.items()]),
         _Section("Tolerances", table(tolerances.COLUMNS, tolerances.rows(run.results)), tolerances.LEGEND, folded=True),
     ]
 

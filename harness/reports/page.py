@@ -14,16 +14,24 @@ from collections import Counter
 from importlib import resources
 from typing import Any
 
-from ..results.records import STATUSES, ULP_EDGES, plain
-from ..results.result import Result
+from ..results.figures import coarsest_resolution, multiple_of, worst_output
+from ..results.opening import opening, weaknesses
+from ..results.records import HEAT_LEVELS, STATUSES, ULP_EDGES, OutputSummary, plain
+from ..results.result import Result, describe_sample, details, headline, summary
 from ..results.run import Run
+from ..spec.vocabulary import DTYPES
 from . import tables, tolerances
+from .glossary import GLOSSARY
 from .terminal import printable
 
 # Further failures get one line each, and open like any other check.
 _WHOLE_MESSAGES = 10
+# Of all heat maps together. Even random cells then take under 2.5 MB.
+_MOST_CELLS = 2_400_000
+_NEAR_THE_LIMIT = 0.5
 _SIGNS = {"failed": "✗", "error": "!", "inconclusive": "?", "known": "◆", "passed": "✓", "skipped": "\N{EN DASH}"}
-_DETAILS = {"id", "status", "reason", "comparison", "device", "dtype", "samples", "outputs", "drift", "replay"}
+_OF_CHECK = {"id", "status", "comparison", "device", "dtype", "drift", "replay", "typical"}
+_PLOTTED = {"name", "ulps", "by_length", "by_values"}
 
 
 def _asset(name: str) -> str:
@@ -38,42 +46,98 @@ def _shortened(value: Any) -> Any:
     return float(f"{value:.3g}") if isinstance(value, float) else value
 
 
-def _details(result: Result) -> dict[str, Any]:
-    is_plain = (
-        result.status == "passed" and not result.notes and not tables.sqnr_rows([result]) and result.batch is None
-    )
+def _heat_map(output: OutputSummary) -> dict[str, Any] | None:
+    """With the three distances at its worst element, so that they are the sides of one triangle."""
+    if (found := output.error_map) is None:
+        return None
+    shown = {**found.model_dump(include={"shape", "steps", "cells", "index"}), "sample": describe_sample(found.sample)}
+    if found.beside is not None:
+        pairs = (found.got, found.reference), (found.beside, found.reference), (found.got, found.beside)
+        shown["distances"] = [_distance(*pair) for pair in pairs]
+    return shown
+
+
+def _distance(first: float, second: float) -> float:
+    if first == second or (math.isnan(first) and math.isnan(second)):
+        return 0.0
+    return abs(first - second) if math.isfinite(first - second) else math.inf
+
+
+def _output(result: Result, output: OutputSummary) -> dict[str, Any]:
+    failures = []
+    for failure in tables.failures_of(result, output):
+        text = printable(headline(failure, result.samples))
+        failures.append({"text": text, "name": failure.pooled or failure.kind, "times": multiple_of(failure)})
     return {
-        **_shortened(result.model_dump(include=_DETAILS)),
-        "message": "" if is_plain else printable(str(result.model_copy(update={"replay": "", "saved": ""}))),
+        **output.model_dump(include=_PLOTTED),
+        "status": tables.output_status(result, output),
+        "row": tables.output_row(result, output),
+        "failures": failures,
+        "map": _heat_map(output),
+    }
+
+
+def _first_shown(result: Result) -> int:
+    """The position of the output that the opening speaks of."""
+    for position, output in enumerate(result.outputs):
+        if result.failures and result.failures[0] in tables.failures_of(result, output):
+            return position
+    worst = worst_output(result)
+    return 0 if worst is None else result.outputs.index(worst)
+
+
+def _check(result: Result) -> dict[str, Any]:
+    """All that a check opens to."""
+    return {
+        **result.model_dump(include=_OF_CHECK),
+        "summary": printable(summary(result)),
+        "opening": list(map(printable, opening(result))),
+        "details": [(label, printable(text)) for label, text in details(result)],
+        "weak": bool(weaknesses(result)),
         "saved": result.saved and shlex.join(["harness", "replay", result.saved]),
-        "figures": [tables.output_row(output) for output in result.outputs],
-        "typical": result.typical,
+        "outputs": [_output(result, output) for output in result.outputs],
+        "worst": _first_shown(result),
         "tolerances": [[*row[3:-2], row[-1]] for row in tolerances.rows([result])],
     }
 
 
+def _keep_maps_that_fit(checks: list[dict[str, Any]]) -> None:
+    """Those of failed checks come first. A map without cells is one that was left out."""
+    room = _MOST_CELLS
+    for check in sorted(checks, key=lambda check: STATUSES.index(check["status"])):
+        for found in filter(None, (output["map"] for output in check["outputs"])):
+            room -= len(found["cells"])
+            if room < 0:
+                found["cells"] = None
+
+
 def _packed(run: Run) -> str:
-    results = [_details(result) for result in run.results if not tables.lacks_device(result)]
-    data = {"edges": ULP_EDGES, "columns": tables.OUTPUT_COLUMNS, "results": results}
-    return base64.b64encode(gzip.compress(json.dumps(plain(data), separators=(",", ":")).encode(), mtime=0)).decode()
+    checks = list(map(_check, run.results))
+    _keep_maps_that_fit(checks)
+    shared = {"edges": ULP_EDGES, "levels": HEAT_LEVELS, "signs": _SIGNS, "columns": tables.OUTPUT_COLUMNS}
+    text = json.dumps(plain({**shared, "results": _shortened(checks)}), separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()
 
 
 def _cell(result: Result) -> dict[str, Any]:
-    """`rank` sorts the worst first: by status, then by ratio."""
-    worst, grade = tables.worst_output(result), tables.worst_grade(result)
-    ratio = worst.ratio if worst and not math.isnan(worst.ratio) else 0.0
-    shade = label = str(result.status)
-    if result.status == "passed" and worst:
-        shade = "roomy" if ratio < 0.1 else "fair" if ratio < 0.5 else "tight"
-        label = ("exact" if grade == "exact" else f"{ratio:.2f} {grade}") + tables.sees(result)
-    elif result.status == "failed" and 1 < ratio < math.inf:
-        label = f"{ratio:.3g}\N{MULTIPLICATION SIGN}"
-    rank = len(STATUSES) - STATUSES.index(result.status) + 0.99 * (1 - 1 / (1 + max(ratio, 0.0)))
-    return {"shade": shade, "label": f"{_SIGNS[result.status]} {label}", "rank": round(rank, 4)}
+    """`rank` sorts the worst first: by status, and then by what the cell says."""
+    label, remarks, badness = str(result.status), [weakness.label for weakness in weaknesses(result)], 0.0
+    shade = "weak" if remarks else result.status
+    if result.status == "passed":
+        label, worst = tables.strength(result) or label, worst_output(result)
+        badness = 0.0 if tables.worst_grade(result) == "exact" else coarsest_resolution(result)
+        if worst is not None and worst.ratio > _NEAR_THE_LIMIT:
+            remarks, badness = [*remarks, "near the limit"], 1 + worst.ratio
+    elif result.failures and result.kind == result.failures[0].kind:
+        badness = multiple_of(result.failures[0]) or 1e30
+        label = tables.extent_of(result.failures[0]) if result.status == "failed" else label
+    rank = len(STATUSES) - STATUSES.index(result.status) + 0.5 + math.log10(min(max(badness, 1e-40), 1e40)) / 100
+    text = f"{_SIGNS[result.status]} {label}"
+    return {"shade": shade, "label": text, "remark": ", ".join(remarks), "rank": round(rank, 5)}
 
 
-def filled(name: str, **values: Any) -> str:
-    """The template of that name, with its script."""
+def filled(name: str, *scripts: str, **values: Any) -> str:
+    """The template of that name, with its script, and these others before that."""
     # It is slow to import, and most commands and all workers do without it.
     import jinja2
 
@@ -85,7 +149,7 @@ def filled(name: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["printable"] = lambda value: printable(str(value))
-    script = _asset("plots.js") + _asset(f"{name}.js")
+    script = "".join(_asset(f"{part}.js") for part in ("plots", *scripts, name))
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     shared = {"tables": tables, "style": _asset("page.css"), "script": script, "script_hash": script_hash}
     return environment.get_template(f"{name}.html").render(**shared, **values)
@@ -95,9 +159,15 @@ def render(run: Run) -> str:
     counts = Counter(result.status for result in run.results)
     return filled(
         "page",
+        "heat",
+        "check",
         run=run,
         cell=_cell,
+        summary=summary,
         signs=_SIGNS,
+        glossary=GLOSSARY,
+        long_names=DTYPES,
+        weak=sum(bool(weaknesses(result)) for result in run.results),
         counts={status: counts[status] for status in STATUSES if counts[status]},
         broken=[result for result in tables.failures_first(run.results) if result.status in ("failed", "error")],
         whole_messages=_WHOLE_MESSAGES,

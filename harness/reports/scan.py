@@ -3,11 +3,12 @@
 import math
 from pathlib import Path
 
+from ..results.figures import number
 from ..results.run import replace_files
 from ..results.scan import Layer, Range, ScanFields
 from . import terminal
 from .page import filled
-from .tables import Row, number, some
+from .tables import Row, some
 
 DATA, PAGE = "scan.json", "scan.html"
 ERRORS = {"own_error": "own error", "inherited_error": "inherited error", "impact": "impact"}

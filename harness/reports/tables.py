@@ -6,17 +6,23 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results.figures import percent
-from ..results.records import GRADES, STATUSES, ULP_EDGES, OutputSummary
+from ..results.figures import coarsest_resolution, multiple_of, number, percent, worst_output
+from ..results.opening import weaknesses
+from ..results.records import GRADES, STATUSES, ULP_EDGES, Failure, OutputSummary
 from ..results.result import Result
 from ..results.run import Environment, Run
 from ..spec.vocabulary import DEFAULT_DTYPES, Comparison
 
 Row = list[str]
 
-
-def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}"
+# An output's grade, as what explains its errors.
+EXPLAINED_BY = {
+    "exact": "perfect rounding",
+    "fp32": "full-precision steps",
+    "tf32": "TF32 matmuls",
+    "low": "16-bit steps",
+    "outside": "no rounding",
+}
 
 
 def counts(results: Iterable[Result]) -> str:
@@ -72,8 +78,34 @@ def worst_grade(result: Result) -> str:
     return max((output.grade for output in result.outputs), key=GRADES.index, default="")
 
 
-def worst_output(result: Result) -> OutputSummary | None:
-    return max(result.outputs, key=lambda output: output.ratio, default=None)
+def failures_of(result: Result, output: OutputSummary) -> list[Failure]:
+    """The later tensors of a long list share one entry, such as `out.16+`, and each has its own failures."""
+    names = {other.name for other in result.outputs}
+    found = []
+    for failure in result.failures:
+        parent, _, last = (failure.output or "").rpartition(".")
+        is_later = last.isdecimal() and failure.output not in names and output.name.endswith("+")
+        if failure.output == output.name or (is_later and output.name.rpartition(".")[0] == parent):
+            found.append(failure)
+    return found
+
+
+def output_status(result: Result, output: OutputSummary) -> str:
+    if failures := failures_of(result, output):
+        return "known" if all(failure.known for failure in failures) else "failed"
+    return "passed" if output.conclusive else "inconclusive"
+
+
+def extent_of(failure: Failure) -> str:
+    """In a word: how many times it is over its limit, or else its kind."""
+    times = multiple_of(failure)
+    return failure.kind if times is None or failure.kind != "accuracy" else f"{number(times)}\N{MULTIPLICATION SIGN}"
+
+
+def _against_tolerance(failures: Sequence[Failure], output: OutputSummary | None) -> str:
+    if failures:
+        return extent_of(failures[0])
+    return "" if output is None else percent(output.ratio) if output.ratio >= 0.001 else "0%"
 
 
 def _most(values: Iterable[float]) -> str:
@@ -81,8 +113,8 @@ def _most(values: Iterable[float]) -> str:
 
 
 CHECK_COLUMNS = [
-    *("check", "status", "grade", "worst ratio", "worst output", "max ulps", "max abs", "max rel"),
-    *("to fp32 control", "control's max abs", "unverified", "samples"),
+    *("check", "status", "explained by", "error / tolerance", "worst output", "max ulps", "max abs", "max rel"),
+    *("max abs to the fp32 run", "max abs of the fp32 run", "too loose", "samples"),
 ]
 
 
@@ -92,9 +124,9 @@ def check_row(result: Result) -> Row:
     return [
         result.id,
         result.status,
-        worst_grade(result),
-        number(worst.ratio) if worst else "",
-        worst.name if worst and worst.ratio else "",
+        EXPLAINED_BY.get(worst_grade(result), ""),
+        _against_tolerance(result.failures, worst),
+        (result.failures[0].output or "") if result.failures else worst.name if worst and worst.ratio else "",
         _most(output.max_ulp for output in outputs),
         _most(output.max_abs for output in outputs),
         _most(output.max_rel for output in outputs),
@@ -106,26 +138,29 @@ def check_row(result: Result) -> Row:
 
 
 OUTPUT_COLUMNS = [
-    "output",
-    "grade",
-    "error / bound",
-    "correctly rounded",
-    "99% within",
-    "scaled error",
-    "unverified",
-    "resolution",
+    *("output", "status", "error / tolerance", "catches", "explained by"),
+    *("largest error", "correctly rounded", "99% within", "too loose"),
 ]
 
 
-def output_row(output: OutputSummary) -> Row:
+def output_row(result: Result, output: OutputSummary) -> Row:
     """The largest error in ulps is left out: it is that of a value that cancels, and says nothing of the rest."""
     rounded = within = ""
     if total := sum(output.ulps):
         rounded = f"{math.floor(10**4 * output.ulps[0] / total) / 100:g}%"
         edges = zip(ULP_EDGES, itertools.accumulate(output.ulps), strict=False)
         within = next((f"{edge:g} ulp" for edge, count in edges if count >= 0.99 * total), f"over {ULP_EDGES[-1]} ulp")
-    figures = number(output.ratio), rounded, within, number(output.error), f"{output.unverified:.1%}"
-    return [output.name, output.grade, *figures, "" if output.resolution is None else percent(output.resolution)]
+    return [
+        output.name,
+        output_status(result, output),
+        _against_tolerance(failures_of(result, output), output),
+        "" if output.resolution is None else percent(output.resolution),
+        EXPLAINED_BY[output.grade],
+        "" if output.error is None else percent(output.error),
+        rounded,
+        within,
+        f"{output.unverified:.1%}",
+    ]
 
 
 SIDE_COLUMNS = ["check", "output", "device to cpu", "device to reference", "cpu to reference", "nearer"]
@@ -187,12 +222,15 @@ class Grid:
     dtypes: list[str]
     rows: dict[str, dict[str, Result]]
 
+    @property
+    def lacks_device(self) -> bool:
+        return all(lacks_device(result) for cells in self.rows.values() for result in cells.values())
+
 
 def grids(results: Iterable[Result]) -> list[Grid]:
     devices: dict[str, dict[str, dict[str, Result]]] = {}
     for result in results:
-        if not lacks_device(result):
-            devices.setdefault(device_label(result), {}).setdefault(subject_label(result), {})[result.dtype] = result
+        devices.setdefault(device_label(result), {}).setdefault(subject_label(result), {})[result.dtype] = result
     found = []
     for device, rows in devices.items():
         present = dict.fromkeys(dtype for cells in rows.values() for dtype in cells)
@@ -208,20 +246,20 @@ def grid_rows(grid: Grid) -> list[Row]:
 def _cell(result: Result | None) -> str:
     if result is None:
         return ""
-    worst = worst_output(result)
-    if result.status != "passed" or worst is None:
+    if result.status != "passed":
         return result.status.upper() if result.status in ("failed", "error") else result.status
-    grade = worst_grade(result)
-    return ("passed exact" if grade == "exact" else f"passed {grade} {worst.ratio:.2f}") + sees(result)
+    labels = ", ".join(weakness.label for weakness in weaknesses(result))
+    return " ".join(filter(None, ["passed", strength(result), labels and f"(weak: {labels})"]))
 
 
-def sees(result: Result) -> str:
-    """The coarsest resolution among its outputs, to follow the word for a pass."""
-    resolution = max((output.resolution or 0.0 for output in result.outputs), default=0.0)
-    return f" (sees {percent(resolution)})" if resolution else ""
+def strength(result: Result) -> str:
+    """To follow the word for a pass."""
+    if worst_grade(result) == "exact":
+        return "exactly"
+    return f"to {percent(coarsest)}" if (coarsest := coarsest_resolution(result)) else ""
 
 
-CELL_LEGEND = "after 'passed': the grade, the worst error as a share of its bound, and the smallest gain that fails"
+CELL_LEGEND = "'passed to 1%' means that a systematic error of 1% would have failed"
 
 
 def some(names: Sequence[str], most: int | None) -> str:

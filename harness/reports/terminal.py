@@ -9,7 +9,7 @@ from ..results.run import Run
 from . import tables
 
 # Of these notes the report has the details, and the terminal only the gist.
-_ROUTINE = ("the fp32 control did not run", "the optimizer refuses")
+_ROUTINE = ("it could not be run in fp32 too", "the optimizer refuses")
 _ESCAPES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,7 +45,7 @@ def render(run: Run, *, figures: bool = False, failures_first: bool = False) -> 
     if overview:
         overview[-1] += f"\n({tables.CELL_LEGEND})"
     if figures:
-        rows = [[result.id, *tables.output_row(output)] for result in shown for output in result.outputs]
+        rows = [[result.id, *tables.output_row(result, output)] for result in shown for output in result.outputs]
         overview.append(table(["check", *tables.OUTPUT_COLUMNS], rows))
     trouble = [str(result) for result in shown if result.status in ("failed", "error")]
     trouble.append("\n".join(remarks(run)))

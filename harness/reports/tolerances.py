@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_CEILING, Context, Decimal
 
+from ..results.figures import number
 from ..results.records import OutputSummary, Pair
 from ..results.result import Result
 from ..results.run import Run
 from ..spec.vocabulary import FP8_DTYPES, Comparison
-from .tables import Row, number, subject_label
+from .tables import Row, subject_label
 
 # `torch.testing.assert_close`'s rtol and atol.
 ASSERT_CLOSE = {
@@ -19,13 +20,16 @@ ASSERT_CLOSE = {
     "fp64": (1e-7, 1e-7),
 }
 COLUMNS = [
+    *("op", "dtype", "device", "output", "rtol to use", "atol to use"),
+    *("enough for this run", "assert_close's default", "inputs", "remark"),
+]
+CSV_COLUMNS = [
     *("op", "dtype", "device", "output", "rtol needed", "atol needed", "rtol allowed", "atol allowed"),
     *("assert_close rtol", "assert_close atol", "rtol to use", "atol to use", "inputs", "remark"),
 ]
 LEGEND = (
-    "For assert_close against float64 on the same rounded inputs, and only for such inputs. The needed pair just "
-    "covers this run's errors. The allowed pair covers any correct kernel of that grade. It is the one to use, "
-    "unless zeros would pass it."
+    "For assert_close against float64 on the same rounded inputs, and only for such inputs. The pair to use admits "
+    "any correct kernel that rounds as this one does. A smaller pair may be enough for this run, and fail on the next."
 )
 _MARGIN = 4
 
@@ -62,11 +66,11 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
     """The pair to recommend, if there is one, and a remark on it."""
     allowed, needed = output.allowed, _needed(output)
     if allowed is None:
-        return None, "these results do not hold what the bound allows; run the check again"
+        return None, "these results do not hold what a correct kernel may show; run the check again"
     if result.status == "error" or not all(map(math.isfinite, (allowed.rtol, allowed.atol, needed.rtol, needed.atol))):
         return None, "it did not run, or is not finite, on such inputs"
     if output.typical_fails:
-        return None, "it is outside its bound on such inputs"
+        return None, "it is outside its tolerance on such inputs"
     if not output.conclusive or not any(output.ulps):
         return None, "nothing could tell a wrong answer from a right one"
     if not _admits_zeros(allowed, output):
@@ -75,11 +79,33 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
     atol = _MARGIN * max(needed.atol, needed.rtol * (output.least_peak or 0.0))
     measured = Pair(rtol=min(allowed.rtol, _MARGIN * max(needed.rtol, ASSERT_CLOSE[output.dtype][0] / 2)), atol=atol)
     if atol and not _admits_zeros(measured, output):
-        return measured, f"zeros would pass the allowed pair, so this is {_MARGIN} times the needed one"
+        return (
+            measured,
+            f"this is {_MARGIN} times this run's error, since a pair for any correct kernel would admit zeros",
+        )
     return None, "zeros would pass one pair for all these lengths; pin the case's sizes"
 
 
+def _smaller_pair(output: OutputSummary, pair: Pair | None) -> str:
+    """That which just covers the run. It may trade a smaller `rtol` for a larger `atol`, and is then no smaller."""
+    needed = _needed(output)
+    if pair is not None and (needed.rtol > pair.rtol or needed.atol > pair.atol):
+        return ""
+    return ", ".join(_printed(needed))
+
+
 def rows(results: Iterable[Result]) -> list[Row]:
+    found = []
+    for result, output in _measured(results):
+        pair, remark = to_use(result, output)
+        row = [subject_label(result), result.dtype, result.device, output.name, *_printed(pair)]
+        default = ", ".join(map(number, ASSERT_CLOSE[output.dtype]))
+        found.append([*row, _smaller_pair(output, pair), default, result.typical, remark])
+    return found
+
+
+def csv_rows(results: Iterable[Result]) -> list[Row]:
+    """With every pair, each number in a column of its own."""
     found = []
     for result, output in _measured(results):
         pair, remark = to_use(result, output)
@@ -111,6 +137,8 @@ def python(run: Run) -> str:
             lines.append(f"    {comment(f'{key!r} is left out: {remark}')}")
         else:
             rtol, atol = map(float, _printed(pair))
-            needed = "; ".join(filter(None, [", ".join(_printed(_needed(output))), remark]))
-            lines.append(f"    {key!r}: {{'rtol': {rtol!r}, 'atol': {atol!r}}},  # needed {needed}")
+            smaller = _smaller_pair(output, pair)
+            remarks = "; ".join(filter(None, [smaller and f"this run needed {smaller}", remark]))
+            entry = f"    {key!r}: {{'rtol': {rtol!r}, 'atol': {atol!r}}},"
+            lines.append(f"{entry}  # {remarks}" if remarks else entry)
     return "\n".join([*lines, "}"]) + "\n"

@@ -7,7 +7,7 @@ from .records import Failure, OutputSummary, ResultFields
 
 def percent(share: float) -> str:
     """To two digits, however small."""
-    if 0 < share < 1e-6:
+    if 0 < share < 1e-6 or share >= 1000:
         return f"{share:.1e}"
     return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"
 

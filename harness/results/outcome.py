@@ -83,6 +83,7 @@ def merged(parts: Mapping[str, Run]) -> Run:
         recorded = recorded.merged(run.recorded) if recorded and run.recorded else recorded or run.recorded
     deferred = {case: depth for run in runs for case, depth in run.deferred.items()}
     return Run(
+        started=min((run.started for run in runs if run.started), default=""),
         complete=complete,
         missing_shards=missing,
         environment=environment,

@@ -2,6 +2,7 @@
 
 import json
 import math
+import string
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +12,9 @@ STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known", "pas
 GRADES = ("exact", "fp32", "tf32", "low", "outside")
 # The upper ends of a histogram's bins. Half an ulp is correctly rounded.
 ULP_EDGES = (0.5, 1, 2, 4, 8, 16, 64, 256, 1024)
+# A cell of an error map: not judged; no error but the last rounding; up to 2^-25 ... 1 of the bound, in doublings; up to
+# 2 ... 2^26 times the tolerance, or more; infinitely far.
+HEAT_LEVELS = f"-.{string.ascii_lowercase}{string.ascii_uppercase}!"
 
 
 class Record(BaseModel):
@@ -58,6 +62,19 @@ class Pair(Record):
     atol: float
 
 
+class ErrorMap(Record):
+    """Where the errors lie in one output of one sample: its worst sample if any fails, and else a large one."""
+
+    sample: dict[str, Any] = Field(default_factory=dict)
+    shape: list[int]
+    steps: list[int]  # a cell spans so many elements in each dimension
+    cells: str  # in row-major order, the level in `HEAT_LEVELS` of each cell's worst element
+    index: list[int]  # of the worst element of all, which has the three values below
+    got: float
+    reference: float
+    beside: float | None = None  # from the run in fp32; in a device comparison, from the CPU
+
+
 class OutputSummary(Record):
     """One output over all samples. Errors are against the reference, or against the CPU in a device comparison."""
 
@@ -84,6 +101,7 @@ class OutputSummary(Record):
     ulps: list[int] = Field(default_factory=list)  # a histogram over `ULP_EDGES`
     by_length: dict[str, list[tuple[int, float, float]]] = Field(default_factory=dict)  # length, error, allowed
     by_values: dict[str, tuple[float, float]] = Field(default_factory=dict)  # error, allowed
+    error_map: ErrorMap | None = None
     control: Control | None = None
     sides: Sides | None = None
     nondeterminism: float | None = None  # the largest difference between two runs on one input, if there was any

@@ -64,6 +64,7 @@ class Run(Record):
     """The contents of `results.json`."""
 
     format: int = FORMAT
+    started: str = ""  # in UTC, as ISO 8601. Of merged parts, the first
     complete: bool = True
     shard: Shard | None = None
     missing_shards: list[str] = Field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ class Collector:
         self.options, self.out = options, out
         environment = Environment(seed=options.seed, depth=options.depth, threads=options.threads)
         shard = describe_shard(checks, options, keyword) or scope.shard
-        self._scope = scope.model_copy(update={"environment": environment, "shard": shard})
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._scope = scope.model_copy(update={"started": started, "environment": environment, "shard": shard})
         self.selected: Collection[str] = self.checks.keys()  # the ids that need a result for the run to be complete
         self.entries: dict[str, Entry] = {}
         self.trouble = ""  # why the reports could not be written

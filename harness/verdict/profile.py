@@ -13,7 +13,7 @@ from ..numerics.formats import Format
 from ..numerics.pieces import Extent, fetch
 from ..numerics.spacing import LAYOUTS, operand, ulp
 from ..results.records import ULP_EDGES
-from .limits import Derived, Limit
+from .limits import Derived, Explicit, Limit
 from .output import Block
 
 # A factor that is surely more than the roundings of a quotient and a product.
@@ -63,19 +63,20 @@ def figures(limit: Limit, widest: Derived) -> Figures:
     is_bounded = widest.is_finite and (not isinstance(limit, Derived) or limit.is_finite)
     is_in_range = max(output.extent.peak, extent.peak) <= fmt.max if fmt else math.isfinite(extent.peak)
     if is_bounded and is_in_range:
-        found = _Survey(widest, extent, None).figures()
+        found = _Survey(limit, widest, extent, None).figures()
         # An element that is not finite shows here, and so does a quotient that overflows in float32.
         if math.isfinite(found.distances.max_ulp + found.distances.max_rel):
             return found
     choices = [_Choice(block, limit) for block in output.blocks()]
     finite = [choice.finite for choice in choices]
-    found = _survey_of(widest, finite)
+    found = _survey_of(limit, widest, finite)
     if fmt is None:
         return found
     in_range = [choice.in_range for choice in choices]
     if not widest.is_finite:
         in_range = [mask & (widest.allowed(span) < math.inf) for mask, span in zip(in_range, output.spans, strict=True)]
-    profile = found.profile if all(map(torch.equal, finite, in_range)) else _survey_of(widest, in_range).profile
+    is_same = all(map(torch.equal, finite, in_range))
+    profile = found.profile if is_same else _survey_of(limit, widest, in_range).profile
     is_far = any(choice.is_infinitely_far for choice in choices)
     return Figures(Distances(*[math.inf] * 5) if is_far else found.distances, profile)
 
@@ -105,16 +106,16 @@ class _Choice:
             self.is_infinitely_far = bool((judged & ~is_finite & (sizes <= block.fmt.max / 2)).any())
 
 
-def _survey_of(widest: Derived, masks: Sequence[Tensor]) -> Figures:
+def _survey_of(limit: Limit, widest: Derived, masks: Sequence[Tensor]) -> Figures:
     """The elements that each block's mask chooses, as a whole of their own and in float64."""
     targets = (block.target.masked_select(mask) for block, mask in zip(widest.output.blocks(), masks, strict=True))
-    return _Survey(widest, Extent.of_blocks(part for part in targets if part.numel()), masks).figures()
+    return _Survey(limit, widest, Extent.of_blocks(part for part in targets if part.numel()), masks).figures()
 
 
 class _Part:
     """The elements of a block that count, with what several figures need."""
 
-    def __init__(self, block: Block, widest: Derived, extent: Extent, mask: Tensor | None) -> None:
+    def __init__(self, block: Block, limit: Limit, widest: Derived, extent: Extent, mask: Tensor | None) -> None:
         self._fmt, self._extent, self._most_bound = block.fmt, extent, widest.most
         self._tiny = block.fmt.tiny if block.fmt else 1.0
         self.bound, self._target = widest.allowed(block.span), block.target
@@ -122,9 +123,11 @@ class _Part:
             self.error, self.size = block.towards.abs(), block.size
         else:
             self.error, self.size = (block.y - block.target).abs_(), block.target.abs()
-        # How far apart two implementations may be.
+        # How far each may be from its target. A derived bound leaves out the last rounding.
         self.width = self.bound
-        if block.fmt is not None and block.other is not None:
+        if isinstance(limit, Explicit):
+            self.width = limit.allowed(block.span)
+        elif block.fmt is not None and block.other is not None:
             self.width = 2 * self.bound + ulp(block.r, block.fmt, 0.5)
         if mask is not None:
             at = mask.nonzero().flatten()
@@ -173,8 +176,8 @@ class _Rest(NamedTuple):
 class _Survey:
     """Gathers the figures block by block."""
 
-    def __init__(self, widest: Derived, extent: Extent, masks: Sequence[Tensor] | None) -> None:
-        self._widest, self._extent, self._masks = widest, extent, masks
+    def __init__(self, limit: Limit, widest: Derived, extent: Extent, masks: Sequence[Tensor] | None) -> None:
+        self._limit, self._widest, self._extent, self._masks = limit, widest, extent, masks
         self._output = widest.output
         self._distances, self._profile = Distances(), Profile()
         self._nearest_share, self._bound_rtol = -1.0, 0.0
@@ -195,7 +198,7 @@ class _Survey:
 
     def _part(self, block: int) -> _Part:
         mask = None if self._masks is None else self._masks[block]
-        return _Part(self._output.block(self._output.spans[block]), self._widest, self._extent, mask)
+        return _Part(self._output.block(self._output.spans[block]), self._limit, self._widest, self._extent, mask)
 
     def _add(self, part: _Part, block: int) -> None:
         distances, fmt = self._distances, self._output.fmt
@@ -212,7 +215,7 @@ class _Survey:
         if fmt is None:
             return
         self._add_ulps(ulps, most_ulps)
-        if largest or part.width.max().item():
+        if largest or part.width.max().item() or part.bound.max().item():
             self._add_scaled(part, block, fmt, largest)
 
     def _add_ulps(self, ulps: Tensor, most: float) -> None:
@@ -231,7 +234,7 @@ class _Survey:
         profile.peak = self._extent.peak
         if largest > profile.error * least:
             profile.error = max(profile.error, (part.error / part.size.clamp_min(least)).max().item())
-        allowed = torch.add(part.width, part.ulp, alpha=0.5)
+        allowed = part.width if isinstance(self._limit, Explicit) else torch.add(part.width, part.ulp, alpha=0.5)
         shares = (part.error / allowed).nan_to_num_(nan=0.0, posinf=math.inf)
         if (share := shares.max().item()) > self._nearest_share:
             self._nearest_share, at = share, int(shares.argmax())

@@ -88,7 +88,7 @@ def test_the_control_informs_and_never_decides():
     assert (out.control.max_abs, out.control.distance) == pytest.approx((math.e / 2, math.e / 2), abs=0.02)
     result = run_one("fp16", op=absent_in_fp32, inputs=X)
     assert result.status == "passed"
-    assert result.notes[-1].startswith("the fp32 control did not run: AssertionError")
+    assert result.notes[-1].startswith("it could not be run in fp32 too: AssertionError")
     assert "fails in fp32 too" in str(run_one("fp16", op=torch.sin, reference=torch.tanh, inputs=X))
 
 

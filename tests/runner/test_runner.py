@@ -58,6 +58,6 @@ def test_the_child_is_replaced_and_the_cause_is_named(tmp_path, capsys):
     assert ("out", "accuracy") in faults(segfault)
     assert (exits.kind, exits.reason) == ("crash", "the subject crashed (exit code 0) (on N=7, normal, contiguous)")
     assert (hangs.kind, hangs.reason) == ("timeout", "the subject timed out after 8 s (on N=7, normal, contiguous)")
-    assert (control.status, control.notes) == ("passed", ["the fp32 control crashed (SIGABRT)"])
+    assert (control.status, control.notes) == ("passed", ["the run in fp32 crashed (SIGABRT)"])
     assert fine.status == "passed"
     assert "more chatter" in capsys.readouterr().out

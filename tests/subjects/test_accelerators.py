@@ -110,7 +110,7 @@ def test_after_a_device_side_assert_later_checks_run_in_a_fresh_process(tmp_path
     write(tmp_path, {"k.py": ASSERTING, "c.yaml": cases})
     asserts, control, fine = harness.run(tmp_path, dtype="bf16", device="cpu", depth="quick")
     assert (asserts.status, control.status, fine.status) == ("error", "passed", "passed")
-    assert control.notes == ["the fp32 control crashed (it left the device unusable)"]
+    assert control.notes == ["the run in fp32 crashed (it left the device unusable)"]
 
 
 def test_a_kernel_that_is_only_for_the_device_is_not_compared_with_the_cpu():

@@ -137,7 +137,8 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         is_example = where.example is not None and miss.kind == "accuracy"
         faults.append(replace(fault, kind="example") if is_example else fault)
     hints = _hints(check, seen) if faults else []
-    return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides)
+    beside = seen.on_cpu if control is None else seen.control
+    return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides, beside=beside)
 
 
 def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Control:

@@ -17,6 +17,7 @@ from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
 from ...verdict import ratios
+from ...verdict.heat import SomeRows
 from ...verdict.misses import Miss, index_of
 from ...verdict.records import Verdict
 from ..common import compare
@@ -209,6 +210,8 @@ class OpJudge:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            if (dim := rows.cut.dim_of(key)) is not None:
+                judgement = replace(judgement, rows=SomeRows(dim, rows.cut.length, rows.indices))
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
@@ -280,7 +283,7 @@ class OpJudge:
         except StageError as error:
             if found.sample.where.is_contiguous:
                 self._has_control = False
-                self._builder.note(f"the fp32 control did not run: {error.summary}")
+                self._builder.note(f"it could not be run in fp32 too: {error.summary}")
             return {}
 
 

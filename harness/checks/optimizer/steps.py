@@ -154,7 +154,7 @@ class Steps:
             if not self.control:
                 raise
             self.control = False
-            setup.builder.note(f"the fp32 control did not run: {error.summary}")
+            setup.builder.note(f"it could not be run in fp32 too: {error.summary}")
             return [{} for _ in before]
 
     def _judge(

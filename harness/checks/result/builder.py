@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -139,6 +140,8 @@ class ResultBuilder:
         if self._deferral is None or not judgement.replays:
             judgement = judgement.with_resolution_measured()
         summary = self._summary(judgement.output)
+        if judgement.faults and all(self._known.accepting(fault, self.where) is not None for fault in judgement.faults):
+            judgement = replace(judgement, is_known=True)
         summary.add(judgement, self.where)
         if self._deferral is None:
             summary.explain()

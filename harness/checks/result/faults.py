@@ -11,8 +11,10 @@ import torch
 
 from ...plan.check import Check, OutputKey
 from ...plan.execution import Actor, Stage
+from ...results.figures import multiple
 from ...results.records import Control, Sides
 from ...subjects.kernels import is_missing_kernel
+from ...verdict.heat import SomeRows
 from ...verdict.misses import Symptoms
 from ...verdict.records import Verdict
 from ...verdict.sqnr import Powers
@@ -41,6 +43,12 @@ class Fault:
     probe: str | None = None  # the way of calling the subject that shows it, if a plain call does not
     setup: dict[str, Any] = field(default_factory=dict)  # plain data that its `repro.py` needs
 
+    @property
+    def size(self) -> float:
+        """How many times it is over its limit, as its message gives it."""
+        of_element = None if self.detail else multiple(self.got, self.want, self.allowed)
+        return of_element or self.ratio or 0.0
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -53,6 +61,9 @@ class Judgement:
     # How many of the verified elements would expose a wrong answer, if not all of them.
     telling: int | None = None
     sides: Sides | None = None
+    beside: torch.Tensor | None = None  # the output of the control, or of the CPU
+    rows: SomeRows | None = None  # if only these were judged
+    is_known: bool = False  # `known` entries accept all its faults
     # These two may be called after the check has ended, when the user's code must not run again.
     control: Callable[[], Control] | None = None
     resolution: Callable[[], float | None] | None = None

@@ -9,7 +9,6 @@ from typing import Any
 
 from ...inputs.sample import MAIN_SCENARIO, Where
 from ...plan.check import OutputKey
-from ...results.figures import multiple
 from ...results.records import Failure
 from ...spec.layouts import CONTIGUOUS
 from ...spec.parts import Known
@@ -53,7 +52,7 @@ class FaultGroups:
         output = fault.output and folded(fault.output)
         group = self._groups.setdefault((output, fault.kind, fault.probe, entry), _Group(fault, where))
         group.ratio = max(filter(None, (fault.ratio, group.ratio)), default=fault.ratio)
-        if _size(fault) > _size(group.worst):
+        if fault.size > group.worst.size:
             group.worst, group.worst_at = fault, where
         group.samples.add(sample)
         group.places.append(where)
@@ -85,12 +84,6 @@ class FaultGroups:
             )
             failures.append(failure)
         return sorted(failures, key=_rank)
-
-
-def _size(fault: Fault) -> float:
-    """As its message gives it."""
-    of_element = None if fault.detail else multiple(fault.got, fault.want, fault.allowed)
-    return of_element or fault.ratio or 0.0
 
 
 def _rank(failure: Failure) -> tuple[bool, bool, float]:

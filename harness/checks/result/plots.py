@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...inputs.sample import GIVEN, Where
+from ...results.figures import multiple
 from ...results.records import Pair
 from ...verdict.records import Verdict
 
@@ -21,12 +22,31 @@ class _Point(NamedTuple):
 
     @property
     def figures(self) -> tuple[float, float]:
-        return short(self.error), short(self.allowed)
+        """The first is the greater if, and only if, it fails."""
+        error, allowed = short(self.error), short(self.allowed)
+        # `allowed` takes the last rounding for half an ulp of the reference. At a power of two it is more, or less.
+        return error, min(allowed, short(0.99 * error)) if self.fails else max(allowed, error)
 
 
 def short(value: float) -> float:
     """To as many digits as a plot can show."""
     return float(f"{value:.3g}")
+
+
+def _point(verdict: Verdict, error: float, allowed: float) -> _Point:
+    """Of the worst element that fails. If none does, `error` and `allowed` are those of the nearest."""
+    assert verdict.details is not None
+    failing = []
+    for miss in verdict.misses:
+        if miss.got is not None and miss.want is not None:
+            size = abs(miss.want) if math.isfinite(miss.want) else 0.0
+            scale = max(size, verdict.details.limit.output.extent.rms) or 1.0
+            apart = abs(miss.got - miss.want) if miss.kind == "accuracy" else math.inf
+            # Two zeros of unlike sign are wrong, and no distance apart.
+            figures = apart / scale or math.inf, (miss.allowed or 0.0) / scale
+            failing.append(_Point(True, False, multiple(miss.got, miss.want, miss.allowed) or 0.0, *figures))
+    passing = _Point(False, verdict.level == "low", error / allowed if allowed else 0.0, error, allowed)
+    return max(failing, default=passing)
 
 
 class _Typical(NamedTuple):
@@ -54,8 +74,7 @@ class Plots:
         if (found := verdict.profile) is None:
             return
         self._ulps = [sum(counts) for counts in itertools.zip_longest(found.ulps, self._ulps, fillvalue=0)]
-        error, allowed = found.nearest
-        point = _Point(error > allowed, verdict.level == "low", error / allowed if allowed else 0.0, error, allowed)
+        point = _point(verdict, *found.nearest)
         if where.values is not None:
             self._by_values[where.values] = max(point, self._by_values.get(where.values, point))
         if not where.typical:
@@ -71,7 +90,7 @@ class Plots:
     def fields(self) -> dict[str, Any]:
         """Of an `OutputSummary`. An output that is exact by nature has nothing to plot."""
         found: dict[str, Any] = {"ulps": self._ulps}
-        if any(point.allowed for point in self._by_values.values()):
+        if any(point.allowed or point.fails for point in self._by_values.values()):
             found["by_values"] = {suite: point.figures for suite, point in self._by_values.items()}
             found["by_length"] = {
                 name: [(length, *points[length].figures) for length in sorted(points)]

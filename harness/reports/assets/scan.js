@@ -14,10 +14,11 @@ for (const [title, note] of Object.entries(NOTES)) {
   const column = heads.findIndex(head => head.textContent === title), values = layers.map(row => valueAt(row, column));
   const y = logScale(values, BOTTOM, TOP), x = at => LEFT + 4 + (RIGHT - LEFT - 8) * at / Math.max(values.length - 1, 1);
   const name = at => layers[at].cells[0].textContent, worst = values.indexOf(values.reduce((a, b) => Math.max(a, b), 0));
-  const marks = values.map((value, at) => value > 0 && dot(x(at), y.at(value), title === "own error" && value > 1, `${name(at)}: ${figure(value)}`));
+  const marks = values.map((value, at) => value > 0 && dot(x(at), y.at(value), value, title === "own error" && value > 1, `${name(at)}: ${figure(value)}`));
   const ends = [label(LEFT, BOTTOM + 14, "first layer", "start"), label(RIGHT, BOTTOM + 14, "last", "end")];
   const leader = values[worst] > 0 && label(x(worst), y.at(values[worst]) - 5, name(worst), worst > values.length / 2 ? "end" : "start");
-  byId("depth").append(frame("depth", title[0].toUpperCase() + title.slice(1), note, rules(y), marks, ends, leader));
+  const about = {kind: "depth", title: title[0].toUpperCase() + title.slice(1), note, x: "layers, in the order in which they run", y: title};
+  byId("depth").append(frame(about, rules(y), marks, ends, leader));
 }
 
 heads.forEach((head, column) => head.addEventListener("click", () => {

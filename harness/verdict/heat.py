@@ -1,0 +1,95 @@
+"""Where in an output its errors lie: the worst of each block of elements, as a share of the tolerance."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..numerics.pieces import cut, fetch
+from ..numerics.spacing import elements
+from ..results.records import HEAT_LEVELS, ErrorMap
+from .limits import Limit
+from .misses import index_of
+from .output import Block
+
+# A failure is worth a finer picture. With one over a power of two, a tail gets a cell of its own.
+_MOST_CELLS, _MOST_CELLS_IF_FAILING, _MOST_ALONG = 520, 2**11 + 2**7, 65
+_NO_ERROR, _SMALLEST, _AT_THE_LIMIT, _LARGEST, _INFINITE = map(HEAT_LEVELS.index, ".azZ!")
+
+
+class SomeRows(NamedTuple):
+    """The output that was judged is these rows of a larger one."""
+
+    dim: int
+    length: int  # of the larger one
+    indices: Tensor  # in rising order
+
+
+def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, failing: bool) -> ErrorMap:
+    """Of an output that is not empty. `beside` is the same output of a run in fp32, or on the CPU."""
+    output = limit.output
+    levels = torch.empty(output.reference.numel(), dtype=torch.uint8, device=output.reference.device)
+    worst, position = -1.0, 0
+    for block in output.blocks():
+        heat = _heat(limit, block)
+        most, at = fetch(*heat.max(0))
+        if most > worst:
+            worst, position = most, (block.span.start or 0) + int(at)
+        cut(levels, block.span).copy_(_levels(heat).mul_(limit.judged(block) | (heat > 1)))
+
+    shape, index = list(output.shape), index_of(position, output.shape)
+    places = [torch.arange(length, device="cpu") for length in shape]
+    if rows is not None:
+        shape[rows.dim], places[rows.dim] = rows.length, rows.indices.cpu()
+        index[rows.dim] = int(rows.indices[index[rows.dim]])
+    steps = _steps(shape, _MOST_CELLS_IF_FAILING if failing else _MOST_CELLS)
+    cells = levels.view(output.shape)
+    for dim, step in enumerate(steps):
+        counts = torch.bincount(places[dim] // step, minlength=math.ceil(shape[dim] / step))
+        cells = _pooled(cells, dim, counts.tolist())
+
+    got, reference = fetch(output.got[position].double(), output.reference[position])
+    return ErrorMap(
+        shape=shape,
+        steps=steps,
+        cells="".join(HEAT_LEVELS[level] for level in cells.flatten().tolist()),
+        index=index,
+        got=got,
+        reference=reference,
+        beside=None if beside is None else elements(beside)[position].item(),
+    )
+
+
+def _heat(limit: Limit, block: Block) -> Tensor:
+    """Above 1 exactly where an element fails, and there it is the multiple that a message gives."""
+    ratios = limit.ratios(block)
+    if not limit.is_missed:
+        return ratios
+    return torch.where(ratios > 1, limit.multiples(block).clamp_min_(1.001), ratios)
+
+
+def _levels(heat: Tensor) -> Tensor:
+    """Positions in `HEAT_LEVELS`."""
+    levels = heat.log2().ceil_().add_(_AT_THE_LIMIT).clamp_(_SMALLEST, _LARGEST)
+    return levels.masked_fill_(heat == 0, _NO_ERROR).masked_fill_(heat == math.inf, _INFINITE)
+
+
+def _steps(shape: Sequence[int], most_cells: int) -> list[int]:
+    """Powers of two, so that a kernel's tiles fill whole cells. Short dimensions, such as heads, are merged last."""
+    steps, counts = [1] * len(shape), list(shape)
+    while math.prod(counts) > most_cells or max(counts, default=0) > _MOST_ALONG:
+        dim = counts.index(max(counts))
+        steps[dim] *= 2
+        counts[dim] = math.ceil(shape[dim] / steps[dim])
+    return steps
+
+
+def _pooled(levels: Tensor, dim: int, counts: list[int]) -> Tensor:
+    """The highest level in each run of so many positions. A run of none was not judged."""
+    if set(counts) == {1}:
+        return levels
+    unjudged = torch.zeros_like(levels.select(dim, 0))
+    runs = levels.split(counts, dim)
+    return torch.stack([run.amax(dim) if run.numel() else unjudged for run in runs], dim)
