@@ -27,6 +27,7 @@ ifeq ($(DEPTH),quick)
 else
 	$(BIN)/pytest -n auto --harness-depth $(DEPTH) $(ARGS)
 endif
+	HARNESS_REPORT=reports/latest $(BIN)/pytest tests/reports/test_red.py
 
 # These start no child process, and run only small checks.
 FAST := $(addprefix tests/,spec inputs numerics references optim api verdict/test_bias.py oracle/test_bound.py \

@@ -10,6 +10,7 @@ import hashlib
 import json
 import math
 import shlex
+import zlib
 from collections import Counter
 from importlib import resources
 from typing import Any
@@ -17,17 +18,17 @@ from typing import Any
 from ..results.figures import coarsest_resolution, multiple_of, worst_output
 from ..results.opening import opening, weaknesses
 from ..results.records import HEAT_LEVELS, STATUSES, ULP_EDGES, OutputSummary, plain
-from ..results.result import Result, describe_sample, details, headline, summary
+from ..results.result import Line, Result, describe_sample, first_failure, further_failures, headline, remarks, summary
 from ..results.run import Run
 from ..spec.vocabulary import DTYPES
 from . import tables, tolerances
 from .glossary import GLOSSARY
 from .terminal import printable
 
-# Further failures get one line each, and open like any other check.
+# Further failures get only their line, and open like any other check.
 _WHOLE_MESSAGES = 10
-# Of all heat maps together. Even random cells then take under 2.5 MB.
-_MOST_CELLS = 2_400_000
+# For the cells of all heat maps, compressed. With that, 5,000 checks stay under 10 MB.
+_BYTES_FOR_MAPS = 1_800_000
 _NEAR_THE_LIMIT = 0.5
 _SIGNS = {"failed": "✗", "error": "!", "inconclusive": "?", "known": "◆", "passed": "✓", "skipped": "\N{EN DASH}"}
 _OF_CHECK = {"id", "status", "comparison", "device", "dtype", "drift", "replay", "typical"}
@@ -86,13 +87,18 @@ def _first_shown(result: Result) -> int:
     return 0 if worst is None else result.outputs.index(worst)
 
 
+def _printable_lines(lines: list[Line]) -> list[Line]:
+    return [(label, printable(text)) for label, text in lines if text]
+
+
 def _check(result: Result) -> dict[str, Any]:
     """All that a check opens to."""
     return {
         **result.model_dump(include=_OF_CHECK),
         "summary": printable(summary(result)),
         "opening": list(map(printable, opening(result))),
-        "details": [(label, printable(text)) for label, text in details(result)],
+        "details": _printable_lines([*first_failure(result), *remarks(result)]),
+        "further": _printable_lines(further_failures(result)),
         "weak": bool(weaknesses(result)),
         "saved": result.saved and shlex.join(["harness", "replay", result.saved]),
         "outputs": [_output(result, output) for output in result.outputs],
@@ -103,10 +109,10 @@ def _check(result: Result) -> dict[str, Any]:
 
 def _keep_maps_that_fit(checks: list[dict[str, Any]]) -> None:
     """Those of failed checks come first. A map without cells is one that was left out."""
-    room = _MOST_CELLS
+    room = _BYTES_FOR_MAPS
     for check in sorted(checks, key=lambda check: STATUSES.index(check["status"])):
         for found in filter(None, (output["map"] for output in check["outputs"])):
-            room -= len(found["cells"])
+            room -= len(zlib.compress(found["cells"].encode()))
             if room < 0:
                 found["cells"] = None
 
@@ -116,24 +122,24 @@ def _packed(run: Run) -> str:
     _keep_maps_that_fit(checks)
     shared = {"edges": ULP_EDGES, "levels": HEAT_LEVELS, "signs": _SIGNS, "columns": tables.OUTPUT_COLUMNS}
     text = json.dumps(plain({**shared, "results": _shortened(checks)}), separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
 def _cell(result: Result) -> dict[str, Any]:
     """`rank` sorts the worst first: by status, and then by what the cell says."""
-    label, remarks, badness = str(result.status), [weakness.label for weakness in weaknesses(result)], 0.0
-    shade = "weak" if remarks else result.status
+    label, caveats, badness = str(result.status), [weakness.label for weakness in weaknesses(result)], 0.0
+    shade = "weak" if caveats else result.status
     if result.status == "passed":
         label, worst = tables.strength(result) or label, worst_output(result)
         badness = 0.0 if tables.worst_grade(result) == "exact" else coarsest_resolution(result)
         if worst is not None and worst.ratio > _NEAR_THE_LIMIT:
-            remarks, badness = [*remarks, "near the limit"], 1 + worst.ratio
+            caveats, badness = [*caveats, "near the limit"], 1 + worst.ratio
     elif result.failures and result.kind == result.failures[0].kind:
         badness = multiple_of(result.failures[0]) or 1e30
         label = tables.extent_of(result.failures[0]) if result.status == "failed" else label
     rank = len(STATUSES) - STATUSES.index(result.status) + 0.5 + math.log10(min(max(badness, 1e-40), 1e40)) / 100
     text = f"{_SIGNS[result.status]} {label}"
-    return {"shade": shade, "label": text, "remark": ", ".join(remarks), "rank": round(rank, 5)}
+    return {"shade": shade, "label": text, "remark": ", ".join(caveats), "rank": round(rank, 5)}
 
 
 def filled(name: str, *scripts: str, **values: Any) -> str:

@@ -21,7 +21,7 @@ ASSERT_CLOSE = {
 }
 COLUMNS = [
     *("op", "dtype", "device", "output", "rtol to use", "atol to use"),
-    *("enough for this run", "assert_close's default", "inputs", "remark"),
+    *("this run needed", "assert_close's default", "inputs", "remark"),
 ]
 CSV_COLUMNS = [
     *("op", "dtype", "device", "output", "rtol needed", "atol needed", "rtol allowed", "atol allowed"),
@@ -81,7 +81,7 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
     if atol and not _admits_zeros(measured, output):
         return (
             measured,
-            f"this is {_MARGIN} times this run's error, since a pair for any correct kernel would admit zeros",
+            f"{_MARGIN} times this run's error, since a pair for any correct kernel would admit zeros",
         )
     return None, "zeros would pass one pair for all these lengths; pin the case's sizes"
 
@@ -89,7 +89,7 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
 def _smaller_pair(output: OutputSummary, pair: Pair | None) -> str:
     """That which just covers the run. It may trade a smaller `rtol` for a larger `atol`, and is then no smaller."""
     needed = _needed(output)
-    if pair is not None and (needed.rtol > pair.rtol or needed.atol > pair.atol):
+    if output.typical_fails or (pair is not None and (needed.rtol > pair.rtol or needed.atol > pair.atol)):
         return ""
     return ", ".join(_printed(needed))
 

@@ -134,6 +134,8 @@ def _what_would_fail(result: ResultFields) -> str:
     measured = [(output.resolution, output.name) for output in result.outputs if output.resolution]
     if not measured:
         return ""
+    if len(measured) == len(result.outputs) > 2 and len({percent(share) for share, _ in measured}) == 1:
+        return f"This check catches a systematic error of {percent(measured[0][0])} in any output."
     coarsest = sorted(measured, reverse=True)[:_MOST_RESOLUTIONS]
     shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
     rest = f", and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""

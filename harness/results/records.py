@@ -12,8 +12,8 @@ STATUSES: tuple[Status, ...] = ("failed", "error", "inconclusive", "known", "pas
 GRADES = ("exact", "fp32", "tf32", "low", "outside")
 # The upper ends of a histogram's bins. Half an ulp is correctly rounded.
 ULP_EDGES = (0.5, 1, 2, 4, 8, 16, 64, 256, 1024)
-# A cell of an error map: not judged; no error but the last rounding; up to 2^-25 ... 1 of the bound, in doublings; up to
-# 2 ... 2^26 times the tolerance, or more; infinitely far.
+# A cell of an error map: not judged; no error but the last rounding; up to 2^-25 ... 1 of the bound, in doublings;
+# up to 2 ... 2^26 times the tolerance, or more; infinitely far.
 HEAT_LEVELS = f"-.{string.ascii_lowercase}{string.ascii_uppercase}!"
 
 

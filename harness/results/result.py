@@ -9,6 +9,8 @@ from .figures import multiple_of, number
 from .opening import OWN_REFERENCE, opening
 from .records import Failure, ResultFields
 
+Line = tuple[str, str]  # a label and its text. One without text is not shown
+
 _MOST_FAILURES = 6
 _CONTROL = {
     "passes": "passes, so the formula is right and precision is lost on the way",
@@ -70,7 +72,7 @@ def _digits(got: float, want: float) -> int:
     return min(max(6, shared + 4), 17)
 
 
-def _evidence(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
+def _evidence(result: ResultFields, failure: Failure) -> list[Line]:
     worst = describe_sample(failure.sample)
     if failure.got is not None and failure.want is not None:
         digits = _digits(failure.got, failure.want)
@@ -90,15 +92,24 @@ def _evidence(result: ResultFields, failure: Failure) -> list[tuple[str, str]]:
     ]
 
 
-def details(result: ResultFields) -> list[tuple[str, str]]:
-    """The lines that follow the opening sentences, each with its label."""
-    lines: list[tuple[str, str]] = []
-    for position, failure in enumerate(result.failures[:_MOST_FAILURES]):
-        if position or headline(failure, result.samples) != summary(result):
-            lines.append(("also" if position else "fault", headline(failure, result.samples)))
-        lines += _evidence(result, failure)
+def first_failure(result: ResultFields) -> list[Line]:
+    if not result.failures:
+        return []
+    fault = headline(result.failures[0], result.samples)
+    return [("fault", "" if fault == summary(result) else fault), *_evidence(result, result.failures[0])]
+
+
+def further_failures(result: ResultFields) -> list[Line]:
+    lines = []
+    for failure in result.failures[1:_MOST_FAILURES]:
+        lines += [("also", headline(failure, result.samples)), *_evidence(result, failure)]
     if len(result.failures) > _MOST_FAILURES:
         lines.append(("also", f"{len(result.failures) - _MOST_FAILURES} more, listed in the result's failures"))
+    return lines
+
+
+def remarks(result: ResultFields) -> list[Line]:
+    lines = []
     for output in result.outputs:
         if output.sqnr is not None:
             lines.append(
@@ -108,19 +119,15 @@ def details(result: ResultFields) -> list[tuple[str, str]]:
         lines.append(("batch", result.batch.detail))
     # The opening has said that it was compared with itself.
     lines += [("note", note) for note in result.notes if note != result.reason and not note.startswith(OWN_REFERENCE)]
-    lines.append(("trace", result.traceback))
-    return [(label, text.rstrip()) for label, text in lines if text]
+    return [*lines, ("trace", result.traceback)]
 
 
 def describe(result: ResultFields) -> str:
     """A title, the opening sentences, and the details."""
     title = f"{result.status.upper()} {result.id}" + (f": {summary(result)}" if summary(result) else "")
-    labelled = [
-        *details(result),
-        ("replay", result.replay if result.status != "passed" else ""),
-        ("saved", result.saved),
-    ]
-    body = [f"  {label:<8}" + text.replace("\n", "\n" + " " * 10) for label, text in labelled if text]
+    lines = [*first_failure(result), *further_failures(result), *remarks(result)]
+    lines += [("replay", result.replay if result.status != "passed" else ""), ("saved", result.saved)]
+    body = [f"  {label:<8}" + text.rstrip().replace("\n", "\n" + " " * 10) for label, text in lines if text]
     return "\n".join([title, *(f"  {sentence}" for sentence in opening(result)), *body])
 
 

@@ -14,8 +14,8 @@ from .limits import Limit
 from .misses import index_of
 from .output import Block
 
-# A failure is worth a finer picture. With one over a power of two, a tail gets a cell of its own.
-_MOST_CELLS, _MOST_CELLS_IF_FAILING, _MOST_ALONG = 520, 2**11 + 2**7, 65
+# A little over powers of two, so that a tail can have a cell of its own.
+_MOST_CELLS, _MOST_CELLS_IF_FINE, _MOST_ALONG = 520, 2**11 + 2**7, 65
 _NO_ERROR, _SMALLEST, _AT_THE_LIMIT, _LARGEST, _INFINITE = map(HEAT_LEVELS.index, ".azZ!")
 
 
@@ -27,7 +27,7 @@ class SomeRows(NamedTuple):
     indices: Tensor  # in rising order
 
 
-def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, failing: bool) -> ErrorMap:
+def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fine: bool) -> ErrorMap:
     """Of an output that is not empty. `beside` is the same output of a run in fp32, or on the CPU."""
     output = limit.output
     levels = torch.empty(output.reference.numel(), dtype=torch.uint8, device=output.reference.device)
@@ -44,7 +44,7 @@ def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fai
     if rows is not None:
         shape[rows.dim], places[rows.dim] = rows.length, rows.indices.cpu()
         index[rows.dim] = int(rows.indices[index[rows.dim]])
-    steps = _steps(shape, _MOST_CELLS_IF_FAILING if failing else _MOST_CELLS)
+    steps = _steps(shape, _MOST_CELLS_IF_FINE if fine else _MOST_CELLS)
     cells = levels.view(output.shape)
     for dim, step in enumerate(steps):
         counts = torch.bincount(places[dim] // step, minlength=math.ceil(shape[dim] / step))
@@ -60,6 +60,12 @@ def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fai
         reference=reference,
         beside=None if beside is None else elements(beside)[position].item(),
     )
+
+
+def joined(worse: ErrorMap, other: ErrorMap) -> ErrorMap:
+    """Of two sets of rows of one output."""
+    pairs = zip(worse.cells, other.cells, strict=True)
+    return worse.model_copy(update={"cells": "".join(max(pair, key=HEAT_LEVELS.index) for pair in pairs)})
 
 
 def _heat(limit: Limit, block: Block) -> Tensor:

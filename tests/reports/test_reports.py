@@ -24,6 +24,7 @@ def test_the_file_is_strict_json_with_the_fields_of_the_contract(tmp_path):
     (live,) = harness.run(case, dtype="bf16", device="cpu", seed=3, out=tmp_path)
     run = stored(tmp_path, ".")
     assert (run["format"], run["complete"], run["shard"]) == (1, True, None)
+    assert re.fullmatch(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00", run["started"])
     assert {"torch", "python", "devices", "cpu_capability", "threads", "flags"} < run["environment"].keys()
     assert (run["environment"]["seed"], run["environment"]["depth"]) == (3, "standard")
     (row,) = run["results"]
@@ -135,7 +136,10 @@ def test_one_view_goes_to_a_file_and_a_keyword_gives_figures(tmp_path):
     assert invoke("report", tmp_path, "--out", tmp_path / "new/x.csv").exit_code == 0
     rows = list(csv.DictReader((tmp_path / "new/x.csv").open()))
     assert [(row["case"], row["output"]) for row in rows] == [("case", "out"), ("case", "grad.x"), ("c", "")]
-    assert re.search(r"case\[bf16-cpu\] +out +exact +0 +100% +0.5 ulp", invoke("report", tmp_path, "-k", "bf16").stdout)
+    assert re.search(
+        r"case\[bf16-cpu\] +out +passed +0% .* perfect rounding .* 100% +0.5 ulp",
+        invoke("report", tmp_path, "-k", "bf16").stdout,
+    )
     for args, message in [(("-k", "nothing"), "no check of this run"), (("--format", "htm"), "did you mean 'html'")]:
         done = invoke("report", tmp_path, *args)
         assert (done.exit_code, message in done.output) == (2, True)

@@ -63,13 +63,23 @@ def test_the_pasted_pair_passes_on_fresh_seeds_and_refuses_a_wrong_answer(name, 
 def test_the_needed_pair_is_enough_and_not_much_more(dtype):
     a, b = randn(16, 130, dtype=dtype), randn(130, 16, dtype=dtype, seed=1)
     checked = harness.check(torch.mm, a, b, backward=False)
-    (row,) = tolerances.rows([checked])
+    (row,) = tolerances.csv_rows([checked])
     rtol, atol, allowed_rtol, _, *defaults = map(float, row[4:10])
     got, want = (a @ b).double(), a.double() @ b.double()
     torch.testing.assert_close(got, want, rtol=rtol, atol=atol)
     assert not torch.allclose(got, want, rtol=rtol / 2, atol=atol / 2)
     assert rtol < allowed_rtol
     assert tuple(defaults) == torch.testing._comparison.default_tolerances(dtype)
+
+
+def test_the_table_gives_its_answer_first_and_never_calls_more_than_that_needed():
+    checks = [run_one(dtype, op=F.gelu, inputs={"x": ["N"]}, layouts="contiguous") for dtype in ("bf16", "fp32")]
+    rows = [dict(zip(tolerances.COLUMNS, row, strict=True)) for row in tolerances.rows(checks)]
+    assert tolerances.COLUMNS[3:6] == ["output", "rtol to use", "atol to use"]
+    assert {bool(row["this run needed"]) for row in rows} == {True, False}
+    for row in filter(lambda row: row["this run needed"], rows):
+        rtol, atol = map(float, row["this run needed"].split(", "))
+        assert rtol <= float(row["rtol to use"]) and atol <= float(row["atol to use"])
 
 
 def test_an_output_that_cancels_needs_atol_and_not_a_huge_rtol():
@@ -88,7 +98,7 @@ def test_moving_data_needs_no_tolerance():
 def test_no_pair_is_offered_for_an_output_that_is_wrong():
     checked = run_one(op=lambda x: x + 0.01, reference=lambda x: x + 0, inputs={"x": ["N"]})
     assert list(pasted(checked)) == [("case", "fp32", "cpu", "grad.x")]
-    assert "'out') is left out: it is outside its bound" in tolerances.python(Run(results=[checked]))
+    assert "'out') is left out: it is outside its tolerance" in tolerances.python(Run(results=[checked]))
 
 
 def test_users_text_is_never_code():

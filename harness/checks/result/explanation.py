@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...inputs.sample import Where
-from ...results.records import Control, ErrorMap, Sides
-from ...verdict.heat import error_map
+from ...results.records import Control, Sides
 from ...verdict.sqnr import Powers
 from .faults import Judgement
+from .maps import Maps
 from .plots import Plots
 
 
@@ -17,8 +17,7 @@ class Explanation:
         self._control: Control | None = None
         self._sides: Sides | None = None
         self._plots, self._powers = Plots(), Powers()
-        self._map: ErrorMap | None = None
-        self._worth_of_map: tuple[float, ...] = ()
+        self._maps = Maps()
 
     def add(self, judgement: Judgement, where: Where) -> None:
         """Its tensors are kept until `catch_up`."""
@@ -44,20 +43,7 @@ class Explanation:
         if judgement.powers is not None:
             self._powers = self._powers.plus(judgement.powers())
         self._plots.add(judgement.verdict, where)
-        self._add_map(judgement, where)
-
-    def _add_map(self, judgement: Judgement, where: Where) -> None:
-        """Of the sample that the failure's message names. Without a failure, of the largest ordinary one."""
-        verdict, faults = judgement.verdict, judgement.faults
-        if verdict.details is None or not verdict.elements:
-            return
-        if faults:
-            worth = (True, int(not judgement.is_known), max(fault.size for fault in faults))
-        else:
-            worth = (False, where.ordinary + where.typical, verdict.elements)
-        if worth > self._worth_of_map:
-            found = error_map(verdict.details.limit, judgement.beside, judgement.rows, failing=bool(faults))
-            self._map, self._worth_of_map = found.model_copy(update={"sample": where.coordinates}), worth
+        self._maps.add(judgement, where)
 
     def _add_sides(self, sides: Sides) -> None:
         worst = self._sides or Sides()
@@ -71,6 +57,5 @@ class Explanation:
         distances = {"max_abs": self._max_abs, "max_rel": self._max_rel, "max_ulp": self._max_ulp}
         if (decibels := self._powers.decibels()) is not None:
             distances["sqnr"], distances["best_sqnr"] = decibels
-        return (
-            distances | self._plots.fields() | {"control": self._control, "sides": self._sides, "error_map": self._map}
-        )
+        others = {"control": self._control, "sides": self._sides, "error_map": self._maps.chosen}
+        return distances | self._plots.fields() | others

@@ -40,14 +40,17 @@ function missingView(id, results) {
   ];
 }
 
+const detailsView = lines =>
+  lines && html("dl", {class: "details"}, lines.map(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
+
 function checkView(result, data) {
   const status = html("span", {class: result.weak ? "weak" : result.status}, `${data.signs[result.status]} ${result.status}${result.weak ? " weakly" : ""}`);
-  const details = (result.details ?? []).map(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]);
   return [
     heading(result.id, copyButton("Copy link", location.href)),
     html("p", {class: "counts verdict"}, status, " ", result.summary),
     result.opening && html("p", {id: "opening"}, result.opening.join(" ")),
-    details.length > 0 && html("dl", {class: "details"}, details),
+    detailsView(result.details),
+    result.further && html("details", {}, html("summary", {}, "Its other failures"), detailsView(result.further)),
     outputsView(result, data),
     tolerancesView(result),
     result.replay && [html("h3", {}, "Run it again"), command(result.replay, {id: "replay"})],
@@ -80,13 +83,16 @@ function plots(result, output, data) {
   const isOver = (error, allowed) => Boolean(output.failures) && real(error) > real(allowed);
   const lengths = Object.entries(output.by_length ?? {}).filter(([, points]) => points.length);
   const suites = Object.entries(output.by_values ?? {}).map(([name, point]) => [name, ...point]);
-  const note = "Each mark is the element that is worst beside its tolerance, which is dashed.";
+  const note = "A mark is the worst element, and the dashed line is its tolerance. A correctly rounded value may touch it.";
   const isShown = suites.some(([, error, allowed]) => isOver(error, allowed)) || /[A-Z!]/.test(output.map?.cells ?? "");
+  // Such as a statistic over its limit, a wrong dtype, or a fault between calls.
+  const unseen = (!isShown && output.failures) || [];
   return [
-    output.failures && !isShown && otherFailures(output.failures),
+    unseen.length > 0 && html("p", {class: "over-note"}, `The plots of single elements do not show this: ${unseen.map(({text}) => text).join("; ")}.`),
     heatMap(output, data.levels),
+    limitPlot(unseen),
     lengths.map(([name, points]) => {
-      const about = {kind: "length", title: `Error by ${name}`, note: `${note} Normal and positive values.`};
+      const about = {kind: "length", title: `Error by ${name}, on normal and positive values`, note};
       return curve({...about, x: `size ${name}`, y: "relative error"}, points, isOver);
     }),
     suites.length > 0 && rowPlot({kind: "values", title: "Error by kind of values", note, x: "relative error", y: "input values"}, suites, isOver),
@@ -96,20 +102,19 @@ function plots(result, output, data) {
   ];
 }
 
-// Failures that no single element shows: a statistic over its limit, a wrong dtype, a fault between calls.
-function otherFailures(failures) {
+function limitPlot(failures) {
   const rows = failures.filter(failure => failure.times).map(({name, times}) => [name, times, 1]);
-  const text = `The other plots show single elements, and not this failure: ${failures.map(failure => failure.text).join("; ")}.`;
-  const about = {kind: "limit", title: "What failed", note: text, x: "times its limit, which is dashed", y: "test"};
-  return rows.length ? rowPlot(about, rows, () => true) : html("p", {class: "over-note"}, text);
+  const about = {kind: "limit", title: "What failed", note: "The dashed line is its limit.", x: "times the limit", y: "test"};
+  return rows.length > 0 && rowPlot(about, rows, () => true);
 }
 
-function threeWay({comparison, dtype, device}, {name, map}) {
+function threeWay({comparison, dtype, device}, {name, map, failures}) {
   if (!map?.distances?.some(Boolean)) return null;
   const [own, other] = comparison === "device" ? [device, "cpu"] : [dtype, "fp32"];
   const rows = [`${own} to fp64`, `${other} to fp64`, `${own} to ${other}`].map((pair, at) => [pair, map.distances[at]]);
-  const note = `The same code gave ${name}[${(map.index ?? []).join(", ")}] in ${own} and in ${other}. The reference is fp64.`;
-  return rowPlot({kind: "three-way", title: "Three results for the worst element", note, x: "absolute distance", y: "results"}, rows, () => false);
+  const note = `${name}[${(map.index ?? []).join(", ")}] from two runs of the same code (${own} and ${other}), and from the reference (fp64).`;
+  const isOver = distance => Boolean(failures) && real(distance) === Infinity;
+  return rowPlot({kind: "three-way", title: "Three results for the worst element", note, x: "absolute distance", y: "results"}, rows, isOver);
 }
 
 function driftPlot(drift) {
@@ -126,7 +131,7 @@ function tolerancesView({tolerances, typical}) {
   });
   return [
     html("h3", {}, "Tolerances for your own tests"),
-    html("p", {class: "quiet"}, `For torch.testing.assert_close against float64${typical ? `, on ${typical}` : ""}.`),
-    table("Tolerances", ["output", "use", "enough for this run", "torch's default", "remark"], rows),
+    html("p", {class: "quiet"}, `For torch.testing.assert_close against float64${typical ? `, on ${typical}` : ""}. Each pair is rtol, atol.`),
+    table("Tolerances", ["output", "use", "this run needed", "torch's default", "remark"], rows),
   ];
 }

@@ -1,7 +1,7 @@
 
 // The heat map of an output's errors, over its own axes. The two longest make a picture, and the others one picture each.
 
-const INSIDE_SHADES = [0.62, 0.46, 0.32, 0.2, 0.1], OVER_SHADES = [1, 0.85, 0.7];
+const INSIDE_SHADES = [0.62, 0.46, 0.32, 0.2, 0.1], OVER_SHADES = [0.86, 0.7, 0.54];
 
 // Each cell's position, its elements along each dimension, and the doublings of its worst error over the tolerance.
 function heatCells({shape, steps, cells}, levels) {
@@ -43,7 +43,7 @@ function heatBands(cells) {
 
 function heatPanel(cells, {name, shape, steps}, [down, across], size, readout) {
   const count = dim => (dim === undefined ? 1 : Math.ceil(shape[dim] / steps[dim]));
-  const [left, top] = [down === undefined ? 8 : 46, size.titled ? 16 : 4];
+  const [left, top] = [down === undefined ? 8 : 46, size.titled ? 22 : 8];
   const [width, height] = [size.width / count(across), (down === undefined ? 36 : size.height) / count(down)];
   const bottom = top + height * count(down), right = left + size.width;
   const marks = cells.map(({at, spans, band}) => {
@@ -61,7 +61,7 @@ function heatPanel(cells, {name, shape, steps}, [down, across], size, readout) {
   const whole = cells[0].spans.map((span, dim) => (dim === down || dim === across ? [0, shape[dim]] : span));
   const box = {viewBox: `0 0 ${right + 12} ${bottom + 28}`, width: right + 12, role: "img", "aria-label": `Errors of ${sliced(name, whole, shape)}`};
   return svg("svg", box,
-    size.titled && svg("text", {class: "title", x: left, y: 11}, sliced(name, whole, shape)),
+    size.titled && svg("text", {class: "title", x: left, y: 16}, sliced(name, whole, shape)),
     svg("g", {"shape-rendering": "crispEdges"}, marks),
     svg("rect", {class: "rule", fill: "none", x: left, y: top, width: size.width, height: bottom - top}),
     ticks(across, width, 34).map(([x, text]) => label(left + x, bottom + 11, text)),
@@ -84,9 +84,9 @@ function heatMap({name, map}, levels) {
 
   const failing = cells.filter(cell => cell.power > 0);
   const around = shape.map((_, dim) => [0, 1].map(end => Math[end ? "max" : "min"](...failing.map(cell => cell.spans[dim][end]))));
-  const where = !failing.length ? "No element of this sample is outside its tolerance."
-    : around.every(([from, to], dim) => to - from === shape[dim]) ? `Elements fail in ${failing.length} of the ${cells.length} cells.`
-    : `Every element that fails lies within ${sliced(name, around, shape)}.`;
+  const where = !failing.length ? "No element was found outside its tolerance in this sample."
+    : around.reduce((share, [from, to], dim) => share * (to - from) / shape[dim], 1) > 0.5 ? `Elements fail in ${failing.length} of the ${cells.length} cells.`
+    : `All failures found in this sample lie within ${sliced(name, around, shape)}.`;
   const block = steps.some(step => step > 1) ? `the worst of ${steps.join(" × ")} elements` : "one element";
   const swatch = ({kind, opacity}) => svg("svg", {viewBox: "0 0 1 1"}, svg("rect", {class: kind, "fill-opacity": opacity, width: 1, height: 1}));
   return html("figure", {class: "wide", "data-plot": "heat"},

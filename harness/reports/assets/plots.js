@@ -47,7 +47,7 @@ function logScale(given, from, to) {
   const at = value => (real(value) === 0 ? from : real(value) === Infinity ? to : within(real(value)));
   const ticks = [hasZero && {text: "0", at: from}, hasInfinity && {text: "∞", at: to}].filter(Boolean);
   const step = Math.ceil((high - low) / (4 - ticks.length / 2));
-  for (let power = high; power >= low; power -= step) {
+  for (let power = high; power >= low && powers.length; power -= step) {
     ticks.push({text: Math.abs(power) < 3 ? String(+(10 ** power).toFixed(2)) : `1e${power}`, at: at(10 ** power)});
   }
   return {at, ticks};
@@ -103,7 +103,9 @@ function curve(about, points, isOver) {
 // Rows are [name, error] or [name, error, allowed].
 function rowPlot(about, rows, isOver) {
   const margin = Math.min(110, 24 + 5.6 * Math.max(...rows.map(([name]) => name.length)));
-  const x = logScale(rows.flatMap(row => row.slice(1)), margin, RIGHT), step = (BOTTOM - TOP + 6) / rows.length;
+  // With room to the left of the smallest, so that every row has a line.
+  const x = logScale(rows.flatMap(row => row.slice(1)).flatMap(value => [value, real(value) / 1.5]), margin, RIGHT);
+  const step = (BOTTOM - TOP + 6) / rows.length;
   const axis = x.ticks.map(({text, at}) =>
     [svg("line", {class: "rule", x1: at, x2: at, y1: TOP - 6, y2: BOTTOM}), label(at, BOTTOM + 14, text)]);
   const marks = rows.map(([name, error, allowed], position) => {
