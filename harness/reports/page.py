@@ -15,7 +15,7 @@ from collections import Counter
 from importlib import resources
 from typing import Any
 
-from ..results.figures import coarsest_resolution, multiple_of, worst_output
+from ..results.figures import coarsest_resolution, multiple_of, worst_grade, worst_output
 from ..results.opening import opening, weaknesses
 from ..results.records import HEAT_LEVELS, STATUSES, ULP_EDGES, OutputSummary, plain
 from ..results.result import Line, Result, describe_sample, first_failure, further_failures, headline, remarks, summary
@@ -131,7 +131,7 @@ def _cell(result: Result) -> dict[str, Any]:
     shade = "weak" if caveats else result.status
     if result.status == "passed":
         label, worst = tables.strength(result) or label, worst_output(result)
-        badness = 0.0 if tables.worst_grade(result) == "exact" else coarsest_resolution(result)
+        badness = 0.0 if worst_grade(result) == "exact" else coarsest_resolution(result)
         if worst is not None and worst.ratio > _NEAR_THE_LIMIT:
             caveats, badness = [*caveats, "near the limit"], 1 + worst.ratio
     elif result.failures and result.kind == result.failures[0].kind:

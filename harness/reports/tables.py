@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results.figures import coarsest_resolution, multiple_of, number, percent, worst_output
+from ..results.figures import coarsest_resolution, multiple_of, number, percent, worst_grade, worst_output
 from ..results.opening import weaknesses
-from ..results.records import GRADES, STATUSES, ULP_EDGES, Failure, OutputSummary
+from ..results.records import STATUSES, ULP_EDGES, Failure, OutputSummary
 from ..results.result import Result
 from ..results.run import Environment, Run
 from ..spec.vocabulary import DEFAULT_DTYPES, Comparison
@@ -72,10 +72,6 @@ def device_label(result: Result) -> str:
 def subject_label(result: Result) -> str:
     parts = ", ".join(filter(None, (result.variant, None if result.backend == "eager" else result.backend)))
     return f"{result.case} ({parts})" if parts else result.case
-
-
-def worst_grade(result: Result) -> str:
-    return max((output.grade for output in result.outputs), key=GRADES.index, default="")
 
 
 def failures_of(result: Result, output: OutputSummary) -> list[Failure]:

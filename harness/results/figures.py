@@ -2,7 +2,7 @@
 
 import math
 
-from .records import Failure, OutputSummary, ResultFields
+from .records import GRADES, Failure, OutputSummary, ResultFields
 
 
 def percent(share: float) -> str:
@@ -36,6 +36,10 @@ def multiple_of(failure: Failure) -> float | None:
 def coarsest_resolution(result: ResultFields) -> float:
     """Zero if no output has one."""
     return max((output.resolution or 0.0 for output in result.outputs), default=0.0)
+
+
+def worst_grade(result: ResultFields) -> str:
+    return max((output.grade for output in result.outputs), key=GRADES.index, default="")
 
 
 def worst_output(result: ResultFields) -> OutputSummary | None:

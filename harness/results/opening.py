@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..spec.vocabulary import Comparison
-from .figures import coarsest_resolution, number, percent, worst_output
+from .figures import number, percent, worst_grade, worst_output
 from .records import Failure, ResultFields
 
 # How the note of a check without a separate reference begins.
@@ -67,18 +67,19 @@ def weaknesses(result: ResultFields) -> list[Weakness]:
         return []
     found = []
     if is_own_reference(result) and result.comparison != Comparison.DEVICE:
-        sentence = (
-            "This pass is weak: comparing it with itself cannot see a wrong formula or backward. Add a reference."
-        )
-        found.append(Weakness("no reference", sentence))
-    loosest = max(result.outputs, key=lambda output: output.unverified, default=None)
+        cause = "comparing it with itself cannot see a wrong formula or backward"
+        found.append(Weakness("no reference", f"This pass is weak: {cause}. Add a reference."))
+    # What is correctly rounded is right, however wide its tolerance was.
+    inexact = [output for output in result.outputs if output.grade != "exact"]
+    loosest = max(inexact, key=lambda output: output.unverified, default=None)
+    coarsest = max((output.resolution or 0.0 for output in inexact), default=0.0)
     start = "It is also weak" if found else "This pass is weak"
     advice = "" if result.dtype in ("fp32", "fp64") else " Check it in fp32 too."
     if loosest is not None and loosest.unverified > _WEAK_ABOVE_UNVERIFIED:
         share = percent(loosest.unverified)
-        sentence = f"{start}: the tolerance is too loose to judge {share} of the elements of {loosest.name} one by one."
-        found.append(Weakness(f"{share} loose", sentence + advice))
-    elif (coarsest := coarsest_resolution(result)) > _WEAK_ABOVE_RESOLUTION:
+        cause = f"the tolerance is too loose to judge {share} of the elements of {loosest.name} one by one"
+        found.append(Weakness(f"{share} loose", f"{start}: {cause}.{advice}"))
+    elif coarsest > _WEAK_ABOVE_RESOLUTION:
         found.append(Weakness("coarse", f"{start}: an error of nearly {percent(coarsest)} would pass too.{advice}"))
     return found
 
@@ -97,7 +98,7 @@ def _what_was_compared(result: ResultFields) -> str:
 def _how_close(result: ResultFields) -> list[str]:
     if (worst := worst_output(result)) is None:
         return []
-    if all(output.grade == "exact" for output in result.outputs):
+    if worst_grade(result) == "exact":
         is_pair = result.comparison == Comparison.DEVICE
         return ["Both give the same values." if is_pair else "Every element is as near as its dtype allows."]
     sentences = []
@@ -111,7 +112,7 @@ def _how_close(result: ResultFields) -> list[str]:
         return [*sentences, f"No element takes more than {share} of the tolerance that you set."]
     if worst.ratio < 0.001:
         return [*sentences, "Nearly all of its error is the last rounding, which a correct kernel has too."]
-    kernel = _CORRECT_KERNEL.get(worst.grade, "a correct kernel")
+    kernel = _CORRECT_KERNEL.get(worst_grade(result), "a correct kernel")
     return [*sentences, f"Apart from the last rounding, its errors reach {share} of what {kernel} may show."]
 
 

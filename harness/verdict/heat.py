@@ -10,13 +10,14 @@ from torch import Tensor
 from ..numerics.pieces import cut, fetch
 from ..numerics.spacing import elements
 from ..results.records import HEAT_LEVELS, ErrorMap
-from .limits import Limit
+from .limits import Derived, Limit
 from .misses import index_of
 from .output import Block
 
 # A little over powers of two, so that a tail can have a cell of its own.
 _MOST_CELLS, _MOST_CELLS_IF_FINE, _MOST_ALONG = 520, 2**11 + 2**7, 65
-_NO_ERROR, _SMALLEST, _AT_THE_LIMIT, _LARGEST, _INFINITE = map(HEAT_LEVELS.index, ".azZ!")
+_UNJUDGED = -1.0
+_SMALLEST, _AT_THE_LIMIT, _LARGEST = map(HEAT_LEVELS.index, "azZ")
 
 
 class SomeRows(NamedTuple):
@@ -30,14 +31,13 @@ class SomeRows(NamedTuple):
 def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fine: bool) -> ErrorMap:
     """Of an output that is not empty. `beside` is the same output of a run in fp32, or on the CPU."""
     output = limit.output
-    levels = torch.empty(output.reference.numel(), dtype=torch.uint8, device=output.reference.device)
-    worst, position = -1.0, 0
+    heats = torch.empty(output.reference.numel(), dtype=torch.bfloat16, device=output.reference.device)
+    worst, position = _UNJUDGED, 0
     for block in output.blocks():
         heat = _heat(limit, block)
-        most, at = fetch(*heat.max(0))
-        if most > worst:
-            worst, position = most, (block.span.start or 0) + int(at)
-        cut(levels, block.span).copy_(_levels(heat).mul_(limit.judged(block) | (heat > 1)))
+        if (most := heat.max().item()) > worst:
+            worst, position = most, (block.span.start or 0) + int(heat.argmax())
+        cut(heats, block.span).copy_(heat)
 
     shape, index = list(output.shape), index_of(position, output.shape)
     places = [torch.arange(length, device="cpu") for length in shape]
@@ -45,7 +45,7 @@ def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fin
         shape[rows.dim], places[rows.dim] = rows.length, rows.indices.cpu()
         index[rows.dim] = int(rows.indices[index[rows.dim]])
     steps = _steps(shape, _MOST_CELLS_IF_FINE if fine else _MOST_CELLS)
-    cells = levels.view(output.shape)
+    cells = heats.view(output.shape)
     for dim, step in enumerate(steps):
         counts = torch.bincount(places[dim] // step, minlength=math.ceil(shape[dim] / step))
         cells = _pooled(cells, dim, counts.tolist())
@@ -54,7 +54,7 @@ def error_map(limit: Limit, beside: Tensor | None, rows: SomeRows | None, *, fin
     return ErrorMap(
         shape=shape,
         steps=steps,
-        cells="".join(HEAT_LEVELS[level] for level in cells.flatten().tolist()),
+        cells="".join(map(_letter, cells.flatten().tolist())),
         index=index,
         got=got,
         reference=reference,
@@ -70,16 +70,19 @@ def joined(worse: ErrorMap, other: ErrorMap) -> ErrorMap:
 
 def _heat(limit: Limit, block: Block) -> Tensor:
     """Above 1 exactly where an element fails, and there it is the multiple that a message gives."""
+    is_plain = block.fmt is not None and block.other is None and not limit.is_missed and not limit.output.has_nan
+    if is_plain and isinstance(limit, Derived) and limit.is_finite and block.errors.is_finite:
+        return limit.finite_ratios(block).relu_()
     ratios = limit.ratios(block)
-    if not limit.is_missed:
-        return ratios
-    return torch.where(ratios > 1, limit.multiples(block).clamp_min_(1.001), ratios)
+    passing = ratios.masked_fill(~limit.judged(block), _UNJUDGED)
+    # So far above 1 that it stays there in bfloat16.
+    return torch.where(ratios > 1, limit.multiples(block).clamp_min_(1.01), passing) if limit.is_missed else passing
 
 
-def _levels(heat: Tensor) -> Tensor:
-    """Positions in `HEAT_LEVELS`."""
-    levels = heat.log2().ceil_().add_(_AT_THE_LIMIT).clamp_(_SMALLEST, _LARGEST)
-    return levels.masked_fill_(heat == 0, _NO_ERROR).masked_fill_(heat == math.inf, _INFINITE)
+def _letter(heat: float) -> str:
+    if special := {_UNJUDGED: "-", 0.0: ".", math.inf: "!"}.get(heat):
+        return special
+    return HEAT_LEVELS[min(max(_AT_THE_LIMIT + math.ceil(math.log2(heat)), _SMALLEST), _LARGEST)]
 
 
 def _steps(shape: Sequence[int], most_cells: int) -> list[int]:
@@ -92,10 +95,10 @@ def _steps(shape: Sequence[int], most_cells: int) -> list[int]:
     return steps
 
 
-def _pooled(levels: Tensor, dim: int, counts: list[int]) -> Tensor:
-    """The highest level in each run of so many positions. A run of none was not judged."""
+def _pooled(heats: Tensor, dim: int, counts: list[int]) -> Tensor:
+    """The greatest in each run of so many positions. A run of none was not judged."""
     if set(counts) == {1}:
-        return levels
-    unjudged = torch.zeros_like(levels.select(dim, 0))
-    runs = levels.split(counts, dim)
+        return heats
+    unjudged = torch.full_like(heats.select(dim, 0), _UNJUDGED)
+    runs = heats.split(counts, dim)
     return torch.stack([run.amax(dim) if run.numel() else unjudged for run in runs], dim)

@@ -44,7 +44,7 @@ class Limit(ABC):
     def multiples(self, block: Block) -> Tensor:
         """Each element's error over its tolerance."""
         errors = (block.y.double() - block.target).abs_().nan_to_num_(nan=math.inf, posinf=math.inf)
-        return ratios.over(errors, self.tolerances(block))
+        return ratios.over(errors, self.tolerances(block)).masked_fill_(errors == math.inf, math.inf)
 
     def worst(self, block: Block) -> float:
         return self.ratios(block).max().item()

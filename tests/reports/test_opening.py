@@ -52,10 +52,15 @@ def test_each_kind_of_result_opens_with_its_own_sentences(folder, name, phrases)
 
 @pytest.mark.parametrize(
     ("figures", "labels"),
-    [({"unverified": 0.85}, ["85% loose"]), ({"resolution": 0.08}, ["coarse"]), ({"unverified": 0.3}, [])],
+    [
+        ({"unverified": 0.85}, ["85% loose"]),
+        ({"resolution": 0.08}, ["coarse"]),
+        ({"unverified": 0.3}, []),
+        ({"unverified": 0.85, "grade": "exact"}, []),
+    ],
 )
 def test_a_weak_pass_says_why(figures, labels):
-    passed = result(outputs=[OutputSummary(name="out", **figures)])
+    passed = result(outputs=[OutputSummary(name="out", **{"grade": "low", **figures})])
     assert [weakness.label for weakness in weaknesses(passed)] == labels
     assert ("This pass is weak" in str(passed)) == bool(labels)
 

@@ -264,9 +264,7 @@ def test_5000_checks_make_under_10_mb(folder):
         summary["by_values"] = dict.fromkeys("abcdefgh", (1.0, 1.0))
         summary["error_map"]["cells"] = "cells"
     results = [{**shaken(model), "id": f"case_{n}[bf16-cpu]", "case": f"case_{n}"} for n in range(5000)]
-    size = len(page.render(Run.model_validate({"results": results})).encode())
-    print(size)
-    assert size < 10**7
+    assert len(page.render(Run.model_validate({"results": results})).encode()) < 10**7
 
 
 def test_a_scans_page(opened, tmp_path):

@@ -43,7 +43,7 @@ def _point(verdict: Verdict, error: float, allowed: float) -> _Point:
             scale = max(size, verdict.details.limit.output.extent.rms) or 1.0
             apart = abs(miss.got - miss.want) if miss.kind == "accuracy" else math.inf
             # Two zeros of unlike sign are wrong, and no distance apart.
-            figures = apart / scale or math.inf, (miss.allowed or 0.0) / scale
+            figures = apart / scale or math.inf, allowed if miss.allowed is None else miss.allowed / scale
             failing.append(_Point(True, False, multiple(miss.got, miss.want, miss.allowed) or 0.0, *figures))
     passing = _Point(False, verdict.level == "low", error / allowed if allowed else 0.0, error, allowed)
     return max(failing, default=passing)
