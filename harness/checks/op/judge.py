@@ -18,6 +18,7 @@ from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
 from ...verdict import ratios
+from ...verdict.heat import SomeRows
 from ...verdict.misses import Miss, index_of
 from ...verdict.records import Verdict
 from ..common import compare
@@ -203,6 +204,8 @@ class OpJudge:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            if (dim := rows.cut.dim_of(key)) is not None:
+                judgement = replace(judgement, rows=SomeRows(dim, rows.cut.length, rows.indices))
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
@@ -258,17 +261,21 @@ class OpJudge:
         key, where = seen.output, found.sample.where
         fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
         verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
-        is_excusable = verdict.misses and verdict.grade == "low" and roundings.is_fp32_by_default(self._check, key)
-        if not is_excusable:
+        if not verdict.misses or expected.dtype.itemsize != 2 or not roundings.is_fp32_by_default(self._check, key):
             return verdict, None
-        for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
-            allowed = compare.assess(
-                self._check, where, seen, expected, bias=bias, promise=rounding.promise, fresh=fresh
-            )
-            if not allowed.misses:
-                return allowed, rounding
-            if rounding.promise == "low":
-                return allowed, None
+        under = partial(compare.assess, self._check, where, seen, expected, bias=bias, fresh=fresh)
+        if verdict.grade == "low":
+            for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
+                allowed = under(promise=rounding.promise)
+                if not allowed.misses:
+                    return allowed, rounding
+                if rounding.promise == "low":
+                    return allowed, None
+                verdict = allowed if allowed.misses[0].pooled else replace(allowed, grade="low")
+        elif (usual := roundings.in_any_kernel(expected, is_own_reference=self._is_own)) is not None:
+            # Its miss of the fp32 bound, which no kernel is held to here, would overstate the fault.
+            allowed = under(promise=usual.promise)
+            verdict = allowed if allowed.misses else verdict
         return verdict, None
 
     def _run_control(self, found: Comparand) -> Outputs:
@@ -283,7 +290,7 @@ class OpJudge:
         except StageError as error:
             if found.sample.where.is_contiguous:
                 self._has_control = False
-                self._builder.note(f"the fp32 control did not run: {error.summary}")
+                self._builder.note(f"it could not be run in fp32 too: {error.summary}")
             return {}
 
 

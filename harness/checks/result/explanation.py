@@ -6,6 +6,7 @@ from ...inputs.sample import Where
 from ...results.records import Control, Sides
 from ...verdict.sqnr import Powers
 from .faults import Judgement
+from .maps import Maps
 from .plots import Plots
 
 
@@ -16,6 +17,7 @@ class Explanation:
         self._control: Control | None = None
         self._sides: Sides | None = None
         self._plots, self._powers = Plots(), Powers()
+        self._maps = Maps()
 
     def add(self, judgement: Judgement, where: Where) -> None:
         """Its tensors are kept until `catch_up`."""
@@ -41,6 +43,7 @@ class Explanation:
         if judgement.powers is not None:
             self._powers = self._powers.plus(judgement.powers())
         self._plots.add(judgement.verdict, where)
+        self._maps.add(judgement, where)
 
     def _add_sides(self, sides: Sides) -> None:
         worst = self._sides or Sides()
@@ -54,4 +57,5 @@ class Explanation:
         distances = {"max_abs": self._max_abs, "max_rel": self._max_rel, "max_ulp": self._max_ulp}
         if (decibels := self._powers.decibels()) is not None:
             distances["sqnr"], distances["best_sqnr"] = decibels
-        return distances | self._plots.fields() | {"control": self._control, "sides": self._sides}
+        others = {"control": self._control, "sides": self._sides, "error_map": self._maps.chosen}
+        return distances | self._plots.fields() | others
