@@ -331,4 +331,6 @@ class ResultBuilder:
             notes.append("it meets the bound for 16-bit intermediates; if those are intended, write intermediates: low")
         if self._missing_kernel and standing.status in ("failed", "known"):
             notes.append(f"a part did not run: {self._missing_kernel}")
+        if self._blind_spot and standing.status in ("failed", "known"):
+            notes.append(self._blind_spot)
         return notes
