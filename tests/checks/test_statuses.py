@@ -84,7 +84,9 @@ def test_any_ordinary_sample_is_enough_and_an_odd_one_counts_only_alone():
 
 @pytest.mark.parametrize(("resolution", "want"), [(0.1, "passed"), (0.11, "inconclusive"), (None, "inconclusive")])
 def test_the_ensemble_makes_an_output_conclusive_if_it_resolves_a_tenth(resolution, want):
-    assert status(judgement(verified=0, evidence=SimpleNamespace(is_shaky=False), resolution=lambda: resolution)) == want
+    assert (
+        status(judgement(verified=0, evidence=SimpleNamespace(is_shaky=False), resolution=lambda: resolution)) == want
+    )
     assert status(judgement(verified=0, resolution=lambda: resolution)) == "inconclusive"
 
 

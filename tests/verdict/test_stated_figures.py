@@ -1,0 +1,132 @@
+"""The limits on stated statistics and mean errors, as docs/fused-kernels.md and docs/error-model.md give them."""
+
+from math import inf, nan, sqrt
+
+import pytest
+
+from harness.verdict.means import Bias, biases
+from harness.verdict.scores import Scores
+from harness.verdict.statistics import Evidence, failing_statistic
+
+# A false alarm in 10,000 checks of 200 tests each, on either side.
+SIGMAS = 5.026313
+
+
+def scores(rms=1.0, slice=1.0, gain=0.0, gain_error=0.0, noise=0.0):
+    return Scores(rms, slice, gain, gain_error, noise)
+
+
+def evidence(correct=({},), scale=1.0, least_noise=0.0, is_shaky=False, is_coarse=False, **subject):
+    """Of 16 elements. Its eps is 1, so that gains are in eps."""
+    members = [scores(**member) for member in correct]
+    return Evidence(scores(**subject), members, 16, 1.0, scale, least_noise, is_shaky, is_coarse)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "limit"),
+    [
+        ("rms", {"correct": [{"rms": 0.5}]}, 3),
+        ("rms", {"correct": [{"rms": 0.5}, {"rms": 3}]}, 7),
+        ("slice", {}, 3.75),
+        ("slice", {"correct": [{"slice": 2}]}, 5),
+        ("gain", {}, 1),
+        ("gain", {"noise": 8}, 2),
+        ("gain", {"noise": 100}, 3),
+        ("gain", {"gain_error": 1}, 1 + SIGMAS),
+        ("gain", {"correct": [{"gain": 1}, {"gain": -1}, {"gain": nan}]}, 1 + 0.8 * SIGMAS),
+        ("gain", {"correct": [{"gain": nan}]}, 1),
+        ("gain", {"least_noise": 2, "scale": 2}, 6),
+    ],
+)
+def test_the_limit_for_one_sample(name, keys, limit):
+    assert evidence(**keys).statistic(name).limit == pytest.approx(limit)
+
+
+def test_fresh_samples_halve_the_noise_unless_they_round_alike():
+    assert evidence(least_noise=4, scale=2).resolution == 6
+    assert evidence(least_noise=4, scale=2, is_coarse=True).resolution == 10
+    assert evidence(gain=3, scale=2).statistic("gain").value == 6
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_fine"),
+    [
+        ({"rms": 1.5, "slice": 3, "gain": 0.75}, True),
+        ({"rms": 1.6}, False),
+        ({"slice": 3.1}, False),
+        ({"gain": -0.8}, False),
+        ({"gain": 6.75, "gain_error": 3}, True),
+        ({"gain": 6.8, "gain_error": 3}, False),
+        ({"gain": 0.8, "gain_error": 3, "is_shaky": True}, False),
+    ],
+)
+def test_what_one_emulated_kernel_may_pass(keys, is_fine):
+    assert evidence(**keys).is_clearly_fine is is_fine
+
+
+@pytest.mark.parametrize(
+    ("first", "fresh", "failing"),
+    [
+        ({"gain": 1, "rms": 3, "slice": 3.75}, [{"gain": 9, "rms": 9, "slice": 9}], None),
+        ({"gain": -2.1}, [{}], "gain"),
+        ({"gain": 2}, [{}], None),
+        ({"gain": 1.1}, [], "gain"),
+        ({"gain": 1.1}, [{"gain": 1.1}], "gain"),
+        ({"gain": 1.1}, [{"gain": 1}], None),
+        ({"gain": 1.1}, [{"gain": -1.1}], None),
+        ({"rms": 6.1}, [{}], "rms"),
+        ({"rms": 6}, [{}], None),
+        ({"rms": 3.1}, [], "rms"),
+        ({"rms": 3.1}, [{"rms": 3.1}, {"rms": 3.1}, {}], "rms"),
+        ({"rms": 3.1}, [{"rms": 9}, {"rms": 3}, {}], None),
+        ({"rms": 6.1, "slice": 8}, [{}], "slice"),
+        ({"rms": 6.1, "gain": 1.1}, [{"gain": 1.1}], "gain"),
+        ({"rms": 6.1, "gain": 1.1}, [{}], "rms"),
+        ({"rms": 6.1, "gain": 1, "least_noise": 0.001}, [{"gain": 1.1}], "rms"),
+        ({"rms": 6.1, "gain": 3, "least_noise": 2}, [{"gain": 3}], "rms"),
+        ({"rms": 6, "gain": 3, "least_noise": 2}, [{"gain": 3}], "gain"),
+        # The mean of four samples has half the noise, but for what the emulated kernels show to recur.
+        ({"gain": 1.1}, [{"gain": 3.6, "gain_error": 1}] * 4, "gain"),
+        ({"gain": 1.1}, [{"gain": 3.5, "gain_error": 1}] * 4, None),
+        ({"gain": 1.1}, [{"gain": 3.1, "correct": [{"gain": sign}]} for sign in (1, -1, 1, -1)], "gain"),
+        ({"gain": 1.1}, [{"gain": 3.0, "correct": [{"gain": sign}]} for sign in (1, -1, 1, -1)], None),
+        ({"gain": 1.1}, [{"gain": 5.0, "correct": [{"gain": 1}]}] * 4, None),
+    ],
+)
+def test_twice_a_limit_fails_at_once_and_less_is_settled_on_fresh_samples(first, fresh, failing):
+    found = failing_statistic(evidence(**first), lambda: [evidence(**one) for one in fresh])
+    assert (found and found.name) == failing
+
+
+def sample(outward, roundings=10**6, unsigned=0.0, if_exact=0.0):
+    return Bias(outward, 0.0, unsigned, if_exact, roundings)
+
+
+@pytest.mark.parametrize(
+    ("samples", "gradient", "mean", "limit"),
+    [
+        ([sample(0.5)], False, 0.5, 0.25),
+        ([sample(0.5, 9)], False, 0.5, 0.5),
+        ([sample(0.5), sample(0.0, 9)], False, 0.4, 0.25),
+        ([sample(0.5), sample(-0.5)], False, 0, 0.25),
+        ([sample(0.4), sample(0.1), sample(-0.2)], False, 0.1, 3 * sqrt(0.06 / 2)),
+        ([sample(0.5, 1)] * 4, False, 0.5, 0.75),
+        ([sample(-0.5, if_exact=-0.1)], False, -0.5, 0.35),
+        ([sample(-0.5, if_exact=0.1)], False, -0.5, 0.25),
+        ([sample(-0.5)], True, -0.5, 0.35),
+        ([sample(0.5)], True, 0.5, inf),
+        ([sample(-0.5, unsigned=1.5)], True, -0.5, 0.75),
+        ([sample(-0.5, 4, unsigned=1)] * 2, True, -0.5, 3 * sqrt(0.5**2 / 8 + 1 / 4)),
+        ([sample(-0.5, 4, unsigned=1)] * 2, False, -0.5, 3 * sqrt(0.5**2 / 8)),
+    ],
+)
+def test_the_limit_on_a_bias(samples, gradient, mean, limit):
+    (found,) = biases(samples, gradient=gradient)
+    assert (found.mean, found.limit) == pytest.approx((mean, limit))
+
+
+def test_stochastic_rounding_has_limits_of_its_own_but_not_in_a_gradient():
+    assert [found.limit for found in biases([sample(0.0)], stochastic=True)] == [0.03, 0.03]
+    few = [found.limit for found in biases([sample(0.0, 100)], stochastic=True)]
+    assert few == pytest.approx([4.5 * sqrt((0.5**2 + repeated) / 100) for repeated in (1 / 12, 1 / 48)])
+    assert [found.limit for found in biases([sample(-0.1)], stochastic=True, gradient=True)] == [0.35]
