@@ -341,4 +341,6 @@ class ResultBuilder:
             notes.append("16-bit intermediates would explain this error; if you intend them, write intermediates: low")
         if self._missing_kernel and standing.status in ("failed", "known"):
             notes.append(f"a part did not run: {self._missing_kernel}")
+        if self._blind_spot and standing.status in ("failed", "known"):
+            notes.append(self._blind_spot)
         return notes
