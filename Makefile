@@ -8,7 +8,7 @@ THIRD_PARTY := lightly==1.6.0 pytorch-optimizer==4.1.0 torch-optimi==0.3.3 torch
 
 FRAMEWORKS := jax==0.10.2 ml_dtypes==0.7.0 paddlepaddle==3.3.1 triton==3.9.0
 
-.PHONY: run run-all test test-fast lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
+.PHONY: docs run run-all test test-fast lint third-party frameworks gpu-check bench-detection bench-scan bench-speed
 
 FAMILIES := $(patsubst %,cases/%.yaml,stack unstack weight_norm adam lars)
 DEPTH ?= quick
@@ -36,7 +36,10 @@ FAST := $(addprefix tests/,spec inputs numerics references optim api verdict/tes
 test-fast: $(READY)
 	$(BIN)/pytest -n auto $(FAST) $(ARGS)
 
-lint: $(READY)
+docs: $(READY)
+	$(BIN)/mkdocs build
+
+lint: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

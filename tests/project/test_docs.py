@@ -1,94 +1,114 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and what it says of the code holds. `make docs` checks its links."""
 
 import re
-import textwrap
+import shutil
+import sys
+import tomllib
 
 import pytest
 import torch
 import typer
-from support import ROOT, write
+from manual import Reader, assert_quotes, blocks, make_the_tutorials_project, options_of
+from support import ROOT
 
 import harness
 from harness.cli import app
+from harness.spec.case import Case
+from harness.spec.parts import Input, Known, Output
+from harness.spec.vocabulary import KNOWN_KINDS
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+# Their examples have tests of their own.
+TESTED_ELSEWHERE = ("findings.md",)
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty folder to work in, from which Python imports."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield tmp_path
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "python.md",
-        "fused-kernels.md",
-        "large-samples.md",
-        "optimizers.md",
-        "hunting.md",
-        "scanning.md",
-        "training.md",
-        "reports.md",
-    ],
+    "page", [page for page in PAGES if blocks(page) and page.name not in TESTED_ELSEWHERE], ids=lambda page: page.name
 )
-def test_python_examples_run(name):
-    """Those of findings.md have a test of their own."""
-    examples = blocks(ROOT / "docs" / name, "python")
-    assert examples
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        for example in examples:
-            exec(example, {})
+def test_a_reader_can_follow_the_page(page, project):
+    is_tutorial = page.name == "tutorial.md"
+    if not is_tutorial:
+        make_the_tutorials_project()
+        shutil.copy(ROOT / "cases/quantised.py", project)
+    Reader(quick=not is_tutorial).follow(page)
+
+
+@pytest.mark.parametrize("quote", ["out is off by 4.59 times its bound", "out is off by 9 times its tolerance in 5 of 6"])
+def test_a_stale_quote_is_noticed(quote):
+    printed = "FAILED: out is off by 4.59 times its tolerance in 2 of 2 samples"
+    assert_quotes("FAILED: out is off by 4.6\n...\nin 2 of 2 samples", printed)
+    with pytest.raises(AssertionError, match="The real output is"):
+        assert_quotes(quote, printed)
+
+
+def test_the_worked_example_has_the_numbers_of_the_code():
+    page = DOCS / "error-model.md"
+    variables = {}
+    exec(blocks(page)[0].text, variables)
+    x, w = variables["x"], variables["w"]
+    (failure,) = harness.check(variables["dot"], x, w, reference=lambda x, w: (x * w).sum(), backward=False).failures
+
+    table = re.search(r"\| Step \|.*?\n\n", page.read_text(), re.DOTALL)[0]
+    total, sizes, of_products, of_sum, bound, half_ulp, tolerance = map(float, re.findall(r"\| ([\d.]+)\b.* \|\n", table))
+    products, n = x.double() * w.double(), len(x)
+    assert (total, sizes) == (failure.want, products.abs().sum())
+    assert (of_products, of_sum) == (3 * sizes, sizes * (1 + n**0.5 / 8) + total * (n**0.5 / 2 + n / 32))
+    assert (of_products + of_sum) * 2**-20 == pytest.approx(failure.allowed - half_ulp, rel=1e-6)
+    assert (bound, tolerance) == (round(failure.allowed - half_ulp, 5), round(failure.allowed, 5))
+    assert (failure.got, failure.ratio) == (254, pytest.approx(7 / bound, rel=1e-2))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_only_options_that_exist(page):
-    commands = typer.main.get_command(app).commands
     text = page.read_text()
-    for name, rest in re.findall(r"(?:^|`)harness ([a-z]+)\b([^`#>\n]*)", text, re.MULTILINE):
-        options = {option for parameter in commands[name].params for option in parameter.opts}
-        assert set(re.findall(r"(?<= )--?[a-z][a-z-]*", rest)) <= options, (name, rest)
+    for name, rest in re.findall(r"`harness ([a-z]+)\b([^`#>\n]*)", text):
+        assert set(re.findall(r"(?<= )--?[a-z][a-z-]*", rest)) <= options_of(name), (name, rest)
     targets = re.findall(r"(?:^|`)make ([a-z][a-z-]+)", text, re.MULTILINE)
     assert [target for target in targets if f"\n{target}:" not in (ROOT / "Makefile").read_text()] == []
 
 
-def test_the_manual_names_every_command():
-    manual = (ROOT / "docs/running.md").read_text()
-    assert [name for name in typer.main.get_command(app).commands if f"`harness {name}" not in manual] == []
+def test_the_reference_names_every_command_option_and_kind_of_failure():
+    commands = [f"harness {name}" for name in typer.main.get_command(app).commands]
+    options = [option for option in options_of("run") if option.startswith("-")]
+    manual = (DOCS / "running.md").read_text()
+    assert [name for name in (*commands, *options, *KNOWN_KINDS) if f"`{name}" not in manual] == []
 
 
-KERNELS = """
-import torch
-def rms_norm_ref(x, w, eps): return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * w
-def rms_norm(x, w, eps): return rms_norm_ref(x.double(), w.double(), eps).to(x.dtype)
-"""
+def test_the_reference_names_every_key():
+    keys = {key for model in (Case, Input, Output, Known) for key in model.model_fields} - {"name"}
+    manual = (DOCS / "cases.md").read_text() + (DOCS / "optimizers.md").read_text()
+    assert keys - set(re.findall(r"`(\w+)[`:]", manual)) == set()
 
 
-@pytest.mark.parametrize(("page", "index"), [("cases.md", 0), ("cases.md", -1), ("optimizers.md", 0)])
-def test_whole_cases_pass(page, index, tmp_path):
-    write(tmp_path, {"c.yaml": blocks(ROOT / "docs" / page, "yaml")[index], "kernels.py": KERNELS})
-    results = harness.run(tmp_path, device="cpu", dtype="bf16", depth="quick", isolate=False)
-    assert results[0].status == "passed", str(results[0])
+def test_the_architecture_names_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (DOCS / "architecture.md").read_text())
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / "harness" / path).exists() and not (ROOT / path).exists()] == []
 
 
-def test_the_examples_of_known_answers_pass(tmp_path):
-    (keys,) = (block for block in blocks(ROOT / "docs/cases.md", "yaml") if block.startswith("examples"))
-    kernel = "def op(x, dim=0):\n    x.size(dim)\n    return x.exp()"
-    write(tmp_path, {"c.yaml": "c:\n" + textwrap.indent(f"op: k.py:op\n{keys}", "  "), "k.py": kernel})
-    assert {result.status for result in harness.run(tmp_path, device="cpu", isolate=False)} == {"passed"}
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_readmes_case_passes(tmp_path):
-    write(tmp_path, {"c.yaml": blocks(PAGES[0], "yaml")[0]})
-    results = harness.run(tmp_path, device="cpu", depth="quick", isolate=False)
-    assert {result.status for result in results} == {"passed"}
+def test_the_glossary_is_short():
+    terms = re.findall(r"^\| [a-z]", (DOCS / "glossary.md").read_text(), re.MULTILINE)
+    assert 0 < len(terms) <= 20
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve(page):
-    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
+def test_the_changelog_starts_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
