@@ -3,6 +3,7 @@
 So the same links work in the repository and on the site, and one that leads nowhere fails the build.
 """
 
+import logging
 import re
 from pathlib import Path
 
@@ -56,7 +57,8 @@ def _with_site_links(path: Path) -> tuple[str, set[Path]]:
     def on_the_site(link: re.Match[str]) -> str:
         target = (path.parent / link[0]).resolve()
         if not target.exists():
-            return f"{link[0]}.missing"
+            logging.getLogger("mkdocs.hooks").warning("%s links to %s, which does not exist", name, link[0])
+            return link[0]
         targets.add(target)
         return _address(target)
 

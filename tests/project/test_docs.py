@@ -104,6 +104,21 @@ def test_the_readme_links_to_every_page():
     assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
 
 
+def test_the_readmes_scores_are_the_measured_ones():
+    rows = re.findall(r"\| (\d+) \| (\d+) \| (\d+) \| (\d+) \|", (ROOT / "README.md").read_text())
+    scores = [f"{caught} / {alarms}" for row in rows for caught, alarms in (row[:2], row[2:])]
+    assert len(scores) == 6
+    assert [score for score in scores if score not in (DOCS / "measurements.md").read_text()] == []
+
+
+def test_the_reasons_for_inconclusive_are_those_of_the_code():
+    code = "".join(file.read_text() for file in (ROOT / "harness/checks").rglob("*.py"))
+    rows = "".join(re.findall(r"^\|.*", (DOCS / "inconclusive.md").read_text(), re.MULTILINE))
+    phrases = [quoted for quoted in re.findall(r"`([^`]*)`", rows) if quoted.count(" ") >= 2]
+    assert len(phrases) > 8
+    assert [phrase for phrase in phrases if phrase not in code] == []
+
+
 def test_the_glossary_is_short():
     terms = re.findall(r"^\| [a-z]", (DOCS / "glossary.md").read_text(), re.MULTILINE)
     assert 0 < len(terms) <= 20
