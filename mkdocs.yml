@@ -3,6 +3,7 @@ site_dir: build/site
 use_directory_urls: false
 strict: true
 hooks: [docs/site_pages.py]
+extra_css: [site.css]
 exclude_docs: |
   *.py
   __pycache__/
