@@ -29,7 +29,8 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     if "example" in sample:
         parts.append(f"example {sample['example']}")
     parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
-    parts += [sample.get("values", ""), sample.get("edge", "")]
+    values = sample.get("values", "")
+    parts += ["the given inputs" if values == "given" else values, sample.get("edge", "")]
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
     if "within" in sample:
         parts.append(f"scaled to within +-{sample['within']:g}")
@@ -37,7 +38,9 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
         parts.append("amplified hyper-parameters")
     if sample.get("scenario", "main") != "main":
         parts.append(f"scenario {sample['scenario']}")
-    parts += [f"{key} {sample[key]}" for key in ("upstream", "step", "dtype", "shape") if key in sample]
+    if "upstream" in sample:
+        parts.append(f"a {sample['upstream']} upstream gradient")
+    parts += [f"{key} {sample[key]}" for key in ("step", "dtype", "shape") if key in sample]
     return ", ".join(str(part) for part in parts if part)
 
 

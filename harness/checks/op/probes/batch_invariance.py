@@ -111,7 +111,7 @@ class BatchInvariance(Probe):
                 return self._changed(sample, cut, other, change, own_length)
         self._lengths |= {*lengths, own_length}
         span = f"{min(self._lengths):,} to {max(self._lengths):,} rows"
-        detail = f"a row kept its bits in batches of {span} ({_axis(cut)})"
+        detail = f"a row's result is the same, bit for bit, in batches of {span} ({_axis(cut)})"
         self.context.builder.add_batch(Batch(invariant=True, detail=detail))
 
     def _others(self, cut: Cut, lengths: Sequence[int], per_row: int) -> Iterator[_Other]:
