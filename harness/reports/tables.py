@@ -21,7 +21,7 @@ EXPLAINED_BY = {
     "fp32": "full-precision steps",
     "tf32": "TF32 matmuls",
     "low": "16-bit steps",
-    "outside": "nothing",
+    "outside": "no allowed rounding",
 }
 
 

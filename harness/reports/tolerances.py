@@ -9,7 +9,7 @@ from ..results.records import OutputSummary, Pair
 from ..results.result import Result
 from ..results.run import Run
 from ..spec.vocabulary import FP8_DTYPES, Comparison
-from .tables import Row, subject_label
+from .tables import Row, failures_of, subject_label
 
 # `torch.testing.assert_close`'s rtol and atol.
 ASSERT_CLOSE = {
@@ -71,6 +71,8 @@ def to_use(result: Result, output: OutputSummary) -> tuple[Pair | None, str]:
         return None, "it did not run, or is not finite, on such inputs"
     if output.typical_fails:
         return None, "it is outside its tolerance on such inputs"
+    if any(not failure.known for failure in failures_of(result, output)):
+        return None, "it fails; mend that first"
     if not output.conclusive or not any(output.ulps):
         return None, "nothing could tell a wrong answer from a right one"
     if not _admits_zeros(allowed, output):

@@ -10,12 +10,11 @@ from .records import Failure, ResultFields
 # How the note of a check without a separate reference begins.
 OWN_REFERENCE = "the reference is the subject itself in float64"
 
-_MOST_RESOLUTIONS = 5
+_MOST_NAMES = 5
 _WEAK_ABOVE_UNVERIFIED, _WEAK_ABOVE_RESOLUTION = 0.5, 0.05
-_CORRECT_KERNEL = {
-    "tf32": "a correct kernel that uses TF32",
-    "low": "a correct kernel that rounds on the way",
-}
+_ROUNDINGS = {"tf32": "use TF32 in a matmul", "low": "round to 16 bits on the way"}
+# How a note ends that names the roundings which were allowed.
+_FORBID = "write intermediates: fp32"
 _LOOK_FOR = {
     "nonfinite": "Look for an overflow, a division by zero, or memory that was never written.",
     "bias": "Round to nearest, and keep constants in fp32.",
@@ -43,6 +42,7 @@ def opening(result: ResultFields) -> list[str]:
     sentences = [_what_was_compared(result)]
     if result.status == "passed":
         sentences += [*_how_close(result), _what_would_fail(result)]
+        sentences += [_what_was_allowed(result), _what_fp32_showed(result)]
         sentences += [weakness.sentence for weakness in weaknesses(result)]
     elif result.status == "error":
         sentences.append(_AFTER_ERROR.get(result.kind or "", "The check did not finish. Mend this, and run it again."))
@@ -104,16 +104,41 @@ def _how_close(result: ResultFields) -> list[str]:
     sentences = []
     furthest = max(result.outputs, key=lambda output: output.error or 0.0)
     if furthest.error and math.isfinite(furthest.error):
-        sentences.append(
-            f"On ordinary inputs, the worst element of {furthest.name} is off by {percent(furthest.error)}."
-        )
+        start = "The" if result.typical.startswith("given") else "On ordinary inputs, the"
+        size = f"{percent(furthest.error)} of that element, or of the rms if that is more"
+        sentences.append(f"{start} largest error is in {furthest.name}: {size}.")
     share = percent(worst.ratio)
     if worst.held_to == "explicit":
         return [*sentences, f"No element takes more than {share} of the tolerance that you set."]
     if worst.ratio < 0.001:
-        return [*sentences, "Nearly all of its error is the last rounding, which a correct kernel has too."]
-    kernel = _CORRECT_KERNEL.get(worst_grade(result), "a correct kernel")
-    return [*sentences, f"Apart from the last rounding, its errors reach {share} of what {kernel} may show."]
+        return [*sentences, "Nearly all of its error is the rounding of the result, which a correct kernel has too."]
+    return [
+        *sentences,
+        f"Leaving aside the rounding of the result, no element takes more than {share} of its tolerance.",
+    ]
+
+
+def _what_was_allowed(result: ResultFields) -> str:
+    """A backward may round on the way unless the case forbids it, which nobody guesses."""
+    grade = worst_grade(result)
+    names = [output.name for output in result.outputs if output.grade == grade and output.held_to != "explicit"]
+    if grade not in _ROUNDINGS or not names or any(note.endswith(_FORBID) for note in result.notes):
+        return ""
+    start = f"{_some(names)} passed only because a kernel may {_ROUNDINGS[grade]}"
+    return f"{start}. If yours should not, {_FORBID}."
+
+
+def _what_fp32_showed(result: ResultFields) -> str:
+    names = [output.name for output in result.outputs if output.control and output.control.ratio > 1]
+    if not names:
+        return ""
+    start = f"The same code in fp32 would fail in {_some(names)}"
+    return f"{start}. Unless it rounds on purpose there too, look for a wrong formula or constant."
+
+
+def _some(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMES} others" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + rest
 
 
 def _how_far(result: ResultFields, failure: Failure) -> str:
@@ -137,7 +162,7 @@ def _what_would_fail(result: ResultFields) -> str:
         return ""
     if len(measured) == len(result.outputs) > 2 and len({percent(share) for share, _ in measured}) == 1:
         return f"This check catches a systematic error of {percent(measured[0][0])} in any output."
-    coarsest = sorted(measured, reverse=True)[:_MOST_RESOLUTIONS]
+    coarsest = sorted(measured, reverse=True)[:_MOST_NAMES]
     shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
     rest = f", and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""
     return f"This check catches a systematic error of {shown}{rest}."
@@ -151,10 +176,10 @@ def _what_to_do(result: ResultFields, failure: Failure) -> str:
     if failure.control == "passes":
         cause = "overflows" if failure.kind == "nonfinite" else "is rounded or accumulated"
         return f"It passes in fp32, so the formula is right. Look for a value that {cause} in {result.dtype}."
+    if failure.control == "fails" and failure.kind in ("accuracy", "bias"):
+        return f"It fails in fp32 too, so {result.dtype} is not the cause. Look for a wrong formula, constant or index."
     if failure.kind != "accuracy":
         return _LOOK_FOR.get(failure.kind, "Mend it, or list it under known.")
-    if failure.control == "fails":
-        return f"It fails in fp32 too, so {result.dtype} is not the cause. Look for a wrong formula, constant or index."
     if result.comparison == Comparison.DEVICE:
         return "The two checks against float64 say which side is wrong."
     return "Look for a wrong formula, constant or index, or for a step that loses digits."

@@ -84,7 +84,8 @@ def _evidence(result: ResultFields, failure: Failure) -> list[Line]:
         worst += f", {other} {failure.want:.{digits}g}"
         worst += "" if failure.allowed is None else f", allowed +-{number(failure.allowed)}"
     sides = next((output.sides for output in result.outputs if output.name == failure.output), None)
-    is_in_opening = result.status == "failed" and failure is result.failures[0] and failure.kind == "accuracy"
+    is_first = result.status == "failed" and failure is result.failures[0]
+    is_in_opening = is_first and failure.kind in ("accuracy", "bias")
     known = " ".join(filter(None, (failure.known, failure.link)))
     return [
         ("worst", worst),
@@ -118,7 +119,8 @@ def remarks(result: ResultFields) -> list[Line]:
             lines.append(
                 ("sqnr", f"{output.sqnr:.1f} dB in {output.name}; its format allows {output.best_sqnr:.1f} dB")
             )
-    if result.batch is not None and not any(failure.kind == "batch" for failure in result.failures):
+    # Beside a failure, it would read as one more.
+    if result.batch is not None and not result.failures:
         lines.append(("batch", result.batch.detail))
     # The opening has said that it was compared with itself.
     lines += [("note", note) for note in result.notes if note != result.reason and not note.startswith(OWN_REFERENCE)]

@@ -32,6 +32,7 @@ _SPREAD = 0.5
 _REPEATED_OUTWARD, _REPEATED_TO_NEAREST = 12**-0.5, 48**-0.5
 # The share of the values that a truncating cast must explain. A constant that is half an ulp short reaches 0.93.
 _ALL_TRUNCATED = 0.98
+TRUNCATES = "it rounds towards zero, as a truncating cast does"
 # The bias of a larger output is taken from about so many of its elements.
 _MOST_ELEMENTS = 2**13
 
@@ -224,7 +225,7 @@ def _cause(outward: float, truncated: float) -> str:
     if outward > 0:
         return "it is too large throughout, as when a constant is rounded to 16 bits, or a step rounds away from zero"
     if truncated >= _ALL_TRUNCATED:
-        return "it rounds towards zero, as a truncating cast does"
+        return TRUNCATES
     return (
         "it is too small throughout, as when a constant is rounded to 16 bits, or an earlier step rounds towards zero"
     )

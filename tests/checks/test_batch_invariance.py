@@ -32,7 +32,10 @@ def test_it_is_a_fact_until_it_is_promised():
     for promise in (False, True):
         result = run_one(op=row_sum, batch_invariant=promise, **LEAN)
         assert (result.status, result.batch.invariant) == ("passed", True)
-        assert result.batch.detail == "a row's result is the same, bit for bit, in batches of 1 to 130 rows (dimension 0 of x)"
+        assert (
+            result.batch.detail
+            == "a row's result is the same, bit for bit, in batches of 1 to 130 rows (dimension 0 of x)"
+        )
 
 
 def test_a_place_in_the_batch_counts_and_the_batch_may_be_in_any_input():

@@ -2,7 +2,8 @@
 
 - A block whose first line is a comment with a file's name is saved as that file. If it is a diff, it edits the file.
 - Any other Python block runs, and so does each line of a shell block. Any other YAML block holds cases that must pass.
-- A text block quotes what the block before it printed, with `...` for lines that are left out. Only such a block may fail.
+- A text block quotes what the block before it printed, with `...` for lines that are left out.
+  A block may fail only if such a quote follows it.
 """
 
 import contextlib

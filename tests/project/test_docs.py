@@ -46,7 +46,9 @@ def test_a_reader_can_follow_the_page(page, project):
     Reader(quick=not is_tutorial).follow(page)
 
 
-@pytest.mark.parametrize("quote", ["out is off by 4.59 times its bound", "out is off by 9 times its tolerance in 5 of 6"])
+@pytest.mark.parametrize(
+    "quote", ["out is off by 4.59 times its bound", "out is off by 9 times its tolerance in 5 of 6"]
+)
 def test_a_stale_quote_is_noticed(quote):
     printed = "FAILED: out is off by 4.59 times its tolerance in 2 of 2 samples"
     assert_quotes("FAILED: out is off by 4.6\n...\nin 2 of 2 samples", printed)
@@ -62,7 +64,9 @@ def test_the_worked_example_has_the_numbers_of_the_code():
     (failure,) = harness.check(variables["dot"], x, w, reference=lambda x, w: (x * w).sum(), backward=False).failures
 
     table = re.search(r"\| Step \|.*?\n\n", page.read_text(), re.DOTALL)[0]
-    total, sizes, of_products, of_sum, bound, half_ulp, tolerance = map(float, re.findall(r"\| ([\d.]+)\b.* \|\n", table))
+    total, sizes, of_products, of_sum, bound, half_ulp, tolerance = map(
+        float, re.findall(r"\| ([\d.]+)\b.* \|\n", table)
+    )
     products, n = x.double() * w.double(), len(x)
     assert (total, sizes) == (failure.want, products.abs().sum())
     assert (of_products, of_sum) == (3 * sizes, sizes * (1 + n**0.5 / 8) + total * (n**0.5 / 2 + n / 32))

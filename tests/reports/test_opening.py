@@ -32,8 +32,8 @@ def test_a_reader_can_redo_the_sum(folder):
 @pytest.mark.parametrize(
     ("name", "phrases"),
     [
-        ("linear[fp32-cpu]", ["functional.linear ran in fp32 on cpu", "with itself", "correct kernel", "This pass is"]),
-        ("sgd[bf16-cpu]", ["with sgd in float64", "that rounds on the way", "catches a systematic error of"]),
+        ("linear[fp32-cpu]", ["functional.linear ran in fp32 on cpu", "with itself", "its tolerance", "This pass is"]),
+        ("sgd[bf16-cpu]", ["with sgd in float64", "may round to 16 bits on the way", "catches a systematic error of"]),
         ("wrong[bf16-cpu]", ["a correct kernel is off by at most", "It fails in fp32 too"]),
         ("twice[bf16-cpu]", ["It passes in fp32", "rounded or accumulated in bf16"]),
         ("strict[bf16-cpu]", ["the tolerance that you set allows"]),
@@ -93,6 +93,35 @@ def test_a_rounded_constant_is_not_called_a_truncation(op, cause):
     found = harness.check(op, x, reference=lambda x: x * 0.7089, intermediates="low", backward=False)
     assert (found.status, found.kind, cause in found.reason) == ("failed", "bias", True)
     assert ("truncat" in str(found)) == ("truncat" in cause)
+
+
+def scaled(factor):
+    return lambda x: (x.float() * factor).to(x.dtype)
+
+
+def test_a_bias_that_fp32_shows_too_is_not_blamed_on_rounding():
+    found = harness.check(scaled(0.7119), randn(2000, dtype=BF16), reference=lambda x: x * 0.7089, intermediates="low")
+    assert (found.status, found.kind, found.failures[0].control) == ("failed", "bias", "fails")
+    assert "Look for a wrong formula" in str(found)
+    assert "round" not in str(found)
+
+
+@pytest.mark.parametrize(("factor", "is_told"), [(0.7089, False), (0.7092, True)])
+def test_a_pass_says_if_the_same_code_would_fail_in_fp32(factor, is_told):
+    found = harness.check(scaled(factor), randn(200, dtype=BF16), reference=lambda x: x * 0.7089, intermediates="low")
+    assert found.status == "passed"
+    assert ("The same code in fp32 would fail in out, grad.x." in str(found)) == is_told
+
+
+def test_a_pass_says_if_its_backward_needed_16_bit_steps():
+    def check(op, **keys):
+        return harness.check(op, randn(200, dtype=BF16), reference=torch.sigmoid, **keys)
+
+    needy, careful = check(torch.sigmoid), check(lambda x: x.float().sigmoid().to(x.dtype))
+    assert (needy.status, careful.status) == ("passed", "passed")
+    assert "grad.input passed only because" in str(needy)
+    assert "intermediates: fp32" in str(needy) and "intermediates" not in str(careful)
+    assert check(torch.sigmoid, intermediates="fp32").status == "failed"
 
 
 @pytest.mark.parametrize(("rows", "is_constant"), [(slice(None), True), (slice(4), False)])

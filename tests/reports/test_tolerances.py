@@ -101,6 +101,18 @@ def test_no_pair_is_offered_for_an_output_that_is_wrong():
     assert "'out') is left out: it is outside its tolerance" in tolerances.python(Run(results=[checked]))
 
 
+def test_no_pair_is_offered_for_an_output_that_is_wrong_on_other_inputs():
+    keys = {"inputs": {"x": [130]}, "values": ["normal", "large"], "backward": False}
+    checked = run_one(op=lambda x: x.clamp(max=50), reference=lambda x: x + 0, **keys)
+    assert (checked.status, checked.outputs[0].typical_fails, pasted(checked)) == ("failed", False, {})
+
+
+def test_a_reference_of_zeros_has_no_point_in_the_plots():
+    keys = {"inputs": {"x": [3, "N"]}, "args": {"dim": -1}, "values": ["normal"]}
+    out, gradient = run_one(op=torch.softmax, depth="standard", **keys).outputs
+    assert [output.by_length["N"][0][0] for output in (out, gradient)] == [1, 2]
+
+
 def test_users_text_is_never_code():
     checked = run_one(op=torch.exp, inputs={"x": [7]}, backward=False)
     text = f"{HOSTILE}'\"\r1 / 0\n1 / 0"

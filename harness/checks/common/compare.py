@@ -129,17 +129,18 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         if verdict.misses or may_run_code:
             found = control()
             control, control_did = (lambda: found), "fails" if found.ratio > 1 else "passes"
-    if expected.findings.marked_eps:
-        # The control is held to the bound alone, which says little of such a reference.
-        control_did = None
+    # The control is held to the bound alone, which says little of a reference that marks its roundings.
+    tells = not expected.findings.marked_eps
     faults = []
     for miss in verdict.misses:
-        fault = Fault(**vars(miss), output=seen.output, control=control_did)
+        fault = Fault(**vars(miss), output=seen.output, control=control_did if tells else None)
         is_example = where.example is not None and miss.kind == "accuracy"
         faults.append(replace(fault, kind="example") if is_example else fault)
     hints = _hints(check, seen) if faults else []
     beside = seen.on_cpu if control is None else seen.control
-    return Judgement(seen.output, verdict, faults, hints, control=control, sides=sides, beside=beside)
+    return Judgement(
+        seen.output, verdict, faults, hints, control=control, control_tells=tells, sides=sides, beside=beside
+    )
 
 
 def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Control:

@@ -15,6 +15,7 @@ class Explanation:
         self._waiting: list[tuple[Judgement, Where]] = []
         self._max_abs = self._max_rel = self._max_ulp = 0.0
         self._control: Control | None = None
+        self._fails_in_fp32 = False
         self._sides: Sides | None = None
         self._plots, self._powers = Plots(), Powers()
         self._maps = Maps()
@@ -28,6 +29,10 @@ class Explanation:
             self._work_out(*self._waiting[0])
             del self._waiting[0]
 
+    def fails_in_fp32(self) -> bool:
+        self.catch_up()
+        return self._fails_in_fp32
+
     def _work_out(self, judgement: Judgement, where: Where) -> None:
         distances = judgement.verdict.distances
         self._max_abs = max(self._max_abs, distances.max_abs)
@@ -35,6 +40,7 @@ class Explanation:
         self._max_ulp = max(self._max_ulp, distances.max_ulp)
         if judgement.control is not None:
             own, worst = judgement.control(), self._control
+            self._fails_in_fp32 |= own.ratio > 1 and judgement.control_tells
             if worst is not None:
                 own = Control(**{name: max(value, getattr(own, name)) for name, value in vars(worst).items()})
             self._control = own

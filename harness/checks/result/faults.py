@@ -66,6 +66,7 @@ class Judgement:
     is_known: bool = False  # `known` entries accept all its faults
     # These two may be called after the check has ended, when the user's code must not run again.
     control: Callable[[], Control] | None = None
+    control_tells: bool = True  # whether its ratio says anything of the formula
     resolution: Callable[[], float | None] | None = None
     powers: Callable[[], Powers] | None = None  # for the SQNR of a quantised output
     replays: bool = False  # whether `resolution` can do without that code. If not, it is called at once

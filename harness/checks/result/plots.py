@@ -75,13 +75,15 @@ class Plots:
             return
         self._ulps = [sum(counts) for counts in itertools.zip_longest(found.ulps, self._ulps, fillvalue=0)]
         point = _point(verdict, *found.nearest)
-        if where.values is not None:
+        # No error is relative to a reference that is zero throughout.
+        is_drawn = point.fails or found.peak > 0
+        if where.values is not None and is_drawn:
             self._by_values[where.values] = max(point, self._by_values.get(where.values, point))
         if not where.typical:
             return
         for name in where.free:
             points, length = self._by_length.setdefault(name, {}), where.size(name)
-            if where.focus in (name, None):
+            if where.focus in (name, None) and is_drawn:
                 points[length] = max(point, points.get(length, point))
         needed, minus_peak = verdict.distances, -found.peak or -math.inf
         figures = _Typical(needed.rtol, needed.atol, found.rtol, found.atol, found.error, verdict.ratio, minus_peak)
@@ -95,6 +97,7 @@ class Plots:
             found["by_length"] = {
                 name: [(length, *points[length].figures) for length in sorted(points)]
                 for name, points in self._by_length.items()
+                if points
             }
         if worst := self._typical.get(True) or self._typical.get(False):
             found |= {"rtol": worst.rtol, "atol": worst.atol, "error": worst.error, "typical_fails": worst.ratio > 1}

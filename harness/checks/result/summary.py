@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...inputs.sample import GIVEN, Where
@@ -150,8 +151,11 @@ class Summary:
             if abs(bias.mean) > bias.limit:
                 self.failed = True
                 detail = f"{self.key} is biased by {bias.mean:+.2f} ulp on average (the limit is {bias.limit:.2f})"
-                detail = detail if is_wrong_anyway else f"{detail}: {bias.cause}"
-                faults.append(Fault("bias", self.key, detail, ratio=abs(bias.mean) / bias.limit))
+                # A cast that is written with bit masks truncates in fp32 too.
+                blames_formula = not stochastic and bias.cause != means.TRUNCATES and self._explanation.fails_in_fp32()
+                detail = detail if is_wrong_anyway or blames_formula else f"{detail}: {bias.cause}"
+                fault = Fault("bias", self.key, detail, ratio=abs(bias.mean) / bias.limit)
+                faults.append(replace(fault, control="fails") if blames_formula else fault)
         return faults
 
     def judge_pools(self) -> tuple[Fault, Where] | None:
