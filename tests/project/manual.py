@@ -124,6 +124,9 @@ class Reader:
         target = None
         if ">" in words:
             *words, _, target = words
+        # The libraries' examples take minutes, and have tests of their own.
+        if examples := [str(ROOT / word) for word in words if word.startswith("examples/")]:
+            words = ["list", *examples]
         extras = [["--no-isolate"], ["--device", "cpu"]]
         if self._quick and words[0] in ("run", "record", "mutate"):
             # Each shard needs a check.

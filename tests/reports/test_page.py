@@ -157,7 +157,7 @@ def test_a_check_opens_to_the_terminals_sentences_and_its_plots(folder, opened):
     assert open_check(tab, "wrong[fp32-cpu]").locator("[data-plot=length] .over").count() == 2
     assert open_check(tab, "sgd[bf16-cpu]").locator("[data-plot=drift] circle").count() == 4
     assert open_check(tab, "biased[bf16-cpu]").locator("[data-plot=limit] .over").count() == 1
-    assert open_check(tab, "infinite[bf16-cpu]").locator("[data-plot=values] text.over").count() == 1
+    assert open_check(tab, "infinite[bf16-cpu]").locator("[data-plot=values] text.over").count() == 2
     assert "lie within out[:, 2, :, :]" in open_check(tab, "head[bf16-cpu]").locator(".where").inner_text()
     tab.locator(".panels rect.over").first.hover()
     assert tab.inner_text(".readout").startswith("out[0, 2, 0, 0]: over ")
