@@ -42,9 +42,13 @@ liger_group_norm:
   known:
     - dtype: fp16
       output: [grad.weight, grad.bias]
+      kind: accuracy
+      max_ratio: 8   # bf16 has three bits fewer
       reason: it rounds these gradients to bf16 on their way to fp16 (see docs/findings.md)
     - dtype: fp32
       values: offset
+      output: [out, grad.x, grad.weight]
+      kind: [nonfinite, accuracy]
       reason: its variance is the mean square less the squared mean, which cancels (see docs/findings.md)
 
 liger_poly_norm:
@@ -115,6 +119,7 @@ liger_cross_entropy:
   known:
     - layout: transposed
       output: grad.logits
+      kind: accuracy
       reason: it returns transposed logits as their own gradient (see docs/findings.md)
 
 liger_linear_cross_entropy:
@@ -127,7 +132,7 @@ liger_linear_cross_entropy:
     target: {shape: [3], holds: {targets: V}}
   known:
     - kind: state
-      output: grad
+      output: grad.x
       reason: a second backward multiplies by the upstream gradient twice (see docs/findings.md)
 
 liger_kl_divergence:
@@ -148,7 +153,6 @@ liger_total_variation:
     p: {shape: [3, V], holds: probabilities}
     q: {shape: [3, V], holds: probabilities, grad: false}
   args: {reduction: batchmean}
-  outputs: {out: {dtype: fp32}}
   known:
     - dtype: [fp16, bf16]
       output: out

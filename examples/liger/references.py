@@ -81,7 +81,7 @@ def linear_cross_entropy(x, weight, target):
 
 
 def total_variation(p, q, reduction):
-    return (p - q).abs().sum() / 2 / len(p)
+    return (p.float() - q.float()).abs().sum() / 2 / len(p)
 
 
 def jensen_shannon(log_q, log_p):

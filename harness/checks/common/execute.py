@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from ...errors import CaseError
 from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Where
@@ -157,11 +159,24 @@ def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *
         # From the start, so that no verdict remains that rests on the device.
         how = replace(how, reference_device="cpu")
         result = _attempt(check, body, how, protocol, Stages(check, device, how), needs_subject, note)
-    if device == "cpu" and stages.interpretation.may_want_cuda and result.status in ("error", "skipped"):
+    if device == "cpu" and _is_worth_pretending(stages.interpretation, result):
         stages = Stages(check, device, how, pretends_cuda=True)
         second = _attempt(check, body, how, protocol, stages, needs_subject)
-        result = second if second.interpreted and stages.interpretation.cuda_questions else result
+        # Of two errors, the second has got past the demand for a GPU.
+        is_further = stages.interpretation.has_launched or result.status == second.status == "error"
+        if is_further and stages.interpretation.cuda_questions:
+            result = second
+        elif how.record_to is not None:
+            # The recording must be of the attempt that counts.
+            result = _attempt(check, body, how, protocol, Stages(check, device, how), needs_subject)
     return result.model_copy(update={"seconds": round(time.perf_counter() - start, 3)})
+
+
+def _is_worth_pretending(interpretation: Interpretation, result: Result) -> bool:
+    """Whether a subject that is told of a GPU may launch a Triton kernel that it has not launched so far."""
+    if result.status in ("error", "skipped"):
+        return interpretation.may_want_cuda
+    return result.status == "passed" and interpretation.has_idle_kernel and not torch.cuda.is_available()
 
 
 def _attempt(

@@ -52,6 +52,11 @@ class Caller(ABC):
     def is_module(self) -> bool:
         return isinstance(self._target, torch.nn.Module)
 
+    @property
+    def target(self) -> Any:
+        """The function, the module, or what builds the module."""
+        return self._target
+
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         return self._target if isinstance(self._target, torch.nn.Module) else None
 

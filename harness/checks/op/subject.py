@@ -93,6 +93,10 @@ class OpSubject:
         local = on_this_machine(self._check, self._context.how.recorded)
         return self._context.backend if local.device == "cpu" else load_backend(local.backend, local.dtype, "cpu")
 
+    @property
+    def code(self) -> object:
+        return self._caller.target
+
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         return self._caller.module(names) if self._is_module else None
 

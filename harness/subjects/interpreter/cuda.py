@@ -40,7 +40,14 @@ _ANSWERS: dict[str, object] = {
     "set_device": None,
     "synchronize": None,
 }
-_FACTORIES = ("empty", "zeros", "ones", "full", "arange", "tensor", "rand", "randn")
+# These take a device.
+_FACTORIES = (
+    "empty zeros ones full rand randn randint empty_like zeros_like ones_like full_like rand_like randn_like "
+    "randint_like empty_strided arange linspace logspace eye randperm tril_indices triu_indices tensor as_tensor asarray"
+)
+_METHODS = "to new_empty new_zeros new_ones new_full new_tensor new_empty_strided"
+# A module may keep a pretending function, by `from torch.cuda import is_available`. That must tell the truth later.
+_PRETENDING: list[Interpretation] = []
 
 
 def may_want_cuda(error: BaseException) -> bool:
@@ -53,44 +60,54 @@ def may_want_cuda(error: BaseException) -> bool:
     return not is_from_a_kernel and any(frame.f_globals.get("triton") is triton for frame in frames)
 
 
-def _is_pretended_to() -> bool:
-    """Of the code that called this function's caller."""
-    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] not in _TOLD_THE_TRUTH
-
-
 @contextmanager
 def pretended_cuda(record: Interpretation) -> Iterator[None]:
-    def answering(question: str, true: Callable[..., Any], answer: Callable[..., Any]) -> Callable[..., Any]:
-        def function(*args: Any, **keywords: Any) -> Any:
-            if not _is_pretended_to():
-                return true(*args, **keywords)
-            record.cuda_questions[question] = None
-            return answer(*args, **keywords)
-
-        return function
-
-    def always(answer: object) -> Callable[..., Any]:
-        return lambda *args, **keywords: answer
-
-    def on_cpu(true: Callable[..., Any]) -> Callable[..., Any]:
-        def place(value: Any) -> Any:
-            if not isinstance(value, str | torch.device) or not str(value).startswith("cuda"):
-                return value
-            record.cuda_questions['device="cuda"'] = None
-            return "cpu"
-
-        return lambda *args, **keywords: true(*map(place, args), **{key: place(keywords[key]) for key in keywords})
-
+    # At the first use of a default device, torch stores its factories for good. It must store the true ones.
+    with torch.device("cpu"):
+        torch.empty(0)
+    questions = {}
+    for name, answer in _ANSWERS.items():
+        questions[name] = _answering(f"torch.cuda.{name}", getattr(torch.cuda, name), answer)
+    factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES.split()}
+    methods = {name: _on_cpu(getattr(Tensor, name)) for name in _METHODS.split()}
+    is_cuda = property(_answering("is_cuda", Tensor.is_cuda.__get__, True))  # type: ignore[attr-defined]
     with ExitStack() as stack:
-        for name, answer in _ANSWERS.items():
-            function = answering(f"torch.cuda.{name}", getattr(torch.cuda, name), always(answer))
-            stack.enter_context(patched(torch.cuda, **{name: function}))
-        is_cuda = property(answering("is_cuda", Tensor.is_cuda.__get__, always(True)))  # type: ignore[attr-defined]
-        moved = answering("cuda()", Tensor.cuda, lambda tensor, *args, **keywords: tensor)
-        stack.enter_context(patched(Tensor, is_cuda=is_cuda, cuda=moved, to=on_cpu(Tensor.to)))
-        stack.enter_context(patched(torch, **{name: on_cpu(getattr(torch, name)) for name in _FACTORIES}))
+        _PRETENDING.append(record)
+        stack.callback(_PRETENDING.pop)
+        stack.enter_context(patched(torch.cuda, **questions))
+        stack.enter_context(patched(torch, **factories))
+        stack.enter_context(patched(Tensor, is_cuda=is_cuda, cuda=_staying_on_cpu, **methods))
         stack.enter_context(once_imported("triton", lambda triton: stack.enter_context(_driver(triton, record))))
         yield
+
+
+def _answering(question: str, true: Callable[..., Any], answer: object) -> Callable[..., Any]:
+    def function(*args: Any, **keywords: Any) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if not _PRETENDING or caller.partition(".")[0] in _TOLD_THE_TRUTH:
+            return true(*args, **keywords)
+        _PRETENDING[-1].cuda_questions[question] = None
+        return answer
+
+    return function
+
+
+def _on_cpu(true: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any, **keywords: Any) -> Any:
+        return true(*map(_cpu_for_cuda, args), **{name: _cpu_for_cuda(value) for name, value in keywords.items()})
+
+    return function
+
+
+def _cpu_for_cuda(argument: Any) -> Any:
+    if not _PRETENDING or not isinstance(argument, str | torch.device) or not str(argument).startswith("cuda"):
+        return argument
+    _PRETENDING[-1].cuda_questions['device="cuda"'] = None
+    return "cpu"
+
+
+def _staying_on_cpu(tensor: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    return tensor.to("cuda")
 
 
 def _driver(triton: Any, record: Interpretation) -> AbstractContextManager[None]:

@@ -1,7 +1,6 @@
-"""One launch of a kernel on CPU tensors: its arguments, its config, and its programs one after another."""
+"""One launch of a kernel on CPU tensors: its arguments, and its programs one after another."""
 
 import itertools
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,6 +23,10 @@ from .record import Interpretation
 _NAMING_ALL = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
 
 
+class FailedStaticAssert(AssertionError):
+    """An autotuner passes over a config for this, and for no other mistake."""
+
+
 def launch(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any], record: Interpretation) -> None:
     jit, grid = as_jit(kernel), keywords.pop("grid")
     for hook in kernel.pre_run_hooks:
@@ -36,6 +39,7 @@ def launch(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any], record:
     semantic = TritonSemantic(builder)
     program = Program(semantic)
     record.version = triton.__version__
+    record.has_launched |= record.is_subject
     # A GPU overflows and divides by zero in silence, and masked lanes do so routinely.
     with _language_patched(builder, semantic, program), np.errstate(all="ignore"):
         for parameter in jit.params:
@@ -77,7 +81,7 @@ def _language_patched(builder: Builder, semantic: Any, program: Program) -> Iter
         stack.callback(interpreter._patch_lang(_NAMING_ALL).restore)
         trees = {"reduce": partial(folds.reduce, program), "associative_scan": partial(folds.scan, program)}
         for module in (tl, tl.core):
-            stack.enter_context(patched(module, **trees))
+            stack.enter_context(patched(module, static_assert=_static_assert, **trees))
         stack.enter_context(patched(tl.tensor, **{name: _method(tree) for name, tree in trees.items()}))
         for kind in KERNELS:
             stack.enter_context(patched(kind, __call__=call, __get__=as_method))
@@ -86,33 +90,11 @@ def _language_patched(builder: Builder, semantic: Any, program: Program) -> Iter
         yield
 
 
+def _static_assert(cond: Any, msg: str = "") -> None:
+    """It has the parameters of `tl.static_assert`."""
+    if not cond:
+        raise FailedStaticAssert(msg)
+
+
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **keywords: function(*args, **keywords)
-
-
-def launch_tuned(tuner: Any, args: tuple[Any, ...], keywords: dict[str, Any], record: Interpretation) -> None:
-    """Times on a CPU say nothing, and a GPU may pick any config. So each value of the tuning key gets its own.
-
-    The tuner's cache stays as it is, since it may serve a GPU later.
-    """
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    arguments = tuner.nargs | keywords
-    configs = list(tuner.prune_configs({**keywords, "warmup": False}) if len(tuner.configs) > 1 else tuner.configs)
-    key = [value for name in tuner.keys if isinstance(value := arguments.get(name), int | float | str)]
-    first = zlib.crc32(repr(key).encode()) % len(configs)
-    waiting = configs[first:] + configs[:first]
-    while waiting:
-        config = tuner.best_config = waiting.pop(0)
-        if config.pre_hook is not None:
-            config.pre_hook(arguments | config.all_kwargs())
-        try:
-            tuner.fn.run(*args, **keywords, **config.all_kwargs(), warmup=False)
-            break
-        except AssertionError:
-            # An autotuner passes over a config that fails a `tl.static_assert`.
-            if not waiting:
-                raise
-    tuner.nargs = None
-    if len(configs) > 1:
-        settings = " ".join(f"{name}={value}" for name, value in config.kwargs.items())
-        record.configs[f"{tuner.base_fn.__name__}({settings})"] = None

@@ -7,7 +7,7 @@ the launch, so it does not matter when a kernel was imported.
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 from packaging.version import Version
 from torch import Tensor
@@ -21,13 +21,16 @@ _ACTIVE: list[Interpretation] = []
 
 
 @contextmanager
-def interpret_triton(*, pretend_cuda: bool = False) -> Iterator[None]:
+def interpret_triton(*, pretend_cuda: bool = False, config_offset: int = 0) -> Iterator[None]:
     """Inside, a Triton kernel that is launched on CPU tensors is interpreted, as it is during a check.
 
-    With `pretend_cuda`, code that insists on a CUDA device is told that it has one.
+    With `pretend_cuda`, code that insists on a CUDA device is told that it has one. With `config_offset`, each
+    autotuner takes the config that is this far after its usual one.
     """
     record = _ACTIVE[-1] if _ACTIVE else Interpretation()
-    with interpreting(record), pretended_cuda(record) if pretend_cuda else nullcontext():
+    cuda = pretended_cuda(record) if pretend_cuda else nullcontext()
+    configs = record.other_configs(config_offset) if config_offset else nullcontext()
+    with interpreting(record), cuda, configs:
         yield
 
 
@@ -65,10 +68,20 @@ def _diverted(kind: Any, on_cpu: Callable[..., None]) -> Iterator[None]:
         version = sys.modules["triton"].__version__
         if Version(version).release[:2] < FIRST_TESTED:
             raise NotImplementedError(f"Triton {version} is too old, so this kernel cannot be interpreted")
-        return None if keywords.pop("warmup", False) else on_cpu(kernel, args, keywords)
+        return _NotCompiled() if keywords.pop("warmup", False) else on_cpu(kernel, args, keywords)
 
     with patched(kind, run=run):
         yield
+
+
+class _NotCompiled:
+    """What `kernel.warmup` returns, in the place of a compiled kernel."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotImplementedError(f"a wrapper that uses a compiled kernel's {name} cannot be interpreted")
+
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise NotImplementedError("the launch of a compiled kernel cannot be interpreted")
 
 
 def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
@@ -89,6 +102,6 @@ def _launch(kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Non
 
 
 def _launch_tuned(tuner: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    from .launch import launch_tuned
+    from .tuning import launch_tuned
 
     launch_tuned(tuner, args, keywords, _ACTIVE[-1])

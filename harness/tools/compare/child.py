@@ -14,6 +14,8 @@ from ...plan.execution import Execution
 from ...results.run import replace_file
 from ...spec import resolve
 from ...subjects import settings
+from ...subjects.interpreter.cuda import may_want_cuda
+from ...subjects.interpreter.session import interpret_triton
 from . import files, models, weights
 from .job import ANSWER, CALL_LOG, JOB, TRIAL, Answer, Job, Trial
 from .patches import Functions
@@ -44,6 +46,17 @@ class _Pair:
         return torch.func.functional_call(self._candidate, own, inputs) if own else self._candidate(*inputs)
 
 
+def _new_pair(job: Job, trial: Trial) -> _Pair:
+    """A file of Triton kernels may ask for the GPU while it is imported, or while it builds its model."""
+    try:
+        return _Pair(job, trial)
+    except Exception as error:
+        if not may_want_cuda(error):
+            raise
+    with interpret_triton(pretend_cuda=True):
+        return _Pair(job, trial)
+
+
 class _Session:
     def __init__(self, folder: Path) -> None:
         self._folder, self._job = folder, Job.model_validate_json((folder / JOB).read_text(encoding="utf-8"))
@@ -69,7 +82,7 @@ class _Session:
         if self._pair is None or self._pair.seed != trial.weights_seed:
             self._pair = None
             with settings.settings(job.device):
-                self._pair = _Pair(job, trial)
+                self._pair = _new_pair(job, trial)
         pair, how = self._pair, Execution(max_memory=job.max_memory, control=False, record_to=self._folder / CALL_LOG)
         result = models.checked(job, trial, pair.reference, pair.forward, how)
         return Answer(result=result, unmatched=pair.unmatched, has_others=pair.has_others)

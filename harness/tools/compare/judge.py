@@ -13,7 +13,7 @@ from ...results.recording import LATEST_PROTOCOL
 from ...results.result import Result
 from ...results.run import Environment
 from ...spec import resolve
-from ...subjects.interpreter.record import Interpretation
+from ...subjects.interpreter.record import IDLE, Interpretation
 from . import models
 from .inputs import GIVEN, OTHER_WEIGHTS, VARIATIONS
 from .job import Answer, Job, Trial
@@ -102,9 +102,12 @@ def _judged(job: Job, trial: Trial, reference: Module, answer: Answer, process: 
     result = models.checked(
         job, trial, reference, _never_called, Execution(max_memory=job.max_memory, recorded=recorded)
     )
+    idle = [note for note in result.notes if note.startswith(IDLE)]
+    if result.status == "passed" and idle:
+        return _Finding("inconclusive", None, idle[0], result)
     if result.status in ("passed", "failed"):
         return _Finding(result.status, result.kind, result.reason, result)
-    # Only a bound that is too wide has no kind, and lets the trials go on.
+    # A bound that is too wide has no kind either, and lets the trials go on.
     kind = None if result.status == "inconclusive" else result.kind or result.status
     return _Finding("inconclusive", kind, result.reason, result)
 

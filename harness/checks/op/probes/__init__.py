@@ -9,6 +9,7 @@ from .leaks import LEAKS, Leaks
 from .masks import Masks
 from .nonfinite_gradient import NonfiniteGradient
 from .repeat import Repeat
+from .triton_kernels import OTHER_CONFIGS, IdleKernel, OtherConfigs
 from .unused_elements import UNUSED_ELEMENTS, UnusedElements
 
 PROBES: dict[str, type[Probe]] = {
@@ -21,4 +22,6 @@ PROBES: dict[str, type[Probe]] = {
     "batch_invariance": BatchInvariance,
     "masks": Masks,
     "between_calls": BetweenCalls,
+    OTHER_CONFIGS: OtherConfigs,
+    "idle_kernel": IdleKernel,
 }

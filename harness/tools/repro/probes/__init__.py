@@ -6,6 +6,7 @@ from . import between_calls, memory
 from .base import ProbeScript
 from .batch_invariance import batch_invariance
 from .masks import MASK_WRITERS
+from .other_configs import other_configs
 
 # By the `probe` of a failure.
 WRITERS: dict[str, Callable[[ProbeScript], None]] = {
@@ -14,6 +15,7 @@ WRITERS: dict[str, Callable[[ProbeScript], None]] = {
     "unused_elements": memory.unused_elements,
     "leaks": memory.leaks,
     "far_offsets": memory.far_offsets,
+    "other_configs": other_configs,
     **MASK_WRITERS,
     **between_calls.WRITERS,
 }
