@@ -1,5 +1,5 @@
 # Liger's kernels, as installed: harness run examples/liger. See docs/libraries.md.
-# There are few rows, since the interpreter runs one after another. `scratch` names what a kernel overwrites by design.
+# There are few rows and layouts, since the interpreter is slow. `scratch` names what a kernel overwrites by design.
 
 liger_rms_norm:
   <<: &liger {requires: liger_kernel, layouts: [contiguous, transposed]}
@@ -109,7 +109,7 @@ liger_rope:
   scratch: [q, k, upstream]
 
 liger_cross_entropy:
-  <<: *liger
+  requires: liger_kernel
   op: liger_kernel.transformers.functional:liger_cross_entropy
   reference: torch.nn.functional.cross_entropy
   inputs:
@@ -117,10 +117,10 @@ liger_cross_entropy:
     target: {shape: [3], holds: {targets: V}}
   scratch: logits
   known:
-    - layout: transposed
+    - layout: [transposed, strided]
       output: grad.logits
       kind: accuracy
-      reason: it returns transposed logits as their own gradient (see docs/findings.md)
+      reason: it returns logits whose last stride is not 1 as their own gradient (see docs/findings.md)
 
 liger_linear_cross_entropy:
   <<: *liger

@@ -44,6 +44,24 @@ def no_kernel_for_cuda(x):
     return x.sum(1)
 
 
+def mistake_for_cuda(x):
+    assert x.is_cuda, "needs a GPU"
+    raise ValueError("its own mistake")
+
+
+def row_sum_with_fallback(x, other=0.0):
+    return row_sum(x, other) if x.is_cuda else x.sum(1)
+
+
+def row_sum_by_device_type(x):
+    return row_sum(x, 0.5) if x.device.type == "cuda" else x.sum(1)
+
+
+def row_sum_after_warmup(x):
+    assert _row_sum.warmup(x, x, 1, 0.0, 1, grid=(1,)).n_regs > 0
+    return row_sum(x)
+
+
 @triton.jit
 def _product(a_ptr, b_ptr, out_ptr, PRECISION: tl.constexpr):
     lanes = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
@@ -61,12 +79,14 @@ def product(a, b, precision=None):
 @triton.jit
 def tuned_doubling(x_ptr, out_ptr, count, SPOILT: tl.constexpr, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr):
     tl.static_assert(BLOCK >= 16)
+    assert BLOCK != -SPOILT
     lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = None if IS_EVEN else lanes < count
     tl.store(out_ptr + lanes, tl.load(x_ptr + lanes, mask) * (3 if BLOCK == SPOILT else 2), mask)
 
 
 def doubled(x, spoilt=0):
+    """The config whose block is `spoilt` is wrong, and that whose block is `-spoilt` raises."""
     out = torch.empty_like(x)
     tuned_doubling[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x), spoilt)
     return out

@@ -43,7 +43,7 @@ _ANSWERS: dict[str, object] = {
 # These take a device.
 _FACTORIES = (
     "empty zeros ones full rand randn randint empty_like zeros_like ones_like full_like rand_like randn_like "
-    "randint_like empty_strided arange linspace logspace eye randperm tril_indices triu_indices tensor as_tensor asarray"
+    "empty_strided arange linspace logspace eye randperm tril_indices triu_indices tensor as_tensor asarray"
 )
 _METHODS = "to new_empty new_zeros new_ones new_full new_tensor new_empty_strided"
 # A module may keep a pretending function, by `from torch.cuda import is_available`. That must tell the truth later.

@@ -73,7 +73,7 @@ class Interpretation:
         if self.undefined_loads:
             hints.append(
                 f"the masked loads at {listed(self.undefined_loads)} have no `other`, so their undefined lanes held "
-                "junk; if the check passes with padding: zero, the kernel relies on those lanes"
+                "junk; that matters only if those lanes reach a result, as through a sum or a maximum"
             )
         if self.configs:
             hints.append(f"unless the failure names a config, the autotuned kernels ran as {listed(self.configs)}")
