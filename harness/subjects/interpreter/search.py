@@ -33,9 +33,9 @@ def kernel_named_by(subject: object) -> str:
 
 def _name(kernel: Any) -> str:
     """An autotuner or a heuristic wraps the kernel, which wraps its function."""
-    while not isinstance(kernel, FunctionType):
+    while hasattr(kernel, "fn"):
         kernel = kernel.fn
-    return kernel.__name__
+    return str(getattr(kernel, "__name__", type(kernel).__name__))
 
 
 def _neighbours(item: Any) -> list[Any]:
