@@ -1,5 +1,5 @@
 # Liger's kernels, as installed: harness run examples/liger. See docs/libraries.md.
-# There are few rows, since the interpreter runs one after another. `scratch` names what a kernel overwrites by design.
+# There are few rows and layouts, since the interpreter is slow. `scratch` names what a kernel overwrites by design.
 
 liger_rms_norm:
   <<: &liger {requires: liger_kernel, layouts: [contiguous, transposed]}
@@ -42,9 +42,13 @@ liger_group_norm:
   known:
     - dtype: fp16
       output: [grad.weight, grad.bias]
+      kind: accuracy
+      max_ratio: 8   # bf16 has three bits fewer
       reason: it rounds these gradients to bf16 on their way to fp16 (see docs/findings.md)
     - dtype: fp32
       values: offset
+      output: [out, grad.x, grad.weight]
+      kind: [nonfinite, accuracy]
       reason: its variance is the mean square less the squared mean, which cancels (see docs/findings.md)
 
 liger_poly_norm:
@@ -105,7 +109,7 @@ liger_rope:
   scratch: [q, k, upstream]
 
 liger_cross_entropy:
-  <<: *liger
+  requires: liger_kernel
   op: liger_kernel.transformers.functional:liger_cross_entropy
   reference: torch.nn.functional.cross_entropy
   inputs:
@@ -113,9 +117,10 @@ liger_cross_entropy:
     target: {shape: [3], holds: {targets: V}}
   scratch: logits
   known:
-    - layout: transposed
+    - layout: [transposed, strided]
       output: grad.logits
-      reason: it returns transposed logits as their own gradient (see docs/findings.md)
+      kind: accuracy
+      reason: it returns logits whose last stride is not 1 as their own gradient (see docs/findings.md)
 
 liger_linear_cross_entropy:
   <<: *liger
@@ -127,7 +132,7 @@ liger_linear_cross_entropy:
     target: {shape: [3], holds: {targets: V}}
   known:
     - kind: state
-      output: grad
+      output: grad.x
       reason: a second backward multiplies by the upstream gradient twice (see docs/findings.md)
 
 liger_kl_divergence:
@@ -148,7 +153,6 @@ liger_total_variation:
     p: {shape: [3, V], holds: probabilities}
     q: {shape: [3, V], holds: probabilities, grad: false}
   args: {reduction: batchmean}
-  outputs: {out: {dtype: fp32}}
   known:
     - dtype: [fp16, bf16]
       output: out
