@@ -298,8 +298,8 @@ class Expectation(Generic[Key]):
         spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
         if any(key not in spreads for key in loose):
             spreads, sigmas = self._emulate(Shaker, roundoff, self._tracer, loose, {}), _SIGMAS[Shaker]
-        kind = "complex" if findings.has_complex else "deep"
-        self.findings = findings.with_note(f"the reference is {kind}, so its bound is sampled")
+        cause = "complex numbers" if findings.has_complex else "many steps"
+        self.findings = findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
         tightened = dict(bounds)
         for key in loose:

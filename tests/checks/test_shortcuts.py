@@ -118,7 +118,10 @@ def test_a_forward_that_differs_in_its_second_run_is_judged_again():
 
 def test_the_weight_norm_kernels_backward_has_a_derived_bound():
     result = harness.check(lambda v, g: torch._weight_norm(v, g, 0), randn(9, 40), randn(9, 1, seed=1))
-    assert (result.status, [note for note in result.notes if "sampled" in note]) == ("passed", [])
+    assert (result.status, [note for note in result.notes if "emulated kernels" in note or "sampled" in note]) == (
+        "passed",
+        [],
+    )
 
 
 def test_a_stream_is_that_of_random_state():

@@ -101,6 +101,7 @@ def test_a_fault_that_only_an_edge_case_shows_is_found(faulty, right, inputs, ed
     assert result.status == "failed"
     assert edge in result.failures[0].sample["edge"]
     assert result.failures[0].pattern.startswith(("fails only in edge cases", "fails only for"))
+    assert any("not meant for this edge case" in note for note in result.notes)
     assert run_one(op=right, inputs=inputs, **LEAN).status == "passed"
 
 

@@ -44,7 +44,7 @@ def block(kind, dtype="fp32", change=lambda y: y, **keys):
 def test_a_whole_block_is_conclusive_and_a_fault_of_one_percent_fails(kind):
     result = block(kind, values="normal")
     assert (result.status, max(output.unverified for output in result.outputs)) == ("passed", 0)
-    assert "the reference is deep, so its bound is sampled" in result.notes
+    assert "the reference has many steps, so emulated kernels set its tolerance" in result.notes
     assert ("out", "accuracy") in faults(block(kind, change=lambda y: y * 1.01))
     only_backward = faults(block(kind, change=lambda y: y * 1.01 - y.detach() * 0.01))
     assert ("grad.x", "accuracy") in only_backward

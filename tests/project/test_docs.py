@@ -20,7 +20,7 @@ from harness.spec.vocabulary import KNOWN_KINDS
 DOCS = ROOT / "docs"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 # Their examples have tests of their own.
-TESTED_ELSEWHERE = ("findings.md", "libraries.md", "triton.md")
+TESTED_ELSEWHERE = ("findings.md",)
 
 
 @pytest.fixture

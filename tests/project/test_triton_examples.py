@@ -1,10 +1,7 @@
 """A quick part of the examples for Liger and flash-linear-attention, and the how-to page."""
 
-import re
-import runpy
-
 import pytest
-from support import ROOT, faults, write
+from support import ROOT, faults
 
 import harness
 from harness.spec.load import load
@@ -13,7 +10,6 @@ from harness.spec.options import Options
 triton = pytest.importorskip("triton")
 
 CASES = {case.name: case for case in load([ROOT / "examples/liger", ROOT / "examples/fla"], Options.max_memory)}
-PAGE = (ROOT / "docs/triton.md").read_text()
 
 
 def run(name, dtype):
@@ -47,14 +43,3 @@ def test_the_examples_have_no_tolerance_and_no_wrapper_and_the_manual_lists_them
         assert "tolerance" not in case.model_fields_set, name
         assert f"`{name}`" in manual
         assert not case.known or f"`{name}`" in findings
-
-
-def test_the_how_to_page_runs(tmp_path, monkeypatch):
-    """Its first block is a file, and the others use it."""
-    kernel, *scripts = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    (case,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-    write(tmp_path, {"my_softmax.py": kernel, "softmax.yaml": case, "script.py": "\n".join(scripts)})
-    monkeypatch.syspath_prepend(tmp_path)
-    runpy.run_path(str(tmp_path / "script.py"))
-    (result,) = harness.run(tmp_path / "softmax.yaml", dtype="bf16", device="cpu", depth="quick", isolate=False)
-    assert result.status == "passed", str(result)

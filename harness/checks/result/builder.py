@@ -154,7 +154,7 @@ class ResultBuilder:
         where = where or self.where
         entry = self._known.accepting(fault, where)
         self._fails_in_fp32 |= fault.control == "fails"
-        self.hint(fault.hint, EDGE_HINT if where.edge else "")
+        self.hint(fault.hint)
         is_new = self._groups.add(fault, where, self._samples, entry)
         if is_new and self._how.listener is not None:
             # A kernel that is wrong may well crash next, and what was found by then must not be lost.
@@ -335,6 +335,9 @@ class ResultBuilder:
             )
         if standing.status in ("failed", "error") and standing.kind != "case":
             notes += self._hints
+            places = self._groups.places()
+            if places and all(where.edge for where in places) and EDGE_HINT not in self._hints:
+                notes.append(EDGE_HINT)
         failing = [summary for summary in self._summaries.values() if summary.failed]
         meets_low = all(summary.grade == "low" and summary.misses_a_bound for summary in failing)
         if standing.status == "failed" and failing and meets_low and not self._fails_in_fp32:
