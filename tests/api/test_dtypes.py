@@ -109,3 +109,23 @@ def test_a_complex_table_may_stand_beside_16_bit_inputs():
 
 def test_a_complex_output_may_not_be_narrower_than_its_inputs():
     assert faults(harness.check(torch.Tensor.chalf, complex_randn(33), reference=torch.clone)) == {("out", "dtype")}
+
+
+def test_a_real_output_in_place_of_a_complex_one_has_the_wrong_dtype():
+    assert faults(harness.check(lambda z: z.real * 1, complex_randn(33), reference=torch.clone)) == {("out", "dtype")}
+
+
+@pytest.mark.parametrize("reference", [torch.softmax, lambda x, dim, dtype: x.softmax(dim, dtype)])
+def test_a_dtype_may_be_given_by_position(reference):
+    def check(op):
+        return harness.check(op, randn(8, 65, dtype=BF16), -1, torch.float32, reference=reference)
+
+    assert check(lambda x, dim, dtype: x.to(dtype).softmax(dim)).status == "passed"
+    assert faults(check(lambda x, dim, dtype: x.softmax(dim))) == {("out", "dtype")}
+
+
+def test_an_output_that_is_narrower_than_the_tested_dtype_never_passes_in_silence():
+    own = harness.assert_accurate(lambda x: x.exp().sum().bfloat16(), randn(65))
+    assert "out is bf16, which was taken to be the op's own choice" in own.notes
+    of_integers = harness.assert_accurate(lambda n: (n / 7).bfloat16(), torch.arange(65), reference=lambda n: n / 7)
+    assert of_integers.notes == ["out is bf16, and was judged in that dtype"]

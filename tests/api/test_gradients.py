@@ -116,3 +116,39 @@ def test_a_sample_that_is_judged_by_rows_takes_those_rows_of_the_upstream_gradie
 
     assert (check(1).status, faults(check(1.001))) == ("passed", {("grad.x", "accuracy")})
     assert "rows" in str(check(1))
+
+
+def test_an_input_that_also_reaches_the_result_in_another_way_is_not_left_out():
+    def focal(x, y, factor=1, hold=torch.clone):
+        return F.binary_cross_entropy_with_logits(scaled(factor)(x), y, weight=hold(x.sigmoid()))
+
+    def by_hand(x, y):
+        return (F.binary_cross_entropy_with_logits(scaled(2)(x), y, reduction="none") * x.sigmoid()).mean()
+
+    inputs = randn(4, 33), randn(4, 33, seed=1).sigmoid()
+    for side, op, reference in (("subject", focal, by_hand), ("reference", by_hand, focal)):
+        result = harness.check(op, *inputs, reference=reference)
+        assert result.status == "error"
+        assert f"x also reaches the {side}'s result" in str(result)
+    assert harness.check(focal, *inputs, args={"hold": torch.detach}).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("op", "upstream", "hidden"),
+    [
+        (lambda x, w: x.softmax(-1) + w, torch.ones(4, 33), "grad.x"),
+        (lambda x, w: (x.sin(), w.sin()), randn(4, 33), "grad.w"),
+        (lambda x, w: (x * w).half(), torch.full((4, 33), 1e-9), "grad.x, grad.w"),
+    ],
+)
+def test_an_upstream_gradient_that_hides_a_backward_is_no_pass(op, upstream, hidden):
+    result = harness.check(op, randn(4, 33, seed=1), randn(33, seed=2), upstream=upstream)
+    assert result.status == "inconclusive"
+    assert f"makes {hidden} zero" in result.reason
+
+
+def test_a_gradient_that_is_zero_under_any_upstream_gradient_still_passes():
+    def shifted(x, shift):
+        return (x + shift).softmax(-1)
+
+    assert harness.check(shifted, randn(4, 33), randn(4, 1), upstream=randn(4, 33, seed=1)).status == "passed"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import faults, randn, run_one, scaled
+from support import faults, randn, run_all, run_one, scaled
 from torch import nn
 
 import harness
@@ -103,3 +103,38 @@ def test_torchs_attention_module_is_conclusive_with_a_padding_mask(masked):
             return super().forward(query * 1.001, key, value, mask)
 
     assert [check(attention).status, check(Wrong(16, 2, batch_first=True)).status] == ["passed", "failed"]
+
+
+class Waves(nn.Module):
+    def __init__(self, base=1e4, persistent=False):
+        super().__init__()
+        frequencies = base ** -torch.linspace(0, 1, 8)
+        self.register_buffer("table", torch.outer(torch.arange(0, 400, 100), frequencies).cos(), persistent)
+
+    def forward(self, x):
+        return x * self.table
+
+
+def test_a_table_that_differs_from_the_references_is_no_pass():
+    def check(subject, dtype=torch.float32, **keys):
+        return harness.check(subject.to(dtype), randn(4, 8).to(dtype), reference=Waves(**keys))
+
+    for dtype in (torch.float32, torch.bfloat16):
+        assert (check(Waves(), dtype).status, check(Waves(), dtype).notes) == ("passed", [])
+        assert check(Waves(5e5), dtype).status == "inconclusive"
+    assert "the subject's buffer table differs" in check(Waves(10001)).reason
+    stored = check(Waves(5e5, persistent=True), persistent=True)
+    assert stored.status == "passed"
+    assert stored.notes == ["the reference got the subject's values of table, which differ from its own"]
+
+
+def test_each_variant_of_a_case_has_its_table_compared():
+    variants = {name: {"module": lambda base=base: Waves(base)} for name, base in (("a", 5e5), ("b", 5e5), ("c", 1e4))}
+    results = run_all(module=Waves, variants=variants, inputs={"x": [4, 8]})
+    assert [result.status for result in results] == ["inconclusive", "inconclusive", "passed"]
+
+
+def test_a_note_says_that_the_reference_kept_its_parameters():
+    result = harness.check(nn.LayerNorm(8, elementwise_affine=False), randn(4, 8), reference=nn.LayerNorm(8))
+    assert result.status == "passed"
+    assert result.notes == ["the subject has no parameters, so the reference kept its own weight, bias"]

@@ -19,7 +19,7 @@ from ...subjects.op_run import named_outputs
 from ...subjects.rewinding import advanced, reseeded, seed_arguments
 from .encodings import Encodings
 from .extras import Extras
-from .pairing import paired
+from .pairing import Paired, paired
 from .subclasses import Encoded, QuantisedActivations, dressed
 
 
@@ -41,12 +41,7 @@ class Caller(ABC):
         # A user's function says itself what a kernel may quantise.
         self._marks_activations = is_reference and (not is_formula or is_torchs or isinstance(target, torch.nn.Module))
         self._encoded = Encoded(is_reference=is_reference)
-        self._paired: tuple[torch.nn.Module, dict[str, str]] | None = None
-
-    @property
-    def pairs(self) -> dict[str, str]:
-        """The subject's name for each parameter or buffer of the latest module that was called."""
-        return {} if self._paired is None else self._paired[1]
+        self._paired: Paired | None = None
 
     @property
     def is_module(self) -> bool:
@@ -67,7 +62,7 @@ class Caller(ABC):
         tensors = dressed(tensors, sample.subclasses, keep_class=not self._is_formula)
         encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
         args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
-        if self._takes_dtype:
+        if self._takes_dtype and "dtype" not in _by_position(self._target, args):
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
         if sample.chance is not None and (number := sample.chance.reseed):
@@ -96,16 +91,19 @@ class Caller(ABC):
 
         Its other buffers are copied to the device of the sample's `tensors`.
         """
-        if self._paired is None or self._paired[0] is not module:
-            originals = {name: sample.tensors[name] for name in sample.signature.state}
-            with private.outside_modes():
-                self._paired = module, paired(module, {**originals, **sample.encoded_state})
-        found = {name: state[other] for name, other in self.pairs.items()}
+        found = {name: state[other] for name, other in self.paired(module, sample).names.items()}
         device = next((tensor.device for tensor in tensors.values()), None)
         for name, buffer in module.named_buffers():
             if name not in found:
                 found[name] = buffer.to(device, copy=True)
         return found
+
+    def paired(self, module: torch.nn.Module, sample: Sample) -> Paired:
+        if self._paired is None or self._paired.module is not module:
+            originals = {name: sample.tensors[name] for name in sample.signature.state}
+            with private.outside_modes():
+                self._paired = Paired(module, paired(module, {**originals, **sample.encoded_state}))
+        return self._paired
 
     def holders(self, sample: Sample) -> list[Any]:
         """The code and its arguments."""
@@ -116,10 +114,13 @@ class Caller(ABC):
         return self._target if module is None else module
 
     def dtype_argument(self, sample: Sample) -> torch.dtype | None:
-        """The dtype that the call asks its result to have."""
-        keywords = self.arguments(sample, dict.fromkeys(sample.signature.slots))[1]
-        asked = keywords.get("out_dtype") or keywords.get("output_dtype") or keywords.get("dtype")
-        return asked if isinstance(asked, torch.dtype) else None
+        """The dtype that the call asks its result to have. torch's own ops have no signature, and take no other."""
+        args, keywords = self.arguments(sample, dict.fromkeys(sample.signature.slots))
+        named = _by_position(self._target, args) | keywords
+        candidates = [named.get(name) for name in ("out_dtype", "output_dtype", "dtype")]
+        if not resolve.parameters(self._target):
+            candidates += args
+        return next((value for value in candidates if isinstance(value, torch.dtype)), None)
 
     def seeds(self, sample: Sample) -> dict[int | str, Any]:
         args, kwargs = self.arguments(sample, sample.signature.inputs(sample.tensors))
@@ -132,6 +133,13 @@ class Caller(ABC):
         takes_any = not resolve.parameters(self._target)
         offered = {name.replace(".", "_"): tensor for name, tensor in state.items()}
         return {name: tensor for name, tensor in offered.items() if takes_any or resolve.takes(self._target, name)}
+
+
+def _by_position(target: Any, args: list[Any]) -> dict[str, Any]:
+    """The positional arguments, as far as the target's signature names them."""
+    parameters = resolve.parameters(target).values()
+    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    return dict(zip(names, args, strict=False))
 
 
 def is_module_class(target: Any) -> bool:

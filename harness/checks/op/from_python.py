@@ -103,8 +103,6 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
 
 
 def _doubt_gradients(context: Context, call: DirectCall) -> None:
-    if call.upstream is not None and not any(tensor.any() for tensor in call.upstream.values()):
-        context.builder.cannot_pass("the upstream gradients are all zero, so a wrong backward would pass")
     hidden = [path for name, value in call.arguments.items() for path in out_of_reach(name, value)]
     if hidden and context.check.settings.backward and call.grad is None:
         context.builder.cannot_pass(

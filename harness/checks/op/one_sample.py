@@ -13,12 +13,12 @@ from ..result.faults import StageError
 from .audit import Audit
 from .judge import Comparand, OpJudge
 from .masks.recovery import MaskRecovery
+from .own_upstream import doubt_upstream
+from .pairing import Paired, report_pairs
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference, ReferenceCache
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients
-
-_MOST_NAMED = 12
 
 
 class SampleCheck:
@@ -33,6 +33,7 @@ class SampleCheck:
         self._unjudged = UnjudgedGradients(context)
         self._masks = MaskRecovery(context, subject, reference)
         self._seen_parts: set[str] = set()
+        self._reported: Paired | None = None
 
     def forget(self) -> None:
         """Frees the latest expectation."""
@@ -52,11 +53,11 @@ class SampleCheck:
         if starts_over:
             del run, expected
             return self.run(drawn)
-        if renamed := [f"{other} as {name}" for name, other in self._reference.renamed.items()]:
-            self._builder.note(f"the reference got the subject's {', '.join(renamed[:_MOST_NAMED])}")
         self._look_for_extras(sample, run.outputs, expected.forward)
         with self._running(Actor.REFERENCE):
+            self._look_at_pairs(sample)
             self._unjudged.look_at(sample, run, expected)
+            doubt_upstream(self._context, self._reference, sample, expected)
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
         forward = list(expected.forward)
@@ -85,6 +86,13 @@ class SampleCheck:
         overflow = self._judge.judge(found, sound)
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]
         return Judged(drawn, found, sound, upstream, overflow, nonfinite_row, self._masks)
+
+    def _look_at_pairs(self, sample: Sample) -> None:
+        if self._reference.is_the_subject or (paired := self._reference.paired(sample)) is None:
+            return
+        if paired is not self._reported:
+            self._reported = paired
+            report_pairs(self._builder, paired, self._subject.module(sample.names))
 
     def _look_for_extras(self, sample: Sample, got: Outputs, wanted: Outputs) -> None:
         op, mutable = self._subject.op, sample.signature.mutable

@@ -28,6 +28,9 @@ class OutputDtypes:
         asked = self._reference.dtype_argument(sample)
         if asked not in (None, got.dtype) and asked == self._chosen(expected, key):
             return [asked]
+        is_narrower = got.dtype.to_real().itemsize < torch_dtype(self._check.float_dtype).itemsize
+        if not usual and is_narrower and got.dtype != asked:
+            self._context.builder.note(f"{key} is {dtype_name(got.dtype)}, and was judged in that dtype")
         if not usual or got.dtype in usual:
             return usual
         # Another framework widens by its own rules of promotion, and seldom on purpose.
@@ -35,7 +38,9 @@ class OutputDtypes:
             return usual
         if got.dtype != self._chosen(expected, key):
             return usual
-        if self._reference.is_the_subject and got.dim() and not got.is_complex() and got.dtype != asked:
+        # A loss in fp32, and a spectrum, are too usual for a note.
+        is_surprising = is_narrower or (got.dim() and not got.is_complex())
+        if self._reference.is_the_subject and is_surprising and got.dtype != asked:
             self._context.builder.note(f"{key} is {dtype_name(got.dtype)}, which was taken to be the op's own choice")
         return [got.dtype]
 

@@ -26,6 +26,7 @@ from ...subjects.op_run import RETURNED, gradients
 from ..common.compare import same_bits
 from .calling import Op
 from .losses import of_all_rows
+from .pairing import Paired
 
 # Once this is spent nothing is dropped, since each check asks in the same order, and would always come too late.
 _BYTES = 2**28
@@ -42,10 +43,11 @@ class OpReference:
         self.module, self.is_module = self._caller.module, self._caller.is_module
         self.dtype_argument = self._caller.dtype_argument
 
-    @property
-    def renamed(self) -> dict[str, str]:
-        """The subject's names for those of its parameters that have others."""
-        return {name: other for name, other in self._caller.pairs.items() if name != other}
+    def paired(self, sample: Sample) -> Paired | None:
+        """None unless it is a module."""
+        with float64_by_default():
+            module = self.module(sample.names)
+        return None if module is None else self._caller.paired(module, sample)
 
     def __call__(self, sample: Sample, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # One that turns autograd off must not do so for its next run.
@@ -76,7 +78,7 @@ class Program:
         live: dict[OutputKey, Tensor] = {}
         for key, out in outputs.items():
             is_repeat = key.path in signature.mutable and any(out is other for other in live.values())
-            if out.requires_grad and not is_repeat and key in self._offered and self._offered[key].shape == out.shape:
+            if out.requires_grad and not is_repeat and key in self._offered and is_alike(self._offered[key], out):
                 live[key] = out
         self.upstream = {key: self._offered[key] for key in live}
         outputs = {key: self._undefined.cleared(key, out) for key, out in outputs.items()}
@@ -123,6 +125,11 @@ class Program:
             if output_key(name) not in self._returned:
                 outputs.pop(name, None)
         return outputs
+
+
+def is_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether one upstream gradient would fit both. A subject's output may be malformed."""
+    return first.shape == second.shape and first.is_complex() == second.is_complex()
 
 
 class OpExpectation(Expectation[OutputKey]):

@@ -13,7 +13,7 @@ from ...plan.check import OutputKey
 from ...subjects.switches import GRAD_ENABLED
 from ..common.compare import same_bits
 from ..common.execute import Context
-from .reference import OpExpectation
+from .reference import OpExpectation, is_alike
 from .subject import SubjectRun
 
 # Relative. It is above float32's spacing, since a reference may compute in that.
@@ -39,7 +39,7 @@ class UnjudgedGradients:
         lacking = [key for key in floats if key not in expected.upstream]
         if not sample.signature.gradients or not lacking:
             return
-        if any(key not in expected.outputs or expected.outputs[key].shape != run.outputs[key].shape for key in floats):
+        if any(key not in expected.outputs or not is_alike(expected.outputs[key], run.outputs[key]) for key in floats):
             return
         detached = [key for key in lacking if key in differentiable]
         if detached and not expected.upstream:
