@@ -51,11 +51,18 @@ def is_caught(check):
     return any(failure.kind in ("accuracy", "bias") for failure in result.failures) if has_changed else None
 
 
+def why_skipped(check, result):
+    """Without what varies from one check to the next."""
+    return result.reason.replace(check.dtype, "such dtype").partition(", since ")[0]
+
+
 def measure(check, counts):
     result = run_case(check, HOW)
+    counts[result.status] += 1
+    if result.status == "skipped":
+        counts[f"skipped: {why_skipped(check, result)}"] += 1
     if result.status == "skipped" and result.kind != BY_NATURE:
         return
-    counts[result.status] += 1
     if result.status != "passed":
         print(f"{result.status} {check.id}: {result.reason}", flush=True)
         return
@@ -72,7 +79,7 @@ def share(part, whole):
     return f"{part} of {whole} ({part / max(whole, 1):.1%})"
 
 
-def column(counts):
+def column(counts, skips):
     judged = sum(counts[status] for status in ("passed", "failed", "inconclusive", "error"))
     return {
         "passed": share(counts["passed"], judged),
@@ -80,8 +87,8 @@ def column(counts):
         "failed": counts["failed"],
         "inconclusive": counts["inconclusive"],
         "error": counts["error"],
-        "skipped, since the op cannot be judged": counts["skipped"],
         "planted gain caught": share(counts["caught"], counts["planted"]),
+        **{label: counts[label] for label in skips},
     }
 
 
@@ -95,7 +102,8 @@ def main():
     for check in matching(plan_all(cases, options), arguments.keyword):
         measure(check, counts[check.dtype])
     counts["both"] = sum(counts.values(), Counter())
-    columns = [column(own) for own in counts.values()]
+    skips = [label for label, _ in counts["both"].most_common() if label.startswith("skipped")]
+    columns = [column(own, skips) for own in counts.values()]
     rows = [[label, *(own[label] for own in columns)] for label in columns[0]]
     print(f"\ntorch {torch.__version__}, whose database has {len(cases)} entries")
     print(tabulate(rows, ["", *counts], "github"))

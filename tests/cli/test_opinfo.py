@@ -4,10 +4,14 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from accelerator import DEVICE, simulated, wrong
 from support import invoke
+
+from harness.checks.opinfo.private import database
 
 
 def run(keyword, *flags):
@@ -80,6 +84,24 @@ def test_a_wrong_kernel_of_a_device_fails_and_the_right_one_passes(name, op):
         code, results = run_here(*arguments)
     assert (code, [result["status"] for result in results.values()]) == (1, ["failed", "failed"])
     assert any(note.startswith("sample ") for note in results[f"{name}[fp32-{DEVICE}]"]["notes"])
+
+
+@simulated
+def test_eigenvalues_may_come_in_any_order_but_must_keep_their_vectors():
+    eig = torch.linalg.eig
+
+    def status(flip_vectors):
+        def reversed_in_fp32(matrix):
+            values, vectors = eig(matrix)
+            if matrix.dtype == torch.float64:
+                return values, vectors
+            return values.flip(-1), flip_vectors(vectors)
+
+        with mock.patch.object(database()["linalg.eig"], "op", reversed_in_fp32):
+            _, results = run_here("linalg_eig[", "--device", "cpu", "--dtype", "fp32")
+        return results["linalg_eig[fp32-cpu]"]["status"]
+
+    assert [status(lambda vectors: vectors.flip(-1)), status(torch.clone)] == ["passed", "failed"]
 
 
 @simulated

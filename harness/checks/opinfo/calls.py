@@ -20,6 +20,9 @@ from .private import OpInfo, SampleInput
 
 # A sample's place among those that the database has for its op, from 0.
 INDEX = "sample"
+# torch promises no order of their eigenvalues, and the samples do not say so.
+_UNORDERED = ("linalg.eig", "linalg.eigvals")
+_SLANT = 0.618
 
 
 @dataclass(frozen=True)
@@ -91,9 +94,20 @@ def _shown(value: Any) -> str:
 def invoker(op: OpInfo) -> Callable[..., Any]:
     def invoke(well_defined: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
         """A sample may say what is well defined in its result: of an eigenvector, that is only the magnitudes."""
-        return well_defined(op(*args, **kwargs))
+        result = op(*args, **kwargs)
+        return well_defined(_in_order(result) if op.name in _UNORDERED else result)
 
     return invoke
+
+
+def _in_order(result: Tensor | tuple[Tensor, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+    """Eigenvalues, perhaps with their vectors. They are sorted along a slant, so that no conjugate pair ties."""
+    values = result if isinstance(result, Tensor) else result[0]
+    order = (values.real + _SLANT * values.imag).detach().argsort(-1)
+    if isinstance(result, Tensor):
+        return values.gather(-1, order)
+    vectors = result[1]
+    return values.gather(-1, order), vectors.gather(-1, order.unsqueeze(-2).expand(vectors.shape))
 
 
 class OpInfoCaller(Caller):
