@@ -45,7 +45,7 @@ class OpInfoCall:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, value in self.arguments.items():
             found |= named_tensors(name, value)
         return found

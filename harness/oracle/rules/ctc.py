@@ -11,7 +11,8 @@ def _error_of_logarithms(call: Call, loss: Tensor) -> Tensor:
     log_probs, roundoff = call.named["log_probs"], call.roundoff
     steps = log_probs.shape[0]
     own = (loss.abs() + 1) * (roundoff.u * (2 + steps**0.5 / 2 + steps / 32) + roundoff.us)
-    return own + call.shadow.wide(log_probs).amax(-1).sum(0)
+    error: Tensor = own + call.shadow.wide(log_probs).amax(-1).sum(0)
+    return error
 
 
 @rule("_ctc_loss")
