@@ -13,9 +13,11 @@ from harness.checks.result.builder import ResultBuilder
 from harness.checks.result.faults import Fault, Judgement, StageError, Stop
 from harness.errors import CaseError
 from harness.inputs.sample import GIVEN, ParameterPlace, Where
-from harness.plan.check import CaseCheck, gradient_key, output_key
+from harness.plan.check import CaseCheck, Check, OutputKey, Role, gradient_key, output_key
 from harness.plan.execution import Actor, Execution, Recorded, Stage
+from harness.results.records import Batch
 from harness.results.run import Environment
+from harness.spec.case import Settings
 from harness.spec.resolve import UnknownName
 from harness.spec.vocabulary import Comparison
 from harness.verdict.means import Bias, Shares
@@ -26,6 +28,7 @@ ORDINARY = Where(sizes={"N": 100}, values="normal", focus="N", ordinary=True)
 WRONG = Fault("accuracy", OUT, ratio=2.0)
 RECORDED = Execution(recorded=Recorded(Path(), 1, Environment(torch="1.0", cpu_capability="SVE256"), result()))
 PLAIN = Execution()
+NO_TRITON = "Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)"
 
 
 @dataclass
@@ -90,6 +93,68 @@ def test_the_ensemble_makes_an_output_conclusive_if_it_resolves_a_tenth(resoluti
     assert status(judgement(verified=0, resolution=lambda: resolution)) == "inconclusive"
 
 
+def test_only_elements_that_would_expose_a_wrong_answer_count():
+    assert status(replace(judgement(), telling=4)) == "inconclusive"
+    assert status(replace(judgement(verified=0), is_surely_zero=True)) == "passed"
+
+
+def explicit(sample):
+    return replace(sample, verdict=replace(sample.verdict, level="explicit"))
+
+
+@pytest.mark.parametrize(
+    ("sample", "ending"),
+    [
+        (judgement(verified=0, resolution=lambda: 0.1), "its tolerance is too wide"),
+        (judgement(verified=0, resolution=lambda: 0.5), "is too wide (an error of up to 50% would pass)"),
+        (judgement(verified=0, level="low"), "so rely on the fp32 check"),
+        (explicit(judgement(verified=0)), "zeros would pass for out"),
+        (replace(judgement(verified=0), output=OutputKey(Role.PARAMETER, "p")), "did nothing would pass"),
+    ],
+)
+def test_an_inconclusive_check_names_its_cause(sample, ending):
+    assert built(sample).result().reason.endswith(ending)
+
+
+def test_a_blind_spot_is_no_pass_even_after_its_faults_are_withdrawn():
+    found = built(judgement(), WRONG)
+    found.withdraw_faults("the reference is random")
+    found.add(judgement())
+    assert (found.result().status, found.result().reason) == ("inconclusive", "the reference is random")
+
+
+def test_a_wanted_exception_is_enough_to_pass():
+    found = built()
+    found.answered()
+    assert found.result().status == "passed"
+
+
+ODD = Where(values="large")
+SURE, SHAKY = {"evidence": SimpleNamespace(is_shaky=False)}, {"evidence": SimpleNamespace(is_shaky=True)}
+
+
+def resolving(resolution, where=ORDINARY, **fields):
+    return judgement(resolution=lambda: resolution, **fields), where
+
+
+@pytest.mark.parametrize(
+    ("samples", "finest"),
+    [
+        ([resolving(0.05), resolving(0.03), resolving(0.04)], 0.03),
+        ([resolving(0.02), resolving(0.01)], 0.02),
+        ([resolving(0.02), resolving(0.01, **SURE)], 0.01),
+        ([resolving(0.02), resolving(0.01, **SHAKY)], 0.02),
+        ([resolving(0.01, ODD), resolving(0.05)], 0.05),
+        ([resolving(0.05, ODD), resolving(0.01, ODD)], 0.05),
+        ([resolving(0.05, ODD), resolving(0.01, ODD, **SURE)], 0.01),
+        ([resolving(None, ODD)] * 15 + [resolving(0.05, ODD)], 0.05),
+        ([resolving(None, ODD)] * 16 + [resolving(0.05, ODD)], None),
+    ],
+)
+def test_the_resolution_is_the_finest_that_was_worth_measuring(samples, finest):
+    assert built(*samples).result().outputs[0].resolution == finest
+
+
 def test_an_empty_output_passes_only_beside_another_or_if_it_must_be_exact():
     empty = judgement(elements=0)
     assert status(empty) == "inconclusive"
@@ -99,10 +164,30 @@ def test_an_empty_output_passes_only_beside_another_or_if_it_must_be_exact():
 
 def test_an_output_keeps_its_worst_ratio():
     assert built(judgement(ratio=0.7), judgement(ratio=0.2)).result().outputs[0].ratio == 0.7
+    (summary,) = built(judgement(ratio=0.7), judgement(ratio=0.2, level="low")).result().outputs
+    assert (summary.held_to, summary.ratio, summary.dtype) == ("low", 0.2, "fp32")
+
+
+def test_like_faults_are_one_failure_at_their_worst_sample():
+    faults = [(Fault("accuracy", OUT, ratio=ratio), Where(part=part)) for part, ratio in enumerate([2, 5, 5, 3])]
+    (failure,) = built(*faults).result().failures
+    assert (failure.output, failure.ratio, failure.sample, failure.samples) == ("out", 5, {"part": 1}, 4)
+
+
+def test_the_later_outputs_of_a_long_list_share_one_failure():
+    faults = [replace(WRONG, output=output_key(f"out.{index}")) for index in (15, 16, 17)]
+    assert [failure.output for failure in built(*faults).result().failures] == ["out.15", "out.16"]
+
+
+def test_an_exception_is_an_error_unless_an_entry_names_its_kind():
+    raising = Fault("exception", detail="it raised")
+    assert status(raising) == status(raising, known=entry()) == "error"
+    assert status(raising, known=entry(kind="exception")) == "known"
 
 
 def test_an_output_with_a_flaw_is_outside():
     found = built(judgement(verified=0))
+    assert found.admit(OUT, None)
     assert not found.admit(OUT, Fault("shape", OUT, "too short"))
     (summary,) = found.result().outputs
     assert (found.result().status, summary.grade, summary.conclusive) == ("failed", "outside", True)
@@ -116,6 +201,9 @@ def test_the_other_parameter_of_a_mixed_group_stays_out_of_the_figures():
 def test_batch_invariance_must_have_been_tried_unless_devices_are_compared():
     assert status(judgement(), batch_invariant=True) == "inconclusive"
     assert status(judgement(), batch_invariant=True, device="cuda") == "passed"
+    found = built(judgement(), batch_invariant=True)
+    found.add_batch(Batch(invariant=True, detail="tried"))
+    assert found.result().status == "passed"
 
 
 def test_the_worst_failure_names_the_check():
@@ -156,11 +244,21 @@ def test_values_that_may_be_equal_stay_out_of_a_mean(change):
 
 
 def test_a_mean_fails_at_the_sample_that_shows_it_best():
-    positive = [(leaning(mean), Where(values="positive", part=part)) for part, mean in enumerate([-0.18, -0.3])]
+    positive = [(leaning(mean), Where(values="positive", part=part)) for part, mean in enumerate([-0.3, -0.18])]
     found = built(leaning(0.2), *positive).result()
     (failure,) = found.failures
     assert (failure.pooled, failure.ratio, found.outputs[0].grade) == ("lean", pytest.approx(2), "outside")
-    assert failure.sample == {"values": "positive", "part": 1}
+    assert failure.sample == {"values": "positive", "part": 0}
+    assert "on average 0.24 of its tolerance too small" in failure.detail
+
+
+def test_an_optimizer_is_judged_by_no_mean():
+    case = harness.Case(name="c", optimizer=torch.optim.SGD, reference="sgd")
+    found = ResultBuilder(CaseCheck(case, "fp32", "cpu", "eager"), PLAIN)
+    found.begin(ORDINARY)
+    found.add(leaning(0.5))
+    found.judge_pools()
+    assert found.result().status == "passed"
 
 
 def test_an_output_that_has_failed_is_not_judged_by_its_mean_too():
@@ -187,8 +285,17 @@ def test_the_unsigned_mean_of_long_sums_in_16_bits(count, length, fields, want):
     assert status(*[(sample, where)] * count, dtype="bf16", summation="textbook") == want
 
 
-def truncating(output=OUT, level="low"):
-    return judgement(output, level=level, dtype="bf16", verified=0, bias=Bias(-0.5, 0.0, 0.5, 0.0, 1000))
+def test_a_sample_that_varies_no_size_is_no_long_sum():
+    sample = leaning(0.0, elements=8, dtype="bf16", level="low")
+    assert status(*[(sample, replace(ORDINARY, focus=None))] * 3, dtype="bf16") == "passed"
+
+
+def truncating(output=OUT, level="low", mean=-0.5, **fields):
+    return judgement(output, level=level, dtype="bf16", verified=0, bias=Bias(mean, 0.0, 0.5, 0.0, 1000), **fields)
+
+
+def exact(sample):
+    return replace(sample, verdict=replace(sample.verdict, grade="exact"))
 
 
 @pytest.mark.parametrize(
@@ -196,6 +303,9 @@ def truncating(output=OUT, level="low"):
     [
         (truncating(), {"intermediates": "low"}, "failed"),
         (truncating(), {}, "inconclusive"),
+        (truncating(mean=-0.25), {"intermediates": "low"}, "inconclusive"),
+        (exact(truncating()), {"intermediates": "low"}, "inconclusive"),
+        (exact(truncating()), {"rounding": "stochastic"}, "failed"),
         (truncating(), {"intermediates": "low", "tolerance": {"ulp": 1}}, "inconclusive"),
         (truncating(), {"intermediates": "fp32", "rounding": "stochastic"}, "failed"),
         (truncating(GRADIENT), {"intermediates": "fp32", "rounding": "stochastic"}, "inconclusive"),
@@ -204,6 +314,12 @@ def truncating(output=OUT, level="low"):
 def test_bias_is_judged_only_where_a_derived_bound_would_admit_it(sample, keys, want):
     found = built(sample, dtype="bf16", **keys).result()
     assert (found.status, found.outputs[0].conclusive) == (want, want == "failed")
+
+
+def test_a_sample_that_is_plainly_wrong_adds_no_bias():
+    missed = replace(truncating(misses=["one"]), faults=[WRONG])
+    found = built(missed, dtype="bf16", intermediates="low").result()
+    assert [failure.kind for failure in found.failures] == ["accuracy"]
 
 
 def test_a_rounding_that_the_harness_allows_must_not_be_biased():
@@ -229,6 +345,11 @@ MIXED = Where(parameter=ParameterPlace(1, (3,), "fp16"))
         ({"output": ["grad", "out"]}, WRONG, {}, "known"),
         ({"output": "out"}, Fault("mutation", None, "changed"), {}, "failed"),
         ({"values": "normal"}, WRONG, {}, "known"),
+        ({"output": "grad"}, WRONG, {}, "failed"),
+        ({"dtype": "fp32"}, WRONG, {}, "known"),
+        ({"dtype": "fp16"}, WRONG, {}, "failed"),
+        ({"comparison": "precision"}, WRONG, {}, "known"),
+        ({"comparison": "device"}, WRONG, {}, "failed"),
         ({"layout": "contiguous"}, WRONG, {}, "known"),
         ({"layout": "contiguous"}, (WRONG, Where(layout="transposed")), {}, "failed"),
         ({"where": "N > 5"}, (WRONG, Where(example=1)), {}, "failed"),
@@ -266,6 +387,19 @@ def test_an_entry_may_be_stale_only_if_a_sample_in_its_scope_ran(narrowing, samp
     assert [use.matched for use in built(*samples, known=entry(**narrowing)).result().known] == matched
 
 
+def test_the_faults_so_far_say_their_kinds_and_scenarios():
+    found = built((WRONG, Where(scenario="resume")), known=entry())
+    assert (found.has_fault_of(["accuracy"]), found.has_fault_of(["bias"])) == (True, False)
+    assert (found.fails_only_in("resume"), found.fails_only_in("main")) == (True, False)
+
+
+def test_a_sample_counts_once_unless_it_is_left_out():
+    found = built(judgement(), judgement(), judgement())
+    found.begin(ORDINARY, new_sample=False)
+    found.leave_out("it does not apply")
+    assert (found.result().samples, found.result().notes) == (2, ["it does not apply"])
+
+
 def test_a_hunt_stops_only_at_a_failure_that_is_not_known():
     case = harness.Case(name="c", op=torch.abs, inputs={"x": [3]}, known=entry(kind="accuracy"))
     found = ResultBuilder(CaseCheck(case, "fp32", "cpu", "eager"), PLAIN, stop_at_failure=True)
@@ -295,6 +429,14 @@ def test_each_new_kind_of_failure_is_told_before_a_crash_can_lose_it():
 def test_only_a_kernel_that_is_not_meant_for_the_cpu_may_raise_there(actor, samples, keys, want):
     found = built(*samples, device="cuda", **keys).result(raised(actor, RuntimeError("no")))
     assert (found.status, found.sample) == (want, {"values": "normal"} if want == "error" else {})
+    assert found.kind == ("exception" if want == "error" else "kernel")
+
+
+@pytest.mark.parametrize(("cause", "kind"), [(RuntimeError("no"), "exception"), (UnknownName("no"), "case")])
+def test_a_check_without_a_case_may_not_raise_on_the_cpu(cause, kind):
+    check = Check(Settings(name="c"), "fp32", "cuda", "eager", Comparison.DEVICE)
+    found = ResultBuilder(check, PLAIN).result(raised(Actor.SUBJECT_ON_CPU, cause))
+    assert (found.status, found.kind) == ("error", kind)
 
 
 @pytest.mark.parametrize(("how", "kind"), [(PLAIN, "case"), (RECORDED, "exception")])
@@ -306,6 +448,20 @@ def test_an_unknown_name_is_the_cases_mistake_unless_it_ran_elsewhere(how, kind)
 def test_no_entry_accepts_an_exception_that_leaves_the_device_unusable(message, goes_on):
     found = built(judgement(), known=entry(kind="exception"))
     assert found.accepts(raised(Actor.SUBJECT, RuntimeError(message))) is goes_on
+    assert len(found.result().failures) == goes_on
+
+
+@pytest.mark.parametrize(
+    ("actor", "message", "is_missing"),
+    [
+        (Actor.SUBJECT, "no", False),
+        (Actor.REFERENCE, "\"f\" not implemented for 'Float'", False),
+        (Actor.SUBJECT, NO_TRITON, False),
+        (Actor.SUBJECT_ON_CPU, NO_TRITON, True),
+    ],
+)
+def test_only_the_subject_may_lack_a_kernel_and_triton_only_on_the_cpu(actor, message, is_missing):
+    assert built(judgement(), device="cuda").accepts(raised(actor, RuntimeError(message))) is is_missing
 
 
 @pytest.mark.parametrize(("samples", "want"), [([], ("skipped", 0)), ([judgement()], ("inconclusive", 1))])
@@ -315,13 +471,15 @@ def test_a_sample_without_a_kernel_counts_only_if_a_part_of_it_was_judged(sample
         found.begin(ORDINARY)
     assert found.accepts(raised(Actor.SUBJECT, RuntimeError("\"f\" not implemented for 'Float'")))
     assert (found.result().status, found.result().samples) == want
+    assert found.result().kind == (None if samples else "kernel")
 
 
 def test_a_name_that_matches_no_output_is_refused_unless_a_fault_may_explain_it():
     outputs = {"grad.x": {"tolerance": "exact"}}
     with pytest.raises(CaseError):
         built(judgement(), outputs=outputs).require_named_outputs(["x"])
-    for samples, want in (([judgement(), WRONG], "failed"), ([], "inconclusive")):
+    matching = [judgement(), judgement(GRADIENT)]
+    for samples, want in (([judgement(), WRONG], "failed"), ([], "inconclusive"), (matching, "passed")):
         found = built(*samples, outputs=outputs)
         found.require_named_outputs(["x"])
         assert found.result().status == want

@@ -16,10 +16,10 @@ def scores(rms=1.0, slice=1.0, gain=0.0, gain_error=0.0, noise=0.0):
     return Scores(rms, slice, gain, gain_error, noise)
 
 
-def evidence(correct=({},), scale=1.0, least_noise=0.0, is_shaky=False, is_coarse=False, **subject):
-    """Of 16 elements. Its eps is 1, so that gains are in eps."""
+def evidence(correct=({},), eps=1.0, scale=1.0, least_noise=0.0, is_shaky=False, is_coarse=False, **subject):
+    """Of 16 elements. Its eps is usually 1, so that gains are in eps."""
     members = [scores(**member) for member in correct]
-    return Evidence(scores(**subject), members, 16, 1.0, scale, least_noise, is_shaky, is_coarse)
+    return Evidence(scores(**subject), members, 16, eps, scale, least_noise, is_shaky, is_coarse)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,7 @@ def evidence(correct=({},), scale=1.0, least_noise=0.0, is_shaky=False, is_coars
         ("gain", {}, 1),
         ("gain", {"noise": 8}, 2),
         ("gain", {"noise": 100}, 3),
+        ("gain", {"noise": 100, "eps": 0.5}, 1.5),
         ("gain", {"gain_error": 1}, 1 + SIGMAS),
         ("gain", {"correct": [{"gain": 1}, {"gain": -1}, {"gain": nan}]}, 1 + 0.8 * SIGMAS),
         ("gain", {"correct": [{"gain": nan}]}, 1),
@@ -55,6 +56,7 @@ def test_fresh_samples_halve_the_noise_unless_they_round_alike():
         ({"rms": 1.6}, False),
         ({"slice": 3.1}, False),
         ({"gain": -0.8}, False),
+        ({"gain": 0.4, "eps": 0.5}, False),
         ({"gain": 6.75, "gain_error": 3}, True),
         ({"gain": 6.8, "gain_error": 3}, False),
         ({"gain": 0.8, "gain_error": 3, "is_shaky": True}, False),
@@ -72,6 +74,7 @@ def test_what_one_emulated_kernel_may_pass(keys, is_fine):
         ({"gain": 2}, [{}], None),
         ({"gain": 1.1}, [], "gain"),
         ({"gain": 1.1}, [{"gain": 1.1}], "gain"),
+        ({"gain": 0.11, "eps": 0.1}, [{"gain": 0.11, "eps": 0.1}], "gain"),
         ({"gain": 1.1}, [{"gain": 1}], None),
         ({"gain": 1.1}, [{"gain": -1.1}], None),
         ({"rms": 6.1}, [{}], "rms"),
@@ -117,7 +120,8 @@ def sample(outward, roundings=10**6, unsigned=0.0, if_exact=0.0):
         ([sample(0.5)], True, 0.5, inf),
         ([sample(-0.5, unsigned=1.5)], True, -0.5, 0.75),
         ([sample(-0.5, 4, unsigned=1)] * 2, True, -0.5, 3 * sqrt(0.5**2 / 8 + 1 / 4)),
-        ([sample(-0.5, 4, unsigned=1)] * 2, False, -0.5, 3 * sqrt(0.5**2 / 8)),
+        ([sample(-0.5, 4, unsigned=0.5)] * 2, False, -0.5, 3 * sqrt(0.5**2 / 8)),
+        ([sample(-0.5, 4, unsigned=1)] * 2, False, -0.5, 3 * sqrt(1 / 8)),
     ],
 )
 def test_the_limit_on_a_bias(samples, gradient, mean, limit):

@@ -3,54 +3,22 @@
 Most values are near 1500, where an ulp of fp16 is 1.
 """
 
+from dataclasses import replace
 from math import inf, nan
-from types import SimpleNamespace
 
 import pytest
 import torch
+from stated import expectation, flat, signs, verdict
 
 from harness.numerics import pieces
-from harness.numerics.pieces import Extent
-from harness.oracle.findings import Findings
 from harness.oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
-from harness.oracle.spread import Spread
 from harness.spec.parts import Tolerance
-from harness.verdict.judge import judge
+from harness.verdict.distance import difference
 from harness.verdict.ratios import is_loose
+from harness.verdict.scores import Scorer
+from harness.verdict.statistics import evidence_of
 
-FLAGS = {"tf32": False, "special": False, "is_deep": False, "is_rough": False, "wraps_integers": False}
-FLAGS |= {"spreads_nan": True, "rounds_coarsely": True, "input_elements": 100}
-LOW, EXACT = {"promise": "low"}, Tolerance(exact=True)
-
-
-def flat(values, dtype=torch.float64):
-    return torch.as_tensor(values, dtype=dtype).flatten()
-
-
-def verdict(got, want, bound=0.0, *, bounds=None, dtype=torch.float16, tested=None, sigma=None, **keys):
-    """`bounds` holds those that differ from `bound`. With a `sigma`, the emulated kernels are all that far off."""
-    reference, by_level = flat(want), bounds or {}
-    expected = SimpleNamespace(
-        **{name: keys.pop(name, default) for name, default in FLAGS.items()},
-        dtype=tested or (dtype if dtype.is_floating_point else torch.float16),
-        findings=Findings(**keys.pop("findings", {})),
-        outputs={"out": reference if dtype.is_floating_point else flat(want, torch.int64)},
-        values={"out": reference},
-        extent=lambda key: Extent.of(reference),
-        bound=lambda key, level: flat(by_level.get(level, bound), torch.float32).expand_as(reference).clone(),
-        spreads={},
-    )
-    if sigma is not None:
-        errors = [flat(sigma) * signs(len(reference)) * sign for sign in (1, -1, 1)]
-        expected.spreads["out"] = Spread(reference, errors, torch.zeros_like(reference), None)
-    if "other" in keys:
-        keys["other"] = flat(keys["other"], dtype)
-    tolerance, promise = keys.pop("tolerance", Tolerance()), keys.pop("promise", "fp32")
-    return judge(flat(got, dtype), "out", expected, tolerance, promise, **keys)
-
-
-def signs(count):
-    return 1 - 2 * (torch.arange(count, dtype=torch.float64) % 2)
+LOW = {"promise": "low"}
 
 
 def assert_ratio(found, ratio):
@@ -62,6 +30,7 @@ def assert_ratio(found, ratio):
     [
         (1503, 1500, 2.5, {}, 1),
         (1503, 1500, 2, {}, 1.25),
+        ([1503, 1500], [1500, 1500.5], [5, 0], {}, 0.5),
         ([1503, nan], [1500, 1500], 2, {}, inf),
         ([1503, inf], [1500, inf], 2, {}, 1.25),
         ([1503, 1500], [1500, 1500], [inf, 0], {}, 0),
@@ -69,16 +38,21 @@ def assert_ratio(found, ratio):
         (nan, nan, inf, {}, 0),
         (1, nan, inf, {}, inf),
         (1, nan, inf, {"spreads_nan": False}, 0),
+        (1, nan, 0, {"spreads_nan": False}, 0),
         (inf, 65500, 20, {}, 1),
         (inf, 65500, 10, {}, inf),
         (inf, 32768, 1, {}, inf),
         (inf, 32768, 1, LOW, 0),
+        (-inf, -32768, 1, LOW, 0),
         (inf, 32752, 1, LOW, inf),
         (-inf, 32768, 1, LOW, inf),
         (1501, 1500.1, 0, {"stochastic": True}, 0),
         (1501, 1500, 0, {"stochastic": True}, inf),
         (1, 1 + 0.9 * 2**-23, 0, {"stochastic": True, "dtype": torch.float32}, inf),
         (5, 3, 2, {"dtype": torch.int64}, 1),
+        (-1, 3, 2, {"dtype": torch.int64}, 2),
+        (6, 0, 0, {"dtype": torch.int64, "other": 6}, 0),
+        (44, 300, 0, {"dtype": torch.uint8, "wraps_integers": True, "other": 45}, inf),
         (2**60 + 1, 2**60, 0.5, {"dtype": torch.int64}, 2),
         (9, 0, 3, {"dtype": torch.int64, "other": 6}, 0.5),
         (44, 300, 0, {"dtype": torch.uint8}, inf),
@@ -97,6 +71,7 @@ def test_the_ratio_against_a_bound(got, want, bound, keys, ratio):
         (torch.float8_e4m3fn, 416, 1000, False),
         (torch.float8_e4m3fn, nan, 1000, True),
         (torch.float8_e4m3fn, nan, 225, True),
+        (torch.float8_e4m3fn, nan, -225, True),
         (torch.float8_e4m3fn, nan, 224, False),
         (torch.float8_e5m2, nan, 1e6, False),
         (torch.float16, 65504, 1e6, False),
@@ -128,6 +103,8 @@ def test_underflow_does_not_excuse_a_nan(got, want, bound, without_underflow, ke
     ("got", "other", "want", "bound", "keys", "ratio"),
     [
         (1502, 1498, 1500, 2, {}, 0.75),
+        (1501, 1500, 1500, 2, {}, 0),
+        (1022, 1024, 1023, 2, {}, 1.5 / 4),
         (1510, 1510, 1500, 2, {}, 0),
         (1511, 1505, 1500, 3, {}, 5 / 6),
         (1510, 1505, 1500, 2, {}, 4.75),
@@ -150,6 +127,7 @@ def test_two_devices_may_be_as_far_apart_as_two_values_that_pass(got, other, wan
     ("tolerance", "got", "want", "keys", "ratio", "verified"),
     [
         ({"rtol": 0.001}, 1503, 1500, {}, 2, 1),
+        ({"rtol": 0.001}, -1503, -1500, {}, 2, 1),
         ({"atol": 3}, 1503, 1500, {}, 1, 1),
         ({"atol": 3}, 1503, 1500, {"other": 1500}, 0.5, 1),
         ({"atol": 3}, 3, 3, {}, 0, 0),
@@ -159,10 +137,12 @@ def test_two_devices_may_be_as_far_apart_as_two_values_that_pass(got, other, wan
         ({"rtol": 0.1}, inf, 1500, {}, inf, 1),
         ({"rtol": 0.1}, nan, 1500, {}, inf, 1),
         ({"rtol": 0.1}, inf, 1e6, {}, 0, 1),
+        ({"rtol": 0.1}, [inf, 1], [1e6, 1], {}, 0, 2),
         ({"atol": 3}, [nan, 5, 1], [nan, 5, 1], {}, 0, 2),
         ({"atol": 3}, 1, nan, {}, inf, 1),
         ({"rtol": 0.1}, 1, nan, {"spreads_nan": False}, 0, 0),
         ({"atol": 3}, 4, 3, {"dtype": torch.int64}, inf, 1),
+        ({"atol": 3}, 2**60 + 1, 2**60, {"dtype": torch.int64}, inf, 1),
         ({"exact": True}, 1500, 1500.4, {}, 0, 1),
         ({"exact": True}, 1501, 1500, {}, inf, 1),
         ({"exact": True}, -nan, nan, {}, 0, 1),
@@ -175,7 +155,7 @@ def test_two_devices_may_be_as_far_apart_as_two_values_that_pass(got, other, wan
 def test_the_ratio_against_an_explicit_tolerance(tolerance, got, want, keys, ratio, verified):
     found = verdict(got, want, tolerance=Tolerance(**tolerance), **keys)
     assert_ratio(found, ratio)
-    assert found.verified == verified
+    assert (found.verified, found.level) == (verified, "explicit")
 
 
 @pytest.mark.parametrize(
@@ -197,7 +177,47 @@ def test_the_ratio_against_an_explicit_tolerance(tolerance, got, want, keys, rat
 )
 def test_the_grade_is_the_tightest_bound_that_is_met(got, promise, keys, grade, passes):
     found = verdict(got, 1500, bounds={"fp32": 1, "tf32": 2, OPERANDS: 3, "low": 4}, promise=promise, **keys)
-    assert (found.grade, not found.misses) == (grade, passes)
+    assert (found.grade, not found.misses, found.is_clear_pass) == (grade, passes, passes)
+    assert found.level in ("fp32", "tf32", "low")
+
+
+@pytest.mark.parametrize("keys", [{}, LOW, {"tolerance": Tolerance(atol=1)}])
+def test_the_worst_element_may_lie_in_any_block(keys, monkeypatch):
+    monkeypatch.setattr(pieces, "_CPU_BLOCK", 64)
+    (miss,) = verdict([1503] + [1500] * 126 + [1509], [1500] * 128, 1, **keys).misses
+    assert (miss.index, miss.symptoms.elements) == ([127], 2)
+
+
+def test_each_part_of_a_complex_number_is_an_element():
+    (miss,) = verdict([1 + 2j, 3 + 5j], [1, 2, 3, 4], 0.5, dtype=torch.complex64).misses
+    assert (miss.index, miss.got, miss.want) == ([1, 1], 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("got", "want", "kinds"),
+    [
+        ([nan, 1503], [1500, 1500], ["nonfinite"]),
+        ([nan, 1504], [1500, 1500], ["nonfinite", "accuracy"]),
+        (65504, 1e6, ["nonfinite"]),
+    ],
+)
+def test_a_miss_is_nonfinite_if_the_value_or_the_rounded_reference_is(got, want, kinds):
+    assert [miss.kind for miss in verdict(got, want, 2.5).misses] == kinds
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "apart"),
+    [
+        ([nan, inf, 0.0], [nan, inf, -0.0], 0),
+        ([1, 1], [1, 1.5], 0.5),
+        ([nan, 1, 1], [nan, 1, 1.5], 0.5),
+        ([nan, 1], [1, 1], inf),
+        ([2] + [1] * 127, [1] * 128, 1),
+    ],
+)
+def test_two_runs_differ_in_anything_but_a_nans_bits_or_a_zeros_sign(first, second, apart, monkeypatch):
+    monkeypatch.setattr(pieces, "_CPU_BLOCK", 64)
+    assert difference(flat(first), flat(second)) == apart
 
 
 @pytest.mark.parametrize(
@@ -209,6 +229,8 @@ def test_the_grade_is_the_tightest_bound_that_is_met(got, promise, keys, grade, 
         ([1500, inf], [1500, inf], {}, "exact"),
         (1, 1 + 2**-11, {}, "exact"),
         (1 + 2**-10, 1 + 2**-11, {}, "fp32"),
+        ([1, 1 + 2**-10], [1, 1 + 2**-11], {}, "fp32"),
+        ([1501, 1500], [1500.1, 1500], {"stochastic": True}, "fp32"),
     ],
 )
 def test_only_the_correctly_rounded_is_exact(got, want, keys, grade, monkeypatch):
@@ -221,11 +243,13 @@ def test_only_the_correctly_rounded_is_exact(got, want, keys, grade, monkeypatch
     [
         ([10, 10], [1, 1], {}, 2),
         ([10, 10], [1, 1.01], {}, 1),
+        ([0, 0, 0, -20], [1.01, 1.01, 1.01, 2], {}, 1),
+        ([0, 0, 0, -20], [1.01, 1.01, 1.01, 2], {"stochastic": True}, 1),
         ([0, 0, 0, 20], [1, 1.01, 0, 2], {}, 3),
         ([10, nan], [0, inf], {}, 2),
         ([10, nan], [0, inf], {"spreads_nan": False}, 1),
         ([10, nan], [0, 0], {"spreads_nan": False}, 1),
-        ([100, 100], [0, 1], {"dtype": torch.int64}, 1),
+        ([100, 100, 100], [0, 0, 1], {"dtype": torch.int64}, 2),
     ],
 )
 def test_an_element_is_verified_if_its_bound_is_within_a_tenth(want, bound, keys, verified):
@@ -234,7 +258,7 @@ def test_an_element_is_verified_if_its_bound_is_within_a_tenth(want, bound, keys
 
 @pytest.mark.parametrize(("wide", "eps", "loose"), [(10, 1.6, True), (10, 1.5, False), (9, 1.6, False)])
 def test_a_bound_is_loose_if_over_nine_in_ten_values_have_room_for_a_fault(wide, eps, loose):
-    reference = flat([1] * 10 + [0] * 10)
+    reference = flat([1, -1] * 5 + [0] * 10)
     bound = flat([eps * 2**-10] * wide + [0] * (20 - wide))
     assert is_loose(bound, reference, torch.float16) is loose
 
@@ -256,6 +280,7 @@ def noisy(error=2, low=10, fp32=0.0, sigma=2.0, **keys):
         ({"fp32": [inf] * 11 + [2] * 9}, True),
         ({"fp32": [inf] * 10 + [2] * 10}, False),
         ({"fp32": inf, "graded": False}, False),
+        ({"fp32": inf, "dtype": torch.int64}, False),
         ({"error": 20}, False),
         ({"error": flat([1] * 11 + [0] * 9)}, True),
         ({"error": flat([1] * 10 + [0] * 10)}, False),
@@ -282,8 +307,39 @@ def test_errors_are_scored_in_standard_deviations(other, scale):
     evidence = noisy(flat([6] + [0] * 19), is_deep=True, **other).evidence
     rms, gain, gain_error, noise = 3 / 20**0.5 / scale, 6 / 20 / 1500 / scale, 2 / 1500 / 20**0.5, 2 / 1500
     assert evidence.subject == pytest.approx((rms, 0, gain, gain_error, noise))
-    assert (evidence.scale, evidence.eps, evidence.is_coarse) == (scale, 2**-10, False)
+    assert (evidence.scale, evidence.eps, evidence.least_noise) == (scale, 2**-10, 0)
+    assert not evidence.is_coarse
+    assert not evidence.is_shaky
     assert [one.rms for one in evidence.correct] == pytest.approx([1, 1, 1])
+
+
+def test_two_devices_are_scored_by_how_far_they_are_apart():
+    assert noisy(other=1500 + 2 * signs(20), fp32=inf).evidence.subject.rms == 0
+
+
+@pytest.mark.parametrize("odd", [nan, inf, -inf])
+def test_the_statistics_leave_what_is_not_finite_to_the_bound(odd):
+    assert noisy(flat([odd] + [0] * 19), fp32=inf).evidence.subject.rms == 0
+
+
+def test_a_lone_emulated_kernel_is_scored_by_its_own_spread():
+    assert [one.rms for one in noisy(kernels=1, is_rough=True).evidence.correct] == pytest.approx([1])
+
+
+def test_an_emulated_kernel_is_scored_by_the_others_alone():
+    expected = expectation([1500] * 20, sigma=1.0)
+    expected.spreads["out"].errors[0].mul_(3)
+    assert evidence_of(flat([1500] * 20, torch.float16), None, "out", expected).correct[0].rms == pytest.approx(3)
+
+
+@pytest.mark.parametrize(("width", "worst"), [(16, 4), (15, (16 / 20) ** 0.5)])
+def test_the_worst_slice_has_at_least_sixteen_elements(width, worst):
+    errors = torch.zeros(1, 20, width, dtype=torch.float64)
+    errors[0, 3] = 4
+    scorer = Scorer(torch.zeros_like(errors[0]))
+    scorer.add((), errors, torch.ones_like(errors[0]))
+    # A reference of zeros shows no gain.
+    assert scorer.scores() == [pytest.approx(((16 / 20) ** 0.5, worst, 0, inf, 0))]
 
 
 def test_one_element_counts_for_at_most_eight_deviations():
@@ -296,6 +352,7 @@ def test_a_small_marked_format_or_a_shared_step_widens_the_gain():
     for steps, share in ((9, 0.5), (0.25, 1.5)):
         rough = noisy(is_rough=True, findings={"fewest_with_backward": steps}).evidence
         assert (rough.least_noise, rough.is_shaky) == (share * 2**-10, False)
+    assert noisy(findings={"fewest_with_backward": 9}).evidence.least_noise == 0
 
 
 @pytest.mark.parametrize(
@@ -303,6 +360,7 @@ def test_a_small_marked_format_or_a_shared_step_widens_the_gain():
     [
         ([1502, -1501], 2, {}, (2, 0.5, 0.5)),
         ([1502, -1499], 2, {}, (2, 0.5, 0.25)),
+        ([1501, -1500], 2, {}, (2, 0.125, 0.125)),
         ([1502, -1500], [2, 0], {}, (1, 0.75, 0.75)),
         ([1502, -1600], [2, 200], {}, (1, 0.75, 0.75)),
         ([1502, nan], [2, inf], {}, (1, 0.75, 0.75)),
@@ -335,6 +393,14 @@ def test_a_samples_bias_is_in_ulps():
     found = bias(EIGHT)
     assert (found.outward, found.to_nearest, found.unsigned, found.outward_if_exact) == (-0.75, -0.75, 0.75, 0.25)
     assert (bias(EIGHT, 5.25).outward, bias(EIGHT, -5.75).outward) == (2, -2)
+    assert (found.truncated, bias(EIGHT, 0.25).truncated, bias(EIGHT, -1.75).truncated) == (1, 0, 0)
+    assert bias(flat(EIGHT) * -4, 3.0, doubt=0.2) == found
+
+
+def test_bits_that_an_earlier_sample_had_show_no_bias_again():
+    found = verdict(flat(EIGHT) - 0.75, EIGHT, bounds={"low": 100}, bias=True, **LOW)
+    assert found.bias is not None
+    assert replace(found, is_repeat=True).bias is None
 
 
 @pytest.mark.parametrize(
@@ -348,7 +414,8 @@ def test_a_samples_bias_is_in_ulps():
         (EIGHT, {"bias": False}, None),
         (EIGHT, {"bias": False, "sigma": 1.0, "is_deep": True}, None),
         (EIGHT, {"other": EIGHT}, None),
-        (EIGHT, {"dtype": torch.float32, "error": 0.0}, None),
+        (flat(EIGHT) + 2**-15, {"dtype": torch.float32}, None),
+        (EIGHT, {"dtype": torch.int16}, None),
         (EIGHT, {"findings": {"has_fixed_weights": True}}, None),
         (EIGHT, SHARED, 2),
         (EIGHT, SHARED | {"gradient": True}, 1),
@@ -359,6 +426,8 @@ def test_a_samples_bias_is_in_ulps():
         (EIGHT, {"sigma": [4.1] * 5 + [3.9] * 3}, None),
         (EIGHT * 2, {"doubt": [0.06] * 4 + [1 / 16] * 12, "is_deep": True}, 4 * (3 / 5) ** 2),
         (EIGHT * 3, {"doubt": [0.06] * 5 + [1 / 16] * 19, "is_deep": True}, None),
+        (EIGHT + [1500] * 25, {"doubt": [0.06] * 8 + [1 / 16] * 25, "is_deep": True}, None),
+        (EIGHT + [1500] * 25, {"doubt": [0.06] * 8 + [1 / 16] * 25}, 8),
     ],
 )
 def test_how_many_independent_roundings_stand_behind_a_bias(want, keys, roundings):

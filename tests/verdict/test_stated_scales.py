@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness.spec.quantisation import Quantisation
-from harness.verdict import quantised
+from harness.verdict import quantised, quantised_output
 from harness.verdict.quantised_output import QuantisedOutput
 
 
@@ -29,6 +29,8 @@ def of_elements(elements, scale, reference, bound=0.0, *, stochastic=False, bias
         ([50], 2, [100.8], 0, "exact", 0, 1),
         ([51], 2, [100], 1, "fp32", 1, 1),
         ([51], 2, [100], 0.8, "outside", 1.25, 1),
+        ([-51, -50], -2, [100, 100], 0.8, "outside", 1.25, 2),
+        ([51, 50], 2, [100, 100], 1, "fp32", 1, 2),
         ([50], 2, [100], 11, "exact", 0, 0),
         ([127, -127, -128], 2, [300, -300, -300], 0, "exact", 0, 3),
         ([-128], 2, [-254], 0, "outside", inf, 1),
@@ -67,9 +69,10 @@ def test_stochastic_rounding_must_not_lean(count, rounded_up, keys, limit):
     assert [(miss.kind, miss.allowed, miss.ratio) for miss in found.misses] == want
 
 
-def test_rounding_to_nearest_is_not_stochastic():
+@pytest.mark.parametrize("rounding", [torch.round, lambda values: 201 - values.round()], ids=["nearer", "further"])
+def test_rounding_that_always_picks_one_neighbour_is_not_stochastic(rounding):
     reference = 100.25 + torch.arange(256, dtype=torch.float64) * 1e-9 + torch.arange(256) % 2 / 2
-    assert [miss.kind for miss in of_elements(reference.round(), 1, reference, stochastic=True).misses] == ["bias"]
+    assert [miss.kind for miss in of_elements(rounding(reference), 1, reference, stochastic=True).misses] == ["bias"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,8 @@ def test_rounding_to_nearest_is_not_stochastic():
         # An integer's largest value must fill its range.
         ("int8", 3, 3 * 127, 0, torch.float32, True),
         ("int8", 3, 3 * 128, 0, torch.float32, True),
+        ("int8", -3, 3 * 127, 0, torch.float32, True),
+        ("int8", 3, -3 * 128.6, 0, torch.float32, False),
         ("int8", 3, 3 * 126.4, 0, torch.float32, False),
         ("int8", 3, 3 * 128.6, 0, torch.float32, False),
         ("int8", 3, 3 * 126.4, 2, torch.float32, True),
@@ -103,6 +108,7 @@ def test_rounding_to_nearest_is_not_stochastic():
         ("int8", inf, 0, 0, torch.float32, False),
         ("int8", nan, 1, 0, torch.float32, False),
         ("int8", nan, nan, 0, torch.float32, True),
+        ("int8", 1, 1e39, 0, torch.float32, True),
     ],
 )
 def test_a_scale_suits_the_largest_value_of_its_block(name, scale, peak, bound, scale_dtype, passes):
@@ -111,10 +117,35 @@ def test_a_scale_suits_the_largest_value_of_its_block(name, scale, peak, bound, 
     assert (found.grade, not found.misses, found.ratio <= 1) == ("fp32" if passes else "outside", passes, passes)
 
 
-@pytest.mark.parametrize(("scale", "ratio"), [(0.25, 4 * 127 / 128), (5, 5)])
+@pytest.mark.parametrize(("scale", "ratio"), [(0.25, 4 * 127 / 128), (5, 5), (1, 0)])
 def test_the_ratio_of_a_scale_is_how_many_times_it_is_off(scale, ratio):
-    piece, bounds = block([1], scale * 3, [3 * 127], 0.0, "int8", torch.float32)
-    assert quantised.judge_scales("out", piece, bounds, "fp32", "fp32").ratio == pytest.approx(ratio, rel=1e-4)
+    reference, scales = torch.full((1, 2), 3.0 * 127), torch.tensor([[3.0, 3.0 * scale]])
+    (piece,) = QuantisedOutput(reference, scales, reference, Quantisation("int8", (1,))).pieces()
+    found = quantised.judge_scales("out", piece, torch.zeros_like(piece.reference), "fp32", "fp32")
+    assert found.ratio == pytest.approx(ratio, rel=1e-4)
+
+
+@pytest.mark.parametrize(("others", "passes"), [(3 * 32, True), (0, False)])
+def test_a_scale_may_clip_an_outlier_only_if_that_serves_its_block(others, passes):
+    piece, bounds = block([1] * 64, 3, [3 * 129] + [others] * 63, 0.0)
+    assert bool(quantised.judge_scales("out", piece, bounds, "fp32", "fp32").misses) is not passes
+
+
+def test_the_pieces_of_an_output_hold_each_of_its_rows_once(monkeypatch):
+    monkeypatch.setattr(quantised_output, "SPAN", 16)
+    reference = torch.arange(40.0).reshape(2, 5, 4)
+    scales = reference[..., :1] + 1
+    pieces = list(QuantisedOutput(reference, scales, reference, Quantisation("int8", (4,))).pieces())
+    assert [len(piece.reference) for piece in pieces] == [4, 4, 2]
+    assert torch.cat([piece.values for piece in pieces]).tolist() == (reference * scales).reshape(10, 4).tolist()
+
+
+def test_without_scales_all_but_nan_is_judged():
+    reference = torch.tensor([[1, nan, 3, 4]])
+    how = Quantisation("int8", (1,))
+    (piece,) = QuantisedOutput(torch.tensor([[1, 9, 3, 9]]), None, reference, how).pieces()
+    found = quantised.judge_elements("out", piece, torch.zeros(1, 4), "fp32", stochastic=False, bias=False)
+    assert (found.verified, [miss.index for miss in found.misses]) == (3, [[0, 3]])
 
 
 @pytest.mark.parametrize(("peak", "bound", "verified"), [(3, 1, 1), (3, 1.1, 0), (0, 0.1, 0), (nan, 0, 0)])
