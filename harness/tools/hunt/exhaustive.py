@@ -129,11 +129,14 @@ def _is_elementwise(hunt: OpHunt, short: grid.Point, name: str) -> bool:
     except Exception:
         return False
     shape = tuple(grid.shape_of(hunt.check.case.inputs[name].shape or (), short.names))
-    pairs = zip(outputs[0].values(), outputs[1].values(), strict=True)
-    return all(
-        tuple(mixed.shape) == shape and torch.allclose(mixed.flatten()[0], constant, equal_nan=True)
-        for mixed, constant in pairs
-    )
+    for mixed, constant in zip(outputs[0].values(), outputs[1].values(), strict=True):
+        if tuple(mixed.shape) != shape:
+            return False
+        # With `equal_nan`, torch 2.11 does not broadcast the first tensor.
+        first = mixed.flatten()[0].expand_as(constant)
+        if not torch.allclose(first, constant, equal_nan=True):
+            return False
+    return True
 
 
 def _smallest(hunt: OpHunt, candidate: Candidate, short: grid.Point, name: str, index: list[int] | None) -> Candidate:
