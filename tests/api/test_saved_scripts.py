@@ -16,6 +16,8 @@ KERNELS = """
     def softmax(x): return x.softmax(-1)
     def with_cache(x, gain=1.01): return {"y": x.exp(), "cache": SimpleNamespace(layers=[{"keys": x * gain}])}
     def cache(x): return with_cache(x, 1)
+    def widened(x): return x.double()
+    def doubled(x): return x.float() * 2
     def loss(x, target, weight): return F.cross_entropy(x * 1.01, target, weight)
 """
 CLASSES = "target: {shape: [8], integers: [0, 5]}, weight: {shape: [5], range: [1, 2]}"
@@ -27,6 +29,7 @@ CLASSES = "target: {shape: [8], integers: [0, 5]}, weight: {shape: [5], range: [
         "op: k.py:with_lse, reference: k.py:softmax, inputs: {x: [4, 33]}",
         "op: k.py:with_cache, reference: k.py:cache, inputs: {x: [33]}",
         "op: torch.conj, reference: torch.clone, inputs: {z: {shape: [33], dtype: complex64}}",
+        "op: k.py:doubled, reference: k.py:widened, inputs: {x: {shape: [8], dtype: e4m3fnuz}}, backward: false",
         f"op: k.py:loss, reference: F.cross_entropy, inputs: {{x: [8, 5], {CLASSES}}}",
     ],
 )

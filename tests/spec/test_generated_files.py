@@ -97,7 +97,7 @@ def with_other_text(rng):
 
 def generated(seed, count):
     rng, keys = random.Random(seed), sorted(set(keys_in(case_file_schema())))
-    cases = [YAML(typ="safe").load(text) for text in SOUND]
+    cases = [YAML(typ="safe", pure=True).load(text) for text in SOUND]
     for _ in range(count):
         yield with_other_data(rng, cases, keys) if rng.random() < 0.6 else with_other_text(rng)
 

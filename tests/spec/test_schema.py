@@ -19,7 +19,7 @@ FILES = sorted(file for folder in ("cases", "tests", "benchmarks") for file in (
 
 
 def complaints(text):
-    return [error.message for error in VALIDATOR.iter_errors(YAML(typ="safe").load(text))]
+    return [error.message for error in VALIDATOR.iter_errors(YAML(typ="safe", pure=True).load(text))]
 
 
 def test_the_command_and_the_manual_have_the_same_valid_schema():
