@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -64,6 +65,21 @@ def truncated(values, dtype):
     """A cast towards zero."""
     nearest = values.to(dtype)
     return torch.where(nearest.to(values.dtype).abs() > values.abs(), nearest.nextafter(nearest * 0), nearest)
+
+
+@contextmanager
+def set_aside(package):
+    """Frees a name, such as `kernels`, that an installed package may have. Its modules are put back whole."""
+
+    def take():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == package}
+
+    installed = take()
+    try:
+        yield
+    finally:
+        take()
+        sys.modules.update(installed)
 
 
 def write(folder, files):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import typer
 from manual import Reader, assert_quotes, blocks, make_the_tutorials_project, options_of
-from support import ROOT
+from support import ROOT, set_aside
 
 import harness
 from harness.cli import app
@@ -28,11 +28,11 @@ def project(tmp_path, monkeypatch):
     """An empty folder to work in, from which Python imports."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), set_aside("kernels"):
         torch.manual_seed(0)
         yield tmp_path
-    for file in tmp_path.glob("*.py"):
-        sys.modules.pop(file.stem, None)
+        for file in tmp_path.glob("*.py"):
+            sys.modules.pop(file.stem, None)
 
 
 @pytest.mark.parametrize(

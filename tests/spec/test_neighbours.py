@@ -1,9 +1,7 @@
 """The files beside a case are the user's own, whatever else has their names."""
 
-import sys
-
 import pytest
-from support import write
+from support import set_aside, write
 
 import harness
 from harness.plan.planning import plan
@@ -31,10 +29,9 @@ def test_a_neighbour_wins_over_an_installed_package(tmp_path, monkeypatch, op, i
     }
     write(tmp_path, files)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    monkeypatch.delitem(sys.modules, "kernels", raising=False)
-    if is_imported:
-        __import__("kernels")
-    (result,) = harness.run(tmp_path / "cases", device="cpu", dtype="fp32", depth="quick", isolate=False)
-    assert result.status == "passed", result
-    assert __import__("kernels").double(1) == 3
-    del sys.modules["kernels"]
+    with set_aside("kernels"):
+        if is_imported:
+            __import__("kernels")
+        (result,) = harness.run(tmp_path / "cases", device="cpu", dtype="fp32", depth="quick", isolate=False)
+        assert result.status == "passed", result
+        assert __import__("kernels").double(1) == 3

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, cli, command, invoke, run_one, write
+from support import ROOT, cli, command, invoke, run_one, set_aside, write
 
 import harness
 
@@ -160,13 +160,12 @@ def replay(*args):
 
 def run_script(path):
     before, threads = list(sys.path), torch.get_num_threads()
-    sys.modules.pop("kernels", None)
     try:
-        runpy.run_path(str(path))
+        with set_aside("kernels"):
+            runpy.run_path(str(path))
     finally:
         sys.path[:] = before
         torch.set_num_threads(threads)
-        sys.modules.pop("kernels", None)
         torch.use_deterministic_algorithms(False)
 
 
