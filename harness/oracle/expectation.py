@@ -311,8 +311,12 @@ class Expectation(Generic[Key]):
         if not bound.numel() or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):
             return False
         limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
-        sizes = self.values[key].to(bound.dtype).abs().clamp_(min=min(self.extent(key).rms, LARGEST[bound.dtype]))
-        return int(torch.count_nonzero(bound > sizes.mul_(limit))) > bound.numel() / 2
+        values = self.values[key]
+        sizes = values.to(bound.dtype).abs().clamp_(min=min(self.extent(key).rms, LARGEST[bound.dtype]))
+        is_wide = bound > sizes.mul_(limit)
+        # Sure zeros do not count: an embedding's gradient may have little else.
+        counted = torch.count_nonzero(is_wide | (values != 0))
+        return int(torch.count_nonzero(is_wide)) > int(counted) / 2
 
     @cached_property
     def casts(self) -> Casts:

@@ -1,9 +1,11 @@
 """Where the derived bound alone says too little: deep graphs, complex numbers and factorisations."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, randn, run_one
+from support import faults, randn, run_one, scaled
 
 import harness
 
@@ -126,3 +128,19 @@ def test_the_textbook_bound_admits_the_worst_order_and_no_more():
 
     assert (status(in_order), status(in_order, summation="textbook")) == ("failed", "passed")
     assert status(lambda x: x.sum() * 0.99, summation="textbook") == "failed"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_is_mostly_zero_is_judged_by_the_rest(dtype):
+    """A few tokens reach few of an embedding's rows."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(200, 64), Attention(), Mlp()).to(dtype)
+    tokens = torch.arange(16) * 7
+    result = harness.check(model, tokens, intermediates="low")
+    assert result.status == "passed", result
+
+    faulty = copy.deepcopy(model)
+    faulty[0].register_forward_hook(lambda module, args, rows: scaled(1.05)(rows))
+    result = harness.check(faulty, tokens, reference=model, intermediates="low")
+    assert faults(result) == {("grad.0.weight", "accuracy")}
