@@ -137,7 +137,7 @@ def _what_fp32_showed(result: ResultFields) -> str:
 
 
 def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES} others" if len(names) > _MOST_NAMES else ""
+    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + rest
 
 
@@ -164,7 +164,7 @@ def _what_would_fail(result: ResultFields) -> str:
         return f"This check catches a systematic error of {percent(measured[0][0])} in any output."
     coarsest = sorted(measured, reverse=True)[:_MOST_NAMES]
     shown = ", ".join(f"{percent(share)} in {name}" for share, name in measured if (share, name) in coarsest)
-    rest = f", and less in {len(measured) - len(coarsest)} others" if len(measured) > len(coarsest) else ""
+    rest = ", and less in the rest" if len(measured) > len(coarsest) else ""
     return f"This check catches a systematic error of {shown}{rest}."
 
 

@@ -10,7 +10,7 @@ from support import result
 
 import harness
 from harness.checks.result.builder import ResultBuilder
-from harness.checks.result.faults import Fault, Judgement, StageError, Stop
+from harness.checks.result.faults import EDGE_HINT, Fault, Judgement, StageError, Stop
 from harness.errors import CaseError
 from harness.inputs.sample import GIVEN, ParameterPlace, Where
 from harness.plan.check import CaseCheck, Check, OutputKey, Role, gradient_key, output_key
@@ -490,3 +490,62 @@ def test_a_failure_does_not_hide_what_was_not_judged(known):
     found = built(judgement(), WRONG, known=known)
     found.cannot_pass("no gradient was checked")
     assert "no gradient was checked" in found.result().notes
+
+
+@pytest.mark.parametrize(
+    ("places", "is_hinted"),
+    [([Where(edge="empty")], True), ([ORDINARY], False), ([Where(edge="empty"), ORDINARY], False)],
+)
+def test_edge_cases_are_blamed_only_if_nothing_else_fails(places, is_hinted):
+    found = built(*((WRONG, where) for where in places)).result()
+    assert (found.status, found.notes.count(EDGE_HINT)) == ("failed", int(is_hinted))
+
+
+@pytest.mark.parametrize(("sample", "want"), [(judgement(), ("passed", [])), (WRONG, ("failed", ["a hint"]))])
+def test_only_a_failure_shows_its_hints(sample, want):
+    found = built(sample)
+    found.hint("a hint")
+    assert (found.result().status, found.result().notes) == want
+
+
+def missing_fp32(output=OUT, *, grade="low", ratio=1.5, control=None):
+    fault = Fault("accuracy", output, ratio=ratio, control=control)
+    verdict = Stated("bf16", grade, ratio, "fp32", 100, 100, misses=[fault])
+    return Judgement(output, verdict, [fault], [])
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_offered"),
+    [
+        ([missing_fp32()], True),
+        ([missing_fp32(control="passes")], True),
+        ([missing_fp32(control="fails")], False),
+        ([missing_fp32(grade="outside")], False),
+        ([missing_fp32(), missing_fp32(GRADIENT, grade="outside")], False),
+    ],
+)
+def test_low_is_offered_only_if_it_would_explain_every_failure(samples, is_offered):
+    found = built(*samples, dtype="bf16").result()
+    assert (found.status, any("write intermediates: low" in note for note in found.notes)) == ("failed", is_offered)
+
+
+def test_the_largest_difference_between_two_runs_is_kept():
+    found = built(judgement())
+    for difference in (0.25, 0.5, 0.125):
+        found.varies({OUT: difference})
+    assert found.result().outputs[0].nondeterminism == 0.5
+
+
+def test_the_smallest_safe_size_is_given_after_an_overflow():
+    found = built(judgement(), dtype="fp16")
+    for size in (8, 2, 4):
+        found.overflows(size)
+    (note,) = found.result().notes
+    assert note.endswith("is safe when those inputs are scaled to within +-2")
+
+
+@pytest.mark.parametrize(("name", "notes"), [("out", 0), ("uot", 1)])
+def test_a_known_entry_for_an_output_that_is_not_there_is_noted(name, notes):
+    found = built(judgement(), known=[{"reason": "why", "kind": "accuracy", "output": name}])
+    found.require_named_outputs(["x"])
+    assert sum(note.startswith("known entry 1 has an unknown output") for note in found.result().notes) == notes

@@ -133,3 +133,7 @@ def test_merged_runs_remember_a_recording_and_the_cases_that_none_has():
         assert (run.recorded, run.unrecorded) == (there, ["d"])
     later = Run(recorded=Environment(torch="2.14.0"))
     assert merged(verified, later).recorded.torch == "2.13.0; 2.14.0"
+
+
+def test_a_merged_run_started_with_its_first_part():
+    assert merged(Run(started="2026-02-01"), Run(), Run(started="2026-01-01")).started == "2026-01-01"

@@ -6,7 +6,7 @@ import pytest
 
 from harness.verdict.means import Bias, biases
 from harness.verdict.scores import Scores
-from harness.verdict.statistics import Evidence, failing_statistic
+from harness.verdict.statistics import Evidence, Statistic, failing_statistic
 
 # A false alarm in 10,000 checks of 200 tests each, on either side.
 SIGMAS = 5.026313
@@ -134,3 +134,16 @@ def test_stochastic_rounding_has_limits_of_its_own_but_not_in_a_gradient():
     few = [found.limit for found in biases([sample(0.0, 100)], stochastic=True)]
     assert few == pytest.approx([4.5 * sqrt((0.5**2 + repeated) / 100) for repeated in (1 / 12, 1 / 48)])
     assert [found.limit for found in biases([sample(-0.1)], stochastic=True, gradient=True)] == [0.35]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "start"),
+    [
+        ("gain", 0.03, "out is 3.00% too large as a whole"),
+        ("gain", -0.03, "out is 3.00% too small as a whole"),
+        ("rms", 6.5, "out has 6.5 times the error"),
+        ("slice", 7.5, "one slice of out has over 7 times the error"),
+    ],
+)
+def test_a_statistic_says_what_it_measured(name, value, start):
+    assert Statistic(name, value, 0.01).describe("out").startswith(start)

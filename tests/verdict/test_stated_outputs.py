@@ -395,6 +395,7 @@ def test_a_samples_bias_is_in_ulps():
     assert (bias(EIGHT, 5.25).outward, bias(EIGHT, -5.75).outward) == (2, -2)
     assert (found.truncated, bias(EIGHT, 0.25).truncated, bias(EIGHT, -1.75).truncated) == (1, 0, 0)
     assert bias(flat(EIGHT) * -4, 3.0, doubt=0.2) == found
+    assert bias([value - 0.5 for value in EIGHT], 0.75).truncated == 0
 
 
 def test_bits_that_an_earlier_sample_had_show_no_bias_again():
@@ -456,3 +457,21 @@ def test_plain_truncation_of_unlike_sizes_shares_no_rounding(count, small, last,
     errors = -ulps * flat([0.75] * (count - 1) + [last])
     want = (1500 + torch.arange(count)) * ulps - errors
     assert bias(want, errors, [0] * (count - 1) + [doubt], **SHARED).roundings == roundings
+
+
+@pytest.mark.parametrize(
+    ("got", "bound", "keys", "allowed"),
+    [(1510, 2, {}, 2.5), (1510, 0, {}, 0), (1510, 2, {"other": 1500}, 5)],
+)
+def test_a_miss_allows_the_bound_and_half_an_ulp_on_each_device(got, bound, keys, allowed):
+    (miss,) = verdict(got, 1500, bound, **keys).misses
+    assert (miss.got, miss.want, miss.allowed) == (got, 1500, allowed)
+
+
+def test_a_miss_shows_the_element_that_is_furthest_over_its_tolerance():
+    (miss,) = verdict([1510, 1100], [1500, 1120], 2).misses
+    assert miss.index == [1]
+
+
+def test_an_error_in_fp64_is_not_lost_in_float32():
+    assert_ratio(verdict(1 + 2**-40, 1, 2**-45, dtype=torch.float64), 32 - 2**-8)
