@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..results.figures import some
 from ..results.result import Result
 from ..results.run import Run
 from . import tables, tolerances
@@ -37,7 +38,7 @@ def table(columns: Sequence[str], rows: Iterable[tables.Row]) -> list[str]:
 
 
 def _remarks(grouped: Mapping[str, Sequence[str]], most: int | None = None) -> list[str]:
-    return [f"- {text(tables.some(ids, most))} - {text(remark)}" for remark, ids in grouped.items()]
+    return [f"- {text(some(ids, most))} - {text(remark)}" for remark, ids in grouped.items()]
 
 
 def _flags(results: Iterable[Result]) -> dict[str, list[str]]:

@@ -3,12 +3,12 @@
 import math
 from pathlib import Path
 
-from ..results.figures import number
+from ..results.figures import number, some
 from ..results.run import replace_files
 from ..results.scan import Layer, Range, ScanFields
 from . import terminal
 from .page import filled
-from .tables import Row, some
+from .tables import Row
 
 DATA, PAGE = "scan.json", "scan.html"
 ERRORS = {"own_error": "own error", "inherited_error": "inherited error", "impact": "impact"}

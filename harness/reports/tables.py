@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..results.figures import coarsest_resolution, multiple_of, number, percent, worst_grade, worst_output
+from ..results.figures import coarsest_resolution, multiple_of, number, percent, some, worst_grade, worst_output
 from ..results.opening import weaknesses
 from ..results.records import STATUSES, ULP_EDGES, Failure, OutputSummary
 from ..results.result import Result
@@ -256,12 +256,6 @@ def strength(result: Result) -> str:
 
 
 CELL_LEGEND = "'passed to 1%' means that a systematic error of 1% would have failed"
-
-
-def some(names: Sequence[str], most: int | None) -> str:
-    """The first `most` of them, or all, and how many are left out."""
-    shown = names[:most]
-    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
 
 
 def grouped(pairs: Iterable[tuple[str, Result]]) -> dict[str, list[str]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from ..results.figures import some
 from ..results.run import Run
 from . import tables
 
@@ -34,7 +35,7 @@ def remarks(run: Run) -> list[str]:
         for note in result.notes:
             gist = note.partition(": ")[0] if note.startswith(_ROUTINE) else note
             found.setdefault(f"note: {gist}", []).append(result.id)
-    lines = [f"{tables.some(ids, 1)}: {remark}" for remark, ids in found.items()]
+    lines = [f"{some(ids, 1)}: {remark}" for remark, ids in found.items()]
     return [printable(line) for line in (*lines, *tables.left_out(run), tables.origin(run)) if line]
 
 

@@ -1,6 +1,7 @@
 """Figures that follow from a result's fields, and how they are written."""
 
 import math
+from collections.abc import Sequence
 
 from .records import GRADES, Failure, OutputSummary, ResultFields
 
@@ -15,6 +16,12 @@ def percent(share: float) -> str:
 def number(value: float | None) -> str:
     """To three digits. Thousands are written out."""
     return "" if value is None else f"{float(f'{value:.3g}'):g}"
+
+
+def some(names: Sequence[str], most: int | None) -> str:
+    """The first `most` of them, or all, and how many are left out."""
+    shown = names[:most]
+    return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(shown) < len(names) else "")
 
 
 def multiple(got: float | None, want: float | None, allowed: float | None) -> float | None:

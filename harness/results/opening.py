@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..spec.vocabulary import Comparison
-from .figures import number, percent, worst_grade, worst_output
+from .figures import number, percent, some, worst_grade, worst_output
 from .records import Failure, ResultFields
 
 # How the note of a check without a separate reference begins.
@@ -124,7 +124,7 @@ def _what_was_allowed(result: ResultFields) -> str:
     names = [output.name for output in result.outputs if output.grade == grade and output.held_to != "explicit"]
     if grade not in _ROUNDINGS or not names or any(note.endswith(_FORBID) for note in result.notes):
         return ""
-    start = f"{_some(names)} passed only because a kernel may {_ROUNDINGS[grade]}"
+    start = f"{some(names, _MOST_NAMES)} passed only because a kernel may {_ROUNDINGS[grade]}"
     return f"{start}. If yours should not, {_FORBID}."
 
 
@@ -132,13 +132,8 @@ def _what_fp32_showed(result: ResultFields) -> str:
     names = [output.name for output in result.outputs if output.control and output.control.ratio > 1]
     if not names:
         return ""
-    start = f"The same code in fp32 would fail in {_some(names)}"
+    start = f"The same code in fp32 would fail in {some(names, _MOST_NAMES)}"
     return f"{start}. Unless it rounds on purpose there too, look for a wrong formula or constant."
-
-
-def _some(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + rest
 
 
 def _how_far(result: ResultFields, failure: Failure) -> str:

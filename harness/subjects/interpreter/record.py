@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
+from ...results.figures import some
+
 # The tests of the mends have passed with each release from the first to the last.
 FIRST_TESTED, LAST_TESTED = (3, 6), (3, 9)
 PRETENDED = "the subject asks for CUDA, so the harness pretended to have it for"
@@ -85,6 +87,4 @@ def _dotted(release: tuple[int, ...]) -> str:
 
 
 def listed(items: Iterable[str]) -> str:
-    names = list(items)
-    rest = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + rest
+    return some(list(items), _MOST_LISTED)
