@@ -177,8 +177,8 @@ def _name_of(subject: Callable[..., Any]) -> str:
 
 def _input_names(op: Callable[..., Any], count: int, taken: Collection[str]) -> list[str]:
     """After the parameters of `op`, as far as it names them."""
-    found = resolve.parameters(op.forward if isinstance(op, torch.nn.Module) else op).values()
-    names = [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) and p.name.isascii()]
+    found = resolve.positional(op.forward if isinstance(op, torch.nn.Module) else op)
+    names = [one.name for one in found if one.name.isascii()]
     labels: list[str] = []
     for position in range(count):
         label = names[position] if position < len(names) else f"input{position or ''}"

@@ -83,8 +83,7 @@ def _describe(target: Any) -> tuple[str, list[str], bool]:
 
 
 def _required(function: Callable[..., Any]) -> list[str]:
-    found = resolve.parameters(function).values()
-    return [p.name for p in found if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [one.name for one in resolve.positional(function) if one.default is one.empty]
 
 
 def _filled(value: Any) -> Any:

@@ -198,6 +198,12 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
         return {}
 
 
+def positional(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that may be given by position, in their order."""
+    found = parameters(function).values()
+    return [one for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+
+
 def takes(function: Callable[..., Any], name: str) -> bool:
     """Whether `function` accepts the keyword `name`."""
     found = parameters(function)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,6 +53,14 @@ class Caller(ABC):
         """The function, the module, or what builds the module."""
         return self._target
 
+    @cached_property
+    def _positional_names(self) -> list[str]:
+        return [one.name for one in resolve.positional(self._target)]
+
+    @cached_property
+    def _has_parameters(self) -> bool:
+        return bool(resolve.parameters(self._target))
+
     def module(self, names: Mapping[str, Any]) -> torch.nn.Module | None:
         return self._target if isinstance(self._target, torch.nn.Module) else None
 
@@ -67,7 +76,7 @@ class Caller(ABC):
         tensors = dressed(tensors, sample.subclasses, keep_class=not self._is_formula)
         encode = self.encodings.for_reference if self._is_reference else self.encodings.for_subject
         args, kwargs = self.arguments(sample, encode(signature.inputs(tensors)))
-        if self._takes_dtype and "dtype" not in _by_position(self._target, args):
+        if self._takes_dtype and "dtype" not in self._positional_names[: len(args)]:
             kwargs.setdefault("dtype", self._dtype)
         state = {name: tensors[name] for name in signature.state}
         if sample.chance is not None and (number := sample.chance.reseed):
@@ -121,9 +130,9 @@ class Caller(ABC):
     def dtype_argument(self, sample: Sample) -> torch.dtype | None:
         """The dtype that the call asks its result to have. torch's own ops have no signature, and take no other."""
         args, keywords = self.arguments(sample, dict.fromkeys(sample.signature.slots))
-        named = _by_position(self._target, args) | keywords
+        named = dict(zip(self._positional_names, args, strict=False)) | keywords
         candidates = [named.get(name) for name in ("out_dtype", "output_dtype", "dtype")]
-        if not resolve.parameters(self._target):
+        if not self._has_parameters:
             candidates += args
         return next((value for value in candidates if isinstance(value, torch.dtype)), None)
 
@@ -138,13 +147,6 @@ class Caller(ABC):
         takes_any = not resolve.parameters(self._target)
         offered = {name.replace(".", "_"): tensor for name, tensor in state.items()}
         return {name: tensor for name, tensor in offered.items() if takes_any or resolve.takes(self._target, name)}
-
-
-def _by_position(target: Any, args: list[Any]) -> dict[str, Any]:
-    """The positional arguments, as far as the target's signature names them."""
-    parameters = resolve.parameters(target).values()
-    names = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return dict(zip(names, args, strict=False))
 
 
 def is_module_class(target: Any) -> bool:

@@ -87,8 +87,7 @@ def _as_op(run: Forward, reference: Module, job: Job, device: str) -> Callable[.
 
 
 def _input_names(reference: Module, count: int) -> list[str]:
-    found = resolve.parameters(reference.forward).values()
-    names = [one.name for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    names = [one.name for one in resolve.positional(reference.forward)]
     return names[:count] if len(names) >= count else [f"input{position}" for position in range(count)]
 
 
