@@ -12,6 +12,7 @@ from .sample import Sample
 
 # By how many ulps a value may move.
 _MOVES = (-2, -1, 1, 2)
+_ORDINARY_PEAK = 4.0
 
 
 def nearby(sample: Sample, number: int) -> Sample:
@@ -48,6 +49,14 @@ def scaled_within(sample: Sample, limit: float) -> Sample:
             factor = 2.0 ** -math.ceil(math.log2(size / limit))
             tensors[name] = (tensors[name].double() * factor).to(tensors[name].dtype)
     return replace(sample, tensors=tensors, where=replace(sample.where, within=limit), scalable=())
+
+
+def large_alone(sample: Sample, name: str, factor: float = 1.0) -> Sample:
+    """That tensor keeps its values, times `factor`. The other scalable ones become as small as normal values are."""
+    tensors = dict(scaled_within(sample, _ORDINARY_PEAK).tensors)
+    tensors[name] = sample.tensors[name] * factor
+    where, identity = replace(sample.where, alone=name), (*sample.identity, "alone", name)
+    return replace(sample, tensors=tensors, where=where, identity=identity, scalable=())
 
 
 def _peak(values: Tensor) -> float:

@@ -49,6 +49,7 @@ class Where:
     input: str | None = None  # the one that has that layout
     upstream: str | None = None  # the suite of the upstream gradients, where that is all that varies
     within: float | None = None  # its large inputs were scaled down to this size, so that fp16 does not overflow
+    alone: str | None = None  # only this input kept its large values, for the same reason
     example: int | None = None  # from 1
     scenario: str | None = None
     amplified: bool | None = None
@@ -81,6 +82,11 @@ class Where:
         return self.coordinates.get("sizes", {}).get(name)
 
     @property
+    def is_rescaled(self) -> bool:
+        """Whether it was made from a sample that overflowed."""
+        return self.within is not None or self.alone is not None
+
+    @property
     def is_contiguous(self) -> bool:
         return self.layout in (None, CONTIGUOUS)
 
@@ -102,6 +108,7 @@ _COORDINATES = (
     "input",
     "upstream",
     "within",
+    "alone",
     "step",
 )
 

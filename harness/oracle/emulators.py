@@ -39,7 +39,7 @@ class Emulator(Tracker):
 
     def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: "Emulator | None") -> None:
         super().__init__(roundoff, Observer(), scalar_slack)
-        self._seed, self._opposite = seed, opposite
+        self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
 
 
@@ -72,6 +72,8 @@ class Rounder(Emulator):
         outputs = tensors_in(result)
         if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
             self._break_ties(op, args, kwargs, outputs[-1])
+        if outputs and (noise := self._gate_noise(op, args, outputs[0])) is not None:
+            self._add_noise(outputs[0], noise * self.roundoff.tested.eps)
         if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
             self._round_marked(result.data, self.marker)
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
@@ -95,6 +97,11 @@ class Rounder(Emulator):
             elif out.dtype == torch.float64:
                 self._rounded(out)
         return result
+
+    def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
+        # Uniform values between -1 and 1 have a variance of a third.
+        size = math.sqrt(3) * self.magnified * (1 if self._opposite is None else -1)
+        out.data.addcmul_(self._noise.draw(out.shape, out.device).double(), deviation, value=size)
 
     def _round_marked(self, values: Tensor, marked: Format | Quantisation) -> None:
         if isinstance(marked, Format):
@@ -164,10 +171,6 @@ def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
 
 class Shaker(Emulator):
     """Adds random noise of each op's own bound. It serves where the errors within an op count, as in fp32."""
-
-    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
-        super().__init__(roundoff, scalar_slack, seed, opposite)
-        self._noise = Noise(seed)
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))

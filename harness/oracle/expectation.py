@@ -234,11 +234,25 @@ class Expectation(Generic[Key]):
     @property
     def spreads(self) -> Mapping[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
-        findings = self.findings
-        is_followed = not (findings.has_complex or findings.left_torch or findings.random_note)
-        if not (self._typical and is_followed and self.rounds_coarsely):
+        if not (self._typical and self.is_followed and self.rounds_coarsely):
             return {}
         return Spreads(self.outputs, self._spread)
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether every step of the reference is seen, and has real numbers."""
+        findings = self.findings
+        return not (findings.has_complex or findings.left_torch or findings.random_note)
+
+    @property
+    def needs_ceiling(self) -> bool:
+        """Whether its bounds may be wider than its values, and no statistics make up for that."""
+        is_deep = self.findings.depth >= _DEEP_IN_16_BITS
+        return is_deep and not self._typical and self.dtype.itemsize == 2 and self.affords_ensemble
+
+    def spread_on_any_values(self, key: Key) -> Spread | None:
+        """Of the whole ensemble. Unless the values are typical, it shows only how large the worst errors are."""
+        return self.thorough._spread(key)
 
     def emulated_with(self, key: Key) -> list[Key]:
         """The outputs whose spreads come from the same runs."""

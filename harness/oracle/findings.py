@@ -57,6 +57,8 @@ class Findings:
     matmuls: int = 0  # in its forward, with convolutions
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
+    has_outer_product: bool = False  # as the state of linear attention takes
+    reads_state: bool = False  # as linear attention does, though it spells no matmul
     has_joined: bool = False  # its forward stacks or concatenates values that it has computed
     computes_with_joined: bool = False  # and goes on after that, as a gate does after a recurrence
     kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
@@ -148,6 +150,10 @@ class Observer:
             self.findings = replace(self.findings, matmuls_before_activation=matmuls)
         if is_exponential and matmuls == 1:
             self.findings = replace(self.findings, exponentiates_first_matmul=True)
+
+    def saw_outer_product(self, *, reads_state: bool) -> None:
+        if not self.findings.has_outer_product or reads_state != self.findings.reads_state:
+            self.findings = replace(self.findings, has_outer_product=True, reads_state=reads_state)
 
     def saw_join(self) -> None:
         self.findings = replace(self.findings, has_joined=True)

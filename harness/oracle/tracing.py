@@ -149,6 +149,7 @@ class Tracer(Generic[Key]):
         if roundoff in self._forwards and keys and self.tape.gradient_keys.issuperset(keys):
             tracker, kept = self._forwards.pop(roundoff)
             tracker.observer = observer
+            tracker.recurrence.restart_backward()
             return self._bounded(self._play(self.tape, tracker, keys, kept), tracker, None)
         saved: Slots | None = {} if self._keeps_forward else None
         return self._bounded(self._play(self.tape, tracker, keys, saved), tracker, saved)

@@ -12,7 +12,7 @@ from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, private, tiling
+from . import decompositions, gates, private, recurrences, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer, Tie
@@ -36,6 +36,8 @@ _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 _MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
+# A bound allows so many of an error's standard deviations.
+_MOST_DEVIATIONS = 16
 _DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 
 
@@ -51,6 +53,7 @@ class Tracker(private.OpMode):
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
         self._sums, self._gates = PartialSums(), gates.Gates()
+        self.recurrence = recurrences.Recurrence()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -221,12 +224,24 @@ class Tracker(private.OpMode):
         """The allowance follows the mathematics, where a reference can write the same thing in several ways."""
         if call.op.name in gates.OPS and call.out.is_floating_point():
             self._gates.follow(call, errors)
+        noise = self._gate_noise(call.op, call.args, call.out)
+        if noise is not None and errors and errors[0] is not None:
+            errors[0] += noise * (_MOST_DEVIATIONS * (call.roundoff.u + call.roundoff.us))
         addition = self._addition(call.op, call.kwargs, operands, call.out) if call.roundoff.us else None
         if addition is not None and errors and errors[0] is not None:
             for rounding in addition.needless:
                 errors[0] -= rounding
             errors[0].clamp_(min=0)
             self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(self.shadow.size(call.out))))
+
+    def _gate_noise(self, op: Op, args: Args, out: Tensor) -> Tensor | None:
+        """Shows a step to the `recurrence`, and gives what that says of a step in the backward."""
+        if op.name not in recurrences.OPS or self._decomposing or out.dtype != torch.float64:
+            return None
+        if self.in_backward():
+            return self.recurrence.gate_noise(op, args)
+        self.recurrence.follow(op, args, out)
+        return None
 
     def _addition(self, op: Op, kwargs: Kwargs, operands: list[Tensor], out: Tensor) -> Addition | None:
         if self.marker is not None:
@@ -291,6 +306,8 @@ class Tracker(private.OpMode):
             observer.saw_depth(_DEPTHS[rule])
         if rule in _MATMULS:
             observer.saw_matmul()
+        if self.recurrence.states:
+            observer.saw_outer_product(reads_state=self.recurrence.reads_state)
         if self._joins_results(call):
             observer.saw_join()
         if rule in _ACTIVATIONS:

@@ -34,6 +34,8 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
     if "within" in sample:
         parts.append(f"scaled to within +-{sample['within']:g}")
+    if "alone" in sample:
+        parts.append(f"in {sample['alone']} alone")
     if sample.get("amplified"):
         parts.append("amplified hyper-parameters")
     if sample.get("scenario", "main") != "main":

@@ -105,12 +105,12 @@ def test_a_fault_inside_the_safe_range_fails_and_its_script_shows_it(tmp_path, m
     runpy.run_path(saved / "repro.py")
 
 
-def test_a_recording_holds_the_scaled_sample(tmp_path, monkeypatch):
+def test_a_recording_holds_the_scaled_samples(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"overflow_kernels.py": KERNELS, "c.yaml": CASE}))
     assert invoke("run", "c.yaml", "--device", "cpu", "--no-isolate", "--record", "recording").exit_code == 0
     assert invoke("verify", "recording", "--no-isolate", "--out", "verified").exit_code == 0
     result = json.loads((tmp_path / "verified/results.json").read_text())["results"][0]
-    assert (result["status"], result["samples"]) == ("passed", 3)
+    assert (result["status"], result["samples"]) == ("passed", 5)
 
 
 def test_a_recurrence_that_promises_low_may_overflow_as_eager_torch_does():
@@ -134,3 +134,48 @@ def test_on_small_values_only_the_gradient_of_a_block_may_overflow(eps, suite, s
     result = run_one("fp16", op=block, **KEYS | {"inputs": {"x": [9, 70], "w": [70, 9]}, "values": ["normal", suite]})
     assert result.status == status
     assert ["on tiny values" in note for note in overflow_notes(result)] == [True] * (status == "passed")
+
+
+BLOCK = """
+import torch
+def block(x, w, square=lambda x: x.float().square()):
+    normed = (x * (square(x).mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
+    return (normed @ w).square() @ w.T
+def narrow_squares(x, w): return block(x, w, lambda x: x.square().float())
+def same(x, w): return block(x, w)
+"""
+BLOCK_CASE = """
+c:
+  reference: overflow_block.py:block
+  variants: {right: {op: "overflow_block.py:same"}, wrong: {op: "overflow_block.py:narrow_squares"}}
+  inputs: {x: [9, 24], w: [24, 24]}
+  values: [normal, large]
+  intermediates: low
+  layouts: contiguous
+  backward: false
+  dtypes: fp16
+"""
+
+
+def test_the_overflow_of_a_block_does_not_hide_one_in_its_norm(tmp_path, monkeypatch):
+    write(tmp_path, {"overflow_block.py": BLOCK, "c.yaml": BLOCK_CASE})
+    right, wrong = harness.run(tmp_path / "c.yaml", device="cpu", isolate=False, out=tmp_path / "out")
+    assert (right.status, wrong.status) == ("passed", "failed")
+    assert wrong.failures[0].sample["alone"] == "x"
+    assert "large, contiguous, in x alone" in str(wrong)
+    (saved,) = (tmp_path / "out/failures").iterdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(AssertionError):
+        runpy.run_path(saved / "repro.py")
+
+
+def test_a_result_beyond_the_range_is_judged_on_smaller_values():
+    def product(x, y, z):
+        return (x.float() @ y.float() @ z.float()).to(x.dtype)
+
+    def stored(x, y, z):
+        return x @ y @ z
+
+    keys = KEYS | {"inputs": {name: [16, 16] for name in "xyz"}, "intermediates": "low", "backward": False}
+    result = run_one("fp16", op=stored, reference=product, **keys)
+    assert (result.status, len(overflow_notes(result))) == ("passed", 1)

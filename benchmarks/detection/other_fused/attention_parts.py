@@ -148,5 +148,5 @@ def softmax_statistics(scores):
 
 def merge_all(parts):
     """One output from pairs of a partial output and its log-sum-exp."""
-    outputs, lses = map(torch.stack, zip(*parts))
+    outputs, lses = map(torch.stack, zip(*parts, strict=True))
     return (lses.softmax(0) * outputs).sum(0)

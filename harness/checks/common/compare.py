@@ -18,6 +18,7 @@ from ...spec.parts import Tolerance
 from ...subjects.guards import bits, holds_junk
 from ...verdict.distance import difference, from_reference, furthest
 from ...verdict.judge import judge
+from ...verdict.misses import Miss
 from ...verdict.profile import largest_error
 from ...verdict.records import Verdict
 from ...verdict.resolution import resolution
@@ -128,7 +129,8 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         may_run_code = not expected.replays and (expected.tf32 or _may_be_sampled(expected))
         if verdict.misses or may_run_code:
             found = control()
-            control, control_did = (lambda: found), "fails" if found.ratio > 1 else "passes"
+            fails = found.ratio > 1 or (verdict.is_over_ceiling and _misses_too(seen.control, verdict.misses[0]))
+            control, control_did = (lambda: found), "fails" if fails else "passes"
     # The control is held to the bound alone, which says little of a reference that marks its roundings.
     tells = not expected.findings.marked_eps
     faults = []
@@ -150,6 +152,14 @@ def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Con
     distance, ulps = furthest(seen.got, control)
     max_abs = largest_error(verdict.details.widest) if verdict.details else 0.0
     return Control(ratio=verdict.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
+
+
+def _misses_too(control: Tensor, miss: Miss) -> bool:
+    """At that very element."""
+    assert miss.index is not None
+    assert miss.want is not None
+    error = abs(float(control[tuple(miss.index)]) - miss.want)
+    return not math.isfinite(error) or (miss.allowed is not None and error > miss.allowed)
 
 
 def _may_be_sampled(expected: Expectation[Any]) -> bool:

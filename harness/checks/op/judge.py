@@ -18,6 +18,7 @@ from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
 from ...verdict import ratios
+from ...verdict.ceiling import under_ceiling
 from ...verdict.heat import SomeRows
 from ...verdict.misses import Miss, index_of
 from ...verdict.records import Verdict
@@ -35,6 +36,7 @@ from .saturation import with_saturation
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
+_LARGE = "large"
 _IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
 
 
@@ -55,6 +57,7 @@ class Comparand:
 class Overflow(NamedTuple):
     outputs: list[OutputKey]
     safe_within: float | None  # the size of inputs at which to judge them instead. None if smaller ones do not help
+    alone: Sequence[str] = ()  # the inputs that are also to be large in turn, while the others are not
 
 
 class OpJudge:
@@ -65,7 +68,9 @@ class OpJudge:
         self._subject, self._has_control = subject, context.has_control
         self._nan = NeedlessNan(context, subject)
         self._dtypes = OutputDtypes(context, reference)
-        self._has_rounded = False
+        self._has_rounded = self._has_tried_alone = False
+        # What the reference's steps allowed at an ordinary size. A loop of one step, say, no longer shows them.
+        self._of_block: roundings.Rounding | None = None
         self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
@@ -148,16 +153,18 @@ class OpJudge:
         may_round = self._has_rounded or roundings.in_any_kernel(expected, is_own_reference=self._is_own) is not None
         keys = [key for key in failing if overflow.may_overflow(check, key, expected, may_round=may_round)]
         eager = overflow.in_eager(sample, expected) if keys else {}
-        missed = []
+        missed, where = [], sample.where
         for key in keys:
             if key in eager and eager[key].shape == found.outputs[key].shape:
                 seen = Observed(key, key, eager[key].to(found.outputs[key].dtype))
-                if compare.assess(check, sample.where, seen, expected, bias=False, promise="low").misses:
+                # Where the right values leave the format's range too, another algorithm loses other elements.
+                is_out_of_range = bool(seen.got.isinf().any())
+                if is_out_of_range or compare.assess(check, where, seen, expected, bias=False, promise="low").misses:
                     missed.append(key)
         if not missed:
             return None
         if (limit := overflow.safe_limit(sample, expected)) is not None:
-            return Overflow(missed, limit)
+            return Overflow(missed, limit, self._large_in_turn(found))
         # Small values overflow the backward of a norm in a block. A forward that they break has a fault of its own.
         if overflow.is_block(expected) and all(key.is_gradient for key in failing):
             self._builder.note(
@@ -166,6 +173,13 @@ class OpJudge:
             )
             return Overflow(missed, None)
         return None
+
+    def _large_in_turn(self, found: Comparand) -> list[str]:
+        """Once in a check. A block's overflow would otherwise hide one that a single large input causes in a norm."""
+        if self._has_tried_alone or found.sample.where.values != _LARGE or found.sample.rows is not None:
+            return []
+        self._has_tried_alone = True
+        return overflow.survivable_alone(found.sample, found.expected)
 
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""
@@ -245,11 +259,14 @@ class OpJudge:
         return tie if want.long().equal(tie.indices.to(want.device)) else None
 
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
+        if found.sample.where.ordinary and self._of_block is None:
+            self._of_block = roundings.in_any_step(found.expected, is_own_reference=self._is_own)
         verdict, rounding = self._with_roundings(found, found.expected, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
             thorough = found.expected.thorough_for(verdict.level)
             verdict, rounding = self._with_roundings(found, thorough, seen, bias)
-        if rounding is not None:
+        verdict = _under_ceiling(verdict, seen.output, found.expected)
+        if rounding is not None and not verdict.misses:
             self._builder.allow_rounding(seen.output, rounding.where)
             self._has_rounded |= found.sample.where.typical
         return verdict
@@ -264,6 +281,9 @@ class OpJudge:
         if not verdict.misses or expected.dtype.itemsize != 2 or not roundings.is_fp32_by_default(self._check, key):
             return verdict, None
         under = partial(compare.assess, self._check, where, seen, expected, bias=bias, fresh=fresh)
+        if self._of_block is not None:
+            allowed = under(promise="low")
+            return allowed, None if allowed.misses else self._of_block
         if verdict.grade == "low":
             for rounding in roundings.usual_roundings(seen.got, key, expected, is_own_reference=self._is_own):
                 allowed = under(promise=rounding.promise)
@@ -292,6 +312,14 @@ class OpJudge:
                 self._has_control = False
                 self._builder.note(f"it could not be run in fp32 too: {error.summary}")
             return {}
+
+
+def _under_ceiling(verdict: Verdict, key: OutputKey, expected: OpExpectation) -> Verdict:
+    """An encoded input has no plain form in which eager torch could take it."""
+    if expected.has_encoded:
+        return verdict
+    noise = expected.noise_of_any_size(key)
+    return under_ceiling(verdict, key, expected, lambda: expected.eager_outputs.get(key), noise=noise)
 
 
 def _in_whole(fault: Fault, key: OutputKey, rows: Rows) -> Fault:

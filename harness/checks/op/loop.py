@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...errors import CaseError, Problem, show
-from ...inputs.derived import scaled_within
+from ...inputs.derived import large_alone, scaled_within
 from ...inputs.sample import Sample, Where
 from ...oracle.plain import TooLarge
 from ...plan.execution import Actor
@@ -14,7 +14,7 @@ from ..common.execute import Context
 from ..common.reference_device import OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
 from .calling import Op
-from .judge import OpJudge
+from .judge import OpJudge, Overflow
 from .memory import refusal
 from .one_sample import SampleCheck
 from .parts import Splitter, Unaffordable
@@ -36,7 +36,7 @@ class _Outcome(NamedTuple):
 
     part: Sample
     forward: Outputs  # the reference's, if the part is the whole sample
-    safe_within: float | None  # if it overflowed
+    overflow: Overflow | None
     stray_row: int | None = None  # one that no part holds, in which the subject is not finite
 
 
@@ -141,10 +141,7 @@ class OpCheck:
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
                 outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
-            if limits := [outcome.safe_within for outcome in outcomes if outcome.safe_within is not None]:
-                self._builder.overflows(min(limits))
-                with self._context.log.optional():
-                    self.run_sample(scaled_within(sample, min(limits)))
+            self._run_smaller(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
             return outcomes[0].forward
         except StageError as error:
             if isinstance(error.cause, TooLarge | CaseError):
@@ -157,6 +154,17 @@ class OpCheck:
                 self._builder.hint(*self._hints_after(error, sample))
                 raise
         return None
+
+    def _run_smaller(self, sample: Sample, overflows: list[Overflow]) -> None:
+        """In place of a sample that overflows in eager torch too."""
+        if not (limits := [overflow.safe_within for overflow in overflows if overflow.safe_within is not None]):
+            return
+        self._builder.overflows(min(limits))
+        with self._context.log.optional():
+            self.run_sample(scaled_within(sample, min(limits)))
+        for name in overflows[0].alone:
+            with self._context.log.optional():
+                self.run_sample(large_alone(sample, name))
 
     def _note_rows(self, part: Sample) -> None:
         """Another layout or a closer look leaves room for fewer rows. The fewest are noted."""
@@ -172,11 +180,10 @@ class OpCheck:
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:
                 probe.after(judged)
-        safe_within = None if judged.overflow is None else judged.overflow.safe_within
         if part.rows is None:
-            return _Outcome(part, judged.found.expected.forward, safe_within)
+            return _Outcome(part, judged.found.expected.forward, judged.overflow)
         is_stray = judged.nonfinite_row is not None and judged.nonfinite_row not in part.rows.chosen
-        return _Outcome(part, {}, safe_within, judged.nonfinite_row if is_stray else None)
+        return _Outcome(part, {}, judged.overflow, judged.nonfinite_row if is_stray else None)
 
     def _hints_after(self, error: StageError, sample: Sample) -> Iterator[str]:
         if error.actor is Actor.REFERENCE and not self._op.has_reference:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...inputs.derived import peak, scaled_within
+from ...inputs.derived import large_alone, peak, scaled_within
 from ...inputs.sample import Sample
 from ...oracle.call import tensors_in
 from ...oracle.private import Op, OpMode
@@ -14,6 +14,11 @@ from ...oracle.rules import EXACT
 from ...oracle.rules.registry import rule_for
 from ...plan.check import CaseCheck, Check, OutputKey
 from .reference import OpExpectation
+
+# A long sum of values that are all near 1 can overflow. Below this power of two, underflow would take its place.
+_LEAST_POWER = -2
+# Another algorithm's intermediates may be so many times as large.
+_ROOM = 4.0
 
 
 class _Watch(OpMode):
@@ -44,7 +49,8 @@ def may_overflow(check: Check, key: OutputKey, expected: OpExpectation, *, may_r
 
 def _has_stages(expected: OpExpectation) -> bool:
     """Whether the reference has a matmul, or the loop of a recurrence."""
-    return expected.findings.matmuls > 0 or expected.findings.has_joined
+    findings = expected.findings
+    return findings.matmuls > 0 or findings.has_joined or findings.reads_state
 
 
 def is_block(expected: OpExpectation) -> bool:
@@ -58,9 +64,18 @@ def in_eager(sample: Sample, expected: OpExpectation) -> dict[OutputKey, Tensor]
     return outputs if watch.has_overflowed else {}
 
 
+def survivable_alone(sample: Sample, expected: OpExpectation) -> list[str]:
+    """The inputs that may be large while the others are not, since the eager chain then has room to spare."""
+    if len(sample.scalable) < 2:
+        return []
+    return [name for name in sample.scalable if not in_eager(large_alone(sample, name, _ROOM), expected)]
+
+
 def safe_limit(sample: Sample, expected: OpExpectation) -> float | None:
-    """A size of the inputs at which the eager chain has room to spare. None if it overflows even near 1."""
-    for power in range(math.ceil(math.log2(max(peak(sample), 1))) - 1, 0, -1):
+    """A size of the inputs at which the eager chain has room to spare. None if smaller ones do not help."""
+    if peak(sample) <= 2:
+        return None
+    for power in range(math.ceil(math.log2(peak(sample))) - 1, _LEAST_POWER - 1, -1):
         if not in_eager(scaled_within(sample, 2.0**power), expected):
             # Another algorithm's intermediates may be somewhat larger.
             return 2.0 ** (power - 1)

@@ -231,6 +231,11 @@ class OpExpectation(Expectation[OutputKey]):
         return self.eager(self._sample.forward_only())
 
     @cached_property
+    def eager_outputs(self) -> dict[OutputKey, Tensor]:
+        """With the gradients."""
+        return self.eager(self._sample)
+
+    @cached_property
     def cast_up(self) -> list[OutputKey]:
         return results_cast_up(lambda: self.eager(self._sample.forward_only()))
 
@@ -247,11 +252,12 @@ class OpExpectation(Expectation[OutputKey]):
         if self.findings.is_elementwise or self.findings.only_moves:
             return bounds
         adjusted = dict(bounds)
+        is_block = self.is_deep or self.findings.has_outer_product
         for key, bound in bounds.items():
             if key.is_gradient and not extremes(bound)[0]:
                 usual = _usual(bound)
                 # At a length of 1, say. On an ordinary sample the input is unused, and zero is the only right answer.
-                if not usual and self.is_deep and not self._sample.where.ordinary:
+                if not usual and is_block and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
                 adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and self.is_deep and self._has_odd_values:
@@ -261,6 +267,12 @@ class OpExpectation(Expectation[OutputKey]):
     @property
     def _has_odd_values(self) -> bool:
         return not (self._sample.where.typical or self.special)
+
+    def noise_of_any_size(self, key: OutputKey) -> float:
+        """What a sum that cancels may leave in a gradient, however small the gradient is."""
+        if not key.is_gradient:
+            return 0.0
+        return Format.of(self.dtype).eps * max(self.extent(other).rms for other in self.forward)
 
     def _cancelling_noise(self, key: OutputKey) -> Tensor:
         """A saturated gate's gradient is all but zero. A chunked kernel sums it from terms as large as its outputs."""

@@ -50,8 +50,8 @@ def usual_roundings(
             yield Rounding("low", "as the reference does in this dtype")
 
 
-def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
-    """What the reference's own steps give a reason for."""
+def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
+    """If the reference's own steps give a reason for all that `low` allows."""
     findings = expected.findings
     if expected.has_encoded:
         return Rounding("low", "between the steps that a tensor subclass takes")
@@ -61,8 +61,18 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         return Rounding("low", "around a dropout, as torch rounds its scale")
     if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
+    if findings.reads_state:
+        return Rounding("low", "anywhere, since a chunked kernel makes matmuls of a recurrence over outer products")
     if findings.matmuls == 2 and not findings.matmuls_before_activation:
         return Rounding("low", "anywhere, since two matmuls with no activation between them can be regrouped")
+    return None
+
+
+def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
+    """What the reference's own steps give a reason for."""
+    findings = expected.findings
+    if (anywhere := in_any_step(expected, is_own_reference=is_own_reference)) is not None or findings.has_marker:
+        return anywhere
     places = []
     if findings.matmuls:
         places.append("in a matmul's operands, as tensor cores need")

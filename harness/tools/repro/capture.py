@@ -20,7 +20,7 @@ from ...checks.op.subject import gradient_keys
 from ...checks.optimizer.hyper import Hyper
 from ...checks.optimizer.reference import hyper_defaults, rule_of
 from ...checks.result.groups import folded
-from ...inputs.derived import scaled_within
+from ...inputs.derived import large_alone, scaled_within
 from ...inputs.protocol import CheckProtocol, latest_protocol
 from ...inputs.sample import Sample, Where
 from ...inputs.scenarios import Scenario, Scenarios
@@ -149,9 +149,11 @@ def _failing_sample(check: CaseCheck, schedule: Schedule, failure: Failure) -> S
         return schedule.example(example - 1, torch_dtype(check.dtype))
     if failure.kind == "bias":
         return max((sample for sample in schedule.samples() if sample.where.typical), key=_shows_bias, default=None)
-    within = failure.sample.get("within")
+    within, alone = failure.sample.get("within"), failure.sample.get("alone")
     for sample in schedule.samples():
-        if _is_at(replace(sample.where, within=within), failure):
+        if _is_at(replace(sample.where, within=within, alone=alone), failure):
+            if alone is not None:
+                return large_alone(sample, alone)
             return sample if within is None else scaled_within(sample, within)
     return None
 

@@ -112,7 +112,7 @@ class OnFewSamples(Probe):
     def _takes(self, judged: Judged) -> bool:
         sample = judged.found.sample
         where = sample.where
-        if sample.special or sample.repeats_forward or where.within is not None or where.input is not None:
+        if sample.special or sample.repeats_forward or where.is_rescaled or where.input is not None:
             return False
         # Zeros or constants hide much, so a case that starts with those gets a typical sample too.
         if not self._has_any or (where.typical and not self._has_typical):

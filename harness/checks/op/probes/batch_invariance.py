@@ -79,7 +79,7 @@ class BatchInvariance(Probe):
     def _takes(self, judged: Judged) -> bool:
         sample = judged.found.sample
         where = sample.where
-        if sample.special or sample.repeats_forward or where.input or where.within is not None or where.example:
+        if sample.special or sample.repeats_forward or where.input or where.is_rescaled or where.example:
             return False
         if self._is_promised:
             return True

@@ -10,7 +10,7 @@ from ..subject import OpSubject
 from .base import Judged, Probe
 
 _REMEMBERED = 64
-_OF_VALUES = ("values", "part", "within", "upstream")
+_OF_VALUES = ("values", "part", "within", "alone", "upstream")
 
 
 class Repeat(Probe):

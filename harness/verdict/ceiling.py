@@ -1,0 +1,105 @@
+"""What holds where the bound is so wide that anything would pass, as a deep reference's is on unusual values.
+
+No element may be NaN where eager torch gives a number, or err far more than eager torch and all emulated kernels do.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..numerics.formats import Format
+from ..numerics.pieces import fetch
+from ..oracle.expectation import Expectation, Key
+from .limits import Derived
+from .misses import Miss, Symptoms, index_of
+from .output import Output
+from .records import Verdict
+
+# Correct kernels reach 6 times the worst error of the others.
+TIMES_THE_WORST = 16
+# No kernel is counted on to do better than this, in eps of the output's largest value.
+_LEAST_WORST = 0.25
+
+
+def under_ceiling(
+    verdict: Verdict, key: Key, expected: Expectation[Key], eager: Callable[[], Tensor | None], *, noise: float = 0.0
+) -> Verdict:
+    """The passing `verdict`, or a failure in its place. Any error within `noise` is allowed.
+
+    `eager` gives the reference's output in the tested dtype. It is called only if some element is far off.
+    """
+    limit = verdict.details and verdict.details.limit
+    if not isinstance(limit, Derived) or limit.is_all_tight or verdict.misses or expected.special:
+        return verdict
+    output = limit.output
+    if output.fmt is None or output.fmt.bits < 16 or output.other is not None or not math.isfinite(output.extent.peak):
+        return verdict
+    if not expected.is_followed or expected.findings.is_elementwise:
+        return verdict
+    tested = Format.of(expected.dtype)
+    least = tested.eps * (_LEAST_WORST * output.extent.peak + tested.tiny)
+    worst = _worst_error(output)
+    is_far = expected.needs_ceiling and worst > max(TIMES_THE_WORST * least, noise)
+    if not (is_far or math.isinf(worst)) or (of_eager := _errors_of_eager(eager(), output)) is None:
+        return verdict
+    miss = _nonfinite(output) if math.isinf(worst) else None
+    if is_far and not math.isinf(worst):
+        ceiling = _ceiling(key, expected, max(least, float(of_eager.max())))
+        miss = None if ceiling is None else _beyond(output, ceiling.clamp_(min=noise))
+    if miss is None:
+        return verdict
+    return replace(verdict, grade="outside", ratio=miss.ratio, misses=[miss], is_over_ceiling=True)
+
+
+def _worst_error(output: Output) -> float:
+    """Infinite if a value is not finite."""
+    worst = 0.0
+    for block in output.blocks():
+        lowest, highest = fetch(*block.towards.aminmax())
+        worst = math.inf if math.isnan(highest) else max(worst, highest, -lowest)
+    return worst
+
+
+def _errors_of_eager(eager: Tensor | None, output: Output) -> Tensor | None:
+    """None unless eager torch has a number for every element."""
+    if eager is None or eager.shape != output.shape or not eager.isfinite().all():
+        return None
+    return (eager.reshape(-1).to(output.reference) - output.reference).abs_()
+
+
+def _nonfinite(output: Output) -> Miss | None:
+    """Near the end of the format's range, an allowed error may overflow."""
+    assert output.fmt is not None
+    got, want = output.got.double(), output.reference
+    positions = (~got.isfinite() & (want.abs() <= output.fmt.max / 2)).nonzero().flatten()
+    if not len(positions):
+        return None
+    first = int(positions[0])
+    value, right = fetch(got[first], want[first])
+    symptoms = Symptoms(len(positions), overflow=bool(got[positions].isinf().all()))
+    return Miss("nonfinite", index_of(first, output.shape), value, right, None, math.inf, symptoms)
+
+
+def _ceiling(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | None:
+    """How far each element may be off. None if the reference cannot be emulated."""
+    if (spread := expected.spread_on_any_values(key)) is None:
+        return None
+    worst = max(at_least, *(float(errors.abs().max()) for errors in spread.errors))
+    ceiling = 2 * spread.jumps.reshape(-1).double() + TIMES_THE_WORST * worst
+    # It covers what no rounding of a result shows, such as a ReLU of a sum that cancels exactly.
+    in_fp32 = expected.bound(key, "fp32").double().nan_to_num(posinf=0.0)
+    return torch.maximum(ceiling, in_fp32)
+
+
+def _beyond(output: Output, ceiling: Tensor) -> Miss | None:
+    got, want = output.got.double(), output.reference
+    ratios = (got - want).abs_().div_(ceiling)
+    at = int(ratios.argmax())
+    if (ratio := float(ratios[at])) <= 1:
+        return None
+    symptoms = Symptoms(int((ratios > 1).sum()))
+    value, right, allowed = fetch(got[at], want[at], ceiling[at])
+    return Miss("accuracy", index_of(at, output.shape), value, right, allowed, ratio, symptoms)

@@ -1,0 +1,111 @@
+"""A chunked linear attention passes against its recurrence, however that is spelled, and its faults do not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import faults, run_one
+
+import harness
+
+CHUNK = 8
+
+
+def by_products(q, k, v, gate):
+    state, out = 0 * k[0, :, None] * v[0], torch.zeros_like(v)
+    for t in range(len(q)):
+        state = state * gate[t].exp()[:, None] + k[t, :, None] * v[t]
+        out[t] = (q[t, :, None] * state).sum(0)
+    return out
+
+
+def by_einsum(q, k, v, gate):
+    state, rows, decay = q.new_zeros(k.shape[1], v.shape[1]), [], gate.float().exp().to(q.dtype)
+    for t in range(len(q)):
+        state = decay[t].unsqueeze(1) * state + torch.einsum("k,v->kv", k[t], v[t])
+        rows.append(torch.einsum("k,kv->v", q[t], state))
+    return torch.stack(rows)
+
+
+def by_matmuls(q, k, v, gate):
+    state, rows = q.new_zeros(k.shape[1], v.shape[1]), []
+    for query, key, value, decay in zip(q, k, v, gate.exp(), strict=True):
+        state = state * decay[:, None] + key[:, None] @ value[None]
+        rows.append(query @ state)
+    return torch.stack(rows)
+
+
+def chunked(q, k, v, gate, *, carries=True):
+    """Autograd takes the gate's gradient from the running sum, as kernels do."""
+
+    def operand(tensor):
+        return tensor.to(q.dtype).float()
+
+    state, rows = torch.zeros(k.shape[1], v.shape[1]), []
+    for query, key, value, log in zip(*(one.float().split(CHUNK) for one in (q, k, v, gate)), strict=True):
+        summed = log.cumsum(0)
+        query = operand(query * summed.exp())
+        scores = operand((query @ operand(key * (-summed).exp()).T).tril())
+        rows.append(query @ operand(state) + scores @ value)
+        state = state * summed[-1, :, None].exp() * carries + operand(key * (summed[-1] - summed).exp()).T @ value
+    return torch.cat(rows).to(q.dtype)
+
+
+def inputs(dtype, decay=1.0):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, gate = torch.randn(4, 27, 16, generator=generator)
+    # Some gates are all but closed, so that their gradients are tiny.
+    gate[::5, ::3] = -6
+    return [tensor.to(dtype) for tensor in (q, k, v, F.logsigmoid(gate) * decay)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("reference", [by_products, by_einsum, by_matmuls])
+def test_it_passes_with_no_promise(reference, dtype):
+    assert harness.check(chunked, *inputs(dtype), reference=reference).status == "passed"
+
+
+def test_the_note_names_the_allowance_and_a_promise_forbids_it():
+    result = harness.check(chunked, *inputs(torch.bfloat16), reference=by_products, backward=False)
+    assert any("a recurrence over outer products" in note for note in result.notes)
+    promised = harness.check(
+        chunked, *inputs(torch.bfloat16), reference=by_products, backward=False, intermediates="fp32"
+    )
+    assert faults(promised) == {("out", "accuracy")}
+
+
+def test_a_gain_in_the_gates_gradient_fails():
+    def steep(q, k, v, gate):
+        return chunked(q, k, v, gate + 0.03 * (gate.float() - gate.float().detach()))
+
+    assert faults(harness.check(steep, *inputs(torch.bfloat16), reference=by_products)) == {("grad.gate", "accuracy")}
+
+
+def test_a_lost_state_fails():
+    def forgets(q, k, v, gate):
+        return chunked(q, k, v, gate, carries=False)
+
+    result = harness.check(forgets, *inputs(torch.bfloat16, 0.1), reference=by_products, backward=False)
+    assert faults(result) == {("out", "accuracy")}
+
+
+def test_a_length_or_a_width_of_one_keeps_the_allowance():
+    shapes = {"q": ["T", "K"], "k": ["T", "K"], "v": ["T", 8], "gate": {"shape": ["T", "K"], "range": [-2, 0]}}
+    keys = {
+        "inputs": shapes,
+        "values": "normal",
+        "layouts": "contiguous",
+        "sweep": {"T": {"max": 16}, "K": {"max": 16}},
+    }
+    assert run_one("bf16", op=chunked, reference=by_products, depth="standard", **keys).status == "passed"
+
+
+def test_a_weighted_sum_is_no_recurrence():
+    def pooled(weights, x):
+        return (weights[:, None] * x).sum(0)
+
+    def rounds_products(weights, x):
+        return (weights[:, None] * x).float().sum(0).to(x.dtype)
+
+    _, _, x, gate = inputs(torch.bfloat16)
+    result = harness.check(rounds_products, gate[:, 0], x, reference=lambda w, x: pooled(w.float(), x.float()))
+    assert faults(result) == {("out", "accuracy")}

@@ -1,0 +1,98 @@
+"""On unusual values a deep reference's bound is wider than its values. Not everything may pass there."""
+
+import pytest
+import torch.nn.functional as F
+from support import faults, run_one
+
+from harness.verdict.ceiling import TIMES_THE_WORST
+
+HEAD = {"inputs": {"x": [21, 40], "w": [37, 40]}, "layouts": "contiguous", "intermediates": "low"}
+
+
+def normaliser(x, w):
+    return F.linear(x.float(), w.float()).logsumexp(-1).div(256).to(x.dtype)
+
+
+def with_maximum(x, w):
+    logits = F.linear(x.float(), w.float())
+    peak = logits.detach().amax(-1)
+    return ((logits - peak[:, None]).exp().sum(-1).log() + peak).div(256).to(x.dtype)
+
+
+def without_maximum(x, w):
+    return F.linear(x.float(), w.float()).exp().sum(-1).log().div(256).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "suite"), [("bf16", "large"), ("bf16", "offset"), ("fp16", "wide"), ("fp32", "large")]
+)
+def test_a_softmax_behind_a_matmul_must_subtract_its_maximum(dtype, suite):
+    keys = HEAD | {"values": ["normal", suite], "reference": normaliser}
+    assert run_one(dtype, op=with_maximum, **keys).status == "passed"
+    assert ("out", "nonfinite") in faults(run_one(dtype, op=without_maximum, **keys))
+
+
+def test_the_message_does_not_blame_16_bits_for_a_nan_that_fp32_has_too():
+    result = run_one("bf16", op=without_maximum, reference=normaliser, values=["normal", "large"], **HEAD)
+    assert {failure.control for failure in result.failures} == {"fails"}
+
+
+def test_a_nan_that_the_reference_has_in_that_dtype_too_is_not_judged():
+    result = run_one("bf16", op=without_maximum, values=["normal", "wide"], backward=False, **HEAD)
+    assert result.status == "passed"
+
+
+def attention(q, k, v):
+    return (q.float() @ k.float().T / 4).softmax(-1).to(v.dtype) @ v
+
+
+def clamped(q, k, v):
+    """No normal value reaches the clamp."""
+    return (q.float() @ k.float().T / 4).clamp(max=8).softmax(-1).to(v.dtype) @ v
+
+
+def tiled(q, k, v):
+    scores = q.float() @ k.float().T / 4
+    weights = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    parts = [
+        part.to(v.dtype).float() @ rows.float() for part, rows in zip(weights.split(8, 1), v.split(8), strict=True)
+    ]
+    return (sum(parts) / weights.sum(-1, keepdim=True)).to(v.dtype)
+
+
+ATTENTION = HEAD | {"inputs": {name: [37, 16] for name in "qkv"}, "reference": attention}
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_another_algorithm_stays_under_the_ceiling_on_all_values(dtype):
+    assert run_one(dtype, op=tiled, **ATTENTION).status == "passed"
+
+
+def test_a_finite_error_far_beyond_those_of_correct_kernels_fails():
+    result = run_one("fp16", op=clamped, values=["normal", "spiked"], backward=False, **ATTENTION)
+    assert faults(result) == {("out", "accuracy")}
+    (failure,) = result.failures
+    assert failure.sample["values"] == "spiked"
+
+
+def test_the_ceiling_is_a_multiple_of_the_worst_correct_error():
+    def one_wrong(q, k, v):
+        out = attention(q, k, v).clone()
+        if q.abs().max() > 100:
+            out[5, 3] += 2 * TIMES_THE_WORST * v.abs().max()
+        return out
+
+    result = run_one("bf16", op=one_wrong, values=["normal", "large"], backward=False, **ATTENTION)
+    (failure,) = [failure for failure in result.failures if failure.sample["values"] == "large"]
+    assert (failure.kind, failure.index, failure.control) == ("accuracy", [5, 3], "fails")
+
+
+def test_a_relu_of_a_sum_that_cancels_exactly_may_fall_either_way():
+    def mlp(x, up, down):
+        return (x @ up).relu() @ down
+
+    def scaled_first(x, up, down):
+        return ((x.float() * 0.3 @ up.float() / 0.3).relu() @ down.float()).to(x.dtype)
+
+    keys = HEAD | {"inputs": {"x": [21, 16], "up": [16, 24], "down": [24, 8]}, "values": ["normal", "exact"]}
+    assert run_one("fp16", op=scaled_first, reference=mlp, **keys).status == "passed"
