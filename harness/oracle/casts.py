@@ -1,6 +1,7 @@
 """The casts to 16 bits that a reference spells, such as `.to(x.dtype)`.
 
 In float64 they do nothing. So a run in the tested dtype finds their places in the code, and a later run marks those.
+A reference that does some steps in fp32 has chosen 16 bits for its other steps, so each of those counts as a cast too.
 """
 
 import inspect
@@ -34,27 +35,33 @@ class Site(NamedTuple):
 
 Casts = Mapping[Site, torch.dtype]
 Key = TypeVar("Key")
+_NARROW = (torch.float16, torch.bfloat16)
+_ON_THE_WAY = ("_caller", "__torch_function__", "handle_torch_function")
 
 
-class _AfterCasts(TorchFunctionMode):
-    def __init__(self, change: Callable[[Site, Tensor], Tensor]) -> None:
+class _AfterCalls(TorchFunctionMode):
+    """`change` gets the place of each call that gives a tensor, that tensor, and whether the call is a cast."""
+
+    def __init__(self, change: Callable[[Site, Tensor, bool], Tensor]) -> None:
         super().__init__()
         self._change = change
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in CASTS or not isinstance(result, Tensor):
+        if not isinstance(result, Tensor):
             return result
-        # `.to(device)` is no cast.
-        targets = (*args[1:], *(kwargs or {}).values())
-        if func is Tensor.to and not any(isinstance(target, torch.dtype | Tensor) for target in targets):
+        is_cast = func in CASTS
+        if func is Tensor.to:
+            # `.to(device)` is no cast.
+            is_cast = any(isinstance(target, torch.dtype | Tensor) for target in (*args[1:], *(kwargs or {}).values()))
+        if not is_cast and any(result is arg for arg in args):
             return result
-        return self._change(_caller(), result)
+        return self._change(_caller(), result, is_cast)
 
 
 def _caller() -> Site:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name in ("_caller", "__torch_function__"):
+    while frame is not None and frame.f_code.co_name in _ON_THE_WAY:
         frame = frame.f_back
     assert frame is not None
     return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
@@ -67,6 +74,8 @@ class _Readers(OpMode):
         super().__init__()
         self.holders: weakref.WeakKeyDictionary[torch.UntypedStorage, set[Site]] = weakref.WeakKeyDictionary()
         self.read: set[Site] = set()
+        self.computed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by elementwise arithmetic
+        self.has_fp32_step = False
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.run(*args, **kwargs)
@@ -78,26 +87,46 @@ class _Readers(OpMode):
                 self.holders[out.untyped_storage()] = sites
         else:
             self.read |= sites
+            for out in tensors_in(result):
+                self.has_fp32_step |= out.dtype == torch.float32 and out.numel() > 1
+                if op.is_pointwise and not op.written:
+                    self.computed.add(out.untyped_storage())
         return result
 
 
-def find_casts(run: Callable[[], object], *, in_loops: bool) -> Casts:
-    """`run` runs the reference in the tested dtype. A cast in a loop may be a 16-bit accumulator."""
+def find_casts(run: Callable[[], object], *, in_loops: bool, with_steps: bool) -> Casts:
+    """`run` runs the reference in the tested dtype. A cast in a loop may be a 16-bit accumulator.
+
+    `with_steps` adds the elementwise steps in 16 bits of a reference that has others in fp32, outside its loops.
+    """
     readers = _Readers()
     dtypes: dict[Site, torch.dtype] = {}
     counts: Counter[Site] = Counter()
+    steps: set[Site] = set()
 
-    def found(site: Site, result: Tensor) -> Tensor:
+    def found(site: Site, result: Tensor, is_cast: bool) -> Tensor:
         # A constant in 16 bits errs the same way in every element, and is a fault wherever it is written.
-        if result.dtype in (torch.float16, torch.bfloat16) and result.numel() > 1:
-            dtypes[site] = result.dtype
-            counts[site] += 1
-            readers.holders.setdefault(result.untyped_storage(), set()).add(site)
+        if result.dtype not in _NARROW or result.numel() <= 1:
+            return result
+        storage = result.untyped_storage()
+        if not is_cast:
+            if storage not in readers.computed:
+                return result
+            readers.computed.remove(storage)
+            steps.add(site)
+        dtypes[site] = result.dtype
+        counts[site] += 1
+        readers.holders.setdefault(storage, set()).add(site)
         return result
 
-    with _AfterCasts(found), readers:
+    def is_allowed(site: Site) -> bool:
+        if site in steps:
+            return with_steps and readers.has_fp32_step and counts[site] <= FEW_TERMS
+        return in_loops or counts[site] <= FEW_TERMS
+
+    with _AfterCalls(found), readers:
         run()
-    return {site: dtypes[site] for site in sorted(readers.read) if in_loops or counts[site] <= FEW_TERMS}
+    return {site: dtypes[site] for site in sorted(readers.read) if is_allowed(site)}
 
 
 class _CastsUp(OpMode):
@@ -107,7 +136,7 @@ class _CastsUp(OpMode):
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.run(*args, **kwargs)
-        if op.name == "_to_copy" and args[0].dtype in (torch.float16, torch.bfloat16):
+        if op.name == "_to_copy" and args[0].dtype in _NARROW:
             self.results.add(result.untyped_storage())
         return result
 
@@ -121,4 +150,4 @@ def results_cast_up(run: Callable[[], Mapping[Key, Tensor]]) -> list[Key]:
 
 def marking(casts: Casts) -> TorchFunctionMode:
     """Under this mode, a kernel may round at each of those casts."""
-    return _AfterCasts(lambda site, result: low(result, casts[site]) if site in casts else result)
+    return _AfterCalls(lambda site, result, _: low(result, casts[site]) if site in casts else result)

@@ -179,3 +179,19 @@ def test_a_result_beyond_the_range_is_judged_on_smaller_values():
     keys = KEYS | {"inputs": {name: [16, 16] for name in "xyz"}, "intermediates": "low", "backward": False}
     result = run_one("fp16", op=stored, reference=product, **keys)
     assert (result.status, len(overflow_notes(result))) == ("passed", 1)
+
+
+def test_a_block_whose_overflow_passes_is_judged_on_smaller_values_too():
+    def routed(x, logits, w, softmax=lambda logits: logits.softmax(-1)):
+        weights, chosen = softmax(logits.float()).topk(2)
+        hidden = (x @ w).square() @ w.T
+        return hidden * weights.sum(-1, keepdim=True).to(x.dtype) * hidden.gather(1, chosen[:, :1])
+
+    def naive(x, logits, w):
+        return routed(x, logits, w, lambda logits: logits.exp() / logits.exp().sum(-1, keepdim=True))
+
+    inputs = {"x": {"shape": [9, 8]}, "logits": [9, 4], "w": {"shape": [8, 8], "range": [-0.2, 0.2]}}
+    keys = KEYS | {"inputs": inputs, "intermediates": "low", "backward": False, "reference": routed}
+    assert run_one("fp16", op=lambda *given: routed(*given), **keys).status == "passed"
+    result = run_one("fp16", op=naive, **keys)
+    assert faults(result) == {("out", "nonfinite")}

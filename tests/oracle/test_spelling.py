@@ -80,7 +80,10 @@ def test_a_cast_that_the_reference_spells_is_allowed_and_named(dtype):
     result = harness.check(llama_norm, *inputs)
     assert result.status == "passed", result
     line = llama_norm.__code__.co_firstlineno + 2
-    assert any(f"where the reference casts, at test_spelling.py:{line};" in note for note in result.notes)
+    assert any(
+        f"where the reference casts or computes in 16 bits, at test_spelling.py:{line};" in note
+        for note in result.notes
+    )
     assert ("out", "accuracy") in faults(harness.check(llama_norm, *inputs, intermediates="fp32"))
 
 
@@ -110,3 +113,52 @@ def test_a_cast_of_the_output_is_its_one_rounding():
 
     result = run_one("bf16", op=kernel, reference=reference, inputs={"x": [40, 40]}, backward=False)
     assert faults(result) == {("out", "accuracy")}
+
+
+def normed_and_turned(x, weight, angle):
+    first, second = llama_norm(x, weight).chunk(2, -1)
+    return first * angle.cos() - second * angle.sin()
+
+
+def fused_turn(x, weight, angle, narrow=torch.Tensor.to):
+    """It keeps the reference's roundings in the norm, and makes none in the rotation."""
+    normed = F.rms_norm(x.float(), (64,), eps=1e-6).to(x.dtype).float()
+    first, second = narrow(normed * weight, x.dtype).float().chunk(2, -1)
+    return (first * angle.float().cos() - second * angle.float().sin()).to(x.dtype)
+
+
+@each_half
+def test_a_kernel_may_keep_some_of_the_16_bit_steps_of_a_mixed_reference(dtype):
+    inputs = randn(30, 64, dtype=dtype), randn(64, dtype=dtype, seed=1), randn(30, 32, dtype=dtype, seed=2)
+    keys = {"reference": normed_and_turned, "backward": False}
+    assert harness.check(fused_turn, *inputs, **keys).status == "passed"
+    truncating = harness.check(lambda *given: fused_turn(*given, narrow=truncated), *inputs, **keys)
+    assert ("out", "accuracy") in faults(truncating)
+
+
+@each_half
+def test_a_plain_formula_allows_no_16_bit_step(dtype):
+    def reference(x, y, z):
+        return (x * y * z + x).to(x.dtype)
+
+    def kernel(x, y, z):
+        return ((x * y).float() * z + x).to(x.dtype)
+
+    inputs = [randn(30, 64, dtype=dtype, seed=seed) for seed in range(3)]
+    assert faults(harness.check(kernel, *inputs, reference=reference, backward=False)) == {("out", "accuracy")}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_convolution_may_be_an_fft(dtype):
+    def direct(x, w):
+        return F.conv1d(x, w.flip(-1)[:, None], padding=511, groups=4)[..., :512]
+
+    def by_fft(x, w):
+        return torch.fft.irfft(torch.fft.rfft(x.float(), 1024) * torch.fft.rfft(w.float(), 1024))[..., :512].to(x.dtype)
+
+    def wraps(x, w):
+        return torch.fft.irfft(torch.fft.rfft(x.float(), 1022) * torch.fft.rfft(w.float(), 1022))[..., :512].to(x.dtype)
+
+    inputs = randn(2, 4, 512, dtype=dtype), randn(4, 512, dtype=dtype, seed=1)
+    assert harness.check(by_fft, *inputs, reference=direct).status == "passed"
+    assert ("out", "accuracy") in faults(harness.check(wraps, *inputs, reference=direct))

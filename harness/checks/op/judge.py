@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,17 +25,17 @@ from ..common import compare
 from ..common.compare import Observed, same_bits
 from ..common.execute import Context
 from ..result.faults import Fault, StageError
-from . import overflow, roundings
+from . import roundings
 from .fresh import FreshSamples
 from .needless_nan import NeedlessNan
 from .output_dtypes import OutputDtypes, as_computed
+from .overflow import Overflow, Overflows
 from .quantised import QuantisedJudge, noise_of_fp8
 from .reference import OpExpectation, OpReference
 from .saturation import with_saturation
 from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
-_LARGE = "large"
 _IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
 
 
@@ -54,12 +53,6 @@ class Comparand:
         return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key], control)
 
 
-class Overflow(NamedTuple):
-    outputs: list[OutputKey]
-    safe_within: float | None  # the size of inputs at which to judge them instead. None if smaller ones do not help
-    alone: Sequence[str] = ()  # the inputs that are also to be large in turn, while the others are not
-
-
 class OpJudge:
     def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
         self.reference, self._is_own = reference, reference.is_the_subject
@@ -68,7 +61,7 @@ class OpJudge:
         self._subject, self._has_control = subject, context.has_control
         self._nan = NeedlessNan(context, subject)
         self._dtypes = OutputDtypes(context, reference)
-        self._has_rounded = self._has_tried_alone = False
+        self._overflows = Overflows(context, is_own_reference=self._is_own)
         # What the reference's steps allowed at an ordinary size. A loop of one step, say, no longer shows them.
         self._of_block: roundings.Rounding | None = None
         self._quantised = QuantisedJudge(context.check, context.builder)
@@ -107,7 +100,8 @@ class OpJudge:
             keys = self._after_quantised(found, keys)
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
             verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
-            excused = self._overflow(found, [key for key in keys if verdicts[key].misses])
+            failing = [key for key in keys if verdicts[key].misses]
+            excused = self._overflows.shared_with_eager(found.sample, found.expected, found.outputs, failing)
         for key in excused.outputs if excused else ():
             del verdicts[key]
         control: Outputs = {}
@@ -143,43 +137,6 @@ class OpJudge:
             if not verdict.misses and found.on_cpu is None:
                 self._passed[key] = found.outputs[key], verdict
         return [key for key in keys if key not in own]
-
-    def _overflow(self, found: Comparand, failing: Sequence[OutputKey]) -> Overflow | None:
-        sample, expected, check = found.sample, found.expected, self._check
-        if check.dtype != "fp16" or not sample.scalable or sample.where.typical or sample.special:
-            return None
-        if not failing:
-            return None
-        may_round = self._has_rounded or roundings.in_any_kernel(expected, is_own_reference=self._is_own) is not None
-        keys = [key for key in failing if overflow.may_overflow(check, key, expected, may_round=may_round)]
-        eager = overflow.in_eager(sample, expected) if keys else {}
-        missed, where = [], sample.where
-        for key in keys:
-            if key in eager and eager[key].shape == found.outputs[key].shape:
-                seen = Observed(key, key, eager[key].to(found.outputs[key].dtype))
-                # Where the right values leave the format's range too, another algorithm loses other elements.
-                is_out_of_range = bool(seen.got.isinf().any())
-                if is_out_of_range or compare.assess(check, where, seen, expected, bias=False, promise="low").misses:
-                    missed.append(key)
-        if not missed:
-            return None
-        if (limit := overflow.safe_limit(sample, expected)) is not None:
-            return Overflow(missed, limit, self._large_in_turn(found))
-        # Small values overflow the backward of a norm in a block. A forward that they break has a fault of its own.
-        if overflow.is_block(expected) and all(key.is_gradient for key in failing):
-            self._builder.note(
-                f"an fp16 gradient overflows on {sample.where.values} values, as it does in eager torch, "
-                "so it was not judged there"
-            )
-            return Overflow(missed, None)
-        return None
-
-    def _large_in_turn(self, found: Comparand) -> list[str]:
-        """Once in a check. A block's overflow would otherwise hide one that a single large input causes in a norm."""
-        if self._has_tried_alone or found.sample.where.values != _LARGE or found.sample.rows is not None:
-            return []
-        self._has_tried_alone = True
-        return overflow.survivable_alone(found.sample, found.expected)
 
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
         """Without the control."""
@@ -268,7 +225,7 @@ class OpJudge:
         verdict = _under_ceiling(verdict, seen.output, found.expected)
         if rounding is not None and not verdict.misses:
             self._builder.allow_rounding(seen.output, rounding.where)
-            self._has_rounded |= found.sample.where.typical
+            self._overflows.has_rounded |= found.sample.where.typical
         return verdict
 
     def _with_roundings(

@@ -14,9 +14,10 @@ from ..common.execute import Context
 from ..common.reference_device import OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
 from .calling import Op
-from .judge import OpJudge, Overflow
+from .judge import OpJudge
 from .memory import refusal
 from .one_sample import SampleCheck
+from .overflow import Overflow
 from .parts import Splitter, Unaffordable
 from .probes import PROBES
 from .probes.base import Probe

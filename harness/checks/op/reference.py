@@ -242,7 +242,10 @@ class OpExpectation(Expectation[OutputKey]):
     @cached_property
     def casts(self) -> Casts:
         # In a subject that is its own reference, a cast in a loop is the very fault to find.
-        return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=self._reference.is_separate)
+        is_separate = self._reference.is_separate
+        # A reference of attention may round its scores, and a kernel still may not.
+        with_steps = not self._reference.is_the_subject and not self.findings.is_attention
+        return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=is_separate, with_steps=with_steps)
 
     def _adjusted(self, level: str, bounds: dict[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
         """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.

@@ -83,7 +83,7 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
     # To find the casts takes a run of the reference.
     if findings.calls_casts and expected.casts:
         lines = dict.fromkeys(map(str, expected.casts))
-        places.append(f"where the reference casts, at {', '.join(lines)}")
+        places.append(f"where the reference casts or computes in 16 bits, at {', '.join(lines)}")
     return Rounding(OPERANDS, ", and ".join(places)) if places else None
 
 

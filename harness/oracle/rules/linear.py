@@ -16,6 +16,8 @@ from .ordering import change
 from .registry import rule
 
 Terms = Sequence[float | Tensor]
+# From about this length on, an FFT is quicker than a direct convolution.
+_LONG_FILTER = 32
 
 
 @rule("sum nansum mean trace")
@@ -110,9 +112,10 @@ def convolution_backward(call: Call) -> Errors:
 
 
 def _with_transform_noise(call: Call, errors: Errors) -> Errors:
-    """An FFT spreads its fp32 roundoff over the whole result. That is allowed wherever rounding to 16 bits is."""
+    """An FFT spreads its fp32 roundoff over the whole result. It is allowed for a long filter, and in 16 bits."""
     roundoff = call.roundoff
-    if not (roundoff.us or roundoff.operands) or not roundoff.masks:
+    is_long = max(call.named["weight"].shape[2:]) >= _LONG_FILTER
+    if not (is_long or roundoff.us or roundoff.operands) or not roundoff.masks:
         return errors
     for out, error in zip(call.outputs, errors, strict=True):
         if error is not None and out.numel():

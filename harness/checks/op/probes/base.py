@@ -11,8 +11,9 @@ from ....plan.check import OutputKey
 from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
-from ..judge import Comparand, OpJudge, Overflow
+from ..judge import Comparand, OpJudge
 from ..masks.recovery import MaskRecovery
+from ..overflow import Overflow
 from ..subject import OpSubject
 
 # In elements of all inputs and outputs. A run of this size costs little more than one of a few elements.
