@@ -187,3 +187,38 @@ def test_a_failure_in_some_rows_can_be_replayed(tmp_path):
         assert done.returncode == 1, done.output
         assert "[2999, " in done.output
         assert done.output.count("3,000 rows") == 1
+
+
+def linear_loss(x, w, targets, x_gain=1.0, w_gain=1.0):
+    def steeper(tensor, gain):
+        return tensor.float() * gain - tensor.float().detach() * (gain - 1)
+
+    return F.cross_entropy(F.linear(steeper(x, x_gain), steeper(w, w_gain)), targets)
+
+
+def head_inputs(classes=300):
+    targets = torch.arange(ROWS) % classes
+    targets[::7] = -100
+    return randn(ROWS, 16, dtype=BF16), randn(classes, 16, dtype=BF16, seed=1) / 4, targets
+
+
+def test_a_fused_linear_cross_entropy_gets_its_weights_gradient_from_a_smaller_call():
+    result = check(linear_loss, *head_inputs())
+    assert result.status == "passed"
+    assert {output.name for output in result.outputs} == {"out", "grad.x", "grad.w"}
+    assert "3,000 rows (dimension 0 of x)" in notes(result)
+    assert "grad.w came from a smaller call" in notes(result)
+
+
+@pytest.mark.parametrize("name", ["x", "w"])
+def test_a_gain_in_either_gradient_of_a_fused_linear_cross_entropy_fails(name):
+    def wrong(x, w, targets):
+        return linear_loss(x, w, targets, **{f"{name}_gain": 1.04})
+
+    assert faults(check(wrong, *head_inputs(), reference=linear_loss)) == {(f"grad.{name}", "accuracy")}
+
+
+def test_a_weight_that_is_too_large_by_itself_is_named():
+    result = check(linear_loss, *head_inputs(classes=4000))
+    assert result.status == "error"
+    assert "because of the gradient of w" in result.reason

@@ -139,6 +139,7 @@ class OpCheck:
         try:
             outcomes = [self._run_part(part) for part in parts]
             self._note_rows(outcomes[0].part)
+            self._note_smaller_call(outcomes[-1].part)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
                 outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
@@ -175,6 +176,14 @@ class OpCheck:
         share = len(rows.chosen) / rows.cut.length
         if self._fewest_rows is None or share < self._fewest_rows[0]:
             self._fewest_rows = share, list(rows.notes(part.signature.gradients))
+
+    def _note_smaller_call(self, part: Sample) -> None:
+        if part.fewer_rows is not None:
+            names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
+            self._builder.note(
+                f"a sample is too large for the reference, so {names} came from a smaller call, with "
+                f"{part.fewer_rows:,} of its rows; no sum over all rows was tried there"
+            )
 
     def _run_part(self, part: Sample) -> _Outcome:
         judged = self._sample_check.run(part)
