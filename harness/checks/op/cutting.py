@@ -59,15 +59,21 @@ class RowRunner:
 
 def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
     """Those at which the reference gives the same for some rows together as for groups of them."""
+    for cut in cuts_of_few_rows(reference, sample, max_memory):
+        if _holds_in_a_crowd(RowRunner(reference, sample.forward_only(), cut, max_memory)):
+            yield cut
+
+
+def cuts_of_few_rows(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
+    """Those at which a few rows are independent. Many may still meet."""
     for candidate in candidates(sample):
-        runner = RowRunner(reference, sample, candidate, max_memory)
         try:
-            cut = _first_that_fits(runner, _FEW)
-            if cut is not None and _holds_in_a_crowd(replace(runner, sample=sample.forward_only())):
-                yield cut
+            cut = _first_that_fits(RowRunner(reference, sample, candidate, max_memory), _FEW)
         except (Exception, TooLarge):
             # The inputs no longer fit each other, or even the fewest rows are too many.
             continue
+        if cut is not None:
+            yield cut
 
 
 def likely_cuts(
@@ -123,6 +129,8 @@ def _holds_in_a_crowd(runner: RowRunner) -> bool:
         return runner.cut.length <= _FEW[0] or _first_that_fits(runner, _MANY) is not None
     except TooLarge:
         return True
+    except Exception:
+        return False
 
 
 def _tested(runner: RowRunner, count: int) -> Cut | None:

@@ -17,7 +17,7 @@ from ...plan.check import Check
 from ...subjects import devices
 from ..common.reference_device import OffDevice
 from . import memory
-from .cutting import RowRunner, independent_cuts
+from .cutting import RowRunner, cuts_of_few_rows, independent_cuts
 from .losses import relate
 from .memory import Footprint
 from .reference import OpReference
@@ -155,7 +155,7 @@ class Splitter:
     def _two_calls(self, sample: Sample) -> _TwoCalls | None:
         if not sample.signature.gradients:
             return None
-        for cut in independent_cuts(self._reference, sample.forward_only(), self._max_memory):
+        for cut in cuts_of_few_rows(self._reference, sample.forward_only(), self._max_memory):
             summed = [name for name in sample.signature.gradients if name not in cut.inputs]
             if not (cut.losses and summed):
                 continue
