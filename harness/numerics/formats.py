@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ..spec.vocabulary import DTYPES, FP4_DTYPES
 
 Array = NDArray[np.float64]
-Mask = NDArray[np.bool_]
 # So many float64 values, and a few temporaries like them, stay in the CPU's cache.
 SPAN = 2**16
 CPU = torch.device("cpu")
