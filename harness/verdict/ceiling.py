@@ -13,6 +13,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.pieces import fetch
 from ..oracle.expectation import Expectation, Key
+from ..oracle.spread import Spread
 from .limits import Derived
 from .misses import Miss, Symptoms, index_of
 from .output import Output
@@ -22,6 +23,8 @@ from .records import Verdict
 TIMES_THE_WORST = 16
 # No kernel is counted on to do better than this, in eps of the output's largest value.
 _LEAST_WORST = 0.25
+# An error of this share of an output's largest value shows that rounding decides the result.
+_ILL_CONDITIONED = 0.25
 
 
 def under_ceiling(
@@ -84,14 +87,27 @@ def _nonfinite(output: Output) -> Miss | None:
 
 
 def _ceiling(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | None:
-    """How far each element may be off. None if the reference cannot be emulated."""
-    if (spread := expected.spread_on_any_values(key)) is None:
+    """How far each element may be off. None if the emulated kernels cannot tell."""
+    if (spread := expected.spread_on_any_values(key)) is None or _is_ill_conditioned(expected):
         return None
-    worst = max(at_least, *(float(errors.abs().max()) for errors in spread.errors))
+    worst = max(at_least, _worst_emulated(spread))
     ceiling = 2 * spread.jumps.reshape(-1).double() + TIMES_THE_WORST * worst
     # It covers what no rounding of a result shows, such as a ReLU of a sum that cancels exactly.
     in_fp32 = expected.bound(key, "fp32").double().nan_to_num(posinf=0.0)
     return torch.maximum(ceiling, in_fp32)
+
+
+def _is_ill_conditioned(expected: Expectation[Key]) -> bool:
+    """Then a rounding may hit a pole, as when the values before a norm all round to one number."""
+    for key in expected.outputs:
+        spread = expected.spread_on_any_values(key)
+        if spread is not None and _worst_emulated(spread) > _ILL_CONDITIONED * expected.extent(key).peak:
+            return True
+    return False
+
+
+def _worst_emulated(spread: Spread) -> float:
+    return max(float(errors.abs().max()) for errors in spread.errors)
 
 
 def _beyond(output: Output, ceiling: Tensor) -> Miss | None:

@@ -96,3 +96,14 @@ def test_a_relu_of_a_sum_that_cancels_exactly_may_fall_either_way():
 
     keys = HEAD | {"inputs": {"x": [21, 16], "up": [16, 24], "down": [24, 8]}, "values": ["normal", "exact"]}
     assert run_one("fp16", op=scaled_first, reference=mlp, **keys).status == "passed"
+
+
+def test_a_norm_of_values_that_round_to_one_number_has_no_ceiling():
+    def reference(x, w):
+        return F.layer_norm(x.float() @ w.float(), (8,)).to(x.dtype)
+
+    def stores_product(x, w):
+        return F.layer_norm((x @ w).float(), (8,)).to(x.dtype)
+
+    keys = HEAD | {"inputs": {"x": [21, 300], "w": [300, 8]}, "values": ["normal", "offset"]}
+    assert run_one("bf16", op=stores_product, reference=reference, **keys).status == "passed"
