@@ -166,7 +166,8 @@ class OpCheck:
             self.run_sample(scaled_within(sample, min(limits)))
         for name in overflows[0].alone:
             with self._context.log.optional():
-                self.run_sample(large_alone(sample, name))
+                # The gradient of a saturated softmax may be huge or zero by chance, so eager torch cannot vouch for it.
+                self.run_sample(large_alone(sample, name).forward_only())
 
     def _note_rows(self, part: Sample) -> None:
         """Another layout or a closer look leaves room for fewer rows. The fewest are noted."""
