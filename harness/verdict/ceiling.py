@@ -48,8 +48,9 @@ def under_ceiling(
     is_far = expected.needs_ceiling and worst > max(TIMES_THE_WORST * least, noise)
     if not (is_far or math.isinf(worst)) or (of_eager := _errors_of_eager(eager(), output)) is None:
         return verdict
-    miss = _nonfinite(output) if math.isinf(worst) else None
-    if is_far and not math.isinf(worst):
+    if math.isinf(worst):
+        miss = _nonfinite(output)
+    else:
         ceiling = _ceiling(key, expected, max(least, float(of_eager.max())))
         miss = None if ceiling is None else _beyond(output, ceiling.clamp_(min=noise))
     if miss is None:

@@ -275,7 +275,7 @@ def _under_ceiling(verdict: Verdict, key: OutputKey, expected: OpExpectation) ->
     """An encoded input has no plain form in which eager torch could take it."""
     if expected.has_encoded:
         return verdict
-    noise = expected.noise_of_any_size(key)
+    noise = expected.noise_of_any_size(key) if expected.needs_ceiling else 0.0
     return under_ceiling(verdict, key, expected, lambda: expected.eager_outputs.get(key), noise=noise)
 
 

@@ -273,14 +273,15 @@ class OpExpectation(Expectation[OutputKey]):
 
     def noise_of_any_size(self, key: OutputKey) -> float:
         """What a sum that cancels may leave in a gradient, however small the gradient is."""
-        if not key.is_gradient:
-            return 0.0
-        return Format.of(self.dtype).eps * max(self.extent(other).rms for other in self.forward)
+        return Format.of(self.dtype).eps * self._largest_forward_rms() if key.is_gradient else 0.0
+
+    def _largest_forward_rms(self) -> float:
+        return max(self.extent(key).rms for key in self.forward)
 
     def _cancelling_noise(self, key: OutputKey) -> Tensor:
         """A saturated gate's gradient is all but zero. A chunked kernel sums it from terms as large as its outputs."""
         eps, own = Format.of(self.dtype).eps, self.extent(key).rms
-        terms = max(own, *(self.extent(other).rms for other in self.forward))
+        terms = max(own, self._largest_forward_rms())
         is_nearly_zero = self.values[key].abs() <= eps * own
         usual = torch.full_like(self.values[key], max(eps * own, self._roundoff("fp32").u * terms))
         return usual.masked_fill_(is_nearly_zero, eps * terms)
