@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, Self
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 from ..numerics.formats import has_fractions
 from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
+from .branches import slopes_of
 from .casts import Casts
 from .emulators import Emulator, Rounder, Shaker
 from .ensemble import PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
-from .findings import Findings, Observer
+from .findings import MOST_BRANCHES, Findings, Observer
 from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
@@ -112,6 +113,7 @@ class Expectation(Generic[Key]):
         self._extents: dict[Key, Extent] = {}
         self._spreads: dict[int, dict[Key, Spread | None]] = {}  # by the number of pairs. The twins share this
         self._derived = {**(forward.bounds if forward else {}), "fp32": first.bounds}  # and this
+        self._slopes: dict[Key, Tensor | None] = {}  # and this
         self._bounds: dict[str, dict[Key, Tensor]] = {}
 
     def _first_observer(self) -> Observer:
@@ -253,6 +255,22 @@ class Expectation(Generic[Key]):
     def spread_on_any_values(self, key: Key) -> Spread | None:
         """Of the whole ensemble. Unless the values are typical, it shows only how large the worst errors are."""
         return self.thorough._spread(key)
+
+    @property
+    def forward(self) -> dict[Key, Tensor]:
+        """The outputs that are no gradients, for a subclass that can tell."""
+        return {}
+
+    def slopes(self, key: Key) -> Tensor | None:
+        """How a block's output changes with the scale of each of its matmuls. None for a gradient, or another op."""
+        matmuls, forward = len(self.findings.matmul_places), self.forward
+        if key not in forward or not 2 <= matmuls <= MOST_BRANCHES or self.findings.marked_eps:
+            return None
+        if key not in self._slopes:
+            floats = {other: out for other, out in forward.items() if out.is_floating_point()}
+            run = partial(self._tracer_of(list(forward)).run, keys=list(forward))
+            self._slopes |= dict.fromkeys(forward) | slopes_of(run, floats, matmuls)
+        return self._slopes[key]
 
     def emulated_with(self, key: Key) -> list[Key]:
         """The outputs whose spreads come from the same runs."""

@@ -22,6 +22,8 @@ _ORACLE = os.path.dirname(__file__) + os.sep
 _HARNESS = os.path.dirname(os.path.dirname(__file__))
 _CALLERS = tuple(os.path.join(_HARNESS, name, "") for name in ("checks", "subjects", "tools"))
 _LEAN_ELEMENTS, _MOST_WAITING = 2**10, 2**6
+# A reference with more matmuls than this has them in a loop, and each is too small a part to be tested alone.
+MOST_BRANCHES = 16
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 _EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__})
@@ -55,6 +57,7 @@ class Findings:
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     matmuls: int = 0  # in its forward, with convolutions
+    matmul_places: tuple[str, ...] = ()  # where its code calls the first few, other than those inside an op's formula
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
     has_outer_product: bool = False  # as the state of linear attention takes
@@ -141,8 +144,11 @@ class Observer:
     def saw_fixed_weights(self) -> None:
         self.findings = replace(self.findings, has_fixed_weights=True)
 
-    def saw_matmul(self) -> None:
-        self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1)
+    def saw_matmul(self, *, is_inner: bool) -> None:
+        places = self.findings.matmul_places
+        if not is_inner and len(places) <= MOST_BRANCHES:
+            places += (_calling_line(),)
+        self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1, matmul_places=places)
 
     def saw_activation(self, *, is_exponential: bool) -> None:
         matmuls = self.findings.matmuls

@@ -34,7 +34,7 @@ _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.
 # Their errors are at least a roundoff of each value.
 _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
-_MATMULS = (linear.matmul, linear.convolution)
+MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
@@ -257,7 +257,7 @@ class Tracker(private.OpMode):
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":
             return [self._marked_error(call.args[0], self.marker)]
-        if rule in _MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
+        if rule in MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
             return linear.stored(call, rule(call))
         if rule is not None and call.roundoff.stored_joins and self._joins_results(call):
             error = rule(call)[0]
@@ -304,8 +304,8 @@ class Tracker(private.OpMode):
             return
         if rule in _DEPTHS:
             observer.saw_depth(_DEPTHS[rule])
-        if rule in _MATMULS:
-            observer.saw_matmul()
+        if rule in MATMULS:
+            observer.saw_matmul(is_inner=bool(self._decomposing))
         if self.recurrence.states:
             observer.saw_outer_product(reads_state=self.recurrence.reads_state)
         if self._joins_results(call):

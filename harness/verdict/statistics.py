@@ -7,7 +7,7 @@ kernel scores on this very input. docs/fused-kernels.md gives the limits and the
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median
 
 import torch
@@ -15,11 +15,14 @@ from torch import Tensor
 
 from ..numerics.formats import Format
 from ..oracle.blocks import block_indices, part_of
+from ..oracle.branches import thinned
 from ..oracle.expectation import Expectation, Key
 from ..oracle.spread import Spread
+from .branches import Branches
 from .scores import CLIP, LEAST_SLICE, Scorer, Scores
 
 __all__ = [
+    "BRANCH",
     "CLIP",
     "FRESH_SAMPLES",
     "GAIN",
@@ -28,6 +31,7 @@ __all__ = [
     "SLICE",
     "Evidence",
     "Fresh",
+    "branches_of",
     "evidence_of",
     "failing_statistic",
 ]
@@ -39,13 +43,13 @@ _SIGMAS = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / _TESTS_IN_A_CHECK / 2)
 FRESH_SAMPLES = 4
 # So many times over one sample's limit, a failure is not marginal.
 _CLEAR = 2.0
-RMS, SLICE, GAIN = "rms", "slice", "gain"
+RMS, SLICE, GAIN, BRANCH = "rms", "slice", "gain", "branch"
 # Of an element's noise, the part that may point the same way in all elements, and at most so many eps.
 _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 # On a coarse grid, values that thin out towards one side lean that way. This share of the grid's eps stands for an eps.
 _MARKED_LEAN = 1 / 32
 # Well under the lowest limits that the whole ensemble can give.
-_CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN = 1.5, 3.0, 0.75
+_CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN, _CLEAR_BRANCH = 1.5, 3.0, 0.75, 0.5
 # They are the same for every subject that shares a reference.
 _OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
 
@@ -55,14 +59,18 @@ class Statistic:
     name: str
     value: float
     limit: float
+    matmul: str = ""  # which one, if it is the gain of a branch
 
     @property
     def ratio(self) -> float:
         return abs(self.value) / self.limit
 
     def describe(self, output: object) -> str:
+        size = "large" if self.value > 0 else "small"
+        if self.name == BRANCH:
+            fault = f"{self.matmul} were {abs(self.value):.1%} too {size}"
+            return f"{output} is off as if {fault} (rounding explains {self.limit:.1%})"
         if self.name == GAIN:
-            size = "large" if self.value > 0 else "small"
             return f"{output} is {abs(self.value):.2%} too {size} as a whole (rounding explains {self.limit:.2%})"
         place = f"one slice of {output}" if self.name == SLICE else output
         times = f"over {CLIP - 1:g}" if self.value > CLIP - 1 else f"{self.value:.1f}"
@@ -81,11 +89,14 @@ class Evidence:
     least_noise: float = 0.0  # of the gain, where too few kernels were emulated to show it
     is_shaky: bool = False  # one emulated kernel, and too few elements to tell how large its errors are
     is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
+    branch: Statistic = Statistic(BRANCH, 0.0, math.inf)  # the worst, if the output is a block's
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
         if name == GAIN:
             return _mean_gain([self])
+        if name == BRANCH:
+            return self.branch
         worst = max(getattr(one, name) for one in self.correct)
         if name == RMS:
             return Statistic(RMS, self.subject.rms, 2.0 * max(1.0, worst) + 4 / math.sqrt(self.elements))
@@ -97,6 +108,7 @@ class Evidence:
         scores = self.subject
         chance = 0.0 if self.is_shaky else 2 * scores.gain_error
         is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + chance
+        is_centred = is_centred and self.branch.ratio <= _CLEAR_BRANCH
         return is_centred and scores.rms <= _CLEAR_RMS and scores.slice <= _CLEAR_SLICE
 
     @property
@@ -128,12 +140,26 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
     scale = 1.0 if other is None else math.sqrt(2)
     subject, *correct = _scores(got, other, scale, spread)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
-    elements, is_coarse = got.numel(), expected.findings.marked_eps > 0
+    found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=expected.findings.marked_eps > 0)
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
-        return Evidence(subject, correct, elements, eps, scale, shared, elements < LEAST_SLICE, is_coarse)
-    return Evidence(subject, correct, elements, eps, scale, is_coarse=is_coarse)
+        found = replace(found, least_noise=shared, is_shaky=got.numel() < LEAST_SLICE)
+    if (branches := branches_of(key, expected)) is not None:
+        target = spread.reference if other is None else other
+        worst = branches.worst((thinned(got).to(spread.reference) - thinned(target).to(spread.reference)) / scale)
+        places = expected.findings.matmul_places
+        place = places[worst.matmul] and f",{places[worst.matmul]},"
+        matmul = f"the reference's matmul {worst.matmul + 1} of {len(places)}{place}"
+        found = replace(found, branch=Statistic(BRANCH, scale * worst.gain, scale * worst.limit, matmul))
+    return found
+
+
+def branches_of(key: Key, expected: Expectation[Key]) -> Branches | None:
+    """For an output that has a spread. None unless it is a block's."""
+    if (slopes := expected.slopes(key)) is None:
+        return None
+    return Branches(slopes, expected.spreads[key], Format.of(expected.dtype).eps)
 
 
 def _scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> list[Scores]:
@@ -176,7 +202,8 @@ def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
         confirmed = _mean_gain(fresh() or [found])
         if confirmed.ratio > 1 and confirmed.value * gain.value > 0:
             return suspected
-    for other in others:
+    # Any gross fault follows some branch a little, so that test comes last.
+    for other in (*others, found.branch):
         if other.ratio > _CLEAR:
             return other
         if other.ratio > 1 and median(one.statistic(other.name).ratio for one in fresh() or [found]) > 1:

@@ -15,6 +15,7 @@ from ...checks.result.summary import LEAN, SCATTER
 from ...inputs.sample import Sample, upstream_name
 from ...numerics.formats import Format, torch_dtype
 from ...numerics.spacing import rounded, ulp
+from ...oracle.branches import stride_for
 from ...plan.check import OutputKey, Role, result_names
 from ...spec.fields import listed
 from ...spec.layouts import layout_of
@@ -23,13 +24,15 @@ from ...spec.vocabulary import device_type
 from ...subjects.op_run import RETURNED
 from ...verdict.means import BIAS_LIMIT, MEAN_SHARE_LIMIT, STOCHASTIC_LIMIT
 from ...verdict.ratios import is_tight
-from ...verdict.statistics import CLIP, GAIN, LEAST_SLICE, RMS, SLICE
+from ...verdict.statistics import BRANCH, CLIP, GAIN, LEAST_SLICE, RMS, SLICE, branches_of
 from .quantised_script import assert_quantised
 from .script import Script, is_name
 from .stored import UPSTREAM_PREFIX
 
 # No input can have such a name.
 _WANT, _BOUND, _ULP, _SIGMA = "right/want", "right/bound", "right/ulp", "right/sigma"
+_BRANCHES, _LIMITS = "right/branches", "right/limits"
+_STATISTICS = (RMS, SLICE, GAIN, BRANCH)
 # Over so many roundings, chance moves a mean by less than a seventh of the limit for stochastic rounding.
 _ROUNDINGS, _LEAST_RUNS = 2**14, 16
 
@@ -173,9 +176,12 @@ def right_values(script: Script, expected: OpExpectation, output: OutputKey) -> 
     """The reference, its ulps and its bound, which is NaN for the elements that do not count."""
     failure, values = script.failure, expected.values[output].cpu()
     fmt = Format.of(script.dtype_of(output))
-    if failure.pooled in (RMS, SLICE, GAIN):
+    if failure.pooled in _STATISTICS:
         sigma = expected.spreads[output].sigma.to("cpu", torch.float64, copy=True)
-        return {_WANT: values.reshape(expected.outputs[output].shape).clone(), _SIGMA: sigma}
+        tensors = {_WANT: values.reshape(expected.outputs[output].shape).clone(), _SIGMA: sigma}
+        if failure.pooled == BRANCH and (branches := branches_of(output, expected)) is not None:
+            tensors |= {_BRANCHES: branches.rows.cpu(), _LIMITS: branches.limits.cpu()}
+        return tensors
     level = {LEAN: "fp32", SCATTER: "low"}.get(str(failure.pooled), script.check.promise(output))
     bound = expected.bound(output, "fp32" if failure.kind == "bias" else level).cpu().double()
     sizes, gaps = values.abs(), ulp(values, fmt)
@@ -198,8 +204,8 @@ def assert_all_right(script: Script, got: str, first_line: int, tensors: Mapping
     """
     failure, add = script.failure, script.lines.append
     add(f"got = {got}.detach()")
-    if failure.pooled in (RMS, SLICE, GAIN):
-        return _assert_statistic(script)
+    if failure.pooled in _STATISTICS:
+        return _assert_statistic(script, tensors)
     if script.check.stochastic:
         counted = max(1, int(tensors[_BOUND].isfinite().sum()))
         _repeat(script, first_line, max(_LEAST_RUNS, _ROUNDINGS // counted))
@@ -236,11 +242,16 @@ def _repeat(script: Script, first_line: int, runs: int) -> None:
     ]
 
 
-def _assert_statistic(script: Script) -> None:
+def _assert_statistic(script: Script, tensors: Mapping[str, Tensor]) -> None:
     failure, add = script.failure, script.lines.append
     add("# sigma is the standard deviation of a correct kernel's error in each element.")
     add(f"want, sigma = t[{_WANT!r}], t[{_SIGMA!r}]")
     add(f"z = ((got.double() - want) / sigma).nan_to_num(0, 0, 0).clamp(-{CLIP}, {CLIP})")
+    if failure.pooled == BRANCH:
+        add("# Each row gives the factor on one matmul of the reference that best explains the error, less 1.")
+        add(f"gains = t[{_BRANCHES!r}] @ z.flatten()[::{stride_for(tensors[_WANT].numel())}]")
+        add(f'assert (gains.abs() <= t[{_LIMITS!r}]).all(), f"the matmuls are too large by {{gains}}"')
+        return
     if failure.pooled == GAIN:
         add("weights = (want / sigma).nan_to_num(0, 0, 0)")
         add("score = ((z * weights).sum() / weights.square().sum()).item()")

@@ -1,0 +1,67 @@
+"""How a block's outputs change if one of its matmuls is scaled, as by a wrong attention scale.
+
+A branch beside a residual may be too small a part of an output for any one element to show such a fault.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .findings import Observer
+from .private import Op
+from .roundoff import Roundoff
+from .rules.registry import rule_for
+from .tracker import MATMULS, Args, Kwargs, Tracker
+
+Key = TypeVar("Key", bound=Hashable)
+# So small that no decision falls the other way, and far above the roundoff of float64.
+_STEP = 2.0**-24
+_MOST_ELEMENTS = 2**17
+
+
+class _Scaler(Tracker):
+    """Runs the reference with no bounds, and makes the product of one matmul a `_STEP` too large."""
+
+    def __init__(self, matmul: int) -> None:
+        super().__init__(Roundoff.at("fp32", torch.float32), Observer())
+        self._to_go = matmul
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if rule_for(op) in MATMULS:
+            # The second argument is a factor, with a bias or without.
+            if self._to_go == 0 and args[1].dtype == torch.float64:
+                args = (args[0], args[1] * (1 + _STEP), *args[2:])
+            self._to_go -= 1
+        return op.run(*args, **kwargs)
+
+
+def stride_for(elements: int) -> int:
+    """Of a large output, only every so many elements are looked at."""
+    return elements // _MOST_ELEMENTS | 1
+
+
+def thinned(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(-1)[:: stride_for(tensor.numel())]
+
+
+def slopes_of(
+    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], matmuls: int
+) -> dict[Key, Tensor]:
+    """For each output, a row for each matmul: how its `thinned` elements change with that matmul's scale."""
+    rows: dict[Key, list[Tensor]] = {key: [] for key in exact}
+    for matmul in range(matmuls):
+        try:
+            outputs = run(_Scaler(matmul))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            # The reference refuses values this near, so nothing can be said.
+            return {}
+        for key, want in exact.items():
+            if key not in outputs or outputs[key].shape != want.shape:
+                return {}
+            change = thinned(outputs[key]).to(want.device) - thinned(want)
+            rows[key].append(change.div_(_STEP).nan_to_num_(0.0, 0.0, 0.0))
+    return {key: torch.stack(of_output) for key, of_output in rows.items()}
