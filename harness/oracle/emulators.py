@@ -62,7 +62,15 @@ class Rounder(Emulator):
         with self:
             return op.expansion(*args, **kwargs)
 
+    def stored(self, values: Tensor) -> Tensor:
+        return self._rounded(values.clone()) if values.dtype == torch.float64 else values
+
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if self.is_wide:
+            result = op.run(*args, **kwargs)
+            for out in tensors_in(result)[:1]:
+                self._gate_noise(op, args, out)
+            return result
         rule = rule_for(op)
         operands = tensors_in([*args, *kwargs.values()])
         formula = None if rule or op.written or op in self._decomposing else decomposition(op)

@@ -21,6 +21,7 @@ from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .sizes import LARGEST
+from .states import with_wide_states
 from .tape import Tape
 from .tracing import Key, Program, Trace, Tracer, float64_by_default
 
@@ -63,6 +64,8 @@ class Expectation(Generic[Key]):
 
     # Whether an integer that an output's dtype cannot hold is to wrap around, as it does in torch and in C.
     wraps_integers = False
+    # Whether its kernels carry the state of a recurrence in fp32, even under `low`.
+    has_wide_states = False
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class Expectation(Generic[Key]):
         upstream: Mapping[Key, Tensor] | None = None,
     ) -> None:
         self.affords_ensemble = affords_ensemble
-        self._typical, self._textbook, self._repeats = typical, textbook, repeats
+        self.typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         if forward is None:
@@ -119,7 +122,7 @@ class Expectation(Generic[Key]):
     def _first_observer(self) -> Observer:
         """Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias."""
         tested = self._roundoff("fp32").tested
-        return Observer(tested if self._typical and tested.bits <= 16 else None)
+        return Observer(tested if self.typical and tested.bits <= 16 else None)
 
     def hand_on(self) -> Forward[Key] | None:
         """None if an expectation for other upstream gradients must run the program again."""
@@ -169,6 +172,28 @@ class Expectation(Generic[Key]):
         """It shares this one's values, derived bounds and emulated kernels."""
         twin = copy.copy(self)
         twin._pairs, twin._bounds = PAIRS, bounds
+        return twin
+
+    @cached_property
+    def _wide_tape(self) -> Tape | None:
+        tape = self._tracer.tape
+        return with_wide_states(tape) if tape is not None and self.dtype.itemsize == 2 else None
+
+    @property
+    def has_recurrence(self) -> bool:
+        """It is looked for only in 16 bits."""
+        return self._wide_tape is not None
+
+    @cached_property
+    def with_wide_states(self) -> Self | None:
+        """None unless the reference has a recurrence, and marks no roundings of its own."""
+        if self.findings.has_marker or (wide := self._wide_tape) is None:
+            return None
+        twin = copy.copy(self)
+        for name in ("_thorough_twin", "_twin_in_16_bits", "_own_tapes"):
+            vars(twin).pop(name, None)
+        twin._tracer, twin.has_wide_states = self._tracer.playing(wide), True
+        twin._spreads, twin._bounds, twin._derived = {}, {}, {"fp32": self._derived["fp32"]}
         return twin
 
     @cached_property
@@ -236,7 +261,7 @@ class Expectation(Generic[Key]):
     @property
     def spreads(self) -> Mapping[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
-        if not (self._typical and self.is_followed and self.rounds_coarsely):
+        if not (self.typical and self.is_followed and self.rounds_coarsely):
             return {}
         return Spreads(self.outputs, self._spread)
 
@@ -250,7 +275,7 @@ class Expectation(Generic[Key]):
     def needs_ceiling(self) -> bool:
         """Whether its bounds may be wider than its values, and no statistics make up for that."""
         is_deep = self.findings.depth >= _DEEP_IN_16_BITS
-        return is_deep and not self._typical and self.dtype.itemsize == 2 and self.affords_ensemble
+        return is_deep and not self.typical and self.dtype.itemsize == 2 and self.affords_ensemble
 
     def spread_on_any_values(self, key: Key) -> Spread | None:
         """Of the whole ensemble. Unless the values are typical, it shows only how large the worst errors are."""
@@ -321,7 +346,7 @@ class Expectation(Generic[Key]):
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         findings = self.findings
         is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
-        applies = not self.special and (findings.has_complex or (self._typical and is_deep))
+        applies = not self.special and (findings.has_complex or (self.typical and is_deep))
         if not applies or findings.left_torch or level == OPERANDS:
             return bounds
         if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):

@@ -48,6 +48,8 @@ class Step:
     marker: Format | Quantisation | None
     fills: list[tuple[int, int, Place]] = field(default_factory=list)  # a result's position, its slot and its place
     frees: list[int] = field(default_factory=list)  # the slots that nothing reads after it
+    is_wide: bool = False  # no good kernel stores its result in 16 bits
+    terms: tuple[int, ...] = ()  # the positions of the reads that a kernel may round first
 
     @property
     def may_write(self) -> bool:
@@ -122,11 +124,14 @@ def _filled(value: Any, operands: list[Tensor]) -> Any:
 
 
 def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slots) -> None:
-    tracker.plays_backward, tracker.marker = step.backward, step.marker
+    tracker.plays_backward = step.backward
+    for position in step.terms:
+        operands[position] = tracker.stored(operands[position])
+    tracker.marker, tracker.is_wide = step.marker, step.is_wide
     args = tuple(_filled(arg, operands) for arg in step.args)
     kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
     results = tensors_in(tracker.handle(step.op, args, kwargs))
-    tracker.marker = None
+    tracker.marker, tracker.is_wide = None, False
     for position, slot, recorded in step.fills:
         result = results[position]
         slots[slot] = result if place(result) == recorded else _laid_out(result, recorded, tracker)

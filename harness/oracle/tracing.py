@@ -95,7 +95,7 @@ class Tracer(Generic[Key]):
 
     def playing(self, tape: Tape) -> Self:
         twin = copy.copy(self)
-        twin.tape = tape
+        twin.tape, twin._keeps_forward, twin._forwards = tape, False, {}
         return twin
 
     def run(

@@ -49,7 +49,7 @@ class Tracker(private.OpMode):
         self.roundoff, self.device = roundoff, device
         self.shadow = Shadow(roundoff.dtype)
         self.observer = observer
-        self._hyper_roundoff = roundoff.without_storage()
+        self._wide_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
         self._sums, self._gates = PartialSums(), gates.Gates()
@@ -57,6 +57,7 @@ class Tracker(private.OpMode):
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
+        self.is_wide = False  # while set, no result is stored in 16 bits
 
     def in_backward(self) -> bool:
         return private.in_backward() if self.plays_backward is None else self.plays_backward
@@ -70,6 +71,14 @@ class Tracker(private.OpMode):
     def override_error(self, tensor: Tensor, error: Tensor) -> None:
         """For what the ops themselves do not show."""
         self.shadow.put(tensor, error)
+
+    def stored(self, values: Tensor) -> Tensor:
+        """A copy that has been through 16 bits, if this tracker's steps are stored so."""
+        if not self.roundoff.us or values.dtype != torch.float64:
+            return values
+        copy = values.clone()
+        self.shadow.put(copy, self._marked_error(values, self.roundoff.tested))
+        return copy
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if op.expansion is not None and op.name not in FORMULAS:
@@ -198,7 +207,7 @@ class Tracker(private.OpMode):
                 self._scalar_slack = max(self._scalar_slack, slack)
             return result
         is_hyper = self.shadow.are_hyper(operands)
-        roundoff = self._hyper_roundoff if is_hyper else self.roundoff
+        roundoff = self._wide_roundoff if is_hyper or self.is_wide else self.roundoff
         within = self._decomposing[0].name if self._decomposing else ""
         call = Call(op, args, kwargs, outputs, self.shadow, roundoff, self._scalar_slack, self.in_backward(), within)
         if is_complex or any(out.is_complex() for out in outputs):

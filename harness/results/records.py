@@ -121,7 +121,7 @@ class Failure(Record):
     samples: int = 1  # how many samples fail in this way
     detail: str = ""
     pattern: str = ""
-    pooled: str | None = None  # if it is a figure of many elements: lean, scatter, rms, slice or gain
+    pooled: str | None = None  # if it is a figure of many elements: lean, scatter, rms, slice, gain or branch
     control: Literal["passes", "fails"] | None = None
     probe: str | None = None  # the way of calling the subject that shows it, if a plain call does not
     setup: dict[str, Any] = Field(default_factory=dict)  # what that probe chose

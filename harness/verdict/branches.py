@@ -29,6 +29,7 @@ class BranchGain(NamedTuple):
     matmul: int  # its position among those of the reference
     gain: float
     limit: float
+    explains: float  # the share of the error's power
 
 
 class Branches:
@@ -46,20 +47,23 @@ class Branches:
         lean = eps * (overlaps.abs().sum(1) / power + _WHOLE_LEAN * (self.rows @ whole).abs())
         size = (power / len(whole)).sqrt()
         with_noise = (_DROPPED / size).square() + _FOLLOWING / size
-        emulated = torch.stack([self._gains(thinned(errors).double()) for errors in spread.errors])
+        emulated = torch.stack([self.rows @ self._in_sigmas(thinned(errors).double()) for errors in spread.errors])
         chance = _BY_CHANCE * torch.maximum(power.rsqrt(), emulated.square().mean(0).sqrt())
         self.limits = (lean + with_noise + chance).nan_to_num(math.inf, math.inf)
 
-    def _gains(self, errors: Tensor) -> Tensor:
+    def _in_sigmas(self, errors: Tensor) -> Tensor:
         # The bound judges whatever is not finite.
-        return self.rows @ (errors / self._sigma).nan_to_num_(0.0, 0.0, 0.0).clamp_(-CLIP, CLIP)
+        return (errors / self._sigma).nan_to_num_(0.0, 0.0, 0.0).clamp_(-CLIP, CLIP)
 
     def worst(self, errors: Tensor) -> BranchGain:
         """Of the `thinned` errors. If some are over their limits, it is the last of those that explain most."""
-        gains, limits, powers = torch.stack([self._gains(errors), self.limits, self._power]).tolist()
-        found = [BranchGain(matmul, gains[matmul], limits[matmul]) for matmul in range(len(gains))]
-        explained = {one: one.gain**2 * powers[one.matmul] for one in found if abs(one.gain) > one.limit}
-        if not explained:
+        z = self._in_sigmas(errors)
+        gains = self.rows @ z
+        shares = (gains.square() * self._power / z.square().sum()).nan_to_num_(0.0)
+        table = torch.stack([gains, self.limits, shares], 1).tolist()
+        found = [BranchGain(matmul, *row) for matmul, row in enumerate(table)]
+        over = [one for one in found if abs(one.gain) > one.limit]
+        if not over:
             return max(found, key=lambda one: abs(one.gain) / one.limit)
-        most = max(explained.values())
-        return [one for one in explained if explained[one] >= _ALIKE * most][-1]
+        most = max(one.explains for one in over)
+        return [one for one in over if one.explains >= _ALIKE * most][-1]

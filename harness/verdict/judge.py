@@ -18,7 +18,7 @@ from .misses import Miss, find_misses
 from .output import Output
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
-from .statistics import Fresh, evidence_of, failing_statistic
+from .statistics import Fresh, evidence_of, failing_statistic, no_fresh_samples
 
 
 def judge(
@@ -33,7 +33,7 @@ def judge(
     bias: bool = False,
     graded: bool = True,
     stochastic: bool = False,
-    fresh: Fresh = list,
+    fresh: Fresh = no_fresh_samples,
 ) -> Verdict:
     """Judges `got` against the reference or, given `other`, against that second implementation.
 

@@ -24,7 +24,6 @@ from .scores import CLIP, LEAST_SLICE, Scorer, Scores
 __all__ = [
     "BRANCH",
     "CLIP",
-    "FRESH_SAMPLES",
     "GAIN",
     "LEAST_SLICE",
     "RMS",
@@ -34,13 +33,16 @@ __all__ = [
     "branches_of",
     "evidence_of",
     "failing_statistic",
+    "no_fresh_samples",
 ]
 
 # How often a correct kernel's check may fail by chance, and about how many outputs and samples a check tests.
 FALSE_ALARM_RATE, _TESTS_IN_A_CHECK = 1e-4, 200
 _SIGMAS = NormalDist().inv_cdf(1 - FALSE_ALARM_RATE / _TESTS_IN_A_CHECK / 2)
 # A marginal result is settled on so many fresh samples, whose mean has half the noise of one.
-FRESH_SAMPLES = 4
+_FRESH_SAMPLES = 4
+# Where those leave a resolution in this range, a gain that stays in doubt is settled on more of them.
+_MORE_SAMPLES, _WORTH_MORE = 16, (0.015, 0.06)
 # So many times over one sample's limit, a failure is not marginal.
 _CLEAR = 2.0
 RMS, SLICE, GAIN, BRANCH = "rms", "slice", "gain", "branch"
@@ -50,6 +52,7 @@ _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 _MARKED_LEAN = 1 / 32
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN, _CLEAR_BRANCH = 1.5, 3.0, 0.75, 0.5
+_MOST_OF_THE_ERROR = 0.7
 # They are the same for every subject that shares a reference.
 _OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
 
@@ -90,6 +93,7 @@ class Evidence:
     is_shaky: bool = False  # one emulated kernel, and too few elements to tell how large its errors are
     is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
     branch: Statistic = Statistic(BRANCH, 0.0, math.inf)  # the worst, if the output is a block's
+    follows_branch: bool = False  # that one's gain explains most of the error
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -123,12 +127,20 @@ class Evidence:
     @property
     def resolution(self) -> float:
         """The gain that fresh samples can confirm."""
-        independent = 1 if self.is_coarse else FRESH_SAMPLES
+        return self.gain_limit(_FRESH_SAMPLES)
+
+    def gain_limit(self, samples: int) -> float:
+        """For the mean of so many fresh samples, if they share no rounding."""
+        independent = 1 if self.is_coarse else samples
         return self.scale * (self.lean + _gain_noise([self]) / math.sqrt(independent))
 
 
-# The evidence of fresh samples for the same output. It is empty if none can be run.
-Fresh = Callable[[], Sequence[Evidence]]
+# The evidence of so many fresh samples for the same output. It is empty if they cannot be run.
+Fresh = Callable[[int], Sequence[Evidence]]
+
+
+def no_fresh_samples(count: int) -> Sequence[Evidence]:
+    return []
 
 
 def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
@@ -151,7 +163,8 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
         places = expected.findings.matmul_places
         place = places[worst.matmul] and f",{places[worst.matmul]},"
         matmul = f"the reference's matmul {worst.matmul + 1} of {len(places)}{place}"
-        found = replace(found, branch=Statistic(BRANCH, scale * worst.gain, scale * worst.limit, matmul))
+        branch = Statistic(BRANCH, scale * worst.gain, scale * worst.limit, matmul)
+        found = replace(found, branch=branch, follows_branch=worst.explains > _MOST_OF_THE_ERROR)
     return found
 
 
@@ -189,25 +202,48 @@ def _each_by_the_others(spread: Spread) -> list[Scores]:
 
 
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
+    """A branch's gain stands for the rms or a slice if it explains them, since it says where to look."""
+    first = _first_failing(found, fresh)
+    is_explained = found.follows_branch and found.branch.ratio > 1
+    return found.branch if first is not None and first.name != GAIN and is_explained else first
+
+
+def _first_failing(found: Evidence, fresh: Fresh) -> Statistic | None:
     """A gain comes first: it explains the other two, and is the plainest to act on."""
     gain = found.statistic(GAIN)
-    suspected = Statistic(GAIN, gain.value, found.resolution)
     if gain.ratio > _CLEAR:
-        return suspected
+        return Statistic(GAIN, gain.value, found.resolution)
     others = sorted((found.statistic(name) for name in (RMS, SLICE)), key=lambda one: -one.ratio)
     if others[0].ratio > _CLEAR and gain.ratio <= 1:
         return others[0]
-    if suspected.ratio > 1:
-        # The first sample is left out, since it was picked for being far off.
-        confirmed = _mean_gain(fresh() or [found])
-        if confirmed.ratio > 1 and confirmed.value * gain.value > 0:
-            return suspected
+    if (confirmed := _confirmed_gain(found, fresh)) is not None:
+        return confirmed
     # Any gross fault follows some branch a little, so that test comes last.
     for other in (*others, found.branch):
         if other.ratio > _CLEAR:
             return other
-        if other.ratio > 1 and median(one.statistic(other.name).ratio for one in fresh() or [found]) > 1:
-            return other
+        if other.ratio > 1:
+            samples = fresh(_FRESH_SAMPLES) or [found]
+            if median(one.statistic(other.name).ratio for one in samples) > 1:
+                return other
+    return None
+
+
+def _confirmed_gain(found: Evidence, fresh: Fresh) -> Statistic | None:
+    """The first sample is left out of each mean, since it was picked for being far off."""
+    is_worth_more = _WORTH_MORE[0] < found.resolution < _WORTH_MORE[1]
+    counts = [_FRESH_SAMPLES, _MORE_SAMPLES] if is_worth_more else [_FRESH_SAMPLES]
+    suspected = Statistic(GAIN, found.statistic(GAIN).value, found.gain_limit(counts[-1]))
+    mean = suspected
+    for count in counts:
+        if abs(mean.value) <= suspected.limit:
+            return None
+        mean = _mean_gain(fresh(count) or [found])
+        if mean.value * suspected.value <= 0:
+            return None
+        if mean.ratio > 1:
+            as_measured = Statistic(GAIN, suspected.value, found.resolution)
+            return as_measured if as_measured.ratio > 1 else suspected
     return None
 
 

@@ -66,7 +66,7 @@ def test_it_passes_with_no_promise(reference, dtype):
 
 def test_the_note_names_the_allowance_and_a_promise_forbids_it():
     result = harness.check(chunked, *inputs(torch.bfloat16), reference=by_products, backward=False)
-    assert any("a recurrence over outer products" in note for note in result.notes)
+    assert any("but in the gates and the carried state" in note for note in result.notes)
     promised = harness.check(
         chunked, *inputs(torch.bfloat16), reference=by_products, backward=False, intermediates="fp32"
     )

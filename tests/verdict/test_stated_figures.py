@@ -97,8 +97,32 @@ def test_what_one_emulated_kernel_may_pass(keys, is_fine):
     ],
 )
 def test_twice_a_limit_fails_at_once_and_less_is_settled_on_fresh_samples(first, fresh, failing):
-    found = failing_statistic(evidence(**first), lambda: [evidence(**one) for one in fresh])
+    found = failing_statistic(evidence(**first), lambda count: [evidence(**one) for one in fresh])
     assert (found and found.name) == failing
+
+
+@pytest.mark.parametrize(
+    ("first", "fresh", "asked", "failing"),
+    [
+        (0.012, 0.02, [], None),
+        (0.02, 0.012, [4], None),
+        (0.02, -0.02, [4], None),
+        (0.02, 0.018, [4], "gain"),
+        (0.02, 0.015, [4, 16], "gain"),
+        (0.013, 0.015, [4, 16], "gain"),
+    ],
+)
+def test_a_gain_that_four_samples_leave_in_doubt_is_settled_on_sixteen(first, fresh, asked, failing):
+    """The limit is 1.75% for four samples, and 1.27% for sixteen."""
+    counts, keys = [], {"eps": 0.0078, "gain_error": 0.00385}
+
+    def samples(count):
+        counts.append(count)
+        return [evidence(gain=fresh, **keys)] * count
+
+    found = failing_statistic(evidence(gain=first, **keys), samples)
+    assert (found and found.name, counts) == (failing, asked)
+    assert found is None or found.ratio > 1
 
 
 def sample(outward, roundings=10**6, unsigned=0.0, if_exact=0.0):

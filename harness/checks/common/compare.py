@@ -22,7 +22,7 @@ from ...verdict.misses import Miss
 from ...verdict.profile import largest_error
 from ...verdict.records import Verdict
 from ...verdict.resolution import resolution
-from ...verdict.statistics import Fresh
+from ...verdict.statistics import Fresh, no_fresh_samples
 from ..result.faults import Fault, Judgement
 
 _DERIVED = Tolerance()
@@ -86,7 +86,7 @@ def assess(
     *,
     bias: bool,
     promise: str | None = None,
-    fresh: Fresh = list,
+    fresh: Fresh = no_fresh_samples,
 ) -> Verdict:
     """`promise` takes the place of the check's."""
     tolerance, promise = check.tolerance(seen.output), promise or check.promise(seen.output)

@@ -10,14 +10,15 @@ from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...subjects.devices import is_fatal
-from ...verdict.statistics import FRESH_SAMPLES, Evidence, evidence_of
+from ...verdict.statistics import Evidence, evidence_of
 from ..common.execute import Context
 from ..result.faults import StageError
 from .reference import OpExpectation, OpReference
+from .states import as_promised
 from .subject import OpSubject, Outputs
 
 # A kernel that is always near a limit would otherwise make its check five times as long.
-_MOST_ROUNDS = 16
+_MOST_SAMPLES = 64
 
 
 @dataclass
@@ -34,25 +35,29 @@ class _Run:
 class FreshSamples:
     def __init__(self, context: Context, subject: OpSubject, reference: OpReference) -> None:
         self._context, self._subject, self._reference = context, subject, reference
-        self._rounds = 0
+        self._asked_for = 0
         self._sample: Sample | None = None
         self._runs: list[_Run] = []
+        self._has_no_more = False  # for that sample
 
     def forget(self) -> None:
         """Frees what was kept for the latest sample's other outputs."""
         self._sample, self._runs = None, []
 
-    def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[Evidence]:
+    def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey], count: int) -> list[Evidence]:
         """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
         if sample.is_drawn_once:
             return []
+        if sample is not self._sample:
+            self._sample, self._runs, self._has_no_more = sample, [], False
         try:
-            if sample is not self._sample:
-                self._sample, self._runs = sample, []
-                self._runs = self._round(sample, key, keys)
-            for run in self._runs:
+            if len(self._runs) < count and not self._has_no_more:
+                self._has_no_more = True
+                self._runs += self._round(sample, key, keys, range(len(self._runs), count))
+                self._has_no_more = len(self._runs) < count
+            for run in self._runs[:count]:
                 if key not in run.found:
                     self._judge(run, self._expectation(run), key)
         except StageError as error:
@@ -60,15 +65,15 @@ class FreshSamples:
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
                 raise
             return []
-        found = [evidence for run in self._runs if (evidence := run.found[key])]
-        return found if len(found) == FRESH_SAMPLES else []
+        found = [evidence for run in self._runs[:count] if (evidence := run.found[key])]
+        return found if len(found) == count else []
 
-    def _round(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> list[_Run]:
-        self._rounds += 1
-        if self._rounds > _MOST_ROUNDS:
+    def _round(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey], numbers: range) -> list[_Run]:
+        self._asked_for += len(numbers)
+        if self._asked_for > _MOST_SAMPLES:
             return []
         with self._context.log.optional():
-            return [self._one(nearby(sample, number), key, keys) for number in range(FRESH_SAMPLES)]
+            return [self._one(nearby(sample, number), key, keys) for number in numbers]
         # A recording lacks them.
         return []
 
@@ -91,11 +96,12 @@ class FreshSamples:
         return run
 
     def _expectation(self, run: _Run) -> OpExpectation:
-        """It is not kept, since four would take four times the memory."""
+        """It is not kept, since each would take as much memory as the first."""
         check, device = self._context.check, self._context.reference_device
         with self._context.stages.running(Actor.REFERENCE):
             upstream = upstream_for(check, run.sample, run.forward)
-            return OpExpectation(check, self._reference, run.sample, list(run.forward), upstream, device=device)
+            expected = OpExpectation(check, self._reference, run.sample, list(run.forward), upstream, device=device)
+            return as_promised(check, expected, run.forward, is_own_reference=self._reference.is_the_subject)
 
     def _judge(self, run: _Run, expected: OpExpectation, key: OutputKey) -> None:
         """With the other outputs whose spreads then cost nothing."""

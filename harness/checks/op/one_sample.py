@@ -17,6 +17,7 @@ from .own_upstream import doubt_upstream
 from .pairing import Paired, report_pairs
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference, ReferenceCache
+from .states import as_promised
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients
 
@@ -49,6 +50,7 @@ class SampleCheck:
                 cpu_run = self._subject.start_on_cpu(sample)
         with self._running(Actor.REFERENCE):
             expected, is_new = self._expectation(sample, run.outputs)
+            expected = as_promised(self._check, expected, run.outputs, is_own_reference=self._reference.is_the_subject)
             starts_over = self._masks.turns_on(expected.findings.random_note is not None)
         if starts_over:
             del run, expected

@@ -256,6 +256,7 @@ class OpExpectation(Expectation[OutputKey]):
             return bounds
         adjusted = dict(bounds)
         is_block = self.is_deep or self.findings.has_outer_product
+        cancels = self._has_odd_values and (self.is_deep or self.has_recurrence)
         for key, bound in bounds.items():
             if key.is_gradient and not extremes(bound)[0]:
                 usual = _usual(bound)
@@ -263,7 +264,7 @@ class OpExpectation(Expectation[OutputKey]):
                 if not usual and is_block and not self._sample.where.ordinary:
                     usual = max(map(_usual, bounds.values()))
                 adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
-            if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and self.is_deep and self._has_odd_values:
+            if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and cancels:
                 adjusted[key] = torch.maximum(adjusted[key], self._cancelling_noise(key).to(bound.dtype))
         return adjusted
 

@@ -44,10 +44,15 @@ def usual_roundings(
     if (rounding := in_any_kernel(expected, is_own_reference=is_own_reference)) is not None:
         yield rounding
     eager = expected.eager_forward.get(key) if expected.has_separate_reference else None
-    if eager is not None and eager.shape == got.shape:
-        is_same = (same(ours, theirs) for ours, theirs in in_blocks(got, eager.to(got.dtype)))
-        if sum(int(block.count_nonzero()) for block in is_same) >= _SAME_SHARE * elements(got).numel():
-            yield Rounding("low", "as the reference does in this dtype")
+    if eager is not None and has_bits_of(eager, got):
+        yield Rounding("low", "as the reference does in this dtype")
+
+
+def has_bits_of(eager: Tensor, got: Tensor) -> bool:
+    if eager.shape != got.shape:
+        return False
+    is_same = (same(ours, theirs) for ours, theirs in in_blocks(got, eager.to(got.dtype)))
+    return sum(int(block.count_nonzero()) for block in is_same) >= _SAME_SHARE * elements(got).numel()
 
 
 def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
@@ -59,6 +64,10 @@ def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding 
         return None
     if findings.has_mask:
         return Rounding("low", "around a dropout, as torch rounds its scale")
+    if expected.has_wide_states:
+        return Rounding(
+            "low", "anywhere but in the gates and the carried state of a recurrence, as a chunked kernel does"
+        )
     if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
     if findings.reads_state:

@@ -16,6 +16,7 @@ from ...checks.op.masks.recovery import seed_of
 from ...checks.op.parts import Splitter
 from ...checks.op.probes import PROBES
 from ...checks.op.reference import OpExpectation, OpReference
+from ...checks.op.states import as_promised
 from ...checks.op.subject import gradient_keys
 from ...checks.optimizer.hyper import Hyper
 from ...checks.optimizer.reference import hyper_defaults, rule_of
@@ -132,6 +133,7 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
         script.seed = seed_of(check, sample)
     if script.judges_all_elements and output is not None:
         expected = OpExpectation(check, reference, sample, returned, sample.upstream.given)
+        expected = as_promised(check, expected, {}, is_own_reference=reference.is_the_subject)
         tensors |= right_values(script, expected, output)
     has_script = not check.traits.framework and check.backend in vocabulary.BACKENDS
     if failure.probe in WRITERS:
