@@ -89,7 +89,7 @@ class Expectation(Generic[Key]):
         upstream: Mapping[Key, Tensor] | None = None,
     ) -> None:
         self.affords_ensemble = affords_ensemble
-        self.typical, self._textbook, self._repeats = typical, textbook, repeats
+        self._typical, self._textbook, self._repeats = typical, textbook, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         if forward is None:
@@ -122,7 +122,7 @@ class Expectation(Generic[Key]):
     def _first_observer(self) -> Observer:
         """Only the findings of the first run are kept, and only typical samples in 16 bits are tested for bias."""
         tested = self._roundoff("fp32").tested
-        return Observer(tested if self.typical and tested.bits <= 16 else None)
+        return Observer(tested if self._typical and tested.bits <= 16 else None)
 
     def hand_on(self) -> Forward[Key] | None:
         """None if an expectation for other upstream gradients must run the program again."""
@@ -192,8 +192,10 @@ class Expectation(Generic[Key]):
         twin = copy.copy(self)
         for name in ("_thorough_twin", "_twin_in_16_bits", "_own_tapes"):
             vars(twin).pop(name, None)
-        twin._tracer, twin.has_wide_states = self._tracer.playing(wide), True
-        twin._spreads, twin._bounds, twin._derived = {}, {}, {"fp32": self._derived["fp32"]}
+        twin.has_wide_states, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
+        # On unusual values, a chunked kernel's matmuls may lose more than such a reference's steps.
+        if self._typical:
+            twin._tracer, twin._spreads = self._tracer.playing(wide), {}
         return twin
 
     @cached_property
@@ -246,7 +248,13 @@ class Expectation(Generic[Key]):
         derived = self._derived.setdefault(level, {})
         if missing := [key for key in keys if key not in derived]:
             casts = self._marked_casts if level == OPERANDS else None
-            derived |= self._tracer_of(missing).trace(self._roundoff(level), Observer(), missing, casts).bounds
+            bounds = self._tracer_of(missing).trace(self._roundoff(level), Observer(), missing, casts).bounds
+            if level == OPERANDS and self.has_wide_states and self._wide_tape is not None:
+                # Only the tape knows the terms, and only the code knows the casts.
+                roundoff = replace(self._roundoff("fp32"), stored_terms=True)
+                of_terms = self._tracer.playing(self._wide_tape).trace(roundoff, Observer(), missing).bounds
+                bounds = {key: bound + of_terms[key] for key, bound in bounds.items()}
+            derived |= bounds
         return {key: derived[key] for key in keys}
 
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
@@ -261,7 +269,7 @@ class Expectation(Generic[Key]):
     @property
     def spreads(self) -> Mapping[Key, Spread]:
         """How kernels that round to 16 bits would err in each float output. Empty if they cannot be emulated."""
-        if not (self.typical and self.is_followed and self.rounds_coarsely):
+        if not (self._typical and self.is_followed and self.rounds_coarsely):
             return {}
         return Spreads(self.outputs, self._spread)
 
@@ -275,7 +283,7 @@ class Expectation(Generic[Key]):
     def needs_ceiling(self) -> bool:
         """Whether its bounds may be wider than its values, and no statistics make up for that."""
         is_deep = self.findings.depth >= _DEEP_IN_16_BITS
-        return is_deep and not self.typical and self.dtype.itemsize == 2 and self.affords_ensemble
+        return is_deep and not self._typical and self.dtype.itemsize == 2 and self.affords_ensemble
 
     def spread_on_any_values(self, key: Key) -> Spread | None:
         """Of the whole ensemble. Unless the values are typical, it shows only how large the worst errors are."""
@@ -346,7 +354,7 @@ class Expectation(Generic[Key]):
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         findings = self.findings
         is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
-        applies = not self.special and (findings.has_complex or (self.typical and is_deep))
+        applies = not self.special and (findings.has_complex or (self._typical and is_deep))
         if not applies or findings.left_torch or level == OPERANDS:
             return bounds
         if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):

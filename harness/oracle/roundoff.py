@@ -36,6 +36,7 @@ class Roundoff:
     operands: bool = False
     stored_matmuls: int = 0  # with `operands`, the results of the forward's first so many may round too
     stored_joins: bool = False  # with `operands`, so may computed values that the forward stacks or concatenates
+    stored_terms: bool = False  # a recurrence's terms may round, though no other step does
     textbook: bool = False  # whether sums may err as in the worst case
     dtype: torch.dtype = torch.float64  # that holds sizes and errors
 

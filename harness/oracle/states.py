@@ -72,6 +72,9 @@ def with_wide_states(tape: Tape) -> Tape | None:
                 # Its factors are a matmul's operands. Any other term is computed in registers, and rounded once.
                 if not _is_outer_product(term := value.operands[position]):
                     _widen(term, changed, through=_leads_to_term)
+    for value in _outer_updates(values, recurrences):
+        step = changed.get(id(value.step), value.step)
+        changed[id(value.step)] = replace(step, terms=tuple(range(len(value.operands))))
     return replace(tape, steps=[changed.get(id(step), step) for step in tape.steps]) if changed else None
 
 
@@ -157,6 +160,20 @@ def _recurrences(values: list[_Value]) -> set[_Value | None]:
             if value.last in operand.follows:
                 nonlinear.add(value.last)
     return {last for last in decaying - nonlinear if reads[last] >= _LEAST_UPDATES // 2}
+
+
+def _outer_updates(values: list[_Value], recurrences: set[_Value | None]) -> list[_Value]:
+    """The first and last additions of each chain. They may be no updates of its state, so all operands may round."""
+    firsts = {value.last: value for value in reversed(values) if value.is_carried and value.last in recurrences}
+    seen = {value for value in values if value.last in recurrences and not value.is_carried}
+    waiting = [*firsts.values(), *seen]
+    while waiting:
+        value = waiting.pop()
+        for operand in filter(None, value.operands):
+            if operand.elements == value.elements and not operand.is_carried and operand not in seen:
+                seen.add(operand)
+                waiting.append(operand)
+    return [value for value in seen if value.name in _ADDITIONS and not value.step.op.written]
 
 
 def _is_outer_product(value: _Value | None) -> bool:

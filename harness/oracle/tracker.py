@@ -73,11 +73,11 @@ class Tracker(private.OpMode):
         self.shadow.put(tensor, error)
 
     def stored(self, values: Tensor) -> Tensor:
-        """A copy that has been through 16 bits, if this tracker's steps are stored so."""
-        if not self.roundoff.us or values.dtype != torch.float64:
+        """A recurrence's term, which a chunked kernel may round twice: itself, and its decay or its chunk's sum."""
+        if not (self.roundoff.us or self.roundoff.stored_terms) or values.dtype != torch.float64:
             return values
-        copy = values.clone()
-        self.shadow.put(copy, self._marked_error(values, self.roundoff.tested))
+        copy, lost = values.clone(), rounding_to(self.roundoff.tested, self.shadow.size(values).values)
+        self.shadow.put(copy, lost.add_(self.shadow.dense(values)))
         return copy
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -34,6 +34,7 @@ def expectation(want, bound=0.0, *, bounds=None, tested=torch.float16, sigma=Non
         bound=lambda key, level: flat(by_level.get(level, bound), torch.float32).expand_as(reference).clone(),
         thorough_for=lambda level: expected,
         spreads={},
+        slopes=lambda key: None,
     )
     if sigma is not None:
         errors = [flat(sigma) * signs(len(reference)) * sign for sign in signs(kernels)]

@@ -177,10 +177,11 @@ def rounded(tensor):
     ("steps", "roundings", "intermediates", "status"),
     [
         (1, {"store": rounded}, None, "passed"),
+        (6, {"store": rounded}, None, "passed"),
         (40, {"store": rounded}, None, "passed"),
         (40, {"store": rounded}, "fp32", "failed"),
         (40, {"store": lambda states: truncated(states, torch.bfloat16).float()}, None, "failed"),
-        (40, {"carry": rounded}, None, "failed"),
+        (6, {"carry": rounded}, None, "failed"),
     ],
 )
 def test_a_recurrence_may_store_its_results_before_a_gate_but_not_its_state(steps, roundings, intermediates, status):
@@ -190,7 +191,19 @@ def test_a_recurrence_may_store_its_results_before_a_gate_but_not_its_state(step
     inputs = drawn(((steps, 300), 1), ((steps, 300), 1))
     result = harness.check(kernel, *inputs, reference=recurrence, intermediates=intermediates, backward=False)
     assert result.status == status
-    assert any("stacks or concatenates" in note for note in result.notes) == (status == "passed")
+    if status == "passed":
+        assert any("stacks or concatenates" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("name", "status"), [("store", "passed"), ("carry", "failed")])
+def test_a_16_bit_state_that_soon_forgets_fails_on_the_default_values(name, status):
+    """On normal values it errs hardly more than a chunked kernel does."""
+
+    def kernel(gate, x):
+        return recurrence(gate.float(), x.float(), **{name: rounded}).bfloat16()
+
+    keys = {"inputs": {"gate": [40, 300], "x": [40, 300]}, "layouts": "contiguous", "backward": False}
+    assert run_one("bf16", depth="standard", op=kernel, reference=recurrence, **keys).status == status
 
 
 @pytest.mark.parametrize(("taps", "status"), [(4, "passed"), (3, "failed")])

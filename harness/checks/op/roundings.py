@@ -57,6 +57,13 @@ def has_bits_of(eager: Tensor, got: Tensor) -> bool:
 
 def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     """If the reference's own steps give a reason for all that `low` allows."""
+    rounding = _reason_for_any_step(expected, is_own_reference=is_own_reference)
+    if rounding is not None and expected.has_wide_states:
+        return Rounding("low", "anywhere but in the gates and the carried state of a recurrence")
+    return rounding
+
+
+def _reason_for_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     findings = expected.findings
     if expected.has_encoded:
         return Rounding("low", "between the steps that a tensor subclass takes")
@@ -64,10 +71,6 @@ def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding 
         return None
     if findings.has_mask:
         return Rounding("low", "around a dropout, as torch rounds its scale")
-    if expected.has_wide_states:
-        return Rounding(
-            "low", "anywhere but in the gates and the carried state of a recurrence, as a chunked kernel does"
-        )
     if (is_own_reference and _is_several_kernels(expected)) or findings.matmuls >= _MATMULS_OF_A_BLOCK:
         return Rounding("low", "between the steps of a whole block")
     if findings.reads_state:
@@ -87,6 +90,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         places.append("in a matmul's operands, as tensor cores need")
     if findings.stored_matmuls:
         places.append("in a matmul's result before an activation, as a library's matmul does")
+    if expected.has_wide_states:
+        places.append("in the terms of a recurrence, as a chunked kernel does")
     if findings.computes_with_joined:
         places.append("in results that the reference stacks or concatenates, as a recurrence's kernel stores them")
     # To find the casts takes a run of the reference.

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...numerics.formats import Format
 from ...plan.check import Check, OutputKey
 from .reference import OpExpectation
-from .roundings import has_bits_of, in_any_step
+from .roundings import has_bits_of
 
 # In eps of an output's rms. A reference that errs more than this rounds its own state, or its gates.
 _NOISY = 0.5
@@ -22,13 +22,10 @@ def as_promised(
     """
     if check.intermediates.model_fields_set or is_own_reference or (wide := expected.with_wide_states) is None:
         return expected
-    # A chunked kernel's matmuls lose more than the reference's steps to unusual values.
-    if not expected.typical and in_any_step(expected, is_own_reference=False) is not None:
-        return expected
     for key, eager in expected.eager_forward.items():
-        if not _is_noisy(eager, key, expected):
-            continue
-        if (key in outputs and has_bits_of(eager, outputs[key])) or (expected.findings.calls_casts and expected.casts):
+        if key in outputs and eager.is_floating_point() and has_bits_of(eager, outputs[key]):
+            return expected
+        if expected.findings.calls_casts and _is_noisy(eager, key, expected) and expected.casts:
             return expected
     return wide
 
