@@ -12,7 +12,7 @@ from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, private, recurrences, tiling
+from . import decompositions, gates, private, recurrences, slices, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer, Tie
@@ -52,7 +52,7 @@ class Tracker(private.OpMode):
         self._wide_roundoff = roundoff.without_storage()
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
-        self._sums, self._gates = PartialSums(), gates.Gates()
+        self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
         self.recurrence = recurrences.Recurrence()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
@@ -97,11 +97,29 @@ class Tracker(private.OpMode):
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
             return self._write(op, functional, args, kwargs)
+        if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
+            return self._add_slice(op, found)
         if not any(map(self._must_change, (*args, *kwargs.values()))):
-            return self._compute(op, args, kwargs)
+            result = self._compute(op, args, kwargs)
+            if op.name in slices.OPS and not kwargs:
+                self._slices.follow(op, args, result)
+            return result
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
         args = tuple(self._widen(arg, kept) for arg in args)
         return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
+
+    def _add_slice(self, op: Op, found: slices.SliceSum) -> Tensor:
+        total, region = found.total, found.region
+        was_wide, self.is_wide = self.is_wide, found.is_first
+        added = self._compute(op, (region.of(total), region.of(found.part)), {})
+        self.is_wide = was_wide
+        out, error = total.clone(), self.shadow.get(total)
+        region.of(out).copy_(added)
+        self.shadow.put(out, None if error is None else error.clone())
+        self.shadow.put(region.of(out), self.shadow.get(added))
+        self._sums.copied(total, out)
+        self._slices.added(found, out)
+        return out
 
     def _must_change(self, value: Any) -> bool:
         if isinstance(value, Tensor):
@@ -174,6 +192,7 @@ class Tracker(private.OpMode):
             target.copy_(result)
             self.shadow.put(target, error, is_rounded=self.shadow.is_rounded(result))
             self.shadow.forget_size(target)
+            self._slices.forget(target)
             self._sums.copied(result, target)
         if not op.returns:
             return None

@@ -266,6 +266,9 @@ class OpExpectation(Expectation[OutputKey]):
                 adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and cancels:
                 adjusted[key] = torch.maximum(adjusted[key], self._cancelling_noise(key).to(bound.dtype))
+            elif level in ("low", OPERANDS) and self._has_odd_values and self.has_recurrence:
+                # A kernel may take a closed gate as 1 less an open one, which leaves fp32's noise of the old state.
+                adjusted[key] = adjusted[key].clamp(min=self._roundoff("fp32").u * self.extent(key).rms)
         return adjusted
 
     @property

@@ -1,0 +1,68 @@
+"""A loop over slices gets the gradient's bound of the same formula without a loop."""
+
+import pytest
+import torch
+from support import randn
+
+from harness.oracle import slices
+from harness.oracle.expectation import Expectation
+from harness.oracle.gradients import attach
+
+STEPS = 40
+
+
+def expectation(forward):
+    x, upstream = randn(3, STEPS, 5, dtype=torch.bfloat16), randn(3, STEPS, 5, seed=1).double()
+
+    def program(inputs):
+        leaf = attach(inputs["x"])
+        (grad,) = torch.autograd.grad(forward(inputs["x"]), leaf, upstream)
+        return {"grad": grad}
+
+    return Expectation(program, {"x": x}, x.dtype, typical=True)
+
+
+def by_index(x):
+    return torch.stack([x[:, t].sin() for t in range(STEPS)], 1)
+
+
+def by_negative_index(x):
+    return torch.stack([x.select(-2, t - STEPS).sin() for t in range(STEPS)], 1)
+
+
+def by_slices(x):
+    return torch.cat([x[:, t : t + 2].sin() for t in range(0, STEPS, 2)], 1)
+
+
+@pytest.mark.parametrize("level", ["fp32", "low"])
+@pytest.mark.parametrize("looped", [by_index, by_negative_index, by_slices])
+def test_the_other_slices_add_nothing_to_a_bound(looped, level):
+    ours, whole = expectation(looped), expectation(torch.sin)
+    assert torch.equal(ours.values["grad"], whole.values["grad"])
+    ratios = ours.bound("grad", level) / whole.bound("grad", level)
+    assert ratios.min() >= 0.999
+    assert ratios.max() <= (2 if level == "fp32" else 1.01)
+
+
+def twice_each(x):
+    return torch.stack([x[:, t].sin() * x[:, t].cos() for t in range(STEPS)], 1)
+
+
+def first_in_all(x):
+    return torch.stack([x[:, t].sin() * x[:, 0] for t in range(STEPS)], 1)
+
+
+def in_windows(x):
+    return torch.stack([x[:, t : t + 5].sin().sum(1) for t in range(STEPS)], 1)
+
+
+@pytest.mark.parametrize("looped", [twice_each, first_in_all, in_windows])
+def test_slices_that_overlap_get_about_the_bound_of_the_long_way(looped, monkeypatch):
+    ours = expectation(looped)
+    bound, sigma = ours.bound("grad", "low"), ours.spreads["grad"].sigma
+    monkeypatch.setattr(slices, "OPS", ())
+    long_way = expectation(looped)
+    assert torch.equal(ours.values["grad"], long_way.values["grad"])
+    ratios = bound / long_way.bound("grad", "low")
+    assert 0.6 <= ratios.min() <= ratios.max() <= 1.5
+    assert 0.7 <= sigma.mean() / long_way.spreads["grad"].sigma.mean() <= 1.3
