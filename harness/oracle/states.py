@@ -43,9 +43,9 @@ class _Value:
     def gates(self) -> list[int]:
         """The positions of the operands that scale the state."""
         others = [position for position in range(len(self.operands)) if position != self.state]
-        if self.name == "addcmul" and self.state:
+        if self.name == "lerp" or (self.name == "addcmul" and self.state):
             return others[1:]
-        return others if self.name in _PRODUCTS else others[1:] if self.name == "lerp" else []
+        return others if self.name in _PRODUCTS else []
 
     @property
     def terms(self) -> list[int]:
@@ -57,6 +57,8 @@ class _Value:
 
 def with_wide_states(tape: Tape) -> Tape | None:
     """A tape whose states and gates are not rounded, and whose terms are. None if it has no recurrence."""
+    if tape.backward_start < _LEAST_UPDATES:
+        return None
     values = _values_of(tape.steps[: tape.backward_start])
     if not any(value.updates >= _LEAST_UPDATES for value in values):
         return None
@@ -72,7 +74,7 @@ def with_wide_states(tape: Tape) -> Tape | None:
                 # Its factors are a matmul's operands. Any other term is computed in registers, and rounded once.
                 if not _is_outer_product(term := value.operands[position]):
                     _widen(term, changed, through=_leads_to_term)
-    for value in _outer_updates(values, recurrences):
+    for value in _updates_at_the_ends(values, recurrences):
         step = changed.get(id(value.step), value.step)
         changed[id(value.step)] = replace(step, terms=tuple(range(len(value.operands))))
     return replace(tape, steps=[changed.get(id(step), step) for step in tape.steps]) if changed else None
@@ -92,9 +94,8 @@ def _values_of(steps: list[Step]) -> list[_Value]:
             places[target.slot] = step.fills[0][2]
         else:
             continue
-        value = _Value(
-            step, step.op.name.rstrip("_"), _distinct(target.place or places.get(target.slot)), operands, sizes
-        )
+        elements = _distinct(target.place or places.get(target.slot))
+        value = _Value(step, step.op.name.rstrip("_"), elements, operands, sizes)
         _link(value)
         latest[target.slot, target.place] = value
         values.append(value)
@@ -162,7 +163,7 @@ def _recurrences(values: list[_Value]) -> set[_Value | None]:
     return {last for last in decaying - nonlinear if reads[last] >= _LEAST_UPDATES // 2}
 
 
-def _outer_updates(values: list[_Value], recurrences: set[_Value | None]) -> list[_Value]:
+def _updates_at_the_ends(values: list[_Value], recurrences: set[_Value | None]) -> list[_Value]:
     """The first and last additions of each chain. They may be no updates of its state, so all operands may round."""
     firsts = {value.last: value for value in reversed(values) if value.is_carried and value.last in recurrences}
     seen = {value for value in values if value.last in recurrences and not value.is_carried}

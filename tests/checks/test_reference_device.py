@@ -50,6 +50,18 @@ def spoilt_tail(x):
     return out
 
 
+def decaying_sums(x):
+    state, rows = 0, []
+    for term in x.float():
+        state = 0.99 * state + term
+        rows.append(state)
+    return torch.stack(rows).to(x.dtype)
+
+
+def with_branch(x, first, second, scale=1.0):
+    return (x + (x.float() @ first.float() / 8).relu() @ second.float() * scale / 200).to(x.dtype)
+
+
 # The status, the subject, its inputs and the keywords of `harness.check`.
 CHECKS = {
     "softmax": lambda: ("passed", lambda x: x.softmax(-1), bf16((16, 130)), {}),
@@ -68,6 +80,18 @@ CHECKS = {
         lambda x: x.exp().sum(-1),
         bf16((64, 8)),
         {"reference": lambda x: harness.low(x.exp()).sum(-1)},
+    ),
+    "recurrence": lambda: (
+        "passed",
+        lambda x: decaying_sums((x.float() * 1.01).to(x.dtype).float() / 1.01).to(x.dtype),
+        bf16((20, 32)),
+        {"reference": decaying_sums},
+    ),
+    "branch": lambda: (
+        "failed",
+        lambda *inputs: with_branch(*inputs, scale=1.15),
+        bf16((96, 64), (64, 64), (64, 64)),
+        {"reference": with_branch, "backward": False},
     ),
     "module": lambda: ("passed", small_block(), bf16((16, 32)), {}),
     "scaled": lambda: ("failed", lambda x: x.tanh() * 1.02, bf16((16, 130)), {"reference": torch.tanh}),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import faults, randn
+from support import faults, randn, run_one
 
 import harness
 from harness.oracle.expectation import Expectation
@@ -141,3 +141,17 @@ def test_only_a_linear_recurrence_has_such_a_state(program, is_found):
     x, gate = (tensor[:24] for tensor in inputs(torch.bfloat16))
     expected = Expectation(lambda wide: {"out": program(wide["x"], wide["gate"])}, {"x": x, "gate": gate}, x.dtype)
     assert expected.has_recurrence is is_found
+
+
+def test_a_closed_gate_may_be_taken_as_one_less_an_open_one():
+    def average(x, logit, is_stable=True):
+        state, rows = 0, []
+        for value, step in zip(x.float(), logit.float(), strict=True):
+            kept = (-step).sigmoid() if is_stable else 1 - step.sigmoid()
+            state = kept * state + step.sigmoid() * value
+            rows.append(state)
+        return torch.stack(rows).to(x.dtype)
+
+    keys = {"inputs": {"x": [40, 300], "logit": [40, 300]}, "layouts": "contiguous", "values": ["normal", "wide"]}
+    result = run_one("fp16", op=lambda x, logit: average(x, logit, False), reference=average, backward=False, **keys)
+    assert result.status == "passed"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, run_one, truncated
+from support import faults, run_one, scaled, truncated
 
 import harness
 from harness.oracle import expectation
@@ -306,3 +306,15 @@ def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_ag
     # The fresh samples need no fp32 bound. The fp32 control, which explains the failure, is held to the thorough one.
     assert set(ensembles[3:-1]) == {("Rounder", PAIRS)}
     assert ensembles[-1] == ("Shaker", PAIRS)
+
+
+@pytest.mark.parametrize(("factor", "is_blamed"), [(1, True), (1.1, False)])
+def test_a_failure_that_the_eager_reference_shares_points_to_torch(factor, is_blamed):
+    def reference(table):
+        """On the CPU, the backward of an index sums in the table's dtype."""
+        return table[torch.zeros(2000, dtype=torch.long)]
+
+    (table,) = drawn(((1, 8), 1))
+    result = harness.check(lambda table: reference(scaled(factor)(table)), table, reference=reference)
+    assert faults(result) == {("grad.table", "accuracy")}
+    assert any("one of torch's own kernels" in note for note in result.notes) is is_blamed

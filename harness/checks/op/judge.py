@@ -37,6 +37,10 @@ from .subject import OpSubject, Outputs
 from .vanishing import is_surely_zero
 
 _IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
+_AS_IN_EAGER = (
+    "the reference gives these very values when torch runs it in {dtype}, so the cause may be one of torch's own "
+    "kernels; for example, layer_norm on the CPU sums the gradients of its weight and bias in 16 bits"
+)
 
 
 @dataclass(frozen=True)
@@ -169,6 +173,8 @@ class OpJudge:
         shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
+        if verdict.misses and not self._is_own and _is_as_in_eager(found, key):
+            judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype))
         if found.is_new and found.sample.where.typical:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
@@ -277,6 +283,17 @@ def _under_ceiling(verdict: Verdict, key: OutputKey, expected: OpExpectation) ->
         return verdict
     noise = expected.noise_of_any_size(key) if expected.needs_ceiling else 0.0
     return under_ceiling(verdict, key, expected, lambda: expected.eager_outputs.get(key), noise=noise)
+
+
+def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
+    """Whether that output has the bits which the reference gives in 16 bits."""
+    expected = found.expected
+    if expected.dtype.itemsize != 2 or expected.has_encoded or not found.sample.where.typical:
+        return False
+    if found.on_cpu is not None or found.sample.rows is not None:
+        return False
+    eager = expected.eager_outputs.get(key)
+    return eager is not None and same_bits(eager, found.outputs[key])
 
 
 def _in_whole(fault: Fault, key: OutputKey, rows: Rows) -> Fault:

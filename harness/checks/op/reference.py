@@ -266,10 +266,18 @@ class OpExpectation(Expectation[OutputKey]):
                 adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and cancels:
                 adjusted[key] = torch.maximum(adjusted[key], self._cancelling_noise(key).to(bound.dtype))
-            elif level in ("low", OPERANDS) and self._has_odd_values and self.has_recurrence:
-                # A kernel may take a closed gate as 1 less an open one, which leaves fp32's noise of the old state.
-                adjusted[key] = adjusted[key].clamp(min=self._roundoff("fp32").u * self.extent(key).rms)
+            if level in ("low", OPERANDS) and self.has_recurrence:
+                adjusted[key] = torch.maximum(adjusted[key], self._least_in_recurrence(key).to(bound.dtype))
         return adjusted
+
+    def _least_in_recurrence(self, key: OutputKey) -> Tensor:
+        """What another form of a recurrence may lose, though the reference's own steps lose less."""
+        values = self.values[key]
+        if key.is_gradient:
+            # The last term's gradient may be a copy of the upstream one. A chunked kernel rounds it as any other.
+            return values.abs().mul_(Format.of(self.dtype).eps).nan_to_num_(0.0, 0.0)
+        # A kernel may take a closed gate as 1 less an open one, which leaves fp32's noise of the old state.
+        return values.new_full((), self._roundoff("fp32").u * self.extent(key).rms if self._has_odd_values else 0.0)
 
     @property
     def _has_odd_values(self) -> bool:
