@@ -1,4 +1,4 @@
-"""Five ops and two blocks in bf16, and the test that a user writes for them today."""
+"""Five ops, two blocks and a recurrence in bf16, and the test that a user writes for them today."""
 
 import torch
 from torch.nn import functional as F
@@ -66,11 +66,43 @@ def block_tensors(op):
     return [tensor.bfloat16() for tensor in inputs]
 
 
-def guessed(op, inputs):
+def linear_attention_by_steps(q, k, v, log_gate):
+    """A reference as people write it, with a loop over the tokens."""
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q, k, v, log_gate = (tensor.to(wide) for tensor in (q, k, v, log_gate))
+    state, out = 0, torch.zeros_like(v)
+    for t in range(q.shape[1]):
+        state = state * log_gate[:, t, :, None].exp() + k[:, t, :, None] * v[:, t, None]
+        out[:, t] = (q[:, t, :, None] * state).sum(1)
+    return out.to(dtype)
+
+
+def linear_attention(q, k, v, log_gate):
+    """Its kernel, which rounds the operands of each chunk's matmuls."""
+
+    def operand(tensor):
+        return tensor.to(q.dtype).float()
+
+    state, rows = torch.zeros(len(q), k.shape[-1], v.shape[-1]), []
+    for query, key, value, log in zip(*(one.float().split(16, 1) for one in (q, k, v, log_gate)), strict=True):
+        summed = log.cumsum(1)
+        query = operand(query * summed.exp())
+        scores = operand((query @ operand(key * (-summed).exp()).mT).tril())
+        rows.append(query @ operand(state) + scores @ value)
+        state = state * summed[:, -1, :, None].exp() + operand(key * (summed[:, -1:] - summed).exp()).mT @ value
+    return torch.cat(rows, 1).to(q.dtype)
+
+
+def linear_attention_tensors():
+    q, k, v, gate = torch.randn(4, 4, 256, 64, generator=torch.Generator().manual_seed(0))
+    return [tensor.bfloat16() for tensor in (q, k, v, F.logsigmoid(gate) / 16)]
+
+
+def guessed(op, inputs, reference=None):
     """Its tolerance is so wide that it passes, since a failing `assert_close` also pays for its message."""
     low = [tensor.clone().requires_grad_() for tensor in inputs]
     high = [tensor.double().requires_grad_() for tensor in inputs]
-    got, want = op(*low), op(*high)
+    got, want = op(*low), (reference or op)(*high)
     upstream = torch.randn_like(got)
     got.backward(upstream)
     want.backward(upstream.double())

@@ -101,6 +101,20 @@ def _block(op):
     return seconds(run) / seconds(lambda: baseline.guessed(op, inputs))
 
 
+def _recurrence():
+    op, reference = baseline.linear_attention, baseline.linear_attention_by_steps
+    inputs = baseline.linear_attention_tensors()
+
+    def run():
+        assert harness.check(op, *inputs, reference=reference).status == "passed"
+
+    return seconds(run) / seconds(lambda: baseline.guessed(op, inputs, reference))
+
+
+def recurrence():
+    yield "`harness.check`, linear attention against a loop", alone(_recurrence), 10, "256 tokens, 4 heads of 64"
+
+
 def blocks():
     for op in baseline.BLOCKS:
         yield f"`harness.check`, {op.__name__}", alone(_block, op), 10, "256 tokens, 4 heads of 64"

@@ -18,6 +18,7 @@ PARTS = {
             checks.check,
             checks.explained,
             checks.blocks,
+            checks.recurrence,
             checks.variants,
             checks.verdict,
             checks.memory,
