@@ -289,6 +289,12 @@ class Expectation(Generic[Key]):
         """Of the whole ensemble. Unless the values are typical, it shows only how large the worst errors are."""
         return self.thorough._spread(key)
 
+    @cached_property
+    def spreads_in_fp32(self) -> dict[Key, Spread]:
+        """Of the forward, in a whole ensemble whose steps are all in fp32."""
+        keys = list(self.forward)
+        return self.thorough._emulate(Rounder, Roundoff.at("low", torch.float32), self._tracer_of(keys), keys, {})
+
     @property
     def forward(self) -> dict[Key, Tensor]:
         """The outputs that are no gradients, for a subclass that can tell."""

@@ -58,6 +58,7 @@ class Findings:
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
     matmuls: int = 0  # in its forward, with convolutions
     matmul_places: tuple[str, ...] = ()  # where its code calls the first few, other than those inside an op's formula
+    first_matmul_is_of_inputs: bool = False  # so no kernel has an operand to round there
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
     has_outer_product: bool = False  # as the state of linear attention takes
@@ -144,7 +145,9 @@ class Observer:
     def saw_fixed_weights(self) -> None:
         self.findings = replace(self.findings, has_fixed_weights=True)
 
-    def saw_matmul(self, *, is_inner: bool) -> None:
+    def saw_matmul(self, *, is_inner: bool, is_of_inputs: bool) -> None:
+        if is_of_inputs and not self.findings.matmuls:
+            self.findings = replace(self.findings, first_matmul_is_of_inputs=True)
         places = self.findings.matmul_places
         if not is_inner and len(places) <= MOST_BRANCHES:
             places += (_calling_line(),)

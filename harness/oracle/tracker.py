@@ -333,7 +333,7 @@ class Tracker(private.OpMode):
         if rule in _DEPTHS:
             observer.saw_depth(_DEPTHS[rule])
         if rule in MATMULS:
-            observer.saw_matmul(is_inner=bool(self._decomposing))
+            observer.saw_matmul(is_inner=bool(self._decomposing), is_of_inputs=call.exact(call.data[-2:]))
         if self.recurrence.states:
             observer.saw_outer_product(reads_state=self.recurrence.reads_state)
         if self._joins_results(call):

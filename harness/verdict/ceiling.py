@@ -28,11 +28,18 @@ _ILL_CONDITIONED = 0.25
 
 
 def under_ceiling(
-    verdict: Verdict, key: Key, expected: Expectation[Key], eager: Callable[[], Tensor | None], *, noise: float = 0.0
+    verdict: Verdict,
+    key: Key,
+    expected: Expectation[Key],
+    eager: Callable[[], Tensor | None],
+    *,
+    noise: float = 0.0,
+    in_fp32: bool = False,
 ) -> Verdict:
     """The passing `verdict`, or a failure in its place. Any error within `noise` is allowed.
 
     `eager` gives the reference's output in the tested dtype. It is called only if some element is far off.
+    `in_fp32` is for an attention that may round nothing before its softmax.
     """
     limit = verdict.details and verdict.details.limit
     if not isinstance(limit, Derived) or limit.is_all_tight or verdict.misses or expected.special:
@@ -50,9 +57,10 @@ def under_ceiling(
         return verdict
     if math.isinf(worst):
         miss = _nonfinite(output)
+    elif in_fp32:
+        miss = _beyond(output, _ceiling_in_fp32(key, expected, least), noise)
     else:
-        ceiling = _ceiling(key, expected, max(least, float(of_eager.max())))
-        miss = None if ceiling is None else _beyond(output, ceiling.clamp_(min=noise))
+        miss = _beyond(output, _ceiling(key, expected, max(least, float(of_eager.max()))), noise)
     if miss is None:
         return verdict
     return replace(verdict, grade="outside", ratio=miss.ratio, misses=[miss], is_over_ceiling=True)
@@ -98,6 +106,13 @@ def _ceiling(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | 
     return torch.maximum(ceiling, in_fp32)
 
 
+def _ceiling_in_fp32(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | None:
+    """Eager torch and the usual ensemble round the scores, and large ones then decide which key is attended to."""
+    if (spread := expected.spreads_in_fp32.get(key)) is None:
+        return None
+    return 2 * spread.jumps.reshape(-1) + TIMES_THE_WORST * max(at_least, _worst_emulated(spread))
+
+
 def _is_ill_conditioned(expected: Expectation[Key]) -> bool:
     """Then a rounding may hit a pole, as when the values before a norm all round to one number."""
     for key in expected.outputs:
@@ -111,7 +126,10 @@ def _worst_emulated(spread: Spread) -> float:
     return max(float(errors.abs().max()) for errors in spread.errors)
 
 
-def _beyond(output: Output, ceiling: Tensor) -> Miss | None:
+def _beyond(output: Output, ceiling: Tensor | None, noise: float) -> Miss | None:
+    if ceiling is None:
+        return None
+    ceiling = ceiling.clamp(min=noise)
     got, want = output.got.double(), output.reference
     ratios = (got - want).abs_().div_(ceiling)
     at = int(ratios.argmax())

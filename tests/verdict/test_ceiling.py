@@ -1,6 +1,7 @@
 """On unusual values a deep reference's bound is wider than its values. Not everything may pass there."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from support import faults, run_one
 
@@ -107,3 +108,31 @@ def test_a_norm_of_values_that_round_to_one_number_has_no_ceiling():
 
     keys = HEAD | {"inputs": {"x": [21, 300], "w": [300, 8]}, "values": ["normal", "offset"]}
     assert run_one("bf16", op=stores_product, reference=reference, **keys).status == "passed"
+
+
+def plain_attention(q, k, v):
+    return (q @ k.T / 4).softmax(-1) @ v
+
+
+def with_narrow_scores(q, k, v):
+    """Only large scores are rounded, so that ordinary values show nothing."""
+    scores = q.float() @ k.float().T / 4
+    scores = torch.where(scores.abs() > 100, scores.to(q.dtype).float(), scores)
+    return (scores.softmax(-1) @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "promise", "status"),
+    [
+        (with_narrow_scores, {}, "failed"),
+        (with_narrow_scores, {"intermediates": "low"}, "passed"),
+        (tiled, {}, "passed"),
+        (lambda *inputs: plain_attention(*inputs), {}, "passed"),
+    ],
+)
+def test_large_scores_may_be_rounded_only_by_promise_or_as_the_reference_does(op, promise, status):
+    keys = {"inputs": {"q": [200, 16], "k": [600, 16], "v": [600, 16]}, "layouts": "contiguous", "backward": False}
+    assert (
+        run_one("bf16", op=op, reference=plain_attention, values=["normal", "large"], **keys, **promise).status
+        == status
+    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.rows import Rows
-from ...inputs.sample import Sample
+from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
 from ...oracle.findings import Tie
@@ -68,6 +68,7 @@ class OpJudge:
         self._overflows = Overflows(context, is_own_reference=self._is_own)
         # What the reference's steps allowed at an ordinary size. A loop of one step, say, no longer shows them.
         self._of_block: roundings.Rounding | None = None
+        self._has_wide_scores: dict[OutputKey, bool] = {}
         self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
@@ -228,11 +229,24 @@ class OpJudge:
         if found.expected.is_rough and not verdict.is_clear_pass:
             thorough = found.expected.thorough_for(verdict.level)
             verdict, rounding = self._with_roundings(found, thorough, seen, bias)
-        verdict = _under_ceiling(verdict, seen.output, found.expected)
+        verdict = self._under_ceiling(verdict, found, seen)
         if rounding is not None and not verdict.misses:
             self._builder.allow_rounding(seen.output, rounding.where)
             self._overflows.has_rounded |= found.sample.where.typical
         return verdict
+
+    def _under_ceiling(self, verdict: Verdict, found: Comparand, seen: Observed) -> Verdict:
+        """An encoded input has no plain form in which eager torch could take it."""
+        key, expected, where = seen.output, found.expected, found.sample.where
+        if expected.has_encoded:
+            return verdict
+        if where.ordinary and where.values != GIVEN and key not in self._has_wide_scores:
+            self._has_wide_scores[key] = roundings.has_wide_scores(self._check, seen.got, key, expected)
+        noise = expected.noise_of_any_size(key) if expected.needs_ceiling else 0.0
+        in_fp32 = self._has_wide_scores.get(key, False)
+        return under_ceiling(
+            verdict, key, expected, lambda: expected.eager_outputs.get(key), noise=noise, in_fp32=in_fp32
+        )
 
     def _with_roundings(
         self, found: Comparand, expected: OpExpectation, seen: Observed, bias: bool
@@ -275,14 +289,6 @@ class OpJudge:
                 self._has_control = False
                 self._builder.note(f"it could not be run in fp32 too: {error.summary}")
             return {}
-
-
-def _under_ceiling(verdict: Verdict, key: OutputKey, expected: OpExpectation) -> Verdict:
-    """An encoded input has no plain form in which eager torch could take it."""
-    if expected.has_encoded:
-        return verdict
-    noise = expected.noise_of_any_size(key) if expected.needs_ceiling else 0.0
-    return under_ceiling(verdict, key, expected, lambda: expected.eager_outputs.get(key), noise=noise)
 
 
 def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:

@@ -55,6 +55,21 @@ def has_bits_of(eager: Tensor, got: Tensor) -> bool:
     return sum(int(block.count_nonzero()) for block in is_same) >= _SAME_SHARE * elements(got).numel()
 
 
+def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpectation) -> bool:
+    """Whether an ordinary sample shows that this is an attention in which nothing before the softmax may round."""
+    findings = expected.findings
+    if key.is_gradient or check.promise(key) == "low" or expected.dtype.itemsize != 2:
+        return False
+    if not expected.has_separate_reference:
+        return False
+    if not (findings.is_attention and findings.first_matmul_is_of_inputs) or findings.has_marker or findings.has_mask:
+        return False
+    # A cast may be of the scores, and so may a step of the reference that the kernel reproduces.
+    if (findings.calls_casts and expected.casts) or (eager := expected.eager_forward.get(key)) is None:
+        return False
+    return not has_bits_of(eager, got)
+
+
 def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     """If the reference's own steps give a reason for all that `low` allows."""
     rounding = _reason_for_any_step(expected, is_own_reference=is_own_reference)
