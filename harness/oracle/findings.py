@@ -77,6 +77,10 @@ class Findings:
         return self.matmuls == 2 and self.exponentiates_first_matmul
 
     @property
+    def has_scores_of_inputs(self) -> bool:
+        return self.is_attention and self.first_matmul_is_of_inputs
+
+    @property
     def stored_matmuls(self) -> int:
         """The first so many may be kernels of their own, with a result in 16 bits. Attention's scores never are."""
         return 0 if self.is_attention else self.matmuls_before_activation

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, run_one
+from support import faults, invoke, run_one, write
 
 from harness.verdict.ceiling import TIMES_THE_WORST
 
@@ -136,3 +136,31 @@ def test_large_scores_may_be_rounded_only_by_promise_or_as_the_reference_does(op
         run_one("bf16", op=op, reference=plain_attention, values=["normal", "large"], **keys, **promise).status
         == status
     )
+
+
+def test_such_a_failure_is_replayed_until_it_is_mended(tmp_path, monkeypatch):
+    kernels = """
+        import torch
+
+        def reference(q, k, v):
+            return (q @ k.T / 4).softmax(-1) @ v
+
+        def kernel(q, k, v):
+            scores = q.float() @ k.float().T / 4
+            scores = torch.where(scores.abs() > LIMIT, scores.to(q.dtype).float(), scores)
+            return (scores.softmax(-1) @ v.float()).to(q.dtype)
+    """
+    case = """
+        c:
+          op: score_kernels.py:kernel
+          reference: score_kernels.py:reference
+          inputs: {q: [200, 16], k: [600, 16], v: [600, 16]}
+          values: [normal, large]
+          layouts: contiguous
+          backward: false
+    """
+    monkeypatch.chdir(write(tmp_path, {"score_kernels.py": kernels.replace("LIMIT", "100"), "c.yaml": case}))
+    assert invoke("run", "c.yaml", "--dtype", "bf16", "--device", "cpu", "--out", "out").exit_code == 1
+    assert invoke("replay", "out/failures/c-bf16-cpu").exit_code == 1
+    write(tmp_path, {"score_kernels.py": kernels.replace("LIMIT", "float('inf')")})
+    assert invoke("replay", "out/failures/c-bf16-cpu").exit_code == 0

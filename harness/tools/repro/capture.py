@@ -116,6 +116,7 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):
         sample = sample.forward_only()
     returned, is_random = [output_key(summary.name) for summary in script.result.outputs], False
+    rests_on_others = False
     # The check leaves out those that torch does not differentiate.
     if judged := [name for name in sample.signature.gradients if str(folded(gradient_key(name))) in map(str, returned)]:
         sample = sample.with_gradients(judged)
@@ -123,6 +124,8 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     if not (script.result.sample and script.result.reason.startswith(f"the {Actor.REFERENCE} ")):
         first = OpExpectation(check, reference, sample, returned, {})
         outputs, is_random = first.outputs, first.findings.random_note is not None
+        # Only an ordinary sample shows whether the ceiling allows an attention to round its scores.
+        rests_on_others = first.needs_ceiling and first.findings.has_scores_of_inputs
         like = {key: outputs[key].to(script.dtype_of(key)) for key in takes_upstream(check, outputs)}
         sample = replace(sample, upstream=replace(sample.upstream, given=upstream_for(check, sample, like)))
     inputs, tensors = stored.from_sample(sample)
@@ -143,7 +146,7 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     text = op_script(script, op, subject, sample, output, tensors) if has_script else None
     # Where rounding is random, a sample on its own would meet other random numbers than it did within the check.
     needs_whole_check = script.judges_all_elements or check.stochastic or sample.where.example is not None
-    return Captured(None if needs_whole_check else inputs, tensors, text)
+    return Captured(None if needs_whole_check or rests_on_others else inputs, tensors, text)
 
 
 def _failing_sample(check: CaseCheck, schedule: Schedule, failure: Failure) -> Sample | None:
