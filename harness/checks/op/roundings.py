@@ -60,7 +60,9 @@ def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpec
     findings = expected.findings
     if key.is_gradient or check.promise(key) == "low" or expected.dtype.itemsize != 2:
         return False
-    if not (expected.has_separate_reference and findings.has_scores_of_inputs) or findings.has_marker or findings.has_mask:
+    if not (expected.has_separate_reference and findings.has_scores_of_inputs):
+        return False
+    if findings.has_marker or findings.has_mask:
         return False
     # A cast may be of the scores, and so may a step of the reference that the kernel reproduces.
     if (findings.calls_casts and expected.casts) or (eager := expected.eager_forward.get(key)) is None:
