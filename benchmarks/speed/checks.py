@@ -92,23 +92,19 @@ def explained():
     yield from _rows("`harness.check`, with its figures read", _explained, (5, 4, 4))
 
 
-def _block(op):
-    inputs = baseline.block_tensors(op)
-
-    def run():
-        assert harness.check(op, *inputs).status == "passed"
-
-    return seconds(run) / seconds(lambda: baseline.guessed(op, inputs))
-
-
-def _recurrence():
-    op, reference = baseline.linear_attention, baseline.linear_attention_by_steps
-    inputs = baseline.linear_attention_tensors()
-
+def _passing(op, inputs, reference=None):
     def run():
         assert harness.check(op, *inputs, reference=reference).status == "passed"
 
     return seconds(run) / seconds(lambda: baseline.guessed(op, inputs, reference))
+
+
+def _block(op):
+    return _passing(op, baseline.block_tensors(op))
+
+
+def _recurrence():
+    return _passing(baseline.linear_attention, baseline.linear_attention_tensors(), baseline.linear_attention_by_steps)
 
 
 def recurrence():

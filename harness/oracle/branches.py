@@ -3,8 +3,8 @@
 A branch beside a residual may be too small a part of an output for any one element to show such a fault.
 """
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
 from .rules.registry import rule_for
+from .tracing import Key
 from .tracker import MATMULS, Args, Kwargs, Tracker
 
-Key = TypeVar("Key", bound=Hashable)
 # So small that no decision falls the other way, and far above the roundoff of float64.
 _STEP = 2.0**-24
 _MOST_ELEMENTS = 2**17

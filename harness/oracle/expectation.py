@@ -185,17 +185,16 @@ class Expectation(Generic[Key]):
         return self._wide_tape is not None
 
     @cached_property
-    def with_wide_states(self) -> Self | None:
-        """None unless the reference has a recurrence, and marks no roundings of its own."""
-        if self.findings.has_marker or (wide := self._wide_tape) is None:
-            return None
+    def with_wide_states(self) -> Self:
+        """For a reference that has a recurrence."""
+        assert self._wide_tape is not None
         twin = copy.copy(self)
         for name in ("_thorough_twin", "_twin_in_16_bits", "_own_tapes"):
             vars(twin).pop(name, None)
         twin.has_wide_states, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
         # On unusual values, a chunked kernel's matmuls may lose more than such a reference's steps.
         if self._typical:
-            twin._tracer, twin._spreads = self._tracer.playing(wide), {}
+            twin._tracer, twin._spreads = self._tracer.playing(self._wide_tape), {}
         return twin
 
     @cached_property
@@ -221,7 +220,7 @@ class Expectation(Generic[Key]):
     @property
     def replays(self) -> bool:
         """Whether further bounds and emulated kernels can be had without running the user's code again."""
-        return self._tracer.tape is not None and not self._marked_casts
+        return self._tracer.tape is not None and not self.marked_casts
 
     @property
     def is_self_contained(self) -> bool:
@@ -247,7 +246,7 @@ class Expectation(Generic[Key]):
     def _derive(self, level: str, keys: list[Key]) -> dict[Key, Tensor]:
         derived = self._derived.setdefault(level, {})
         if missing := [key for key in keys if key not in derived]:
-            casts = self._marked_casts if level == OPERANDS else None
+            casts = self.marked_casts if level == OPERANDS else None
             bounds = self._tracer_of(missing).trace(self._roundoff(level), Observer(), missing, casts).bounds
             if level == OPERANDS and self.has_wide_states and self._wide_tape is not None:
                 # Only the tape knows the terms, and only the code knows the casts.
@@ -395,6 +394,6 @@ class Expectation(Generic[Key]):
         return {}
 
     @property
-    def _marked_casts(self) -> Casts:
-        """Those of them that a run in float64 may reach."""
+    def marked_casts(self) -> Casts:
+        """Those of them that a run in float64 may reach. If it calls none, that spares the run which finds them."""
         return self.casts if self.findings.calls_casts else {}

@@ -99,18 +99,21 @@ def _ceiling(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | 
     """How far each element may be off. None if the emulated kernels cannot tell."""
     if (spread := expected.spread_on_any_values(key)) is None or _is_ill_conditioned(expected):
         return None
-    worst = max(at_least, _worst_emulated(spread))
-    ceiling = 2 * spread.jumps.reshape(-1).double() + TIMES_THE_WORST * worst
     # It covers what no rounding of a result shows, such as a ReLU of a sum that cancels exactly.
     in_fp32 = expected.bound(key, "fp32").double().nan_to_num(posinf=0.0)
-    return torch.maximum(ceiling, in_fp32)
+    return torch.maximum(_above(spread, at_least), in_fp32)
 
 
 def _ceiling_in_fp32(key: Key, expected: Expectation[Key], at_least: float) -> Tensor | None:
     """Eager torch and the usual ensemble round the scores, and large ones then decide which key is attended to."""
     if (spread := expected.spreads_in_fp32.get(key)) is None:
         return None
-    return 2 * spread.jumps.reshape(-1) + TIMES_THE_WORST * max(at_least, _worst_emulated(spread))
+    return _above(spread, at_least)
+
+
+def _above(spread: Spread, at_least: float) -> Tensor:
+    """The ceiling that these emulated kernels give."""
+    return 2 * spread.jumps.reshape(-1).double() + TIMES_THE_WORST * max(at_least, _worst_emulated(spread))
 
 
 def _is_ill_conditioned(expected: Expectation[Key]) -> bool:

@@ -65,7 +65,7 @@ def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpec
     if findings.has_marker or findings.has_mask:
         return False
     # A cast may be of the scores, and so may a step of the reference that the kernel reproduces.
-    if (findings.calls_casts and expected.casts) or (eager := expected.eager_forward.get(key)) is None:
+    if expected.marked_casts or (eager := expected.eager_forward.get(key)) is None:
         return False
     return not has_bits_of(eager, got)
 
@@ -109,8 +109,7 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         places.append("in the terms of a recurrence, as a chunked kernel does")
     if findings.computes_with_joined:
         places.append("in results that the reference stacks or concatenates, as a recurrence's kernel stores them")
-    # To find the casts takes a run of the reference.
-    if findings.calls_casts and expected.casts:
+    if expected.marked_casts:
         lines = dict.fromkeys(map(str, expected.casts))
         places.append(f"where the reference casts or computes in 16 bits, at {', '.join(lines)}")
     return Rounding(OPERANDS, ", and ".join(places)) if places else None

@@ -20,14 +20,17 @@ def as_promised(
 
     `outputs` are those of the subject's forward.
     """
-    if check.intermediates.model_fields_set or is_own_reference or (wide := expected.with_wide_states) is None:
+    if check.intermediates.model_fields_set or is_own_reference or expected.findings.has_marker:
+        return expected
+    if not expected.has_recurrence:
         return expected
     for key, eager in expected.eager_forward.items():
         if key in outputs and eager.is_floating_point() and has_bits_of(eager, outputs[key]):
             return expected
-        if expected.findings.calls_casts and _is_noisy(eager, key, expected) and expected.casts:
+        if expected.marked_casts and _is_noisy(eager, key, expected):
             return expected
-    return wide
+    # It is made last, so that it inherits the eager run and the casts.
+    return expected.with_wide_states
 
 
 def _is_noisy(eager: Tensor, key: OutputKey, expected: OpExpectation) -> bool:
