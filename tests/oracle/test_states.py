@@ -58,11 +58,11 @@ def test_16_bit_gates_fail_unless_the_reference_has_them_too():
     x, log_gate = inputs(torch.bfloat16)
     assert ("out", "accuracy") in faults(harness.check(with_narrow_gates, x, log_gate, reference=scan_in_fp32))
 
-    def in_reverse_order(x, log_gate):
+    def with_logs_of_narrow_gates(x, log_gate):
         gates = log_gate.float().exp().to(x.dtype).float()
         return scan_in_fp32(x, gates.log())
 
-    assert harness.check(in_reverse_order, x, log_gate, reference=with_narrow_gates).status == "passed"
+    assert harness.check(with_logs_of_narrow_gates, x, log_gate, reference=with_narrow_gates).status == "passed"
 
 
 def test_a_kernel_with_the_bits_of_a_16_bit_reference_passes():

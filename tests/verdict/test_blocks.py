@@ -174,25 +174,27 @@ def rounded(tensor):
 
 
 @pytest.mark.parametrize(
-    ("steps", "roundings", "intermediates", "status"),
+    ("steps", "roundings", "intermediates", "status", "has_note"),
     [
-        (1, {"store": rounded}, None, "passed"),
-        (6, {"store": rounded}, None, "passed"),
-        (40, {"store": rounded}, None, "passed"),
-        (40, {"store": rounded}, "fp32", "failed"),
-        (40, {"store": lambda states: truncated(states, torch.bfloat16).float()}, None, "failed"),
-        (6, {"carry": rounded}, None, "failed"),
+        (1, {"store": rounded}, None, "passed", True),
+        (6, {"store": rounded}, None, "passed", True),
+        (40, {"store": rounded}, None, "passed", True),
+        (40, {"store": rounded}, "fp32", "failed", False),
+        # Each element is within the allowance, and their bias fails.
+        (40, {"store": lambda states: truncated(states, torch.bfloat16).float()}, None, "failed", True),
+        (6, {"carry": rounded}, None, "failed", False),
     ],
 )
-def test_a_recurrence_may_store_its_results_before_a_gate_but_not_its_state(steps, roundings, intermediates, status):
+def test_a_recurrence_may_store_its_results_before_a_gate_but_not_its_state(
+    steps, roundings, intermediates, status, has_note
+):
     def kernel(gate, x):
         return recurrence(gate.float(), x.float(), **roundings).bfloat16()
 
     inputs = drawn(((steps, 300), 1), ((steps, 300), 1))
     result = harness.check(kernel, *inputs, reference=recurrence, intermediates=intermediates, backward=False)
     assert result.status == status
-    if status == "passed":
-        assert any("stacks or concatenates" in note for note in result.notes)
+    assert any("stacks or concatenates" in note for note in result.notes) is has_note
 
 
 @pytest.mark.parametrize(("name", "status"), [("store", "passed"), ("carry", "failed")])
