@@ -48,13 +48,17 @@ class Stages:
         self.folders = CodeFolders(folder(check.case) if isinstance(check, CaseCheck) else Path(), *named)
 
     @contextmanager
-    def running(self, actor: Actor, what: str = "") -> Iterator[None]:
-        """Whatever is raised inside comes out as a `StageError`, or as `OffDevice` if the CPU may do better."""
+    def running(self, actor: Actor, what: str = "", *, calls_code: bool = True) -> Iterator[None]:
+        """Whatever is raised inside comes out as a `StageError`, or as `OffDevice` if the CPU may do better.
+
+        Unless it `calls_code` of the user's, no global setting can change in it. Watching those takes most of its time.
+        """
         stage = Stage(actor, what, self.where.coordinates, self.reference_device)
         self._how.tell(stage)
         device = self._device if actor in (Actor.SUBJECT, Actor.CONTROL) else "cpu"
+        surroundings = self._surroundings(actor) if calls_code and actor is not Actor.HARNESS else nullcontext()
         try:
-            with self._annotated(stage), self._surroundings(actor), default_device(device):
+            with self._annotated(stage), surroundings, default_device(device):
                 yield
         except (KeyboardInterrupt, StageError, StaleRecording, Stop, OffDevice):
             raise
@@ -70,9 +74,6 @@ class Stages:
 
     @contextmanager
     def _surroundings(self, actor: Actor) -> Iterator[None]:
-        if actor is Actor.HARNESS:
-            yield
-            return
         is_subject = actor.is_subject or actor is Actor.CONTROL
         own = self.own_settings.as_subject() if is_subject else self.own_settings.as_other()
         self.interpretation.is_subject = actor not in (Actor.CONTROL, Actor.REFERENCE)

@@ -76,7 +76,7 @@ class SampleCheck:
                 self._judge.judge(found, sound)
                 raise
             sound += self._judge.well_formed(found, gradient_keys(sample, forward))
-        with self._running(Actor.SUBJECT):
+        with self._running(Actor.SUBJECT, calls_code=False):
             damage = run.damage()
         for fault in damage:
             self._builder.fail(fault)

@@ -69,7 +69,7 @@ class Trial:
 
     def step(self, method: str, *args: Any) -> Any:
         """Calls a method of the `CallSequence`."""
-        with self.context.stages.running(Actor.SUBJECT):
+        with self.context.stages.running(Actor.SUBJECT, calls_code=method in ("forward", "backward")):
             return getattr(self._calls, method)(*args)
 
     def place(self, slot: str, values: str = OWN, needs_gradient: Sequence[str] | None = None) -> None:
