@@ -33,11 +33,13 @@ _CLIPPED_SHARE = 0.6
 
 
 class Emulator(Tracker):
-    """`opposite` is the first run of its pair."""
+    """`opposite` is the first run of its pair. One that `is_alone` has no second."""
 
     magnified = 1.0  # how many times too large its errors are
 
-    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: "Emulator | None") -> None:
+    def __init__(
+        self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: "Emulator | None", *, is_alone: bool = False
+    ) -> None:
         super().__init__(roundoff, Observer(), scalar_slack)
         self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
@@ -48,12 +50,12 @@ class Rounder(Emulator):
 
     magnified = 3.0
 
-    def __init__(self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None) -> None:
+    def __init__(
+        self, roundoff: Roundoff, scalar_slack: float, seed: int, opposite: Emulator | None, *, is_alone: bool = False
+    ) -> None:
         super().__init__(roundoff, scalar_slack, seed, opposite)
-        self._roundings: Roundings
-        self._roundings = Roundings(
-            seed, self.magnified, opposite._roundings if isinstance(opposite, Rounder) else None
-        )
+        of_opposite = opposite._roundings if isinstance(opposite, Rounder) else None
+        self._roundings: Roundings = Roundings(seed, self.magnified, of_opposite, is_alone=is_alone)
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A closed form may stand in for an op's expansion in a bound, but it has no steps to round."""

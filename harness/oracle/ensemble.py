@@ -1,7 +1,8 @@
 """An ensemble of emulated correct kernels, and how far they stray from the reference.
 
 The two runs of a pair make opposite errors. Half their difference is then a correct kernel's error. Their sum is zero,
-except where a decision such as a ReLU or a top-k has fallen the other way.
+except where a decision such as a ReLU or a top-k has fallen the other way. Where the reference has no decisions, a
+first look needs only one run of each pair.
 """
 
 import math
@@ -17,10 +18,12 @@ from .roundoff import Roundoff
 from .spread import Spread
 from .tracker import Tracker
 
-__all__ = ["PAIRS", "ROUGH_PAIRS", "Spread", "Spreads", "emulate"]
+__all__ = ["CLOSER_PAIRS", "PAIRS", "ROUGH_PAIRS", "Spread", "Spreads", "emulate"]
 
 # One pair shows that most correct kernels are well within all limits. Only the whole ensemble may fail one.
 PAIRS, ROUGH_PAIRS = 6, 1
+# A row's elements share some roundings, and in one of many rows a lone kernel is nearly right in those by chance.
+CLOSER_PAIRS = 3
 # Sums of squares of larger ones would overflow, so those count as unknown.
 _LARGEST_ERROR = 1e145
 Key = TypeVar("Key", bound=Hashable)
@@ -52,11 +55,13 @@ def emulate(
     scalar_slack: float,
     pairs: int,
     earlier: Mapping[Key, Spread],
+    *,
+    is_mirrored: bool = True,
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
     `run` runs the reference under a tracker, and `exact` is what it gave. The `earlier` spreads, of fewer pairs, spare
-    the runs of those.
+    the runs of those. Unless it `is_mirrored`, the second run of each pair is left out.
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
     wanted = {key: _real(out) for key, out in floats.items() if out.numel()}
@@ -85,13 +90,13 @@ def emulate(
         jumps[key] = earlier[key].jumps.clone() if earlier else want.new_zeros(want.shape, dtype=kept_as)
     done = max(map(len, errors.values()))
     for seed in range(done, pairs):
-        first = kind(roundoff, scalar_slack, seed, None)
+        first = kind(roundoff, scalar_slack, seed, None, is_alone=not is_mirrored)
         up = deviations(first)
         if not first.is_faithful:
             return {}
-        down = deviations(kind(roundoff, scalar_slack, seed, first))
+        down = deviations(kind(roundoff, scalar_slack, seed, first)) if is_mirrored else {}
         for key in wanted:
-            errors[key].append(_split(up.pop(key), down.pop(key), jumps[key], kind.magnified))
+            errors[key].append(_split(up.pop(key), down.pop(key, None), jumps[key], kind.magnified))
     stored_as = roundoff.tested if kind is Rounder else None
     return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
 
@@ -110,9 +115,13 @@ def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
     return deviation
 
 
-def _split(up: Tensor, down: Tensor, jumps: Tensor, magnified: float) -> Tensor:
-    """A pair's error, in the memory of `up`. What both runs have in common is added to `jumps`."""
-    for first, second, norm in matching_views(up, down, jumps):
+def _split(up: Tensor, down: Tensor | None, jumps: Tensor, magnified: float) -> Tensor:
+    """A pair's error, in the memory of `up`. What both runs have in common is added to `jumps`.
+
+    With no second run, that is taken to be the mirror image of the first.
+    """
+    for first, second, norm in matching_views(up, up if down is None else down, jumps):
+        second = -second if down is None else second
         norm.hypot_(first + second).nan_to_num_(math.inf, math.inf)
         first.sub_(second).div_(2 * magnified).nan_to_num_(0.0, 0.0, 0.0)
         if first.dtype == torch.float64:

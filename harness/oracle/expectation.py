@@ -15,7 +15,7 @@ from ..numerics.spacing import flat
 from .branches import slopes_of
 from .casts import Casts
 from .emulators import Emulator, Rounder, Shaker
-from .ensemble import PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
+from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES, Findings, Observer
 from .plain import TooLarge
 from .pruning import tapes_by_output
@@ -161,17 +161,22 @@ class Expectation(Generic[Key]):
         return self._twin_in_16_bits if self._pairs < PAIRS and level in ("low", OPERANDS) else self.thorough
 
     @cached_property
+    def closer(self) -> Self:
+        """Of a rough one. It is rough too, and has the same bounds, but its statistics rest on a few kernels."""
+        return self._twin(CLOSER_PAIRS, self._bounds)
+
+    @cached_property
     def _thorough_twin(self) -> Self:
-        return self._twin({})
+        return self._twin(PAIRS, {})
 
     @cached_property
     def _twin_in_16_bits(self) -> Self:
-        return self._twin({"fp32": {key: self.bound(key, "fp32") for key in self.outputs}})
+        return self._twin(PAIRS, {"fp32": {key: self.bound(key, "fp32") for key in self.outputs}})
 
-    def _twin(self, bounds: dict[str, dict[Key, Tensor]]) -> Self:
+    def _twin(self, pairs: int, bounds: dict[str, dict[Key, Tensor]]) -> Self:
         """It shares this one's values, derived bounds and emulated kernels."""
         twin = copy.copy(self)
-        twin._pairs, twin._bounds = PAIRS, bounds
+        twin._pairs, twin._bounds = pairs, bounds
         return twin
 
     @cached_property
@@ -189,7 +194,7 @@ class Expectation(Generic[Key]):
         """For a reference that has a recurrence."""
         assert self._wide_tape is not None
         twin = copy.copy(self)
-        for name in ("_thorough_twin", "_twin_in_16_bits", "_own_tapes"):
+        for name in ("closer", "_thorough_twin", "_twin_in_16_bits", "_own_tapes"):
             vars(twin).pop(name, None)
         twin.has_wide_states, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
         # On unusual values, a chunked kernel's matmuls may lose more than such a reference's steps.
@@ -323,20 +328,29 @@ class Expectation(Generic[Key]):
     def _spread(self, key: Key) -> Spread | None:
         spreads = self._spreads.setdefault(self._pairs, {})
         if key not in spreads:
-            keys, rough = self.emulated_with(key), self._spreads.get(ROUGH_PAIRS, {})
-            earlier = {other: spread for other in keys if (spread := rough.get(other)) is not None}
+            keys, earlier = self.emulated_with(key), {}
+            for fewer in (ROUGH_PAIRS, CLOSER_PAIRS):
+                if fewer < self._pairs and self._is_mirrored(fewer) == self._is_mirrored(self._pairs):
+                    known = self._spreads.get(fewer, {})
+                    earlier |= {other: spread for other in keys if (spread := known.get(other)) is not None}
             tracer = self._tracer.playing(self._own_tapes[key]) if self._own_tapes else self._tracer
             spreads |= dict.fromkeys(keys) | self._emulate(Rounder, self._roundoff("low"), tracer, keys, earlier)
         return spreads[key]
 
+    def _is_mirrored(self, pairs: int) -> bool:
+        return pairs == PAIRS or self.findings.has_decisions or self.findings.has_complex
+
     def _emulate(
         self, kind: type[Emulator], roundoff: Roundoff, tracer: Tracer[Key], keys: list[Key], earlier: dict[Key, Spread]
     ) -> dict[Key, Spread]:
-        if self._pairs == PAIRS and not self.affords_ensemble:
+        if self._pairs > ROUGH_PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
         exact = {key: self.outputs[key] for key in keys}
-        spreads = emulate(tracer.run, exact, kind, roundoff, tracer.scalar_slack, self._pairs, earlier)
+        pairs, slack = self._pairs, tracer.scalar_slack
+        spreads = emulate(
+            tracer.run, exact, kind, roundoff, slack, pairs, earlier, is_mirrored=self._is_mirrored(pairs)
+        )
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 
     def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:

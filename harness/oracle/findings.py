@@ -53,6 +53,7 @@ class Findings:
     fewest_roundings: float = math.inf  # the size of its smallest rounded step, which many outputs may share
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
+    has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
@@ -143,6 +144,10 @@ class Observer:
         if self.findings.is_elementwise:
             self.findings = replace(self.findings, is_elementwise=False)
 
+    def saw_decision(self) -> None:
+        if not self.findings.has_decisions:
+            self.findings = replace(self.findings, has_decisions=True)
+
     def saw_complex(self) -> None:
         self.findings = replace(self.findings, has_complex=True)
 
@@ -180,8 +185,11 @@ class Observer:
         fmt = marked if isinstance(marked, Format) else Elements.named(marked.elements).fmt
         eps = fmt.eps if fmt.bits <= 8 and not fmt.is_scale else 0.0
         self.findings = replace(self.findings, has_marker=True, marked_eps=max(eps, self.findings.marked_eps))
+        if eps:
+            self.saw_decision()
 
     def saw_quantising(self, fmt: Format) -> None:
+        self.saw_decision()
         if not fmt.is_scale:
             self.findings = replace(self.findings, quantises_to=fmt)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from .blocks import block_size, matching_views
+from .blocks import block_indices, block_size, part_of
 
 # An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
 _PARTS = 254
@@ -38,10 +38,13 @@ def _constants(eps: float, device: torch.device) -> _Constants:
 
 
 class Roundings:
-    """Those of one run, each `magnified` times too large. Given the `opposite` run, it uses up that one's errors."""
+    """Those of one run, each `magnified` times too large. Given the `opposite` run, it uses up that one's errors.
 
-    def __init__(self, seed: int, magnified: float, opposite: "Roundings | None") -> None:
-        self._rng, self._magnified = random.Random(seed), magnified
+    A run that `is_alone` keeps no errors for another.
+    """
+
+    def __init__(self, seed: int, magnified: float, opposite: "Roundings | None", *, is_alone: bool) -> None:
+        self._rng, self._magnified, self._is_alone = random.Random(seed), magnified, is_alone
         self._is_first = opposite is None
         # Of each step of the first run, as int8.
         self._errors: deque[Tensor] = deque() if opposite is None else opposite._errors
@@ -51,11 +54,10 @@ class Roundings:
         """In place, to float64 values. `change` is filled with what that has added to them."""
         stretch = 2 ** self._rng.random()
         constants = _constants(fmt.eps, values.device)
-        errors, is_mirrored = self._errors_for(values)
+        errors, is_mirrored = (None, False) if self._is_alone else self._errors_for(values)
         size = stretch * fmt.eps * self._magnified / (-_PARTS if is_mirrored else _PARTS)
-        for block, error, *moved in (
-            matching_views(values, errors) if change is None else matching_views(values, errors, change)
-        ):
+        for index in block_indices(values):
+            block = part_of(values, index)
             binades, parts = self._temporaries(block)
             torch.add(constants.zero, block, alpha=1 / stretch, out=binades)
             binades.view(torch.int64).bitwise_and_(constants.exponent_bits)
@@ -64,12 +66,14 @@ class Roundings:
                 torch.addcdiv(constants.offset, block, binades, value=1 / (stretch * fmt.eps), out=parts)
                 # Beyond the format's range a value is a mask. It gets a whole number of ulps, and so no error.
                 parts.clamp_(0.5, 4 / fmt.eps + 0.5).frac_()
-                error.copy_(torch.sub(constants.half_of_parts, parts, alpha=_PARTS, out=parts))
-            parts.copy_(error)
-            if moved:
-                block.add_(torch.addcmul(constants.zero, binades, parts, value=size, out=moved[0]))
-            else:
+                torch.sub(constants.half_of_parts, parts, alpha=_PARTS, out=parts)
+            if errors is not None:
+                kept = part_of(errors, index)
+                parts.copy_(kept if is_mirrored else kept.copy_(parts))
+            if change is None:
                 block.addcmul_(binades, parts, value=size)
+            else:
+                block.add_(torch.addcmul(constants.zero, binades, parts, value=size, out=part_of(change, index)))
 
     def _errors_for(self, values: Tensor) -> tuple[Tensor, bool]:
         """Those that the first run made at this step, and True. Or else room for new ones."""

@@ -169,9 +169,10 @@ def layer_norm_backward(
     outer = list(range(x.dim() - len(shape)))
     per_row = (*x.shape[: len(outer)], *[1] * len(shape))
     mean, rstd = mean.view(per_row), rstd.view(per_row)
-    normed = rounded(x - mean)
-    rounded(normed.mul_(rstd))
     for_input = for_weight = for_bias = None
+    if output_mask[0] or output_mask[1]:
+        normed = rounded(x - mean)
+        rounded(normed.mul_(rstd))
     if output_mask[0]:
         for_input = _layer_norm_input_gradient(rounded, grad, normed, rstd, weight, shape)
     if output_mask[1] and weight is not None:

@@ -298,6 +298,9 @@ class Tracker(private.OpMode):
             mirror = self._decompose(call.op, formula, call.args, call.kwargs)
             if mirror is not NotImplemented and (errors := self._errors_of_mirror(result, mirror)) is not None:
                 return errors
+        if not call.exact(call.data):
+            # Nothing is known of this op, so it may jump.
+            self.observer.saw_decision()
         if not any(out.is_floating_point() for out in call.outputs):
             return decisions.discrete(call)
         if call.op.is_pointwise and len(call.outputs) == 1:
@@ -328,6 +331,8 @@ class Tracker(private.OpMode):
         op, out, observer = call.op, call.out, self.observer
         if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
             observer.saw_rounding(out, backward=call.backward)
+        if rule is not None and decisions.may_jump(call):
+            observer.saw_decision()
         if call.backward:
             return
         if rule in _DEPTHS:

@@ -55,6 +55,13 @@ class Verdict:
         return not self.misses and (self.evidence is None or self.evidence.is_clearly_fine)
 
     @property
+    def doubts_only_a_slice(self) -> bool:
+        """A few more emulated kernels mostly settle that."""
+        return (
+            not (self.misses or self.is_clear_pass) and self.evidence is not None and self.evidence.is_fine_as_a_whole
+        )
+
+    @property
     def verified_share(self) -> float:
         return self.verified / self.elements if self.elements else 0.0
 

@@ -109,11 +109,16 @@ class Evidence:
     @property
     def is_clearly_fine(self) -> bool:
         """Whether no statistic could fail, whatever further emulated kernels would show."""
+        return self.is_fine_as_a_whole and self.subject.slice <= _CLEAR_SLICE
+
+    @property
+    def is_fine_as_a_whole(self) -> bool:
+        """The same, with the slices left aside."""
         scores = self.subject
         chance = 0.0 if self.is_shaky else 2 * scores.gain_error
         is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + chance
         is_centred = is_centred and self.branch.ratio <= _CLEAR_BRANCH
-        return is_centred and scores.rms <= _CLEAR_RMS and scores.slice <= _CLEAR_SLICE
+        return is_centred and scores.rms <= _CLEAR_RMS
 
     @property
     def lean(self) -> float:

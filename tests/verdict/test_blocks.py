@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import faults, run_one, scaled, truncated
 
 import harness
-from harness.oracle import expectation
+from harness.oracle import emulators, expectation, tracing
 from harness.oracle.ensemble import PAIRS, ROUGH_PAIRS
 
 
@@ -148,9 +148,9 @@ def test_only_the_whole_ensemble_fails_a_kernel(monkeypatch):
     sizes = []
     emulate = expectation.emulate
 
-    def counted(*args):
+    def counted(*args, **keys):
         sizes.append(args[-2])
-        return emulate(*args)
+        return emulate(*args, **keys)
 
     monkeypatch.setattr(expectation, "emulate", counted)
     keys = {"reference": normed, "intermediates": "low", "backward": False}
@@ -279,7 +279,7 @@ def test_the_whole_ensemble_goes_on_from_the_first_emulated_kernel():
     inputs = dict(zip("xw", images(), strict=False))
 
     def program(wide):
-        return {"out": wide["x"].softmax(-1) * wide["w"].sum()}
+        return {"out": wide["x"].softmax(-1).topk(2).values * wide["w"].sum()}
 
     rough = expectation.Expectation(program, inputs, torch.bfloat16, typical=True, rough=True)
     first = rough.spreads["out"].errors[0]
@@ -289,13 +289,66 @@ def test_the_whole_ensemble_goes_on_from_the_first_emulated_kernel():
     torch.testing.assert_close(continued.sigma, at_once.sigma, rtol=1e-12, atol=0)
 
 
+def emulated_runs(monkeypatch):
+    runs = []
+    run = tracing.Tracer.run
+
+    def counted(self, tracker, *args, **keys):
+        if isinstance(tracker, emulators.Rounder):
+            runs.append(tracker)
+        return run(self, tracker, *args, **keys)
+
+    monkeypatch.setattr(tracing.Tracer, "run", counted)
+    return runs
+
+
+@pytest.mark.parametrize(
+    ("step", "first_runs"),
+    [
+        (torch.tanh, 1),
+        (lambda x: x.softmax(-1), 1),
+        (lambda x: x.masked_fill(~torch.ones(16, 16, dtype=torch.bool).tril(), 0), 1),
+        (lambda x: (x > 0) * x, 2),
+        (lambda x: x.topk(3).values, 2),
+        (torch.floor, 2),
+        (torch.frac, 2),
+        (lambda x: x.div(0.5, rounding_mode="trunc"), 2),
+        (lambda x: x.long().double(), 2),
+        (lambda x: harness.low(x, torch.float8_e4m3fn), 2),
+    ],
+)
+def test_a_first_look_mirrors_its_kernel_only_if_a_step_may_jump(monkeypatch, step, first_runs):
+    inputs = dict(zip("xw", drawn(((16, 64), 1), ((64, 16), 1 / 8)), strict=True))
+
+    def program(wide):
+        return {"out": step(wide["x"] @ wide["w"])}
+
+    at_once = expectation.Expectation(program, inputs, torch.bfloat16, typical=True).spreads["out"]
+    rough = expectation.Expectation(program, inputs, torch.bfloat16, typical=True, rough=True)
+    runs = emulated_runs(monkeypatch)
+    assert (len(rough.spreads["out"].errors), len(runs)) == (1, first_runs)
+    assert (len(rough.closer.spreads["out"].errors), len(runs)) == (3, 3 * first_runs)
+    torch.testing.assert_close(rough.thorough.spreads["out"].sigma, at_once.sigma, rtol=1e-12, atol=0)
+
+
+def test_a_kernel_with_no_mirror_shows_the_errors_that_its_pair_shows():
+    inputs = dict(zip("xw", drawn(((64, 64), 1), ((64, 64), 1 / 8)), strict=True))
+
+    def program(wide):
+        return {"out": (wide["x"] @ wide["w"]).softmax(-1) @ wide["w"]}
+
+    rough = expectation.Expectation(program, inputs, torch.bfloat16, typical=True, rough=True)
+    alone, paired = (float(one.spreads["out"].errors[0].norm()) for one in (rough, rough.thorough))
+    assert alone == pytest.approx(paired, rel=0.1)
+
+
 def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_again(monkeypatch):
     ensembles = []
     emulate = expectation.emulate
 
-    def counted(*args):
+    def counted(*args, **keys):
         ensembles.append((args[2].__name__, args[-2]))
-        return emulate(*args)
+        return emulate(*args, **keys)
 
     def block(x, first, second, third):
         return ((x @ first).tanh() @ second).tanh() @ third

@@ -226,6 +226,8 @@ class OpJudge:
         if found.sample.where.ordinary and self._of_block is None:
             self._of_block = roundings.in_any_step(found.expected, is_own_reference=self._is_own)
         verdict, rounding = self._with_roundings(found, found.expected, seen, bias)
+        if found.expected.is_rough and verdict.doubts_only_a_slice:
+            verdict, rounding = self._with_roundings(found, found.expected.closer, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
             thorough = found.expected.thorough_for(verdict.level)
             verdict, rounding = self._with_roundings(found, thorough, seen, bias)

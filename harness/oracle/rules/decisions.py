@@ -12,6 +12,22 @@ from ...numerics.spacing import rounded
 from ..call import Call, Errors
 from .registry import rule
 
+# These give floats, and jump. So does a division that rounds.
+_JUMPING = frozenset(
+    "floor ceil trunc round sign sgn fmod remainder floor_divide copysign atan2 scatter_reduce index_reduce".split()
+)
+
+
+def may_jump(call: Call) -> bool:
+    """Whether a small error in an operand, or another way to break a tie, may change the result by much."""
+    gives_floats = all(out.is_floating_point() for out in call.outputs)
+    if gives_floats and call.op.name not in _JUMPING and call.kwargs.get("rounding_mode") is None:
+        return False
+    # A softmax compares with an infinity, to find a row that is all masked.
+    if call.op.name in ("eq", "ne") and isinstance(call.args[1], float) and math.isinf(call.args[1]):
+        return False
+    return not call.exact([*call.data, *call.outputs])
+
 
 def _doubt(mask: Tensor, out: Tensor) -> Errors:
     if not mask.any():
