@@ -3,12 +3,13 @@
 Its tensors have storage that views share, refuse `.numpy()`, and do not mix with the CPU's. Its backward runs in a
 thread of its own, and it has its own random state. torch cannot forget a device again, so a test that uses it is marked
 `@simulated` and runs in another process. A script calls `install()`. It has no `torch.Generator` of its own, and
-an exception inside its backward ends the process.
+an exception inside its backward ends the process. A test fails if the device meets an index that is out of range.
 """
 
 import functools
 import importlib
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, nullcontext
@@ -29,10 +30,12 @@ _GENERAL_OPS = ["copy_", "convolution", "convolution_backward"]
 # The harness wraps these to fill fresh memory, and torch remembers only one kernel in Python for an op and a key.
 _ALLOCATIONS = {"aten::empty.memory_format", "aten::empty_strided"}
 _TAKE_CPU_INDICES = {"index", "index_put_", "_index_put_impl_"}
+_BAD_INDEX = re.compile(r"(index|target|out of range:).*out of (bounds|range)|out of range: tried", re.IGNORECASE)
 
 # Each is called with an op's name and its results, which it may change.
 _hooks = []
 _counters = []
+_asserts = []
 
 
 @dataclass
@@ -147,8 +150,10 @@ def _process(module_name):
 
 
 def _run_test(module_name, name, arguments):
+    _asserts.clear()
     try:
         getattr(importlib.import_module(module_name), name).__wrapped__(**arguments)
+        assert not _asserts, f"a GPU would have asserted: {_asserts}"
     except pytest.fail.Exception as failure:
         # pytest's own exception cannot be pickled.
         raise AssertionError(str(failure)) from failure
@@ -205,7 +210,7 @@ def _run(op, /, *args, **kwargs):
         _require_one_device(name, args, kwargs)
         twins = {}
         host_args, host_kwargs = _pytree.tree_map(functools.partial(_on_host, twins), (args, kwargs))
-        with _own_random_state(op):
+        with _own_random_state(op), _asserting_on_bad_indices():
             result = op(*_numbers_as_tensors(op, name, host_args), **host_kwargs)
         _count(name, args, result)
         for hook in _hooks:
@@ -237,6 +242,18 @@ def _numbers_as_tensors(op, name, args):
             if isinstance(value, int | float) and str(parameter.type) == "Tensor":
                 args[at] = torch.tensor(value, dtype=torch.result_type(_tensors_in(args)[0], value), device="cpu")
     return args
+
+
+@contextmanager
+def _asserting_on_bad_indices():
+    """A GPU would be lost to the process from here on, whoever catches the exception."""
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        if _BAD_INDEX.search(str(error)):
+            _asserts.append(str(error))
+            raise RuntimeError("device-side assert triggered") from error
+        raise
 
 
 @contextmanager

@@ -44,7 +44,9 @@ def given_samples(
         # The subject gets copies of these in turn, so this one guards only against code that holds the caller's.
         is_small = tensor.numel() <= MOST_COPIED
         copies[name] = tensor.detach().to(device, copy=is_small).resolve_conj().contiguous()
-    sample = replace(original, tensors=copies, layouts=_layouts(passed), subclasses=subclasses)
+    # A launcher often reads lengths, or a scale, on the host.
+    kept_on_cpu = [name for name, one in passed.items() if one.is_cpu and not (has_fractions(one) and one.dim())]
+    sample = replace(original, tensors=copies, layouts=_layouts(passed), subclasses=subclasses, kept_on_cpu=kept_on_cpu)
     if grad is not None and settings.backward:
         sample = sample.with_gradients(_named_floats(sample.tensors, grad))
     if not sample.signature.gradients:

@@ -208,6 +208,7 @@ class Sample:
     encoded_state: Mapping[str, Tensor] = field(default_factory=dict)  # a module's
     encoded_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # they stay where they are among the arguments
     subclasses: Mapping[str, Tensor] = field(default_factory=dict)  # the caller's own, for some of its tensors
+    kept_on_cpu: Collection[str] = ()  # the tensors that the subject gets there, whatever its device
 
     @property
     def encoded(self) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 # As signed numbers, since torch has no arithmetic for unsigned ones. Its products wrap around.
 _STEP, _FIRST, _SECOND = (word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 # Values are made so many ahead, or a small tensor would pay for each call of the hash.
-_LEAST_MADE = 2**15
+_LEAST_ON_CPU, _LEAST_ON_ACCELERATOR = 2**15, 2**21
 
 
 class Noise:
@@ -28,7 +28,8 @@ class Noise:
         """In float32. The caller may write to them."""
         count = math.prod(shape)
         if self._ahead is None or len(self._ahead) < count or self._ahead.device != device:
-            self._ahead = _values(self._position, max(count, _LEAST_MADE), device)
+            least = _LEAST_ON_CPU if device.type == "cpu" else _LEAST_ON_ACCELERATOR
+            self._ahead = _values(self._position, max(count, least), device)
         drawn, self._ahead = self._ahead[:count], self._ahead[count:]
         self._position += count
         return drawn.view(shape)

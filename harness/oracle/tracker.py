@@ -12,7 +12,7 @@ from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, private, recurrences, slices, tiling
+from . import decompositions, gates, indices, private, recurrences, slices, tiling
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer, Tie
@@ -97,6 +97,8 @@ class Tracker(private.OpMode):
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
             return self._write(op, functional, args, kwargs)
+        if op.name in indices.OPS and self.device.type != "cpu":
+            indices.require_in_range(op, op.bind(args, kwargs))
         if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
             return self._add_slice(op, found)
         if not any(map(self._must_change, (*args, *kwargs.values()))):
@@ -123,14 +125,22 @@ class Tracker(private.OpMode):
 
     def _must_change(self, value: Any) -> bool:
         if isinstance(value, Tensor):
-            return is_narrow(value.dtype) or (value.is_cpu and self.device.type != "cpu")
+            return is_narrow(value.dtype) or self._is_elsewhere(value)
         if type(value) in (list, tuple):
             return any(map(self._must_change, tensors_in(value)))
+        if isinstance(value, torch.device):
+            return self.device.type == "cpu" and value.type not in ("cpu", "meta")
         return isinstance(value, torch.dtype) and (value is torch.complex64 or is_narrow(value))
+
+    def _is_elsewhere(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu != (self.device.type == "cpu") and not tensor.is_meta
 
     def _widen(self, value: Any, kept: set[int]) -> Any:
         if value is torch.complex64:
             return torch.complex128
+        if isinstance(value, torch.device):
+            # A reference that says `device="cuda"` must run on the CPU too.
+            return CPU if self._must_change(value) else value
         if isinstance(value, torch.dtype) and is_narrow(value):
             if not self._decomposing:
                 self.observer.saw_narrow_cast(value)
@@ -138,10 +148,10 @@ class Tracker(private.OpMode):
         return map_tensors(lambda tensor: tensor if id(tensor) in kept else self._adopted(tensor), value)
 
     def _adopted(self, tensor: Tensor) -> Tensor:
-        """A constant that the reference brought along may be narrow, or on the CPU. Widening it is exact."""
+        """A constant that the reference brought along may be narrow, or on another device. Widening it is exact."""
         if is_narrow(tensor.dtype):
             tensor = tensor.double()
-        if tensor.is_cpu and self.device.type != "cpu":
+        if self._is_elsewhere(tensor):
             error, tensor = self.shadow.get(tensor), tensor.to(self.device)
             self.shadow.put(tensor, error)
         return tensor
@@ -430,10 +440,10 @@ class Tracker(private.OpMode):
 
 
 def _tie_in(call: Call) -> Tie | None:
-    source, indices = call.args[0], call.outputs[-1]
-    if call.exact([indices]) or not call.exact([source]):
+    source, chosen = call.args[0], call.outputs[-1]
+    if call.exact([chosen]) or not call.exact([source]):
         return None
-    return Tie(source.detach().clone(), indices.clone(), call.named.get("dim"))
+    return Tie(source.detach().clone(), chosen.clone(), call.named.get("dim"))
 
 
 def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:

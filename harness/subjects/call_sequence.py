@@ -65,7 +65,7 @@ class CallSequence:
         sample = self._samples[values]
         if slot in self._slots and self._slots[slot].is_tainted:
             self._retired.append(self._slots[slot].inputs)
-        copies = guarded_copies(sample.tensors, sample.layouts, self._device)
+        copies = guarded_copies(sample.tensors, sample.layouts, self._device, sample.kept_on_cpu)
         self._slots[slot] = _Slot({name: copy.tensor for name, copy in copies.items()}, needs_gradient, values)
         self._slots[slot].is_tainted = values != OWN
 

@@ -67,7 +67,8 @@ def _refuse_huge(tensor: Tensor) -> None:
 def far_run(sample: Sample, forward: Forward, device: str, name: str, upstream: Mapping[str, Tensor]) -> dict[str, Any]:
     """Plain data: the `outputs` and gradients, or in `refusals` the exception. Fresh memory has no junk here."""
     signature, results = sample.signature, {}
-    passed = {key: copy.tensor for key, copy in guarded_copies(sample.tensors, sample.layouts, device).items()}
+    copies = guarded_copies(sample.tensors, sample.layouts, device, sample.kept_on_cpu)
+    passed = {key: copy.tensor for key, copy in copies.items()}
     leaves = {key: passed[key].requires_grad_() for key in signature.gradients}
     passed |= {key: passed[key].clone() for key in signature.writable if key in leaves}
     with devices.unless_it_raises() as refusals:

@@ -4,7 +4,7 @@ With junk, an unwritten output cannot be right by luck. torch's deterministic mo
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -169,7 +169,7 @@ def copy_into(view: Tensor, values: Tensor) -> None:
 
 
 def guarded_copies(
-    tensors: Mapping[str, Tensor], layouts: Mapping[str, Layout | None], device: str
+    tensors: Mapping[str, Tensor], layouts: Mapping[str, Layout | None], device: str, on_cpu: Collection[str] = ()
 ) -> dict[str, GuardedCopy]:
     copies: dict[str, GuardedCopy] = {}
     for name, values in tensors.items():
@@ -177,7 +177,7 @@ def guarded_copies(
         sharing = () if layout is None else layout.shared
         # Autocast widens only some inputs, and tensors of two dtypes cannot lie in one buffer.
         earlier = (copies[other] for other in sharing if other in copies and tensors[other].dtype == values.dtype)
-        copies[name] = GuardedCopy(values, layout, device, next(earlier, None))
+        copies[name] = GuardedCopy(values, layout, "cpu" if name in on_cpu else device, next(earlier, None))
     return copies
 
 

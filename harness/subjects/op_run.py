@@ -32,7 +32,7 @@ class OpRun:
     def __init__(self, sample: Sample, device: str, judged_on: str, forward: Forward, junk: int = 0) -> None:
         self._sample, self._device, self._judged_on, self._junk = sample, device, judged_on, junk
         self._upstream: list[GuardedCopy] = []
-        self._placed = guarded_copies(sample.tensors, sample.layouts, device)
+        self._placed = guarded_copies(sample.tensors, sample.layouts, device, sample.kept_on_cpu)
         mutable = sample.signature.mutable
         passed = {name: placed.tensor for name, placed in self._placed.items()}
         self._leaves: dict[str, Tensor] = {}

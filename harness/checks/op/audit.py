@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +17,26 @@ from ..common.execute import Context
 from ..common.reference_device import OffDevice, agrees, require_agreement, route
 from .cutting import likely_cuts
 from .reference import OpExpectation, OpReference
+from .shrinking import shrunk
 from .subject import Outputs
 
-# The CPU takes a whole sample if its inputs, outputs and gradients have no more elements than this.
-_SMALL = 2**16
+# In elements of a sample's inputs, outputs and gradients. The CPU should get about the first, and takes the second in
+# under a second.
+_SMALL, _AFFORDABLE = 2**16, 2**19
 _MOST_CUTS = 4
+_NOT_AUDITED = "the reference does not run on the CPU, so nothing shows that the device is right in float64"
+
+
+class _StandIn(NamedTuple):
+    """What the CPU computes too."""
+
+    sample: Sample
+    on_device: OpExpectation
 
 
 class Audit:
     def __init__(self, context: Context, reference: OpReference) -> None:
-        self._check, self._reference = context.check, reference
+        self._check, self._builder, self._reference = context.check, context.builder, reference
         self._device, self._max_memory = context.reference_device, context.protocol.max_memory
         self._routes: list[object] = []
 
@@ -37,37 +48,75 @@ class Audit:
             raise OffDevice("it computes outside torch")
         if any(out.numel() for out in expected.outputs.values()):
             self._routes.append(route(expected))
-        sample, on_device = self._some_rows(sample, returned, expected) or (sample, expected)
+        sample, on_device = self._stand_in(sample, returned, expected) or (sample, expected)
         upstream = {key: values.cpu() for key, values in on_device.upstream.items()}
         try:
             on_cpu = OpExpectation(self._check, self._reference, sample.on("cpu"), returned, upstream, rough=True)
         except Exception:
-            raise OffDevice("it cannot be compared with the CPU") from None
+            findings = expected.findings
+            # Each of these may hide a kernel, whose errors would not be followed.
+            if self._reference.is_the_subject or findings.reads_values or findings.has_custom_backward:
+                raise OffDevice("it cannot be compared with the CPU") from None
+            self._builder.note(_NOT_AUDITED)
+            return
         # A tie may break either way.
         indices = [key for key in on_cpu.outputs if self._check.output(key).indexes is not None]
         require_agreement(on_device, on_cpu, left_out=indices)
 
-    def _some_rows(
-        self, sample: Sample, returned: list[OutputKey], expected: OpExpectation
-    ) -> tuple[Sample, OpExpectation] | None:
-        """Rows that give, on their own, what they gave in the large sample. So they can stand for it on the CPU."""
+    def _stand_in(self, sample: Sample, returned: list[OutputKey], expected: OpExpectation) -> _StandIn | None:
+        """None if the CPU is to take the sample itself."""
         elements = sum(tensor.numel() for tensor in (*sample.tensors.values(), *expected.outputs.values()))
         if elements <= _SMALL:
             return None
-        whole = replace(sample, rows=None, layouts={})
+        whole = replace(sample, rows=None, layouts={}, shares_forward=False)
+        # Such a subject runs the reference's own kernels, and shares even a fault that they have only at this size.
+        if self._reference.is_the_subject:
+            rows = self._some_rows(whole, elements, returned, expected)
+            if rows is not None or elements <= _AFFORDABLE:
+                return rows
+        return self._smaller(whole, elements, returned, expected)
+
+    def _some_rows(
+        self, whole: Sample, elements: int, returned: list[OutputKey], expected: OpExpectation
+    ) -> _StandIn | None:
+        """Rows that give, on their own, what they gave in the large sample."""
         for cut in itertools.islice(self._cuts(whole, expected), _MOST_CUTS):
-            rows = choose(cut, sample.tensors, max(2, cut.length * _SMALL // elements))
-            part = replace(whole, tensors=cut.take(sample.tensors, rows))
-            upstream = {key: _rows_of(values, cut, key, rows) for key, values in expected.upstream.items()}
-            try:
-                own = OpExpectation(
-                    self._check, self._reference, part, returned, upstream, rough=True, device=self._device
-                )
-            except (Exception, TooLarge):
+            rows = choose(cut, whole.tensors, max(2, cut.length * _SMALL // elements))
+            part = replace(whole, tensors=cut.take(whole.tensors, rows))
+            if sum(tensor.numel() for tensor in part.tensors.values()) > _AFFORDABLE / 2:
                 continue
-            if route(own) == route(expected) and _repeats(own, expected.outputs, cut, rows):
-                return part, own
+            upstream = {key: _rows_of(values, cut, key, rows) for key, values in expected.upstream.items()}
+            found = self._on_device(part, returned, upstream, expected)
+            if found is not None and _repeats(found.on_device, expected.outputs, cut, rows):
+                return found
         return None
+
+    def _smaller(
+        self, whole: Sample, elements: int, returned: list[OutputKey], expected: OpExpectation
+    ) -> _StandIn | None:
+        """A sample of its own, which takes the same steps. A weight that stays large gets no gradient there."""
+        if (found := shrunk(self._reference, whole, elements, _SMALL, self._max_memory)) is None:
+            return None
+        part, upstream = found.sample, {}
+        if found.elements > _AFFORDABLE:
+            part = part.with_gradients(
+                name for name in part.signature.gradients if part.tensors[name].numel() <= _SMALL
+            )
+        shapes = {name: tensor.shape for name, tensor in part.tensors.items()} | found.shapes
+        for key, values in expected.upstream.items():
+            if (shape := shapes.get(key.path)) is not None and shape.numel() <= values.numel():
+                upstream[key] = values.flatten()[: shape.numel()].view(shape)
+        return self._on_device(part, returned, upstream, expected)
+
+    def _on_device(
+        self, part: Sample, returned: list[OutputKey], upstream: Outputs, expected: OpExpectation
+    ) -> _StandIn | None:
+        """None unless the reference takes the same way for this part as it did for the `expected` whole."""
+        try:
+            own = OpExpectation(self._check, self._reference, part, returned, upstream, rough=True, device=self._device)
+        except (Exception, TooLarge):
+            return None
+        return _StandIn(part, own) if route(own) == route(expected) else None
 
     def _cuts(self, sample: Sample, expected: OpExpectation) -> Iterator[Cut]:
         outputs = {key.path: out for key, out in expected.forward.items()}

@@ -22,6 +22,7 @@ from ...oracle.sizes import extremes
 from ...oracle.tracing import Tracer, on
 from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
+from ...subjects.devices import device_type, is_fatal, is_out_of_memory
 from ...subjects.op_run import RETURNED, gradients
 from ..common.compare import same_bits
 from .calling import Op
@@ -151,6 +152,8 @@ class OpExpectation(Expectation[OutputKey]):
         forward: Forward[OutputKey] | None = None,
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
+        # The lazy device would raise only once a value is read.
+        self._subject_device = "cpu" if device_type(check.device) == "lazy" else check.device
         self.undefined = Undefined(check, sample)
         program = Program(reference, sample, returned, upstream, self.undefined)
         # For runs of the reference on other values, which need no bounds.
@@ -214,17 +217,22 @@ class OpExpectation(Expectation[OutputKey]):
         return module is not None and len(list(module.children())) > 1
 
     def eager(self, sample: Sample) -> dict[OutputKey, Tensor]:
-        """The reference in the dtypes of `sample`, which has this one's shapes. Empty if it cannot run so."""
-        tensors = {name: tensor.to(self.device, copy=True) for name, tensor in sample.tensors.items()}
-        try:
-            with on(self.device):
-                outputs = Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
-        except Exception:
-            # The CPU may have a kernel, or the memory, that the device lacks.
-            if self.device.type != "cpu":
-                raise
-            return {}
-        return {key: out.detach() for key, out in outputs.items()}
+        """The reference in the dtypes of `sample`, which has this one's shapes. Empty if it cannot run so.
+
+        Only the CPU may have a kernel for it, and only the subject's device may have the constants that it reads.
+        """
+        other = "cpu" if self.device.type != "cpu" else self._subject_device
+        for device in dict.fromkeys([self.device, torch.device(other)]):
+            try:
+                tensors = {name: tensor.to(device, copy=True) for name, tensor in sample.tensors.items()}
+                with on(device):
+                    outputs = Program(self._reference, sample, self._returned, self.upstream, self.undefined)(tensors)
+            except Exception as error:
+                if is_fatal(error) or (device.type != "cpu" and is_out_of_memory(error)):
+                    raise
+            else:
+                return {key: out.detach().to(self.device) for key, out in outputs.items()}
+        return {}
 
     @cached_property
     def eager_forward(self) -> dict[OutputKey, Tensor]:
