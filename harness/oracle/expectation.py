@@ -328,14 +328,20 @@ class Expectation(Generic[Key]):
     def _spread(self, key: Key) -> Spread | None:
         spreads = self._spreads.setdefault(self._pairs, {})
         if key not in spreads:
-            keys, earlier = self.emulated_with(key), {}
-            for fewer in (ROUGH_PAIRS, CLOSER_PAIRS):
-                if fewer < self._pairs and self._is_mirrored(fewer) == self._is_mirrored(self._pairs):
-                    known = self._spreads.get(fewer, {})
-                    earlier |= {other: spread for other in keys if (spread := known.get(other)) is not None}
+            keys = self.emulated_with(key)
+            earlier = self._earlier_spreads(keys)
             tracer = self._tracer.playing(self._own_tapes[key]) if self._own_tapes else self._tracer
             spreads |= dict.fromkeys(keys) | self._emulate(Rounder, self._roundoff("low"), tracer, keys, earlier)
         return spreads[key]
+
+    def _earlier_spreads(self, keys: list[Key]) -> dict[Key, Spread]:
+        """Those of fewer kernels, from which this one's can go on."""
+        earlier: dict[Key, Spread] = {}
+        for fewer in (ROUGH_PAIRS, CLOSER_PAIRS):
+            if fewer < self._pairs and self._is_mirrored(fewer) == self._is_mirrored(self._pairs):
+                known = self._spreads.get(fewer, {})
+                earlier |= {key: spread for key in keys if (spread := known.get(key)) is not None}
+        return earlier
 
     def _is_mirrored(self, pairs: int) -> bool:
         return pairs == PAIRS or self.findings.has_decisions or self.findings.has_complex

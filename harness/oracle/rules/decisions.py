@@ -13,8 +13,9 @@ from ..call import Call, Errors
 from .registry import rule
 
 # These give floats, and jump. So does a division that rounds.
-_JUMPING = frozenset(
-    "floor ceil trunc round sign sgn fmod remainder floor_divide copysign atan2 scatter_reduce index_reduce".split()
+_JUMPING = (
+    *("floor", "ceil", "trunc", "round", "fmod", "remainder", "floor_divide"),
+    *("sign", "sgn", "copysign", "atan2", "scatter_reduce", "index_reduce"),
 )
 
 
