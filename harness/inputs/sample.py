@@ -201,7 +201,7 @@ class Sample:
     shares_forward: bool = False  # the sample after it differs from it only in its upstream gradients
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
-    fewer_rows: int | None = None  # if it has so many of such a sample's rows, and the subject too gets no others
+    cut_inputs: Collection[str] = ()  # if it is a smaller call in place of such a sample, for the subject too
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
     chance: Chance | None = None
     # Constants that are not among its tensors, since their memory does not simply hold their values.

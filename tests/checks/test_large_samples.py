@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import cli, faults, randn, write
+from support import cli, faults, randn, scaled, write
 from torch.nn import functional as F
 
 import harness
@@ -218,7 +218,52 @@ def test_a_gain_in_either_gradient_of_a_fused_linear_cross_entropy_fails(name):
     assert faults(check(wrong, *head_inputs(), reference=linear_loss)) == {(f"grad.{name}", "accuracy")}
 
 
-def test_a_weight_that_is_too_large_by_itself_is_named():
+def wide_head_inputs():
+    return randn(64, 512, dtype=BF16), randn(600, 512, dtype=BF16, seed=1) / 22, torch.arange(64) * 13 % 600
+
+
+@pytest.mark.parametrize(
+    ("gains", "wanted"), [({}, set()), ({"w_gain": 1.04}, {"grad.w"}), ({"x_gain": 1.04}, {"grad.x"})]
+)
+def test_a_weight_that_is_too_large_by_itself_is_narrower_in_the_smaller_call(gains, wanted):
+    shapes = set()
+
+    def op(x, w, targets):
+        shapes.add(tuple(w.shape))
+        return linear_loss(x, w, targets, **gains)
+
+    result = harness.check(op, *wide_head_inputs(), reference=linear_loss, max_memory="48MiB")
+    assert (result.status, {name for name, _ in faults(result)}) == ("failed" if wanted else "passed", wanted), result
+    assert "grad.w came from a smaller call, with x of shape [64, 128] and w of shape [600, 128]" in notes(result)
+    assert {(600, 512), (600, 128)} <= shapes
+
+
+@pytest.mark.parametrize(("gain", "wanted"), [(1, set()), (1.05, {"grad.down"})])
+def test_a_block_whose_weights_are_too_large_gets_their_gradients_from_a_smaller_call(gain, wanted):
+    def mlp(x, up, down):
+        return F.linear(F.linear(x.float(), up.float()).tanh(), down.float()).to(x.dtype)
+
+    x, up, down = randn(48, 256, dtype=BF16), randn(1024, 256, dtype=BF16, seed=1), randn(256, 1024, dtype=BF16, seed=2)
+    inputs = x, up / 16, down / 32
+    result = harness.check(
+        lambda x, up, down: mlp(x, up, scaled(gain)(down)), *inputs, reference=mlp, max_memory="64MiB"
+    )
+    assert (result.status, {name for name, _ in faults(result)}) == ("failed" if wanted else "passed", wanted), result
+    assert "grad.up, grad.down came from a smaller call" in notes(result)
+
+
+def test_a_dimension_that_indices_may_point_into_keeps_its_length():
+    def routed(x, experts, chosen):
+        weights = F.one_hot(chosen, 512)[:, : len(experts)].float() @ experts.float()
+        return (x.float() * weights).softmax(-1).to(x.dtype)
+
+    inputs = randn(32, 256, dtype=BF16), randn(512, 256, dtype=BF16, seed=1), torch.arange(32) * 16
+    result = harness.check(lambda *inputs: routed(*inputs), *inputs, reference=routed, max_memory="32MiB")
+    assert result.status == "passed", result
+    assert "input1 of shape [512, 128]" in notes(result), result
+
+
+def test_a_weight_that_cannot_be_narrower_is_named():
     result = check(linear_loss, *head_inputs(classes=4000))
     assert result.status == "error"
     assert "because of the gradient of w" in result.reason

@@ -28,6 +28,7 @@ from .undifferentiable import Undifferentiable
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
 _IF_ROWS_MEET = "if the reference lets rows affect each other only in a larger batch, judging some rows is a mistake"
+_IF_ONE_SIZE = "if the op is meant only for the given sizes, raise the limit on memory, or check fewer gradients"
 # Of a device's free memory. Other workers' subjects need some too.
 _SHARE_OF_A_WORKER = 0.5
 
@@ -139,7 +140,6 @@ class OpCheck:
         try:
             outcomes = [self._run_part(part) for part in parts]
             self._note_rows(outcomes[0].part)
-            self._note_smaller_call(outcomes[-1].part)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
                 outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
@@ -179,14 +179,17 @@ class OpCheck:
             self._fewest_rows = share, list(rows.notes(part.signature.gradients))
 
     def _note_smaller_call(self, part: Sample) -> None:
-        if part.fewer_rows is not None:
+        if part.cut_inputs:
             names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
+            shapes = " and ".join(f"{name} of shape {list(part.tensors[name].shape)}" for name in part.cut_inputs)
             self._builder.note(
-                f"a sample is too large for the reference, so {names} came from a smaller call, with "
-                f"{part.fewer_rows:,} of its rows; no sum over all rows was tried there"
+                f"a sample is too large for the reference, so {names} came from a smaller call, with {shapes}; "
+                "no sum over all rows was tried there"
             )
+            self._builder.hint(_IF_ONE_SIZE)
 
     def _run_part(self, part: Sample) -> _Outcome:
+        self._note_smaller_call(part)
         judged = self._sample_check.run(part)
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:

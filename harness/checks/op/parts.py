@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...inputs.rows import Cut, Loss, Rows, choose
-from ...inputs.sample import Sample, Upstream
+from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
 from ...oracle.plain import TooLarge
 from ...plan.check import Check
@@ -21,6 +22,7 @@ from .cutting import RowRunner, cuts_of_few_rows, independent_cuts
 from .losses import relate
 from .memory import Footprint
 from .reference import OpReference
+from .smaller_call import LEAST_ROWS, TwoCalls, two_calls
 
 # Every row is judged if so many parts hold them all.
 _PARTS_FOR_ALL = 4
@@ -28,8 +30,6 @@ _PARTS_FOR_ALL = 4
 _PARTS_FOR_SOME = 2
 _SOME_ROWS = 128
 _SOME_ELEMENTS = 2**20
-# With fewer rows, a loss may have only ignored tokens.
-_LEAST_IN_A_CALL = 16
 
 
 class Unaffordable(Exception):
@@ -41,13 +41,6 @@ class _Plan(NamedTuple):
     groups: Sequence[Tensor]  # the rows of each part
     size: int  # so many rows are known to fit in one
     affords_ensemble: bool
-
-
-class _TwoCalls(NamedTuple):
-    """For a loss with a gradient that sums over the rows. No upstream gradient can keep other rows out of that sum."""
-
-    cut: Cut
-    rows: Tensor  # of a smaller call, on which the summed gradients are judged
 
 
 class Splitter:
@@ -63,7 +56,7 @@ class Splitter:
         self._device, self._share = device, share
         # These go by the shapes, so that each is found once for all the suites.
         self._footprints: dict[object, Footprint | None] = {}
-        self._plans: dict[object, _Plan | _TwoCalls] = {}
+        self._plans: dict[object, _Plan | TwoCalls] = {}
         self._losses: tuple[object, list[dict[str, Loss]] | None] = (None, None)
 
     def parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample]:
@@ -77,7 +70,7 @@ class Splitter:
             self._plans[key] = self._plan(sample, with_ensemble)
         if isinstance(plan := self._plans[key], _Plan):
             return self._made(sample, plan)
-        at_full_size, smaller = _two_samples(sample, plan)
+        at_full_size, smaller = plan.samples(sample)
         return itertools.chain(self.parts(at_full_size, with_ensemble=with_ensemble), self.parts(smaller))
 
     def around(self, sample: Sample, part: Sample, row: int) -> Iterator[Sample]:
@@ -132,7 +125,7 @@ class Splitter:
             # The check itself meets this exception too, and reports it.
             return known
 
-    def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan | _TwoCalls:
+    def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
         if self._room(sample) <= 0:
             raise Unaffordable("even to run the subject")
         if sample.signature.mutable or sample.where.example is not None:
@@ -148,25 +141,24 @@ class Splitter:
         for cut in [] if with_ensemble else cuts:
             if groups := self._groups(sample, cut, with_ensemble=False):
                 return _Plan(cut, groups, len(groups[0]), affords_ensemble=False)
-        if not cuts and (calls := self._two_calls(sample)) is not None:
+        if (calls := self._two_calls(sample, cuts)) is not None:
             return calls
         raise Unaffordable("even for one row" if cuts else "and no rows were found that can be judged on their own")
 
-    def _two_calls(self, sample: Sample) -> _TwoCalls | None:
+    def _two_calls(self, sample: Sample, independent: Sequence[Cut]) -> TwoCalls | None:
+        """None if no gradient is a sum over the rows."""
         if not sample.signature.gradients:
             return None
-        for cut in cuts_of_few_rows(self._reference, sample.forward_only(), self._max_memory):
-            summed = [name for name in sample.signature.gradients if name not in cut.inputs]
-            if not (cut.losses and summed):
-                continue
-            # A power of two suits a kernel that takes only whole tiles.
-            count = 2 ** ((cut.length - 1).bit_length() - 1)
-            while count >= _LEAST_IN_A_CALL:
-                calls = _TwoCalls(cut, choose(cut, sample.tensors, count))
-                if self.fits(_two_samples(sample, calls)[1], with_ensemble=True):
-                    return calls
-                count //= 2
-            raise Unaffordable(f"even for {_LEAST_IN_A_CALL} rows, because of the gradient of {' and '.join(summed)}")
+        fits = partial(self.fits, with_ensemble=True)
+        # The tokens mostly lie in the first input. A last weight's rows are independent too.
+        leading = next(iter(sample.tensors))
+        independent = sorted(independent, key=lambda cut: leading not in cut.inputs)
+        for cut in independent or cuts_of_few_rows(self._reference, sample.forward_only(), self._max_memory):
+            if summed := [name for name in sample.signature.gradients if name not in cut.inputs]:
+                if (calls := two_calls(self._reference, sample, cut, fits, self._max_memory)) is None:
+                    why = f"because of the gradient of {' and '.join(summed)}"
+                    raise Unaffordable(f"even for {min(LEAST_ROWS, cut.length)} rows, {why}")
+                return calls
         return None
 
     def _groups(self, sample: Sample, cut: Cut, *, with_ensemble: bool) -> Sequence[Tensor]:
@@ -216,21 +208,6 @@ class Splitter:
         if self._losses[1] is None:
             raise Unaffordable("and its loss is not a finite sum or mean over its rows")
         return self._losses[1]
-
-
-def _two_samples(sample: Sample, calls: _TwoCalls) -> tuple[Sample, Sample]:
-    """One at full size for the rows' own gradients, and one of some rows for the summed ones."""
-    sample = replace(sample, shares_forward=False, repeats_forward=False)
-    gradients, cut = sample.signature.gradients, calls.cut
-    smaller = replace(
-        sample.with_gradients(name for name in gradients if name not in cut.inputs),
-        tensors=cut.take(sample.tensors, calls.rows),
-        layouts={},
-        upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),
-        identity=(*sample.identity, "fewer rows"),
-        fewer_rows=len(calls.rows),
-    )
-    return sample.with_gradients(name for name in gradients if name in cut.inputs), smaller
 
 
 def _part(sample: Sample, rows: Rows, affords_ensemble: bool) -> Sample:
