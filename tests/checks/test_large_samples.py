@@ -218,21 +218,19 @@ def test_a_gain_in_either_gradient_of_a_fused_linear_cross_entropy_fails(name):
     assert faults(check(wrong, *head_inputs(), reference=linear_loss)) == {(f"grad.{name}", "accuracy")}
 
 
-def wide_head_inputs():
-    return randn(64, 512, dtype=BF16), randn(600, 512, dtype=BF16, seed=1) / 22, torch.arange(64) * 13 % 600
-
-
-@pytest.mark.parametrize(
-    ("gains", "wanted"), [({}, set()), ({"w_gain": 1.04}, {"grad.w"}), ({"x_gain": 1.04}, {"grad.x"})]
-)
-def test_a_weight_that_is_too_large_by_itself_is_narrower_in_the_smaller_call(gains, wanted):
+@pytest.mark.parametrize(("x_gain", "w_gain", "wanted"), [(1, 1, set()), (1, 1.04, {"grad.w"}), (1.04, 1, {"grad.x"})])
+def test_a_weight_that_is_too_large_by_itself_is_narrower_in_the_smaller_call(x_gain, w_gain, wanted):
     shapes = set()
 
     def op(x, w, targets):
         shapes.add(tuple(w.shape))
-        return linear_loss(x, w, targets, **gains)
+        return linear_loss(x, w, targets, x_gain, w_gain)
 
-    result = harness.check(op, *wide_head_inputs(), reference=linear_loss, max_memory="48MiB")
+    def reference(x, w, targets):
+        return F.cross_entropy(F.linear(x, w).float(), targets)
+
+    inputs = randn(64, 512, dtype=BF16), randn(600, 512, dtype=BF16, seed=1) / 22, torch.arange(64) * 13 % 600
+    result = harness.check(op, *inputs, reference=reference, max_memory="40MiB")
     assert (result.status, {name for name, _ in faults(result)}) == ("failed" if wanted else "passed", wanted), result
     assert "grad.w came from a smaller call, with x of shape [64, 128] and w of shape [600, 128]" in notes(result)
     assert {(600, 512), (600, 128)} <= shapes
@@ -257,8 +255,8 @@ def test_a_dimension_that_indices_may_point_into_keeps_its_length():
         weights = F.one_hot(chosen, 512)[:, : len(experts)].float() @ experts.float()
         return (x.float() * weights).softmax(-1).to(x.dtype)
 
-    inputs = randn(32, 256, dtype=BF16), randn(512, 256, dtype=BF16, seed=1), torch.arange(32) * 16
-    result = harness.check(lambda *inputs: routed(*inputs), *inputs, reference=routed, max_memory="32MiB")
+    inputs = randn(32, 384, dtype=BF16), randn(512, 384, dtype=BF16, seed=1), torch.arange(32) * 16
+    result = harness.check(lambda *inputs: routed(*inputs), *inputs, reference=routed, max_memory="28MiB")
     assert result.status == "passed", result
     assert "input1 of shape [512, 128]" in notes(result), result
 
