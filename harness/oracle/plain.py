@@ -1,8 +1,10 @@
 """Runs a reference in float64 with no bounds, and counts the elements that it keeps."""
 
+import math
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..numerics.formats import CPU
@@ -11,6 +13,10 @@ from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
 from .tracker import Args, Kwargs, Tracker
+
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
+# Than their largest operand.
+_NO_LARGER = ("native_layer_norm", "_weight_norm_interface", "nll_loss_forward", "gather", "copy")
 
 
 class TooLarge(BaseException):
@@ -53,7 +59,12 @@ class PlainRun(Tracker):
         most = 1
         for operand in operands:
             most *= max(operand.numel(), 1)
-        if op.is_pointwise and len({operand.shape for operand in operands if operand.dim()}) == 1:
+        # The meta device would import torch's compiler, which takes seconds, so the commonest ops are spared it.
+        if op.is_pointwise and operands:
+            return math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
+        if op.name in _MATMULS:
+            return math.prod(operands[-2].shape[:-1]) * math.prod(operands[-1].shape[-1:])
+        if op.name in _NO_LARGER:
             return max(operand.numel() for operand in operands)
         if most <= self._limit and not {"size", "repeats"} & set(op.parameters):
             return 0

@@ -196,6 +196,10 @@ def linear_loss(x, w, targets, x_gain=1.0, w_gain=1.0):
     return F.cross_entropy(F.linear(steeper(x, x_gain), steeper(w, w_gain)), targets)
 
 
+def plain_linear_loss(x, w, targets):
+    return F.cross_entropy(F.linear(x, w).float(), targets)
+
+
 def head_inputs(classes=300):
     targets = torch.arange(ROWS) % classes
     targets[::7] = -100
@@ -226,14 +230,18 @@ def test_a_weight_that_is_too_large_by_itself_is_narrower_in_the_smaller_call(x_
         shapes.add(tuple(w.shape))
         return linear_loss(x, w, targets, x_gain, w_gain)
 
-    def reference(x, w, targets):
-        return F.cross_entropy(F.linear(x, w).float(), targets)
-
     inputs = randn(64, 512, dtype=BF16), randn(600, 512, dtype=BF16, seed=1) / 22, torch.arange(64) * 13 % 600
-    result = harness.check(op, *inputs, reference=reference, max_memory="40MiB")
+    result = harness.check(op, *inputs, reference=plain_linear_loss, max_memory="40MiB")
     assert (result.status, {name for name, _ in faults(result)}) == ("failed" if wanted else "passed", wanted), result
     assert "grad.w came from a smaller call, with x of shape [64, 128] and w of shape [600, 128]" in notes(result)
     assert {(600, 512), (600, 128)} <= shapes
+
+
+def test_the_smaller_call_gets_fewer_rows_where_narrower_weights_are_not_enough():
+    inputs = randn(256, 256, dtype=BF16), randn(1100, 256, dtype=BF16, seed=1) / 16, torch.arange(256) * 13 % 1100
+    result = harness.check(linear_loss, *inputs, reference=plain_linear_loss, max_memory="56MiB")
+    assert result.status == "passed", result
+    assert "x of shape [128, 128] and w of shape [1100, 128]" in notes(result), result
 
 
 @pytest.mark.parametrize(("gain", "wanted"), [(1, set()), (1.05, {"grad.down"})])

@@ -59,20 +59,28 @@ def two_calls(
     reference: OpReference, sample: Sample, rows: Cut, fits: Callable[[Sample], bool], max_memory: int
 ) -> TwoCalls | None:
     """With as many of the `rows` as fit, or else with narrower weights. None if the smaller call never `fits`."""
+
+    def with_rows(count: int, narrower: Sequence[Selection]) -> TwoCalls:
+        return TwoCalls([Selection(rows, choose(rows, sample.tensors, count)), *narrower])
+
+    def first_that_fits(count: int, narrower: Sequence[Selection]) -> TwoCalls | None:
+        while count >= LEAST_ROWS:
+            if fits((calls := with_rows(count, narrower)).samples(sample)[1]):
+                return calls
+            count //= 2
+        return None
+
     # A power of two suits a kernel that takes only whole tiles.
-    most = count = 2 ** ((rows.length - 1).bit_length() - 1)
-    while count >= LEAST_ROWS:
-        calls = TwoCalls([Selection(rows, choose(rows, sample.tensors, count))])
-        if fits(calls.samples(sample)[1]):
-            return calls
-        count //= 2
-    count = rows.length if rows.length <= _ROWS_IF_NARROWER else min(most, _ROWS_IF_NARROWER)
-    calls = TwoCalls([Selection(rows, choose(rows, sample.tensors, count))])
-    while not fits(smaller := calls.samples(sample)[1]):
+    most = 2 ** ((rows.length - 1).bit_length() - 1)
+    if (calls := first_that_fits(most, [])) is not None:
+        return calls
+    count = min(rows.length, _ROWS_IF_NARROWER)
+    narrower: list[Selection] = []
+    while not fits(smaller := with_rows(count, narrower).samples(sample)[1]):
         if (selection := _narrower(reference, smaller, max_memory)) is None:
-            return None
-        calls = TwoCalls([*calls.selections, selection])
-    return calls
+            return first_that_fits(min(most, count), narrower)
+        narrower.append(selection)
+    return with_rows(count, narrower)
 
 
 def _narrower(reference: OpReference, sample: Sample, max_memory: int) -> Selection | None:
