@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.pieces import spread_over
 from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
@@ -39,7 +40,7 @@ class _Scaler(Tracker):
 
 def stride_for(elements: int) -> int:
     """Of a large output, only every so many elements are looked at."""
-    return elements // _MOST_ELEMENTS | 1
+    return spread_over(elements, _MOST_ELEMENTS).step or 1
 
 
 def thinned(tensor: Tensor) -> Tensor:

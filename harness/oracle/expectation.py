@@ -47,6 +47,7 @@ class Forward(Generic[Key]):
     outputs: dict[Key, Tensor]
     bounds: dict[str, dict[Key, Tensor]]  # the derived ones, by level
     findings: Findings
+    has_wide_states: bool
 
 
 class Expectation(Generic[Key]):
@@ -108,6 +109,7 @@ class Expectation(Generic[Key]):
             first = follow(self._roundoff("fp32"), self._first_observer())
         else:
             self._tracer = forward.tracer.with_upstream(program, upstream or {})
+            self.has_wide_states = forward.has_wide_states
             first = self._trace_after(forward)
         self.outputs = first.outputs
         # Replaced by another record if a bound that is computed later adds a note.
@@ -134,7 +136,7 @@ class Expectation(Generic[Key]):
             return {key: tensor for key, tensor in tensors.items() if key not in tape.gradient_keys}
 
         bounds = {level: of_forward(derived) for level, derived in self._derived.items()}
-        return Forward(self._tracer, of_forward(self.outputs), bounds, self.findings)
+        return Forward(self._tracer, of_forward(self.outputs), bounds, self.findings, self.has_wide_states)
 
     def _trace_after(self, forward: Forward[Key]) -> Trace[Key]:
         assert self._tracer.tape is not None
@@ -199,7 +201,7 @@ class Expectation(Generic[Key]):
         twin.has_wide_states, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
         # On unusual values, a chunked kernel's matmuls may lose more than such a reference's steps.
         if self._typical:
-            twin._tracer, twin._spreads = self._tracer.playing(self._wide_tape), {}
+            twin._tracer, twin._spreads = self._tracer.with_steps_of(self._wide_tape), {}
         return twin
 
     @cached_property

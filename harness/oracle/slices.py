@@ -73,6 +73,10 @@ class Slices:
         earlier = self._counts.get(total.untyped_storage(), Counter())[region]
         return SliceSum(total, part, region, is_first) if is_first or 0 < earlier < FEW_TERMS else None
 
+    def is_total(self, tensor: Tensor) -> bool:
+        """Whether it is the result of such a sum, whose memory is its own."""
+        return tensor.untyped_storage() in self._counts
+
     def added(self, found: SliceSum, out: Tensor) -> None:
         counts = self._counts[out.untyped_storage()] = self._counts.pop(found.total.untyped_storage(), Counter())
         counts[found.region] += 1

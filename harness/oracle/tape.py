@@ -128,10 +128,12 @@ def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slot
     for position in step.terms:
         operands[position] = tracker.stored(operands[position])
     tracker.marker, tracker.is_wide = step.marker, step.is_wide
+    if step.backward and step.op.name == "add":
+        tracker.spent = [tensor for tensor, read in zip(operands, step.reads, strict=True) if read.slot in step.frees]
     args = tuple(_filled(arg, operands) for arg in step.args)
     kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
     results = tensors_in(tracker.handle(step.op, args, kwargs))
-    tracker.marker, tracker.is_wide = None, False
+    tracker.marker, tracker.is_wide, tracker.spent = None, False, []
     for position, slot, recorded in step.fills:
         result = results[position]
         slots[slot] = result if place(result) == recorded else _laid_out(result, recorded, tracker)

@@ -98,6 +98,13 @@ class Tracer(Generic[Key]):
         twin.tape, twin._keeps_forward, twin._forwards = tape, False, {}
         return twin
 
+    def with_steps_of(self, tape: Tape) -> Self:
+        """For a tape that differs only in which steps round to 16 bits. The twin keeps forwards as this one does."""
+        twin = copy.copy(self)
+        twin.tape = tape
+        twin._forwards = {roundoff: kept for roundoff, kept in self._forwards.items() if not roundoff.us}
+        return twin
+
     def run(
         self, tracker: Tracker, keys: Collection[Key] | None = None, casts: Casts | None = None
     ) -> dict[Key, Tensor]:

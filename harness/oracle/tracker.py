@@ -12,7 +12,7 @@ from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, indices, private, recurrences, slices, tiling
+from . import decompositions, gates, indices, private, recurrences, slices, tiling, widening
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer, Tie
@@ -58,6 +58,7 @@ class Tracker(private.OpMode):
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
         self.is_wide = False  # while set, no result is stored in 16 bits
+        self.spent: list[Tensor] = []  # while a tape is played: the operands that no later step reads
 
     def in_backward(self) -> bool:
         return private.in_backward() if self.plays_backward is None else self.plays_backward
@@ -101,60 +102,35 @@ class Tracker(private.OpMode):
             indices.require_in_range(op, op.bind(args, kwargs))
         if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
             return self._add_slice(op, found)
-        if not any(map(self._must_change, (*args, *kwargs.values()))):
+        if not any(widening.must_change(value, self.device) for value in (*args, *kwargs.values())):
             result = self._compute(op, args, kwargs)
             if op.name in slices.OPS and not kwargs:
                 self._slices.follow(op, args, result)
             return result
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
-        args = tuple(self._widen(arg, kept) for arg in args)
-        return self._compute(op, args, {name: self._widen(value, kept) for name, value in kwargs.items()})
+        args = tuple(self._widened(arg, kept) for arg in args)
+        return self._compute(op, args, {name: self._widened(value, kept) for name, value in kwargs.items()})
 
     def _add_slice(self, op: Op, found: slices.SliceSum) -> Tensor:
         total, region = found.total, found.region
         was_wide, self.is_wide = self.is_wide, found.is_first
         added = self._compute(op, (region.of(total), region.of(found.part)), {})
         self.is_wide = was_wide
-        out, error = total.clone(), self.shadow.get(total)
+        out = total
+        if not (any(total is tensor for tensor in self.spent) and self._slices.is_total(total)):
+            out, error = total.clone(), self.shadow.get(total)
+            self.shadow.put(out, None if error is None else error.clone())
+            self._sums.copied(total, out)
         region.of(out).copy_(added)
-        self.shadow.put(out, None if error is None else error.clone())
         self.shadow.put(region.of(out), self.shadow.get(added))
-        self._sums.copied(total, out)
+        self.shadow.forget_size(out)
         self._slices.added(found, out)
         return out
 
-    def _must_change(self, value: Any) -> bool:
-        if isinstance(value, Tensor):
-            return is_narrow(value.dtype) or self._is_elsewhere(value)
-        if type(value) in (list, tuple):
-            return any(map(self._must_change, tensors_in(value)))
-        if isinstance(value, torch.device):
-            return self.device.type == "cpu" and value.type not in ("cpu", "meta")
-        return isinstance(value, torch.dtype) and (value is torch.complex64 or is_narrow(value))
-
-    def _is_elsewhere(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu != (self.device.type == "cpu") and not tensor.is_meta
-
-    def _widen(self, value: Any, kept: set[int]) -> Any:
-        if value is torch.complex64:
-            return torch.complex128
-        if isinstance(value, torch.device):
-            # A reference that says `device="cuda"` must run on the CPU too.
-            return CPU if self._must_change(value) else value
-        if isinstance(value, torch.dtype) and is_narrow(value):
-            if not self._decomposing:
-                self.observer.saw_narrow_cast(value)
-            return torch.float64
-        return map_tensors(lambda tensor: tensor if id(tensor) in kept else self._adopted(tensor), value)
-
-    def _adopted(self, tensor: Tensor) -> Tensor:
-        """A constant that the reference brought along may be narrow, or on another device. Widening it is exact."""
-        if is_narrow(tensor.dtype):
-            tensor = tensor.double()
-        if self._is_elsewhere(tensor):
-            error, tensor = self.shadow.get(tensor), tensor.to(self.device)
-            self.shadow.put(tensor, error)
-        return tensor
+    def _widened(self, value: Any, kept: set[int]) -> Any:
+        if isinstance(value, torch.dtype) and is_narrow(value) and not self._decomposing:
+            self.observer.saw_narrow_cast(value)
+        return widening.changed(value, self.device, self.shadow, kept)
 
     def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""

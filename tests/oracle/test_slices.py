@@ -66,3 +66,13 @@ def test_slices_that_overlap_get_about_the_bound_of_the_long_way(looped, monkeyp
     ratios = bound / long_way.bound("grad", "low")
     assert 0.6 <= ratios.min() <= ratios.max() <= 1.5
     assert 0.7 <= sigma.mean() / long_way.spreads["grad"].sigma.mean() <= 1.3
+
+
+@pytest.mark.parametrize("looped", [by_index, by_slices, twice_each, first_in_all, in_windows])
+def test_a_tape_that_adds_in_place_gives_what_copies_give(looped, monkeypatch):
+    ours = expectation(looped)
+    bound, sigma = ours.bound("grad", "low"), ours.spreads["grad"].sigma
+    monkeypatch.setattr(slices.Slices, "is_total", lambda self, tensor: False)
+    with_copies = expectation(looped)
+    assert torch.equal(bound, with_copies.bound("grad", "low"))
+    assert torch.equal(sigma, with_copies.spreads["grad"].sigma)

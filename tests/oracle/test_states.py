@@ -155,3 +155,14 @@ def test_a_closed_gate_may_be_taken_as_one_less_an_open_one():
     keys = {"inputs": {"x": [40, 300], "logit": [40, 300]}, "layouts": "contiguous", "values": ["normal", "wide"]}
     result = run_one("fp16", op=lambda x, logit: average(x, logit, False), reference=average, backward=False, **keys)
     assert result.status == "passed"
+
+
+def test_the_second_upstream_gradient_gets_the_verdict_that_a_new_forward_would_give(monkeypatch):
+    def figures():
+        result = harness.check(scan_by_matmuls, *inputs(torch.bfloat16), reference=scan_in_fp32)
+        return result.status, result.notes, [(output.ratio, output.resolution) for output in result.outputs]
+
+    handed_on = figures()
+    monkeypatch.setattr(Expectation, "hand_on", lambda self: None)
+    assert handed_on == figures()
+    assert handed_on[0] == "passed"

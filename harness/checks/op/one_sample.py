@@ -51,6 +51,8 @@ class SampleCheck:
         with self._running(Actor.REFERENCE):
             expected, is_new = self._expectation(sample, run.outputs)
             expected = as_promised(self._check, expected, run.outputs, is_own_reference=self._reference.is_the_subject)
+            if sample.shares_forward and self._latest is not None:
+                self._latest = self._latest[0], expected
             starts_over = self._masks.turns_on(expected.findings.random_note is not None)
         if starts_over:
             del run, expected

@@ -22,7 +22,7 @@ def as_promised(
     """
     if check.intermediates.model_fields_set or is_own_reference or expected.findings.has_marker:
         return expected
-    if not expected.has_recurrence:
+    if expected.has_wide_states or not expected.has_recurrence:
         return expected
     for key, eager in expected.eager_forward.items():
         if key in outputs and eager.is_floating_point() and has_bits_of(eager, outputs[key]):
