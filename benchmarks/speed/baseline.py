@@ -98,19 +98,13 @@ def linear_attention_tensors():
     return [tensor.bfloat16() for tensor in (q, k, v, F.logsigmoid(gate) / 16)]
 
 
-def guessed(op, inputs, reference=None, **args):
+def guessed(op, inputs, reference=None):
     """Its tolerance is so wide that it passes, since a failing `assert_close` also pays for its message."""
-    low = [tensor.clone() for tensor in inputs]
-    high = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
-    leaves = [(a.requires_grad_(), b.requires_grad_()) for a, b in zip(low, high, strict=True) if a.is_floating_point()]
-    got, want = _results(op(*low, **args)), _results((reference or op)(*high, **args))
-    upstream = [torch.randn_like(out) for out in got]
-    torch.autograd.backward(want, [values.to(out.dtype) for values, out in zip(upstream, want, strict=True)])
-    torch.autograd.backward(got, upstream)
-    gradients = [(a.grad, b.grad) for a, b in leaves if a.grad is not None]
-    for ours, theirs in [*zip(got, want, strict=True), *gradients]:
-        torch.testing.assert_close(ours.detach().to(theirs.dtype), theirs.detach(), rtol=0.1, atol=1e3)
-
-
-def _results(returned):
-    return [out for out in returned if out is not None] if isinstance(returned, tuple) else [returned]
+    low = [tensor.clone().requires_grad_() for tensor in inputs]
+    high = [tensor.double().requires_grad_() for tensor in inputs]
+    got, want = op(*low), (reference or op)(*high)
+    upstream = torch.randn_like(got)
+    got.backward(upstream)
+    want.backward(upstream.double())
+    for ours, theirs in [(got, want), *((a.grad, b.grad) for a, b in zip(low, high, strict=True))]:
+        torch.testing.assert_close(ours.detach().double(), theirs.detach(), rtol=0.1, atol=1e3)
