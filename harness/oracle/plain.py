@@ -15,8 +15,14 @@ from .roundoff import Roundoff
 from .tracker import Args, Kwargs, Tracker
 
 _MATMULS = ("mm", "bmm", "addmm", "baddbmm")
-# Than their largest operand.
-_NO_LARGER = ("native_layer_norm", "_weight_norm_interface", "nll_loss_forward", "gather", "copy")
+# The argument that is about as large as an op's results.
+_AS_LARGE = {
+    "native_layer_norm": "input",
+    "_weight_norm_interface": "v",
+    "nll_loss_forward": "target",
+    "gather": "index",
+    "copy": "self",
+}
 
 
 class TooLarge(BaseException):
@@ -64,8 +70,8 @@ class PlainRun(Tracker):
             return math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
         if op.name in _MATMULS:
             return math.prod(operands[-2].shape[:-1]) * math.prod(operands[-1].shape[-1:])
-        if op.name in _NO_LARGER:
-            return max(operand.numel() for operand in operands)
+        if op.name in _AS_LARGE:
+            return int(op.bind(args, kwargs)[_AS_LARGE[op.name]].numel())
         if most <= self._limit and not {"size", "repeats"} & set(op.parameters):
             return 0
         on_meta = {name: map_tensors(lambda tensor: tensor.to("meta"), value) for name, value in kwargs.items()}
