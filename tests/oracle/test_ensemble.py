@@ -35,6 +35,7 @@ def wide(*shape, seed=0):
 
 def spreads_of(program, inputs, dtype=torch.bfloat16, pairs=PAIRS):
     def run(emulator):
+        emulator.device = inputs[0].device
         with emulator:
             return {"out": program(*inputs)}
 
