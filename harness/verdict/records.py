@@ -57,9 +57,9 @@ class Verdict:
     @property
     def doubts_only_a_slice(self) -> bool:
         """A few more emulated kernels mostly settle that."""
-        return (
-            not (self.misses or self.is_clear_pass) and self.evidence is not None and self.evidence.is_fine_as_a_whole
-        )
+        if self.misses or self.evidence is None:
+            return False
+        return self.evidence.is_fine_as_a_whole and not self.evidence.is_clearly_fine
 
     @property
     def verified_share(self) -> float:

@@ -20,8 +20,7 @@ from .reference import OpExpectation, OpReference
 from .shrinking import shrunk
 from .subject import Outputs
 
-# In elements of a sample's inputs, outputs and gradients. The CPU should get about the first, and takes the second in
-# under a second.
+# In elements of a sample's inputs, outputs and gradients. The CPU should get about the first, and may get the second.
 _SMALL, _AFFORDABLE = 2**16, 2**19
 _MOST_CUTS = 4
 _NOT_AUDITED = "the reference does not run on the CPU, so nothing shows that the device is right in float64"

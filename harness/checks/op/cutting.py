@@ -115,6 +115,10 @@ def candidates(sample: Sample) -> list[Cut]:
     return sorted(found, key=order)
 
 
+def may_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
 def _first_that_fits(runner: RowRunner, counts: Sequence[int]) -> Cut | None:
     for count in counts[:-1]:
         try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...inputs.rows import Cut, choose
 from ...inputs.sample import Sample, Upstream
 from ...oracle.plain import TooLarge
-from .cutting import candidates
+from .cutting import candidates, may_index
 from .memory import run_plainly
 from .reference import OpReference
 
@@ -102,5 +102,5 @@ def _narrower(reference: OpReference, sample: Sample, max_memory: int) -> Select
 
 def _may_point_into(sample: Sample, start: int, end: int) -> bool:
     """Whether an input may be indices of those positions. A reference may forgive that, where a kernel crashes."""
-    indices = (tensor for tensor in sample.tensors.values() if tensor.dtype in (torch.int32, torch.int64))
+    indices = filter(may_index, sample.tensors.values())
     return any(tensor.numel() and start <= int(tensor.max()) <= end for tensor in indices)

@@ -19,7 +19,7 @@ from .....spec import grid
 from .....spec.layouts import Layout
 from .....subjects.call_sequence import OWN
 from ....common.arguments import arguments
-from ...cutting import candidates, likely_cuts
+from ...cutting import candidates, likely_cuts, may_index
 from ...reference import OpReference
 from ..base import SMALL
 
@@ -113,7 +113,7 @@ class TrialSamples:
         if not is_first:
             among = [cut for cut in among if not _is_last(cut, sample) and cut.length > _TILE]
         # On a GPU an index that is out of range would end the process. A large sample is quicker to run whole there.
-        has_index = any(_may_index(tensor) and not tensor.is_cpu for tensor in tensors.values())
+        has_index = any(may_index(tensor) and not tensor.is_cpu for tensor in tensors.values())
         if has_index and _elements(sample, shapes) > SMALL:
             return None
         plain = sample.on("cpu") if has_index else sample
@@ -136,13 +136,9 @@ def _shapes_at(shapes: Shapes, cut: Cut, count: int) -> Shapes:
     return found
 
 
-def _may_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
-
-
 def _may_shorten(cut: Cut, sample: Sample) -> bool:
     """Offsets into the rows would point past their end, where the reference's slices forgive that."""
-    return not any(_may_index(tensor) and name not in cut.inputs for name, tensor in sample.tensors.items())
+    return not any(may_index(tensor) and name not in cut.inputs for name, tensor in sample.tensors.items())
 
 
 def _row_count(length: int, elements: int) -> int:
@@ -188,7 +184,7 @@ def _with_other_values(sample: Sample) -> dict[str, Sample]:
     for name in changing_floats(sample):
         halved[name] = _halved(halved[name])
     other = dict(halved)
-    indices = [name for name, tensor in halved.items() if _may_index(tensor)]
+    indices = [name for name, tensor in halved.items() if may_index(tensor)]
     offsets = [name for name in indices if _is_rising(halved[name])]
     for name in _changing(sample):
         tensor = halved[name]
