@@ -13,6 +13,7 @@ from .sample import Sample
 # By how many ulps a value may move.
 _MOVES = (-2, -1, 1, 2)
 _ORDINARY_PEAK = 4.0
+_ALL_VALUES = 2**16
 
 
 def nearby(sample: Sample, number: int) -> Sample:
@@ -30,9 +31,19 @@ def _moved(values: Tensor, moves: Tensor) -> Tensor:
     """Equal values move alike. Whole numbers, which may be masks or counts, stay, and so does the range."""
     if values.dtype not in (torch.float16, torch.bfloat16) or not values.numel():
         return values
+    if values.numel() <= _ALL_VALUES:
+        return _moved_within(values, moves, values.min(), values.max())
+    # It is quicker to move each value that the dtype has, and to look the elements up.
+    every = torch.arange(-_ALL_VALUES // 2, _ALL_VALUES // 2, device=values.device).short().view(values.dtype)
+    table = _moved_within(every, moves, values.amin(), values.amax())
+    positions = values.reshape(-1).view(torch.int16).int().add_(_ALL_VALUES // 2)
+    return table.index_select(0, positions).view(values.shape)
+
+
+def _moved_within(values: Tensor, moves: Tensor, least: Tensor, most: Tensor) -> Tensor:
     bits = values.view(torch.int16)
     moved = (bits + moves.to(bits.device)[(bits & 0x7FFF).long()]).view(values.dtype)
-    is_inside = (moved >= values.min()) & (moved <= values.max()) & (moved.sign() == values.sign())
+    is_inside = (moved >= least) & (moved <= most) & (moved.sign() == values.sign())
     return torch.where(is_inside & (values != values.round()), moved, values)
 
 

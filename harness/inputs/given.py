@@ -18,7 +18,7 @@ from .sample import GIVEN, Given, Sample, Upstream, Where, assemble
 
 # Of a larger storage offset, only the effect on alignment matters.
 _ALIGNMENT = 64
-MOST_COPIED = 2**22
+MOST_COPIED = 2**25
 
 
 def given_samples(

@@ -127,9 +127,9 @@ def roomy(like: torch.Tensor) -> torch.Tensor | None:
     return torch.from_numpy(np.empty(like.shape)) if like.numel() >= 2**20 else None
 
 
-def widened(tensor: torch.Tensor, device: torch.device = CPU) -> torch.Tensor:
-    """A contiguous copy on that device, in float64 if it holds floats."""
-    dtype = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else tensor.dtype
+def widened(tensor: torch.Tensor, device: torch.device = CPU, precision: torch.dtype = torch.float64) -> torch.Tensor:
+    """A contiguous copy on that device, in that precision if it holds floats."""
+    dtype = torch.complex128 if tensor.is_complex() else precision if tensor.is_floating_point() else tensor.dtype
     if dtype == torch.float64 and device == CPU and (memory := roomy(tensor)) is not None:
         return memory.copy_(tensor.detach().cpu())
     return tensor.detach().to(device).to(dtype, memory_format=torch.contiguous_format, copy=True)

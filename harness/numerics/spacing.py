@@ -9,7 +9,7 @@ from .formats import Format
 
 # The integers as wide as a float, and how many of their bits are its fraction.
 LAYOUTS = {torch.float32: (torch.int32, 23), torch.float64: (torch.int64, 52)}
-_EXPONENT_BITS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
+EXPONENT_BITS = {torch.float32: 0xFF << 23, torch.float64: 0x7FF << 52}
 
 
 @functools.lru_cache(256)
@@ -26,7 +26,7 @@ def operand(value: float, like: Tensor) -> Tensor | float:
 def binades(values: Tensor) -> Tensor:
     """The power of two at or below each size. It is 0 for a subnormal, and infinite for infinity and NaN."""
     bits = values.view(LAYOUTS[values.dtype][0])
-    return torch.bitwise_and(bits, operand(_EXPONENT_BITS[values.dtype], bits)).view(values.dtype)
+    return torch.bitwise_and(bits, operand(EXPONENT_BITS[values.dtype], bits)).view(values.dtype)
 
 
 def ulp(values: Tensor, fmt: Format, times: float = 1.0) -> Tensor:

@@ -10,30 +10,29 @@ import torch
 from torch import Tensor
 
 from ..numerics.pieces import spread_over
-from .findings import Observer
+from .plain import Unbounded
 from .private import Op
-from .roundoff import Roundoff
 from .rules.registry import rule_for
 from .tracing import Key
 from .tracker import MATMULS, Args, Kwargs, Tracker
 
-# So small that no decision falls the other way, and far above the roundoff of float64.
-_STEP = 2.0**-24
+# Far above the roundoff. In float64 it is so small that no decision falls the other way, and float32 meets none.
+_STEPS = {torch.float64: 2.0**-24, torch.float32: 2.0**-8}
 _MOST_ELEMENTS = 2**17
 
 
-class _Scaler(Tracker):
-    """Runs the reference with no bounds, and makes the product of one matmul a `_STEP` too large."""
+class _Scaler(Unbounded):
+    """Makes the product of one matmul a step too large."""
 
-    def __init__(self, matmul: int) -> None:
-        super().__init__(Roundoff.at("fp32", torch.float32), Observer())
+    def __init__(self, matmul: int, precision: torch.dtype) -> None:
+        super().__init__(precision=precision)
         self._to_go = matmul
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if rule_for(op) in MATMULS:
             # The second argument is a factor, with a bias or without.
-            if self._to_go == 0 and args[1].dtype == torch.float64:
-                args = (args[0], args[1] * (1 + _STEP), *args[2:])
+            if self._to_go == 0 and args[1].dtype == self.precision:
+                args = (args[0], args[1] * (1 + _STEPS[self.precision]), *args[2:])
             self._to_go -= 1
         return op.run(*args, **kwargs)
 
@@ -48,13 +47,13 @@ def thinned(tensor: Tensor) -> Tensor:
 
 
 def slopes_of(
-    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], matmuls: int
+    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], matmuls: int, precision: torch.dtype
 ) -> dict[Key, Tensor]:
     """For each output, a row for each matmul: how its `thinned` elements change with that matmul's scale."""
     rows: dict[Key, list[Tensor]] = {key: [] for key in exact}
     for matmul in range(matmuls):
         try:
-            outputs = run(_Scaler(matmul))
+            outputs = run(_Scaler(matmul, precision))
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -64,5 +63,5 @@ def slopes_of(
             if key not in outputs or outputs[key].shape != want.shape:
                 return {}
             change = thinned(outputs[key]).to(want.device) - thinned(want)
-            rows[key].append(change.div_(_STEP).nan_to_num_(0.0, 0.0, 0.0))
+            rows[key].append(change.div_(_STEPS[precision]).nan_to_num_(0.0, 0.0, 0.0))
     return {key: torch.stack(of_output) for key, of_output in rows.items()}

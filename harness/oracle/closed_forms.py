@@ -7,8 +7,6 @@ ordinary, and `tests/oracle/test_closed_forms.py` holds the two to the same boun
 import math
 from collections.abc import Callable
 
-import torch
-
 from .bounded import Bounded, Steps, Unusual, require_ordinary
 from .call import Call, Errors
 from .findings import Observer
@@ -37,7 +35,8 @@ class Operands:
 
 def closed_errors(call: Call, observer: Observer) -> Errors | None:
     """None if the op's closed form does not cover its values. The observer has then seen nothing."""
-    is_plain = all(tensor.dtype == torch.float64 and tensor.dim() and tensor.numel() for tensor in call.data)
+    precision = call.roundoff.precision
+    is_plain = all(tensor.dtype == precision and tensor.dim() and tensor.numel() for tensor in call.data)
     if not is_plain or call.scalar_slack or not call.roundoff.masks:
         return None
     before, steps = observer.findings, Steps(call.roundoff, observer, call.backward)

@@ -65,7 +65,7 @@ class Rounder(Emulator):
             return op.expansion(*args, **kwargs)
 
     def stored(self, values: Tensor) -> Tensor:
-        return self._rounded(values.clone()) if values.dtype == torch.float64 else values
+        return self._rounded(values.clone()) if values.dtype == self.precision else values
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.is_wide:
@@ -84,7 +84,7 @@ class Rounder(Emulator):
             self._break_ties(op, args, kwargs, outputs[-1])
         if outputs and (noise := self._gate_noise(op, args, outputs[0])) is not None:
             self._add_noise(outputs[0], noise * self.roundoff.tested.eps)
-        if self.marker is not None and op.name == "clone" and result.dtype == torch.float64:
+        if self.marker is not None and op.name == "clone" and result.dtype == self.precision:
             self._round_marked(result.data, self.marker)
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
             for rounding in addition.needless:
@@ -92,7 +92,7 @@ class Rounder(Emulator):
             self._sums.keep(result, PartialSum(addition.terms, self._change_by_rounding(result)))
             return result
         is_exact = rule in EXACT or scattering.only_picks(rule, args)
-        if is_exact or not any(out.dtype == torch.float64 for out in outputs):
+        if is_exact or not any(out.dtype == self.precision for out in outputs):
             return result
         if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
             self._round_without(outputs[0], bias)
@@ -104,14 +104,14 @@ class Rounder(Emulator):
         for position, out in enumerate(outputs):
             if len(mirrors) == len(outputs) and mirrors[position].numel() == out.numel():
                 out.copy_(mirrors[position].reshape(out.shape))
-            elif out.dtype == torch.float64:
+            elif out.dtype == self.precision:
                 self._rounded(out)
         return result
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
         # Uniform values between -1 and 1 have a variance of a third.
         size = math.sqrt(3) * self.magnified * (1 if self._opposite is None else -1)
-        out.data.addcmul_(self._noise.draw(out.shape, out.device).double(), deviation, value=size)
+        out.data.addcmul_(self._noise.draw(out.shape, out.device).to(out.dtype), deviation, value=size)
 
     def _round_marked(self, values: Tensor, marked: Format | Quantisation) -> None:
         if isinstance(marked, Format):
@@ -126,7 +126,7 @@ class Rounder(Emulator):
 
     def _by_steps_alone(self, op: Op, formula: Function, args: Args, kwargs: Kwargs, operands: list[Tensor]) -> Any:
         """None unless the results are sure to be contiguous. Then the op need not run, just to show their strides."""
-        if not operands or not all(one.dtype == torch.float64 and one.dim() and one.numel() for one in operands):
+        if not operands or not all(one.dtype == self.precision and one.dim() and one.numel() for one in operands):
             return None
         is_contiguous = all(one.is_contiguous() for one in operands)
         if op.name in STEPWISE and (is_contiguous or not op.is_pointwise):

@@ -1,8 +1,8 @@
 """An ensemble of emulated correct kernels, and how far they stray from the reference.
 
 The two runs of a pair make opposite errors. Half their difference is then a correct kernel's error. Their sum is zero,
-except where a decision such as a ReLU or a top-k has fallen the other way. Where the reference has no decisions, a
-first look needs only one run of each pair.
+except where a decision such as a ReLU or a top-k has fallen the other way. Where the reference has no decisions, one
+run of each pair is mostly enough.
 """
 
 import math
@@ -64,7 +64,7 @@ def emulate(
     the runs of those. Unless it `is_mirrored`, the second run of each pair is left out.
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
-    wanted = {key: _real(out) for key, out in floats.items() if out.numel()}
+    wanted = {key: _real(out).double() for key, out in floats.items() if out.numel()}
     if not wanted:
         return {}
     # These are most of a large check's memory, and the errors of 16 bits need no more.
@@ -81,13 +81,11 @@ def emulate(
         found = {}
         for key, want in wanted.items():
             is_alike = key in outputs and outputs[key].shape == exact[key].shape
-            found[key] = _deviation(_real(outputs[key]) if is_alike else None, want, kept_as)
+            found[key] = _deviation(_real(outputs[key]).to(roundoff.precision) if is_alike else None, want, kept_as)
         return found
 
     errors = {key: list(earlier[key].errors) if earlier else [] for key in wanted}
-    jumps = {}
-    for key, want in wanted.items():
-        jumps[key] = earlier[key].jumps.clone() if earlier else want.new_zeros(want.shape, dtype=kept_as)
+    jumps = {key: earlier[key].jumps if earlier else None for key in wanted}
     done = max(map(len, errors.values()))
     for seed in range(done, pairs):
         first = kind(roundoff, scalar_slack, seed, None, is_alone=not is_mirrored)
@@ -96,14 +94,18 @@ def emulate(
             return {}
         down = deviations(kind(roundoff, scalar_slack, seed, first)) if is_mirrored else {}
         for key in wanted:
-            errors[key].append(_split(up.pop(key), down.pop(key, None), jumps[key], kind.magnified))
+            error = up.pop(key)
+            jumps[key] = _split(error, down.pop(key), jumps[key]) if down else _with_unknown(error, jumps[key])
+            errors[key].append(error.div_(kind.magnified))
+            if error.dtype == torch.float64 and not error.abs().amax() <= _LARGEST_ERROR:
+                jumps[key] = _infinite_at(error.abs() > _LARGEST_ERROR, error, jumps[key])
     stored_as = roundoff.tested if kind is Rounder else None
     return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
 
 
 def _real(out: Tensor) -> Tensor:
     parts = torch.view_as_real(out.resolve_conj()) if out.is_complex() else out
-    return parts.detach().resolve_neg().double()
+    return parts.detach().resolve_neg()
 
 
 def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
@@ -111,19 +113,27 @@ def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
         return want.new_full(want.shape, math.nan, dtype=dtype)
     deviation = want.new_empty(want.shape, dtype=dtype)
     for ours, theirs, apart in matching_views(got, want, deviation):
-        torch.sub(ours, theirs, out=apart)
+        torch.sub(ours, theirs.to(ours.dtype), out=apart)
     return deviation
 
 
-def _split(up: Tensor, down: Tensor | None, jumps: Tensor, magnified: float) -> Tensor:
-    """A pair's error, in the memory of `up`. What both runs have in common is added to `jumps`.
+def _split(up: Tensor, down: Tensor, earlier: Tensor | None) -> Tensor:
+    """Turns `up` into the pair's error. Gives the `earlier` jumps with what both runs have in common, in `down`."""
+    for first, second in matching_views(up, down):
+        common = first + second
+        first.sub_(second).mul_(0.5).nan_to_num_(0.0, 0.0, 0.0)
+        torch.abs(common, out=second).nan_to_num_(math.inf, math.inf)
+    return down if earlier is None else down.hypot_(earlier)
 
-    With no second run, that is taken to be the mirror image of the first.
-    """
-    for first, second, norm in matching_views(up, up if down is None else down, jumps):
-        second = -second if down is None else second
-        norm.hypot_(first + second).nan_to_num_(math.inf, math.inf)
-        first.sub_(second).div_(2 * magnified).nan_to_num_(0.0, 0.0, 0.0)
-        if first.dtype == torch.float64:
-            norm.masked_fill_(first.abs() > _LARGEST_ERROR, math.inf)
-    return up
+
+def _with_unknown(alone: Tensor, jumps: Tensor | None) -> Tensor | None:
+    """For a run that has no second. Where it gave no number, its error becomes zero and the jump infinite."""
+    if math.isfinite(alone.sum()):
+        return jumps
+    jumps = _infinite_at(~alone.isfinite(), alone, jumps)
+    alone.nan_to_num_(0.0, 0.0, 0.0)
+    return jumps
+
+
+def _infinite_at(mask: Tensor, error: Tensor, jumps: Tensor | None) -> Tensor:
+    return (torch.zeros_like(error) if jumps is None else jumps).masked_fill(mask, math.inf)

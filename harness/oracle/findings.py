@@ -54,6 +54,7 @@ class Findings:
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
+    has_opaque: bool = False  # one of its ops has no rule and no formula
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
     depth: int = 0  # how many steps of its forward mix elements. A matmul or a factorisation counts as several
@@ -147,6 +148,9 @@ class Observer:
     def saw_decision(self) -> None:
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
+
+    def saw_opaque(self) -> None:
+        self.findings = replace(self.findings, has_opaque=True, only_moves=False)
 
     def saw_complex(self) -> None:
         self.findings = replace(self.findings, has_complex=True)

@@ -38,7 +38,7 @@ class PartialSums:
         if op.name in _COPIES:
             self.copied(operands[-1], out)
             return None
-        if op.name not in ("add", "sub") or len(operands) != 2 or out.dtype != torch.float64:
+        if op.name not in ("add", "sub") or len(operands) != 2 or not out.is_floating_point():
             self.forget(operands)
             return None
         # A later operand that is subtracted, or scaled by `alpha`, is only a term.

@@ -1,7 +1,8 @@
-"""Runs a reference in float64 with no bounds, and counts the elements that it keeps."""
+"""Runs a reference with no bounds, and can count the elements that it keeps."""
 
 import math
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,11 +30,20 @@ class TooLarge(BaseException):
     """Not an `Exception`, so that no reference can swallow it."""
 
 
-class PlainRun(Tracker):
+class Unbounded(Tracker):
+    def __init__(self, device: torch.device = CPU, precision: torch.dtype = torch.float64) -> None:
+        roundoff = replace(Roundoff.at("fp32", torch.float32), precision=precision)
+        super().__init__(roundoff, Observer(), device=device)
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return op.run(*args, **kwargs)
+
+
+class PlainRun(Unbounded):
     """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`."""
 
     def __init__(self, limit: int, device: torch.device = CPU) -> None:
-        super().__init__(Roundoff.at("fp32", torch.float32), Observer(), device=device)
+        super().__init__(device)
         self._limit = limit
         self._live = 0
         self.peak = 0  # the most elements that were alive at one time, beside the inputs

@@ -1,6 +1,5 @@
 """Cuts a tape down to the steps that one output needs, so that the ensemble emulates no others."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -16,15 +15,10 @@ _MOST_WORK = 1.5
 
 def tapes_by_output(tape: Tape) -> dict[Any, Tape]:
     """Empty if the outputs are better played together."""
-    whole = _work(tape)
-    if len(tape.outputs) < 2 or whole < _LEAST_ELEMENTS or _may_accumulate(tape):
+    if len(tape.outputs) < 2 or tape.work < _LEAST_ELEMENTS or _may_accumulate(tape):
         return {}
     tapes = {key: _pruned(tape, key) for key in tape.outputs}
-    return tapes if sum(map(_work, tapes.values())) <= _MOST_WORK * whole else {}
-
-
-def _work(tape: Tape) -> int:
-    return sum(math.prod(shape) for step in tape.steps for _, _, (_, shape, _) in step.fills)
+    return tapes if sum(own.work for own in tapes.values()) <= _MOST_WORK * tape.work else {}
 
 
 def _may_accumulate(tape: Tape) -> bool:

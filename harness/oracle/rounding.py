@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
+from ..numerics.spacing import EXPONENT_BITS, LAYOUTS
 from .blocks import block_indices, block_size, part_of
 
 # An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
@@ -30,11 +31,12 @@ class _Constants(NamedTuple):
 
 
 @functools.cache
-def _constants(eps: float, device: torch.device) -> _Constants:
-    def number(value: float, dtype: torch.dtype = torch.float64) -> Tensor:
+def _constants(eps: float, precision: torch.dtype, device: torch.device) -> _Constants:
+    def number(value: float, dtype: torch.dtype = precision) -> Tensor:
         return torch.full((), value, dtype=dtype, device=device)
 
-    return _Constants(number(0), number(0x7FF << 52, torch.int64), number(_PARTS / 2), number(2 / eps + 0.5))
+    exponent_bits = number(EXPONENT_BITS[precision], LAYOUTS[precision][0])
+    return _Constants(number(0), exponent_bits, number(_PARTS / 2), number(2 / eps + 0.5))
 
 
 class Roundings:
@@ -51,16 +53,16 @@ class Roundings:
         self._scratch: Tensor | None = None if opposite is None else opposite._scratch
 
     def apply(self, values: Tensor, fmt: Format, change: Tensor | None = None) -> None:
-        """In place, to float64 values. `change` is filled with what that has added to them."""
+        """In place, to float32 or float64 values. `change` is filled with what that has added to them."""
         stretch = 2 ** self._rng.random()
-        constants = _constants(fmt.eps, values.device)
+        constants = _constants(fmt.eps, values.dtype, values.device)
         errors, is_mirrored = (None, False) if self._is_alone else self._errors_for(values)
         size = stretch * fmt.eps * self._magnified / (-_PARTS if is_mirrored else _PARTS)
         for index in block_indices(values):
             block = part_of(values, index)
             binades, parts = self._temporaries(block)
             torch.add(constants.zero, block, alpha=1 / stretch, out=binades)
-            binades.view(torch.int64).bitwise_and_(constants.exponent_bits)
+            binades.view(constants.exponent_bits.dtype).bitwise_and_(constants.exponent_bits)
             binades.clamp_(fmt.tiny, fmt.last_binade)
             if not is_mirrored:
                 torch.addcdiv(constants.offset, block, binades, value=1 / (stretch * fmt.eps), out=parts)
@@ -71,9 +73,10 @@ class Roundings:
                 kept = part_of(errors, index)
                 parts.copy_(kept if is_mirrored else kept.copy_(parts))
             if change is None:
-                block.addcmul_(binades, parts, value=size)
+                # The parts come first, or each zero would pass through a slow subnormal product.
+                block.addcmul_(parts, binades, value=size)
             else:
-                block.add_(torch.addcmul(constants.zero, binades, parts, value=size, out=part_of(change, index)))
+                block.add_(torch.addcmul(constants.zero, parts, binades, value=size, out=part_of(change, index)))
 
     def _errors_for(self, values: Tensor) -> tuple[Tensor, bool]:
         """Those that the first run made at this step, and True. Or else room for new ones."""

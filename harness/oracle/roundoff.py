@@ -39,6 +39,7 @@ class Roundoff:
     stored_terms: bool = False  # a recurrence's terms may round, though no other step does
     textbook: bool = False  # whether sums may err as in the worst case
     dtype: torch.dtype = torch.float64  # that holds sizes and errors
+    precision: torch.dtype = torch.float64  # that holds the reference's own values
 
     @classmethod
     @functools.cache
@@ -70,6 +71,9 @@ class Roundoff:
 
     def without_storage(self) -> "Roundoff":
         return replace(self, us=0.0, sub=0.0) if self.us else self
+
+    def in_float32(self) -> "Roundoff":
+        return replace(self, precision=torch.float32)
 
     def size(self, tensor: Tensor) -> Size:
         return size_of(tensor, self.dtype)

@@ -45,11 +45,7 @@ class Slices:
 
     def follow(self, op: Op, args: tuple[Any, ...], out: Tensor) -> None:
         """Takes note of one of the `OPS`."""
-        if (
-            out.dtype != torch.float64
-            or not out.is_contiguous()
-            or not 0 < _LEAST_PARTS * args[0].numel() <= out.numel()
-        ):
+        if not (_is_plain(out) and 0 < _LEAST_PARTS * args[0].numel() <= out.numel()):
             return
         dim = args[2] % out.dim()
         if op.name == "select_backward":
@@ -83,4 +79,4 @@ class Slices:
 
 
 def _is_plain(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype == torch.float64 and tensor.is_contiguous()
+    return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.is_contiguous()

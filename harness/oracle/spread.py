@@ -12,6 +12,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.spacing import ulp
 from .blocks import Index, SliceSums, block_indices, part_of, slices_in
+from .sizes import square_root_
 
 # A slice of fewer elements says too little about its noise.
 _LEAST_POOLED = 8
@@ -33,15 +34,24 @@ class Spread:
 
     reference: Tensor
     errors: list[Tensor]  # of each emulated kernel
-    jumps: Tensor  # how far decisions moved an element, as a 2-norm over the kernels. Infinite if one gave no number
+    # How far decisions moved an element, as a 2-norm over the kernels. Infinite if one gave no number. None is zero.
+    jumps: Tensor | None
     stored_as: Format | None  # if the output's own rounding counts too
     # Where an input's rows are all equal, whole rows of errors cancel by chance, and other ones in another algorithm.
     is_vague: bool = False
 
     @cached_property
+    def has_unknown(self) -> bool:
+        """Whether some run gave no number for some element."""
+        return self.jumps is not None and math.isinf(self.jumps.amax())
+
+    @cached_property
     def sigma(self) -> Tensor:
-        """Each element's standard deviation, in float64. It is infinite where a run gave no number."""
-        sigma = self.reference.new_empty(self.reference.shape)
+        """Each element's standard deviation, which is infinite where a run gave no number.
+
+        That of a large output is kept in the dtype of the errors, and any other in float64.
+        """
+        sigma = torch.empty_like(self.errors[0], memory_format=torch.contiguous_format)
         for block in self.blocks(leave_out=False):
             if not block.place:
                 return block.sigmas
@@ -53,12 +63,14 @@ class Spread:
         variances = _Variances(self, leave_out)
         for index in variances.indices:
             errors, variance = variances.at(index)
-            jumps = part_of(self.jumps, index).double()
-            variance.addcmul_(jumps, jumps, value=1 / len(self.errors))
+            if self.jumps is not None:
+                jumps = part_of(self.jumps, index).double()
+                variance.addcmul_(jumps, jumps, value=1 / len(self.errors))
             if self.stored_as is not None:
                 gaps = ulp(part_of(self.reference, index), self.stored_as)
                 variance.addcmul_(gaps, gaps, value=1 / 12)
-            yield Block(index, errors, variance.sqrt_() if leave_out else variance.sqrt_()[0])
+            sigmas = square_root_(variance)
+            yield Block(index, errors, sigmas if leave_out else sigmas[0])
 
 
 class _Variances:
@@ -72,7 +84,7 @@ class _Variances:
         self.indices = list(block_indices(spread.reference, copies=max(2, len(spread.errors))))
         self._only: tuple[Tensor, Tensor] | None = None  # the errors and squares of an output of one block
         # A lone kernel's errors are zero already where they are unknown.
-        self._has_unknown = len(spread.errors) > 1 and math.isinf(spread.jumps.amax())
+        self._has_unknown = len(spread.errors) > 1 and spread.has_unknown
         self._floor: Tensor | None = None
         self._for_zeros: Tensor | None = None
         self._least, self._profiles = self._pool()
@@ -162,6 +174,8 @@ class _Variances:
         return total / count.clamp_(min=1)
 
     def _is_known(self, index: Index) -> Tensor:
+        if self._spread.jumps is None:
+            return torch.ones_like(part_of(self._spread.reference, index), dtype=torch.bool)
         return part_of(self._spread.jumps, index) < math.inf
 
 

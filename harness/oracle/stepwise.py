@@ -5,7 +5,6 @@ all other ops, and `tests/oracle/test_ensemble.py` holds the two to the same err
 """
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 # Rounds a tensor in place, and gives it back.
 Round = Callable[[Tensor], Tensor]
-# Each takes a `Round`, and then the op's own arguments, whose tensors are contiguous, in float64 and not empty.
+# Each takes a `Round`, and then the op's own arguments, whose tensors are contiguous floats, and not empty.
 STEPWISE: dict[str, Callable[..., Any]] = {}
 # Stands for a layer norm whose output nothing needs. It is no op of torch's.
 LAYER_NORM_STATISTICS = "layer_norm_statistics"
@@ -41,11 +40,12 @@ def softmax(rounded: Round, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @_steps_of("_safe_softmax")
 def safe_softmax(rounded: Round, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Zeros for a row that is all masked."""
-    peak = x.amax(dim, keepdim=True).clamp_(min=-sys.float_info.max)
+    limits = torch.finfo(x.dtype)
+    peak = x.amax(dim, keepdim=True).clamp_(min=limits.min)
     powers = rounded(x - peak)
     rounded(powers.exp_())
     total = rounded(powers.sum(dim, keepdim=True))
-    return rounded(powers.div_(total.clamp_(min=sys.float_info.min)))
+    return rounded(powers.div_(total.clamp_(min=limits.tiny)))
 
 
 @_steps_of("_softmax_backward_data")

@@ -4,8 +4,10 @@ That is quicker, and it stays right after the variables that the code reads have
 the same steps whatever its values are can be recorded.
 """
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +71,12 @@ class Tape:
     gradient_keys: frozenset[Any]  # the outputs that come from the backward
     saved: frozenset[int]  # the slots that the forward fills or writes to, and the backward reads
 
-    @property
+    @cached_property
+    def work(self) -> int:
+        """The elements that its steps make."""
+        return sum(math.prod(shape) for step in self.steps for _, _, (_, shape, _) in step.fills)
+
+    @cached_property
     def overwrites_saved(self) -> bool:
         return not self.saved.isdisjoint(written(self.steps[self.backward_start :]))
 
@@ -89,7 +96,7 @@ class Tape:
 
         def fetch(read: Read) -> Tensor:
             if (tensor := slots.get(read.slot)) is None:
-                tensor = slots[read.slot] = self._source(read.slot, wide_input, tracker.device)
+                tensor = slots[read.slot] = self._source(read.slot, wide_input, tracker)
             if read.place is not None:
                 offset, shape, strides = read.place
                 tensor = tensor.as_strided(shape, strides, offset)
@@ -108,12 +115,15 @@ class Tape:
                 play_steps(self.steps[self.backward_start :])
             return {key: fetch(self.outputs[key]) for key in keys}
 
-    def _source(self, slot: int, wide_input: Callable[[str], Tensor], device: torch.device) -> Tensor:
+    def _source(self, slot: int, wide_input: Callable[[str], Tensor], tracker: Tracker) -> Tensor:
         if slot in self.inputs:
             return wide_input(self.inputs[slot])
         if slot in self.upstream_keys:
-            return widened(self.upstream[self.upstream_keys[slot]], device)
-        return self.constants[slot].clone() if slot in self.written else self.constants[slot]
+            return widened(self.upstream[self.upstream_keys[slot]], tracker.device, tracker.precision)
+        constant = self.constants[slot]
+        if slot not in self.written:
+            return constant
+        return constant.to(tracker.precision if constant.dtype == torch.float64 else constant.dtype, copy=True)
 
 
 def _filled(value: Any, operands: list[Tensor]) -> Any:

@@ -1,12 +1,12 @@
 """The errors of a large op, a tile at a time, so that the many steps of its formula stay in the cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
-from ..numerics.pieces import tiles
+from ..numerics.pieces import WHOLE, tiles
 from .call import Call, Errors, map_tensors
 from .decompositions import layer_norm_columns
 from .findings import Observer
@@ -16,6 +16,8 @@ ErrorsOf = Callable[[Call, Function | None], Errors]
 _TILE = 2**17
 # An accelerator has no cache to fit, and pays for each launch. There, tiles only limit the memory.
 _ACCELERATOR_TILE = 2**24
+# A matmul is slow on few rows or columns, and each of its tiles takes the sizes of the smaller operand again.
+_MATMUL_TILE, _LEAST_LINES = 2**20, 256
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
@@ -38,6 +40,31 @@ def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, o
     if columns.outputs:
         found += _tiled(columns, by_columns, lambda tile: errors_of(tile, layer_norm_columns), observer)
     return found
+
+
+def matmul_errors_in_tiles(call: Call, errors_of: Callable[[Call], Errors]) -> Errors | None:
+    """None if it is not worth cutting. In attention, most of the work is on the sizes of one large matrix."""
+    out, (left, right) = call.out, call.data[-2:]
+    size = _MATMUL_TILE if out.is_cpu else _ACCELERATOR_TILE
+    if call.op.name not in ("mm", "bmm") or (largest := max(out.numel(), left.numel(), right.numel())) < 2 * size:
+        return None
+    errors = call.shadow.filled(out, 0.0)
+    for *batch, rows, columns in _tiles_of_product(left, right, math.ceil(largest / size)):
+        args = (left[(*batch, rows)], right[(*batch, WHOLE, columns)])
+        (error,) = errors_of(replace(call, args=args, outputs=[out[(*batch, rows, columns)]]))
+        if error is not None:
+            errors[(*batch, rows, columns)] = error
+    return [errors]
+
+
+def _tiles_of_product(left: Tensor, right: Tensor, count: int) -> Iterator[tuple[slice, ...]]:
+    """About so many. Each cuts the larger operand, and reads the other whole."""
+    *batch, rows, _ = left.shape
+    by_rows = left.numel() >= right.numel()
+    shape = (*batch, rows if by_rows else right.shape[-1])
+    for index in tiles(shape, 0, max(math.prod(shape) // count, _LEAST_LINES)):
+        *entries, lines = (*index, WHOLE)[: len(shape)]
+        yield (*entries, lines, WHOLE) if by_rows else (*entries, WHOLE, lines)
 
 
 def _whole_dims(call: Call, has_steps: bool) -> int | None:

@@ -18,6 +18,7 @@ from .casts import Casts, marking
 from .findings import ExitWatch, Findings, Observer
 from .marker import ACTIVE
 from .opaque import sampled_bound
+from .plain import Unbounded
 from .recorder import Recorder
 from .roundoff import Roundoff
 from .sizes import extremes, range_of
@@ -28,12 +29,13 @@ from .tracker import Tracker
 Key = TypeVar("Key", bound=Hashable)
 # The whole reference, gradients included: from float64 copies of the inputs, by name, to the outputs.
 Program = Callable[[dict[str, Tensor]], dict[Key, Tensor]]
+_MOST_KEPT_ELEMENTS = 2**22
 
 
 @contextmanager
-def _default_float64() -> Iterator[None]:
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     try:
         yield
     finally:
@@ -43,7 +45,7 @@ def _default_float64() -> Iterator[None]:
 @contextmanager
 def float64_by_default() -> Iterator[None]:
     """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
-    with _default_float64(), sdpa_kernel(SDPBackend.MATH), private.uncompiled():
+    with _default_dtype(torch.float64), sdpa_kernel(SDPBackend.MATH), private.uncompiled():
         yield
 
 
@@ -78,20 +80,45 @@ class Tracer(Generic[Key]):
         self._keeps_forward = keeps_forward
         self._forwards: dict[Roundoff, tuple[Tracker, Slots]] = {}
 
+    @property
+    def input_elements(self) -> int:
+        """Of the largest input."""
+        return max((tensor.numel() for tensor in self.inputs.values()), default=0)
+
     def with_program(self, program: Program[Key]) -> Self:
         """For one that takes the same steps, or the first of them."""
         twin = copy.copy(self)
         twin._program = program
         return twin
 
-    def with_upstream(self, program: Program[Key], upstream: Mapping[Key, Tensor]) -> Self:
-        """For a `program` that differs only in its upstream gradients. The twin takes the kept forwards over."""
-        assert self.tape is not None
-        twin = self.with_program(program)
-        twin.tape = replace(self.tape, upstream={key: upstream[key] for key in self.tape.upstream})
+    def heir(self) -> Self:
+        """A twin that takes the kept forwards over."""
+        twin = copy.copy(self)
         self._keeps_forward = twin._keeps_forward = False
         self._forwards = {}
         return twin
+
+    def with_upstream(self, program: Program[Key], upstream: Mapping[Key, Tensor]) -> Self:
+        """For a `program` that differs only in its upstream gradients."""
+        assert self.tape is not None
+        twin = self.with_program(program)
+        twin.tape = replace(self.tape, upstream={key: upstream[key] for key in self.tape.upstream})
+        return twin
+
+    def with_inputs(self, program: Program[Key], inputs: Mapping[str, Tensor], upstream: Mapping[Key, Tensor]) -> Self:
+        """For a `program` that takes the same steps on other values."""
+        twin = self.with_upstream(program, upstream)
+        twin.inputs, twin.range = inputs, range_of(inputs.values())
+        twin._keeps_forward, twin._forwards = False, {}
+        return twin
+
+    def forget_forwards(self) -> None:
+        self._keeps_forward = False
+        self._forwards.clear()
+
+    def values(self) -> dict[Key, Tensor]:
+        """The outputs, with no bounds."""
+        return {key: out.to(self.device) for key, out in self.run(Unbounded()).items()}
 
     def playing(self, tape: Tape) -> Self:
         twin = copy.copy(self)
@@ -117,11 +144,11 @@ class Tracer(Generic[Key]):
     def _play(
         self, tape: Tape, tracker: Tracker, keys: Collection[Key] | None, saved: Slots | None
     ) -> dict[Key, Tensor]:
-        with _default_float64():
+        with _default_dtype(tracker.precision):
             return tape.play(tracker, lambda name: self._wide_input(name, tracker), keys or tape.outputs, saved)
 
     def _wide_input(self, name: str, tracker: Tracker) -> Tensor:
-        wide = widened(self.inputs[name], self.device)
+        wide = widened(self.inputs[name], self.device, tracker.precision)
         if name in self._hyper:
             tracker.shadow.mark_hyper(wide)
         return wide
@@ -158,7 +185,9 @@ class Tracer(Generic[Key]):
             tracker.observer = observer
             tracker.recurrence.restart_backward()
             return self._bounded(self._play(self.tape, tracker, keys, kept), tracker, None)
-        saved: Slots | None = {} if self._keeps_forward else None
+        # A large forward in float32 is quick to play again, and would add to the peak of memory.
+        is_worth_keeping = roundoff.precision == torch.float64 or self.input_elements <= _MOST_KEPT_ELEMENTS
+        saved: Slots | None = {} if self._keeps_forward and is_worth_keeping else None
         return self._bounded(self._play(self.tape, tracker, keys, saved), tracker, saved)
 
     def _bounded(self, outputs: dict[Key, Tensor], tracker: Tracker, saved: Slots | None) -> Trace[Key]:

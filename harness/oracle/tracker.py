@@ -46,7 +46,7 @@ class Tracker(private.OpMode):
         self, roundoff: Roundoff, observer: Observer, scalar_slack: float = 0.0, device: torch.device = CPU
     ) -> None:
         super().__init__()
-        self.roundoff, self.device = roundoff, device
+        self.roundoff, self.precision, self.device = roundoff, roundoff.precision, device
         self.shadow = Shadow(roundoff.dtype)
         self.observer = observer
         self._wide_roundoff = roundoff.without_storage()
@@ -75,7 +75,7 @@ class Tracker(private.OpMode):
 
     def stored(self, values: Tensor) -> Tensor:
         """A recurrence's term, which a chunked kernel may round twice: itself, and its decay or its chunk's sum."""
-        if not (self.roundoff.us or self.roundoff.stored_terms) or values.dtype != torch.float64:
+        if not (self.roundoff.us or self.roundoff.stored_terms) or values.dtype != self.precision:
             return values
         copy, lost = values.clone(), rounding_to(self.roundoff.tested, self.shadow.size(values).values)
         self.shadow.put(copy, lost.add_(self.shadow.dense(values)))
@@ -102,7 +102,7 @@ class Tracker(private.OpMode):
             indices.require_in_range(op, op.bind(args, kwargs))
         if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
             return self._add_slice(op, found)
-        if not any(widening.must_change(value, self.device) for value in (*args, *kwargs.values())):
+        if not any(widening.must_change(value, self.precision, self.device) for value in (*args, *kwargs.values())):
             result = self._compute(op, args, kwargs)
             if op.name in slices.OPS and not kwargs:
                 self._slices.follow(op, args, result)
@@ -130,7 +130,7 @@ class Tracker(private.OpMode):
     def _widened(self, value: Any, kept: set[int]) -> Any:
         if isinstance(value, torch.dtype) and is_narrow(value) and not self._decomposing:
             self.observer.saw_narrow_cast(value)
-        return widening.changed(value, self.device, self.shadow, kept)
+        return widening.changed(value, self.precision, self.device, self.shadow, kept)
 
     def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
@@ -172,7 +172,7 @@ class Tracker(private.OpMode):
             if not op.name.endswith("_") and target.shape != result.shape:
                 target.resize_(result.shape)
             error = self.shadow.get(result)
-            if is_narrow(target.dtype):
+            if is_narrow(target.dtype) and target.dtype != self.precision:
                 self.observer.saw_narrow_values("a tensor that it writes to")
                 error = self.shadow.dense(result) + self.shadow.size(result).values * Format.of(target.dtype).eps
             target.copy_(result)
@@ -250,7 +250,7 @@ class Tracker(private.OpMode):
 
     def _gate_noise(self, op: Op, args: Args, out: Tensor) -> Tensor | None:
         """Shows a step to the `recurrence`, and gives what that says of a step in the backward."""
-        if op.name not in recurrences.OPS or self._decomposing or out.dtype != torch.float64:
+        if op.name not in recurrences.OPS or self._decomposing or out.dtype != self.precision:
             return None
         if self.in_backward():
             return self.recurrence.gate_noise(op, args)
@@ -266,6 +266,8 @@ class Tracker(private.OpMode):
         def errors_of(tile: Call, steps: Function | None) -> Errors:
             return self._errors(tile, rule, steps, tile.outputs)
 
+        if rule is linear.matmul and call.out.is_floating_point():
+            return tiling.matmul_errors_in_tiles(call, lambda tile: errors_of(tile, None))
         return tiling.errors_in_tiles(call, formula, errors_of, self.observer) if formula or rule in _COSTLY else None
 
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
@@ -379,7 +381,7 @@ class Tracker(private.OpMode):
         return errors
 
     def _opaque(self, op: Op, run: Function, inputs: list[Tensor], outputs: list[Tensor]) -> Errors:
-        self.observer.saw_arithmetic()
+        self.observer.saw_opaque()
         if is_factorisation := bool(_FACTORISATION.match(op.name)):
             self.observer.saw_depth(6)
         else:

@@ -36,7 +36,7 @@ class Branches:
     """Of one output. Each tensor has a row or an entry for each matmul."""
 
     def __init__(self, slopes: Tensor, spread: Spread, eps: float) -> None:
-        self._sigma = thinned(spread.sigma)
+        self._sigma = thinned(spread.sigma).double()
         weights = (slopes / self._sigma).nan_to_num_(0.0, 0.0, 0.0)
         overlaps = weights @ weights.T
         self._power = power = overlaps.diagonal()

@@ -113,7 +113,8 @@ def _ceiling_in_fp32(key: Key, expected: Expectation[Key], at_least: float) -> T
 
 def _above(spread: Spread, at_least: float) -> Tensor:
     """The ceiling that these emulated kernels give."""
-    return 2 * spread.jumps.reshape(-1).double() + TIMES_THE_WORST * max(at_least, _worst_emulated(spread))
+    jumps = spread.reference.new_zeros(()) if spread.jumps is None else spread.jumps.reshape(-1).double()
+    return 2 * jumps + TIMES_THE_WORST * max(at_least, _worst_emulated(spread))
 
 
 def _is_ill_conditioned(expected: Expectation[Key]) -> bool:
@@ -132,7 +133,7 @@ def _worst_emulated(spread: Spread) -> float:
 def _beyond(output: Output, ceiling: Tensor | None, noise: float) -> Miss | None:
     if ceiling is None:
         return None
-    ceiling = ceiling.clamp(min=noise)
+    ceiling = ceiling.clamp(min=noise).expand_as(output.reference)
     got, want = output.got.double(), output.reference
     ratios = (got - want).abs_().div_(ceiling)
     at = int(ratios.argmax())

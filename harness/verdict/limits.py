@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -64,6 +66,15 @@ class Derived(Limit):
         may_hide = level == "low" and not self.is_finite and not expected.special and output.fmt is not None
         if may_hide and any(self._has_unexplained(block) for block in output.blocks()):
             self._without_underflow = expected.bound(key, LOW_WITHOUT_UNDERFLOW)
+
+    def release(self, find: Callable[[str], Tensor]) -> None:
+        """Frees the bound. `find` gives it again, from its level."""
+        self._find_bound = partial(find, self.level)
+        vars(self).pop("bound", None)
+
+    @cached_property
+    def bound(self) -> Tensor:
+        return self._find_bound()
 
     def allowed(self, span: slice) -> Tensor:
         bound = cut(self.bound, span)

@@ -1,7 +1,7 @@
 """One output beside its reference, cut into blocks so that no step needs memory for all of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import torch
@@ -132,6 +132,16 @@ class Output:
         self.spans = blocks(self.reference)
         # Each look at a small output would otherwise repeat the calls that are most of its cost.
         self._only = Block(self, self.spans[0]) if len(self.spans) == 1 else None
+
+    def release(self, find: Callable[[], Tensor]) -> None:
+        """Frees the reference of a large float output. `find` gives it again."""
+        if self.fmt is not None and not self.fmt.is_scale and self._only is None:
+            self._find_reference = find
+            vars(self).pop("reference", None)
+
+    @cached_property
+    def reference(self) -> Tensor:
+        return self._find_reference()
 
     def _is_ordinary(self) -> bool:
         if self.fmt is None or self.fmt.bits not in (16, 32) or self.other is not None or self.stochastic:

@@ -1,8 +1,9 @@
 """What judging one output of one sample gives."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
+from ..oracle.expectation import Expectation, Key
 from . import means
 from .limits import Derived, Limit
 from .misses import Miss
@@ -19,6 +20,15 @@ class Details:
     has_shares: bool = False
     input_elements: int = 0
     bias_test: means.BiasTest | None = None
+
+    def release(self, expected: Expectation[Key], key: Key) -> None:
+        """Lets go of the expectation's tensors, and asks it for them again if they are needed."""
+        # It takes only a few elements, and the status needs it anyway.
+        self.bias, self.bias_test = self.bias, None
+        self.limit.output.release(lambda: expected.values[key])
+        for limit in (self.limit, self.widest):
+            if isinstance(limit, Derived):
+                limit.release(partial(expected.bound, key))
 
     @cached_property
     def figures(self) -> Figures:

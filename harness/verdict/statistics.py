@@ -193,7 +193,7 @@ def _scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> 
         rows = [error if other is None else error / scale]
         if is_lone:
             rows.append(part_of(spread.errors[0], index).to(reference))
-        scorer.add(index, torch.stack(rows), part_of(spread.sigma, index))
+        scorer.add(index, torch.stack(rows), part_of(spread.sigma, index).double())
     return scorer.scores() if is_lone else scorer.scores() + _each_by_the_others(spread)
 
 

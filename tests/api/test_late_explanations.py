@@ -45,7 +45,7 @@ def inputs(dtype=torch.bfloat16):
 
 def at_once(op, *tensors):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deferral, "_MOST_BYTES", 0)
+        patch.setattr(deferral, "_SHARE_OF_MEMORY", 0)
         return harness.check(op, *tensors)
 
 
@@ -160,7 +160,8 @@ def test_an_input_that_is_not_copied_is_explained_at_once(surveys):
 
 
 def test_kept_results_share_one_allowance_of_memory(monkeypatch, surveys):
-    monkeypatch.setattr(deferral, "_MOST_BYTES", deferral.Deferral._taken + 3 * deferral._PER_SAMPLE)
+    allowance = deferral.Deferral._taken + 3 * deferral._PER_SAMPLE
+    monkeypatch.setattr(deferral, "_SHARE_OF_MEMORY", allowance / 2**32)
     x = inputs()[0]
     first = harness.check(F.gelu, x)
     assert surveys == []

@@ -114,8 +114,8 @@ def test_one_round_of_fresh_samples_serves_outputs_that_are_emulated_apart(gain,
         wide = [tensor.float() * gain - tensor.float().detach() * (gain - 1) for tensor in (x, w)]
         return reference(*wide).bfloat16()
 
-    drawn, judged, nearby, evidence_of = [], [], fresh.nearby, fresh.evidence_of
-    monkeypatch.setattr(fresh, "nearby", lambda sample, number: drawn.append(number) or nearby(sample, number))
+    drawn, judged, one, evidence_of = [], [], fresh.FreshSamples._one, fresh.evidence_of
+    monkeypatch.setattr(fresh.FreshSamples, "_one", lambda *args: drawn.append(args[2]) or one(*args))
     monkeypatch.setattr(fresh, "evidence_of", lambda *args: judged.append(str(args[2])) or evidence_of(*args))
     monkeypatch.setattr(pruning, "_LEAST_ELEMENTS", 0)
     monkeypatch.setattr(pruning, "_MOST_WORK", 4)

@@ -23,9 +23,9 @@ _MOST_SAMPLES = 64
 
 @dataclass
 class _Run:
-    """Of the subject, on one fresh sample."""
+    """Of the subject, on one fresh sample. That is quick to make again from its number."""
 
-    sample: Sample
+    number: int
     forward: Outputs
     outputs: Outputs = field(default_factory=dict)  # with the gradients
     on_cpu: Outputs = field(default_factory=dict)
@@ -37,21 +37,28 @@ class FreshSamples:
         self._context, self._subject, self._reference = context, subject, reference
         self._asked_for = 0
         self._sample: Sample | None = None
+        self._steps_of: OpExpectation | None = None
         self._runs: list[_Run] = []
         self._has_no_more = False  # for that sample
 
     def forget(self) -> None:
         """Frees what was kept for the latest sample's other outputs."""
-        self._sample, self._runs = None, []
+        self._sample, self._steps_of, self._runs = None, None, []
 
-    def evidence(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey], count: int) -> list[Evidence]:
-        """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some."""
+    def evidence(
+        self, sample: Sample, first: OpExpectation, key: OutputKey, keys: Collection[OutputKey], count: int
+    ) -> list[Evidence]:
+        """For one of the sample's outputs, which are `keys`. Empty unless every fresh sample gave some.
+
+        `first` is the sample's own expectation.
+        """
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
         if sample.is_drawn_once:
             return []
         if sample is not self._sample:
             self._sample, self._runs, self._has_no_more = sample, [], False
+            self._steps_of = first if first.replays else None
         try:
             if len(self._runs) < count and not self._has_no_more:
                 self._has_no_more = True
@@ -59,7 +66,7 @@ class FreshSamples:
                 self._has_no_more = len(self._runs) < count
             for run in self._runs[:count]:
                 if key not in run.found:
-                    self._judge(run, self._expectation(run), key)
+                    self._judge(run, self._expectation(nearby(sample, run.number), run), key)
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
@@ -73,16 +80,16 @@ class FreshSamples:
         if self._asked_for > _MOST_SAMPLES:
             return []
         with self._context.log.optional():
-            return [self._one(nearby(sample, number), key, keys) for number in numbers]
+            return [self._one(nearby(sample, number), number, key, keys) for number in numbers]
         # A recording lacks them.
         return []
 
-    def _one(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey]) -> _Run:
+    def _one(self, sample: Sample, number: int, key: OutputKey, keys: Collection[OutputKey]) -> _Run:
         running = self._context.stages.running
         with running(Actor.SUBJECT):
             started = self._subject.start(sample, "fresh")
-        run = _Run(sample, dict(started.outputs))
-        expected = self._expectation(run)
+        run = _Run(number, dict(started.outputs))
+        expected = self._expectation(sample, run)
         has_backward = any(other.is_gradient for other in keys)
         with running(Actor.SUBJECT):
             run.outputs = run.forward | (self._subject.backward(started, expected.upstream) if has_backward else {})
@@ -95,12 +102,14 @@ class FreshSamples:
         self._judge(run, expected, key)
         return run
 
-    def _expectation(self, run: _Run) -> OpExpectation:
+    def _expectation(self, sample: Sample, run: _Run) -> OpExpectation:
         """It is not kept, since each would take as much memory as the first."""
         check, device = self._context.check, self._context.reference_device
         with self._context.stages.running(Actor.REFERENCE):
-            upstream = upstream_for(check, run.sample, run.forward)
-            expected = OpExpectation(check, self._reference, run.sample, list(run.forward), upstream, device=device)
+            upstream = upstream_for(check, sample, run.forward)
+            expected = OpExpectation(
+                check, self._reference, sample, list(run.forward), upstream, device=device, steps_of=self._steps_of
+            )
             return as_promised(check, expected, run.forward, is_own_reference=self._reference.is_the_subject)
 
     def _judge(self, run: _Run, expected: OpExpectation, key: OutputKey) -> None:

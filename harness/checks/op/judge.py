@@ -72,9 +72,18 @@ class OpJudge:
         self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
         self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
+        # Of the latest sample: each verdict, with the expectation or the twin that it rests on.
+        self._made: list[tuple[OutputKey, Verdict, OpExpectation]] = []
+        self._latest: OpExpectation | None = None
 
     def forget(self, *, keep_forward: bool) -> None:
         """The next sample has another expectation."""
+        if self._builder.end_sample() and self._latest is not None:
+            for key, verdict, expected in self._made:
+                if verdict.details is not None:
+                    verdict.details.release(expected, key)
+            self._latest.release()
+        self._made, self._latest = [], None
         self._fresh.forget()
         self._nan.forget()
         self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
@@ -101,6 +110,9 @@ class OpJudge:
 
     def judge(self, found: Comparand, keys: Sequence[OutputKey]) -> Overflow | None:
         """Outputs that overflow as eager torch does get no verdict here."""
+        self._latest = found.expected
+        # Before the wider bounds add to the memory. A later sample of the same inputs needs it only to explain a miss.
+        control = self._run_control(found) if found.is_new and not found.sample.repeats_forward else None
         with self._running(Actor.REFERENCE):
             keys = self._after_quantised(found, keys)
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
@@ -109,14 +121,11 @@ class OpJudge:
             excused = self._overflows.shared_with_eager(found.sample, found.expected, found.outputs, failing)
         for key in excused.outputs if excused else ():
             del verdicts[key]
-        control: Outputs = {}
-        has_control = self._has_control and found.sample.rows is None and found.sample.chance is None
-        # An encoded tensor has no fp32 form.
-        has_control = has_control and not found.sample.encoded
-        if has_control and (found.is_new or any(verdict.misses for verdict in verdicts.values())):
-            control = self._run_control(found)
+        if control is None:
+            control = self._run_control(found) if any(verdict.misses for verdict in verdicts.values()) else {}
         with self._running(Actor.REFERENCE):
-            self._builder.make_room(found.expected, sum(tensor.numel() for tensor in found.sample.tensors.values()))
+            elements = sum(tensor.numel() for tensor in found.sample.tensors.values())
+            self._builder.make_room(found.expected, elements, is_whole=found.sample.rows is None)
             for key, verdict in verdicts.items():
                 # The control of a repeated forward has been judged too.
                 self._add(found, key, verdict, None if found.is_new and key in recalled else control.get(key))
@@ -225,12 +234,16 @@ class OpJudge:
     def _assess_values(self, found: Comparand, seen: Observed, bias: bool) -> Verdict:
         if found.sample.where.ordinary and self._of_block is None:
             self._of_block = roundings.in_any_step(found.expected, is_own_reference=self._is_own)
-        verdict, rounding = self._with_roundings(found, found.expected, seen, bias)
+        expected = found.expected
+        verdict, rounding = self._with_roundings(found, expected, seen, bias)
         if found.expected.is_rough and verdict.doubts_only_a_slice:
-            verdict, rounding = self._with_roundings(found, found.expected.closer, seen, bias)
+            expected = found.expected.closer
+            verdict, rounding = self._with_roundings(found, expected, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
-            thorough = found.expected.thorough_for(verdict.level)
-            verdict, rounding = self._with_roundings(found, thorough, seen, bias)
+            expected = found.expected.thorough_for(verdict.level)
+            verdict, rounding = self._with_roundings(found, expected, seen, bias)
+        if found.expected is self._latest:
+            self._made.append((seen.output, verdict, expected))
         verdict = self._under_ceiling(verdict, found, seen)
         if rounding is not None and not verdict.misses:
             self._builder.allow_rounding(seen.output, rounding.where)
@@ -255,7 +268,7 @@ class OpJudge:
     ) -> tuple[Verdict, roundings.Rounding | None]:
         """The verdict, and the rounding that it had to allow in order to pass."""
         key, where = seen.output, found.sample.where
-        fresh = partial(self._fresh.evidence, found.sample, key, list(found.outputs))
+        fresh = partial(self._fresh.evidence, found.sample, expected, key, list(found.outputs))
         verdict = compare.assess(self._check, where, seen, expected, bias=bias, fresh=fresh)
         if not verdict.misses or expected.dtype.itemsize != 2 or not roundings.is_fp32_by_default(self._check, key):
             return verdict, None
@@ -278,7 +291,10 @@ class OpJudge:
         return verdict, None
 
     def _run_control(self, found: Comparand) -> Outputs:
-        upstream = found.expected.upstream
+        sample, upstream = found.sample, found.expected.upstream
+        # An encoded tensor has no fp32 form.
+        if not self._has_control or sample.rows is not None or sample.chance is not None or sample.encoded:
+            return {}
         # A factory has no input to widen, and would only run in 16 bits again.
         if all(tensor.element_size() != 2 for tensor in found.sample.tensors.values()):
             return {}

@@ -78,6 +78,7 @@ class OpCheck:
         finally:
             if self._fewest_rows is not None:
                 self._builder.note(*self._fewest_rows[1])
+        self._sample_check.forget()
         for probe in self._probes:
             probe.finish()
         self._builder.judge_biases()

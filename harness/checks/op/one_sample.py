@@ -39,6 +39,7 @@ class SampleCheck:
     def forget(self) -> None:
         """Frees the latest expectation."""
         self._latest = None
+        self._judge.forget(keep_forward=False)
 
     def run(self, drawn: Sample) -> Judged:
         sample = drawn.forward_only() if drawn.special else drawn

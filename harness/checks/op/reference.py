@@ -136,7 +136,8 @@ def is_alike(first: Tensor, second: Tensor) -> bool:
 class OpExpectation(Expectation[OutputKey]):
     """`returned` are the subject's outputs, and `upstream` has a gradient for each float one.
 
-    `forward` is from the expectation of a sample that differs only in its upstream gradients.
+    `forward` is from the expectation of a sample that differs only in its upstream gradients. It may play the
+    `steps_of` one whose sample differs only in its values.
     """
 
     def __init__(
@@ -150,6 +151,7 @@ class OpExpectation(Expectation[OutputKey]):
         rough: bool = False,
         device: str = "cpu",
         forward: Forward[OutputKey] | None = None,
+        steps_of: "OpExpectation | None" = None,
     ) -> None:
         self._reference, self._sample, self._returned = reference, sample, returned
         # The lazy device would raise only once a value is read.
@@ -173,6 +175,7 @@ class OpExpectation(Expectation[OutputKey]):
             prepare=program.prepare,
             keeps_forward=sample.shares_forward and sample.rows is None,
             forward=forward,
+            steps_of=steps_of,
             upstream=upstream,
         )
         self.wraps_integers = check.is_integer

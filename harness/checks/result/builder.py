@@ -121,10 +121,16 @@ class ResultBuilder:
         """If the check passes, its result works them out when they are first asked for."""
         self._deferral = Deferral(self._check, max_memory)
 
-    def make_room(self, expected: Expectation[Any], input_elements: int) -> None:
+    def make_room(self, expected: Expectation[Any], input_elements: int, *, is_whole: bool) -> None:
         """Before the judgements of a sample are added. If they would keep too much memory, nothing waits any longer."""
-        if self._deferral is not None and not self._deferral.keep(expected, input_elements):
+        if self._deferral is not None and not self._deferral.keep(expected, input_elements, is_whole=is_whole):
             self._explain()
+
+    def end_sample(self) -> bool:
+        """Says whether its expectation must be released. A check that has failed has no reason to wait for that."""
+        if self._deferral is not None and self._deferral.releases and self.has_faults:
+            self._explain()
+        return self._deferral is not None and self._deferral.releases
 
     def _explain(self) -> None:
         for summary in self._summaries.values():

@@ -12,11 +12,15 @@ from ...plan.check import Check
 from ...subjects import flags
 from ...subjects.settings import settings
 
-# For all results together, since people keep lists of them. A small `max_memory` leaves a share of itself.
-_MOST_BYTES, _SHARE_OF_MEMORY = 2**28, 1 / 16
+# Of `max_memory`, for all results together, since people keep lists of them.
+_SHARE_OF_MEMORY = 1 / 16
 # For an output's element: its reference, two bounds, the subject's and the control's values, and an upstream gradient.
 # As much again for the ensemble's errors. For an input's: the caller's tensor and its copy, in at most float32.
 _PER_OUTPUT, _PER_INPUT, _PER_SAMPLE = 24, 8, 2**17
+# Of a released output's element, only the subject's and the control's values and an upstream gradient are left.
+_PER_RELEASED = 8
+# A sample that takes more than this is released, though that makes its explanation run the tape again.
+_MOST_BYTES_UNRELEASED = 2**27
 _LOCK = threading.RLock()
 
 
@@ -27,16 +31,24 @@ class Deferral:
 
     def __init__(self, check: Check, max_memory: int) -> None:
         self._own = 0
-        self._check, self._limit = check, min(_MOST_BYTES, max_memory * _SHARE_OF_MEMORY)
+        self._check, self._limit = check, max_memory * _SHARE_OF_MEMORY
         self.expectations: list[Expectation[Any]] = []
+        self.releases = False  # each expectation is to free its tensors once its sample is done
 
-    def keep(self, expected: Expectation[Any], input_elements: int) -> bool:
-        """Whether the explanations of that sample may wait too."""
+    def keep(self, expected: Expectation[Any], input_elements: int, *, is_whole: bool) -> bool:
+        """Whether the explanations of that sample may wait too.
+
+        Only one that `is_whole` is released, since the parts of another would not fit in memory together again.
+        """
         # A larger input is the caller's own memory, which may change.
         if expected.input_elements > MOST_COPIED or not expected.affords_ensemble:
             return False
         outputs = sum(values.numel() for values in expected.values.values())
         size = _PER_SAMPLE + _PER_INPUT * input_elements + _PER_OUTPUT * outputs * (2 if expected.is_rough else 1)
+        if is_whole and expected.replays and (self.releases or size > _MOST_BYTES_UNRELEASED):
+            self.releases, size = True, _PER_SAMPLE + expected.input_bytes + _PER_RELEASED * outputs
+        elif self.releases:
+            return False
         with _LOCK:
             if Deferral._taken + size > self._limit:
                 return False

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
 from ..roundoff import Roundoff, add_product, rounding_to
-from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of
+from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of, square_root_
 from .movement import misplaced, moved
 from .ordering import change
 from .registry import rule
@@ -24,7 +24,7 @@ _LONG_FILTER = 32
 def reduction(call: Call) -> Errors:
     source, roundoff, is_mean = call.args[0], call.roundoff, call.op.name == "mean"
     terms = source.numel() / max(call.out.numel(), 1)
-    size = call.shadow.size(source) if source.dtype == torch.float64 else None
+    size = call.shadow.size(source) if source.dtype == roundoff.precision else None
     if size is None or not _is_ordinary(call, size):
         return summed(call, [terms], mean=is_mean)
 
@@ -34,7 +34,7 @@ def reduction(call: Call) -> Errors:
     spread = None
     if roundoff.us:
         squares = reduced(size.values.square())
-        spread = (squares.div_(terms) if is_mean else squares).sqrt_()
+        spread = square_root_(squares.div_(terms) if is_mean else squares)
     error = error_of_sum(roundoff, call.shadow.size(call.out), terms, reduced(size.values), spread)
     if (inherited := call.shadow.get(source)) is not None:
         error += reduced(inherited)
@@ -69,7 +69,8 @@ def _error_with_mask(call: Call, is_masked: Tensor) -> Tensor:
 
 def _is_ordinary(call: Call, size: Size) -> bool:
     """Whether sums of such terms, and of their squares, neither overflow nor vanish in the errors' dtype."""
-    return call.roundoff.masks and call.out.dtype == torch.float64 and ORDINARY_LEAST <= size.most <= ORDINARY_MOST
+    is_float = call.out.dtype == call.roundoff.precision
+    return call.roundoff.masks and is_float and ORDINARY_LEAST <= size.most <= ORDINARY_MOST
 
 
 def _error_of_matmul(call: Call, terms: int, sizes: list[Tensor]) -> Tensor:
@@ -91,7 +92,7 @@ def _error_of_matmul(call: Call, terms: int, sizes: list[Tensor]) -> Tensor:
     if len(sizes) == 3:
         total += raised[0]
         squares = None if squares is None else squares.addcmul_(sizes[0], sizes[0])
-    spread = None if squares is None else squares.sqrt_()
+    spread = None if squares is None else square_root_(squares)
     return error_of_sum(roundoff, call.shadow.size(call.out), terms, total, spread)
 
 
@@ -243,7 +244,7 @@ def summed(call: Call, terms: Terms, *, mean: bool = False, count: int = 0, prod
 
     errors: Errors = []
     for out, n, total, high, square in zip(call.outputs, terms, totals, raised, squares, strict=True):
-        spread = (square / (count or n) if mean else square).abs().sqrt_() if needs_squares else None
+        spread = square_root_((square / (count or n) if mean else square).abs()) if needs_squares else None
         error = error_of_sum(roundoff, size_of(out, torch.float64), n, total, spread)
         if high is not total:
             error += high.sub_(total).clamp_(min=0)

@@ -14,14 +14,27 @@ from ...common.compare import identical
 from ...common.execute import Context
 from ...result.faults import Fault
 from ..judge import OpJudge
+from ..reference import OpExpectation
 from ..subject import OpSubject, Outputs
 from .base import Judged, OnFewSamples
 from .calls import aliases, backwards, stale
-from .calls.samples import HALVED, OTHER, RESIZED, Around, TrialSamples
+from .calls.samples import HALVED, OTHER, RESIZED, Around, Shapes, TrialSamples
 from .calls.trial import FIRST, Trial, raised_by
 
 # The slots: sets of inputs, each at addresses of its own.
 _SECOND, _THIRD = "second", "third"
+# The trial of a caller's sample with more elements than this waits until the check has freed its reference.
+_MOST_AT_ONCE = 2**22
+
+
+class _Wanted(NamedTuple):
+    """What a trial needs of a sample that has been judged."""
+
+    sample: Sample  # with its upstream gradients given
+    shapes: Shapes  # of its outputs
+    trusted: list[OutputKey]
+    is_random: bool
+    expected: OpExpectation | None
 
 
 class _Start(NamedTuple):
@@ -39,6 +52,7 @@ class BetweenCalls(OnFewSamples):
         super().__init__(context, subject, judge)
         self._samples = TrialSamples(context.check, context.protocol, judge.reference, subject.module)
         self._start: _Start | None = None
+        self._waiting: _Wanted | None = None
         self._has_failed = False
         self._cuts = 0  # along how many dimensions the latest trial's sample could be cut
         # The sizes at which each free size was longest, and under None those of the latest row of the sweep.
@@ -58,16 +72,34 @@ class BetweenCalls(OnFewSamples):
         if self._has_failed or builder.has_fault_of(("mutation", "overwrite")):
             return
         trusted = [key for key in judged.sound if not builder.has_failed(key)]
+        if not trusted:
+            return
+        found = judged.found
+        sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream), chance=None)
+        shapes = {key: out.shape for key, out in found.expected.forward.items()}
+        wanted = _Wanted(sample, shapes, trusted, judged.is_random, found.expected)
+        if not (isinstance(self.context.check, CaseCheck) or judged.is_within(_MOST_AT_ONCE)):
+            self._waiting = wanted._replace(expected=None)
+        elif (trial := self._tried(wanted)) and self._start is None and judged.is_small and not trial.is_random:
+            self._start = _Start(trial.samples, trial.first, trusted)
+
+    def _tried(self, wanted: _Wanted) -> Trial | None:
         # What is called next depends on the verdicts so far.
         with self.context.log.optional(), self._compiling():
-            if trusted and (trial := self._begin(judged, trusted)) is not None:
+            if (trial := self._begin(wanted)) is not None:
                 for fault in self._faults(trial):
-                    self._fail(fault, trial, judged)
-                if self._start is None and judged.is_small and not trial.is_random:
-                    self._start = _Start(trial.samples, trial.first, trusted)
+                    self._fail(fault, trial, wanted.sample)
+            return trial
+        return None
 
     def finish(self) -> None:
-        """The first sample comes again, now that the subject has met every shape and many values."""
+        if self._waiting is not None:
+            self.context.stages.where = self._waiting.sample.where
+            self._tried(self._waiting)
+        self._call_first_again()
+
+    def _call_first_again(self) -> None:
+        """Now that the subject has met every shape and many values."""
         start, builder = self._start, self.context.builder
         if start is None or self._has_failed or not isinstance(self.context.check, CaseCheck):
             return
@@ -94,18 +126,18 @@ class BetweenCalls(OnFewSamples):
         has_time = isinstance(check, CaseCheck) and check.depth == "full" and check.backend == "compile"
         return nullcontext() if has_time else without_recompiling()
 
-    def _begin(self, judged: Judged, trusted: list[OutputKey]) -> Trial | None:
+    def _begin(self, wanted: _Wanted) -> Trial | None:
         """A trial that has made its first call. A subject may refuse a smaller sample, and then gets a larger one."""
-        context, found = self.context, judged.found
-        sample = replace(found.sample, upstream=replace(found.sample.upstream, given=judged.upstream), chance=None)
+        context, sample = self.context, wanted.sample
         for cuts in (2, 1, 0):
             self._cuts = cuts
-            samples, shapes = self._around(sample, found.expected.forward)
+            samples, shapes = self._around(sample, wanted.shapes)
             if not samples:
                 continue
             is_whole = samples[OWN] is sample
-            trial = Trial(context, self.subject, self.judge, samples, trusted, found.expected if is_whole else None)
-            trial.is_random = judged.is_random
+            expected = wanted.expected if is_whole else None
+            trial = Trial(context, self.subject, self.judge, samples, wanted.trusted, expected)
+            trial.is_random = wanted.is_random
             has_run = raised_by(trial.begin) is None
             if has_run and all(key in trial.first and trial.first[key].shape == shapes[key] for key in shapes):
                 return trial
@@ -115,13 +147,13 @@ class BetweenCalls(OnFewSamples):
             context.builder.note("a sample is too large to try what the subject keeps between calls")
         return None
 
-    def _around(self, sample: Sample, outputs: Outputs) -> Around:
+    def _around(self, sample: Sample, shapes: Shapes) -> Around:
         """No samples if drawing them raises."""
         found = [Around({}, {})]
 
         def make() -> None:
             with self.context.stages.running(Actor.DRAWING), default_device("cpu"):
-                found.append(self._samples.around(sample, outputs, self._cuts))
+                found.append(self._samples.around(sample, shapes, self._cuts))
 
         raised_by(make)
         return found[-1]
@@ -190,12 +222,11 @@ class BetweenCalls(OnFewSamples):
         raised_by(lambda: again.update(trial.call(_SECOND)))
         return all(key in again and identical(first, again[key]) for key, first in trial.first.items())
 
-    def _fail(self, fault: Fault, trial: Trial, judged: Judged) -> None:
+    def _fail(self, fault: Fault, trial: Trial, original: Sample) -> None:
         self._has_failed = True
         setup = {**fault.setup, "values": trial.other, "random": trial.is_random, "cuts": self._cuts}
         shapes = {name: list(tensor.shape) for name, tensor in trial.own.tensors.items()}
-        original = judged.found.sample
         whole = original.tensors if original.rows is None else original.rows.whole
         if cut := [f"{name} of shape {shape}" for name, shape in shapes.items() if shape != list(whole[name].shape)]:
             fault = replace(fault, hint=f"this was found on a part of the sample, with {' and '.join(cut)}")
-        self.context.builder.fail(replace(fault, setup=setup))
+        self.context.builder.fail(replace(fault, setup=setup), original.where)

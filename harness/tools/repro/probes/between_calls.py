@@ -47,8 +47,8 @@ class _Calls:
         check, reference = repro.script.check, OpReference(repro.op)
         self.maker = TrialSamples(check, latest_protocol(check.depth, (), _NO_LIMIT), reference, repro.subject.module)
         outputs = run_plainly(reference, repro.sample.forward_only(), _NO_LIMIT).outputs
-        like = {output_key(name): out for name, out in outputs.items()}
-        self.samples = self.maker.around(repro.sample, like, self.setup.get("cuts", 0)).samples
+        shapes = {output_key(name): out.shape for name, out in outputs.items()}
+        self.samples = self.maker.around(repro.sample, shapes, self.setup.get("cuts", 0)).samples
         if self.samples[OWN] is not repro.sample:
             repro.sample, repro.needs_whole_check = self.samples[OWN], True
             repro.tensors.clear()

@@ -45,9 +45,8 @@ class TrialSamples:
         self._check, self._reference, self._max_memory = check, reference, protocol.max_memory
         self._protocol, self._module_at = protocol, module_at
 
-    def around(self, sample: Sample, outputs: Mapping[OutputKey, Tensor], cuts: int) -> Around:
+    def around(self, sample: Sample, shapes: Shapes, cuts: int) -> Around:
         """`sample` has its upstream gradients given. If it is large, it is cut along up to so many dimensions."""
-        shapes: Shapes = {key: out.shape for key, out in outputs.items()}
         if sample.rows is not None:
             return self._of_part(sample, shapes) if cuts == 1 else Around({}, {})
         if isinstance(self._check, CaseCheck):
