@@ -12,7 +12,7 @@ from .spacing import elements
 
 WHOLE = slice(None)
 # In elements. A float32 sum counts so many ones exactly.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**17, 2**23
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**23
 _VECTOR = 64
 # Larger values count as this in a sum of squares, which would otherwise overflow.
 _LARGEST_SQUARED = 1e140

@@ -9,7 +9,7 @@ from ..numerics.pieces import tiles
 
 Index = tuple[slice, ...]
 # An accelerator pays for each launch, and has no use for blocks that are small enough for a cache.
-_ON_CPU, _ON_ACCELERATOR = 2**17, 2**24
+_ON_CPU, _ON_ACCELERATOR = 2**18, 2**24
 
 
 def block_size(tensor: Tensor) -> int:

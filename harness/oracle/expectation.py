@@ -121,8 +121,22 @@ class Expectation(Derivation[Key]):
         bounds = self._bounds.setdefault(level, {})
         if key not in bounds:
             keys = self._bounded_with(key, level)
-            bounds |= self._adjusted(level, self._tightened(level, self._derive(level, keys)))
+            found = self._sampled_alone(keys) if level == "low" else None
+            bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
         return bounds[key]
+
+    def _sampled_alone(self, keys: list[Key]) -> dict[Key, Tensor] | None:
+        """The bounds of `low` without a run to derive them, if even those of `fp32` are wider than the sampled ones."""
+        if not (self.is_deep and self._may_sample("low")):
+            return None
+        found = {}
+        for key, derived in self._derive("fp32", keys).items():
+            if not self._is_loose(key, derived, "low") or key not in self.spreads:
+                return None
+            found[key] = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype)
+            if not (derived - found[key]).amin() >= 0:
+                return None
+        return found
 
     def _bounded_with(self, key: Key, level: str) -> list[Key]:
         """The outputs whose bounds come from the same run."""
@@ -227,7 +241,7 @@ class Expectation(Derivation[Key]):
                 tracer.run, exact, kind, roundoff, tracer.scalar_slack, pairs, earlier, is_mirrored=is_mirrored
             )
 
-        is_quick = kind is Rounder and roundoff.tested.bits == 16 and self._suits_float32
+        is_quick = roundoff.tested.bits == 16 and self._suits_float32
         spreads = emulated(roundoff.in_float32() if is_quick else roundoff)
         if is_quick and any(spread.has_unknown for spread in spreads.values()):
             spreads = emulated(roundoff)
@@ -241,27 +255,34 @@ class Expectation(Derivation[Key]):
     def is_deep(self) -> bool:
         return self.findings.depth >= _DEEP
 
-    def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
+    def _may_sample(self, level: str) -> bool:
         findings = self.findings
         is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
         applies = not self.special and (findings.has_complex or (self._typical and is_deep))
-        if not applies or findings.left_torch or level == OPERANDS:
+        return applies and not findings.left_torch and level != OPERANDS
+
+    def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
+        if not self._may_sample(level):
             return bounds
         if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):
             return bounds
         roundoff = self._roundoff(level)
-        spreads, sigmas = self.spreads if roundoff.us else {}, _SIGMAS[Rounder]
-        if any(key not in spreads for key in loose):
-            spreads, sigmas = self._emulate(Shaker, roundoff, self._tracer, loose, {}), _SIGMAS[Shaker]
-        cause = "complex numbers" if findings.has_complex else "many steps"
-        self.findings = findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
-        floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
+        spreads = self.spreads if roundoff.us else {}
+        kind = Rounder if all(key in spreads for key in loose) else Shaker
+        if kind is Shaker:
+            spreads = self._emulate(Shaker, roundoff, self._tracer, loose, {})
         tightened = dict(bounds)
         for key in loose:
-            sampled = (spreads[key].sigma.reshape(-1).to(bounds[key].dtype) * sigmas).add_(floor)
+            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype)
             tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
         return tightened
+
+    def _sampled(self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype) -> Tensor:
+        cause = "complex numbers" if self.findings.has_complex else "many steps"
+        self.findings = self.findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
+        floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
+        return (spread.sigma.reshape(-1).to(dtype) * _SIGMAS[kind]).add_(floor)
 
     def _is_loose(self, key: Key, bound: Tensor, level: str) -> bool:
         if not bound.numel() or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):

@@ -13,7 +13,7 @@ from .findings import Observer
 from .private import Function
 
 ErrorsOf = Callable[[Call, Function | None], Errors]
-_TILE = 2**17
+_TILE = 2**18
 # An accelerator has no cache to fit, and pays for each launch. There, tiles only limit the memory.
 _ACCELERATOR_TILE = 2**24
 # A matmul is slow on few rows or columns, and each of its tiles takes the sizes of the smaller operand again.
@@ -25,7 +25,7 @@ def errors_in_tiles(call: Call, formula: Function | None, errors_of: ErrorsOf, o
     """None if the op is not worth cutting, or cannot be cut. `formula` is its decomposition, unless it has a rule."""
     out = call.out
     size = _TILE if out.is_cpu else _ACCELERATOR_TILE
-    whole = _whole_dims(call, formula is not None) if out.numel() >= 2 * size else None
+    whole = _whole_dims(call, formula is not None) if out.numel() > 1.5 * size else None
     if whole is None or math.prod(out.shape[: out.dim() - whole]) < 2:
         return None
     by_rows = list(tiles(out.shape, whole, size))

@@ -49,7 +49,7 @@ class Limit(ABC):
         return ratios.over(errors, self.tolerances(block)).masked_fill_(errors == math.inf, math.inf)
 
     def worst(self, block: Block) -> float:
-        return self.ratios(block).max().item()
+        return self.ratios(block).amax().item()
 
     def count_verified(self, block: Block) -> int:
         return int(self.verified(block).sum())
@@ -89,7 +89,7 @@ class Derived(Limit):
     def worst(self, block: Block) -> float:
         if block.fmt is None or block.other is not None or not block.errors.is_finite:
             return super().worst(block)
-        return self.finite_ratios(block).max().item() if block.errors.most_excess > 0 else 0.0
+        return self.finite_ratios(block).amax().item() if block.errors.most_excess > 0 else 0.0
 
     def finite_ratios(self, block: Block) -> Tensor:
         """`ratios` of finite floats, in the block's own precision. They are negative where there is room to spare."""
@@ -173,7 +173,7 @@ class Explicit(Limit):
                 equal = equal & ((block.y.signbit() == block.target.signbit()) | block.undefined)
             return torch.full_like(block.r, math.inf).masked_fill_(equal, 0.0)
         distance = (block.y - block.target).abs_()
-        if self.output.has_nan or not math.isfinite(distance.max().item()):
+        if self.output.has_nan or not math.isfinite(distance.amax().item()):
             is_excused = block.equal & ~block.y.isfinite()
             if not self.output.spreads_nan:
                 is_excused |= block.undefined

@@ -23,7 +23,7 @@ class Errors:
     def __init__(self, y: Tensor, r: Tensor, towards: Tensor, fmt: Format, stochastic: bool) -> None:
         self.y = y
         self.excess = ratios.finite_excess(y, towards, fmt, stochastic=stochastic)
-        self.most_excess = self.excess.max().item()
+        self.most_excess = self.excess.amax().item()
         self.is_finite = math.isfinite(self.most_excess)
         if not self.is_finite:
             self.excess = ratios.excess(y.double(), r, fmt, stochastic=stochastic)
@@ -100,7 +100,7 @@ class Block:
         if self.errors.most_excess != 0:
             return self.errors.most_excess < 0
         # A tie has two nearest values, and only the even one is exact.
-        return not rounded(self.r, self.fmt).sub_(self.y).abs_().max().item()
+        return not rounded(self.r, self.fmt).sub_(self.y).abs_().amax().item()
 
 
 class Output:

@@ -86,10 +86,10 @@ def largest_error(limit: Derived) -> float:
     largest = 0.0
     for block in limit.output.blocks():
         errors = block.towards.abs()
-        own = errors.max().item()
+        own = errors.amax().item()
         if not (limit.is_finite and math.isfinite(own)):
             choice = _Choice(block, limit)
-            own = math.inf if choice.is_infinitely_far else torch.where(choice.finite, errors, 0.0).max().item()
+            own = math.inf if choice.is_infinitely_far else torch.where(choice.finite, errors, 0.0).amax().item()
         largest = max(largest, own)
     return largest
 
@@ -162,7 +162,7 @@ class _Part:
     def rest(self, of: Tensor, rtol: float) -> Tensor:
         """The most that `rtol` leaves uncovered."""
         share = min(rtol * _MARGINS[self.size.dtype], torch.finfo(self.size.dtype).max)
-        return torch.sub(of, self.size, alpha=share).max()
+        return torch.sub(of, self.size, alpha=share).amax()
 
 
 class _Rest(NamedTuple):
@@ -203,19 +203,19 @@ class _Survey:
     def _add(self, part: _Part, block: int) -> None:
         distances, fmt = self._distances, self._output.fmt
         ulps = part.error / part.ulp
-        largest, most_ulps = fetch(part.error.max(), ulps.max())
+        largest, most_ulps = fetch(part.error.amax(), ulps.amax())
         if math.isnan(largest):
             distances.max_ulp = math.inf
             return
         distances.max_abs, distances.max_ulp = max(distances.max_abs, largest), max(distances.max_ulp, most_ulps)
         if largest:
-            relative, rtol = fetch(part.relative_errors().max(), (part.error / part.large_sizes).max())
+            relative, rtol = fetch(part.relative_errors().amax(), (part.error / part.large_sizes).amax())
             distances.max_rel, distances.rtol = max(distances.max_rel, relative), max(distances.rtol, rtol)
             self._error_rests.append(_Rest(part.rest(part.error, distances.rtol).item(), distances.rtol, block))
         if fmt is None:
             return
         self._add_ulps(ulps, most_ulps)
-        if largest or part.width.max().item() or part.bound.max().item():
+        if largest or part.width.amax().item() or part.bound.amax().item():
             self._add_scaled(part, block, fmt, largest)
 
     def _add_ulps(self, ulps: Tensor, most: float) -> None:
@@ -233,15 +233,15 @@ class _Survey:
         profile, least = self._profile, max(self._extent.rms, fmt.tiny)
         profile.peak = self._extent.peak
         if largest > profile.error * least:
-            profile.error = max(profile.error, (part.error / part.size.clamp_min(least)).max().item())
+            profile.error = max(profile.error, (part.error / part.size.clamp_min(least)).amax().item())
         allowed = part.width if isinstance(self._limit, Explicit) else torch.add(part.width, part.ulp, alpha=0.5)
         shares = (part.error / allowed).nan_to_num_(nan=0.0, posinf=math.inf)
-        if (share := shares.max().item()) > self._nearest_share:
+        if (share := shares.amax().item()) > self._nearest_share:
             self._nearest_share, at = share, int(shares.argmax())
             size, error, room = fetch(part.size[at], part.error[at], allowed[at])
             profile.nearest = error / max(size, least), room / max(size, least)
         if self._output.other is None:
-            rtol = self._bound_rtol = max(self._bound_rtol, (part.bound / part.large_sizes).max().item())
+            rtol = self._bound_rtol = max(self._bound_rtol, (part.bound / part.large_sizes).amax().item())
             self._bound_rests.append(_Rest(part.rest(part.bound, rtol).item(), rtol, block))
 
     def _atol(self, rests: list[_Rest], rtol: float, of: Callable[[_Part], Tensor]) -> float:

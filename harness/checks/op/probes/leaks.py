@@ -34,7 +34,7 @@ class Leaks(OnFewSamples):
             return
         found: list[Separation] = []
         with context.stages.running(Actor.REFERENCE), suppress(Unknowable):
-            found = separations(context.check, Dependence(sample, expected))
+            found = separations(context.check, Dependence(sample, expected, may_fuse=not judged.is_small))
         for separation in found:
             # Which gradients are exactly zero may differ between machines.
             with context.log.optional():
