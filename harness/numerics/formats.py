@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..spec.vocabulary import DTYPES, FP4_DTYPES
+from .memory import converted
 
 Array = NDArray[np.float64]
 # So many float64 values, and a few temporaries like them, stay in the CPU's cache.
@@ -122,17 +123,10 @@ def rounded_tensor(values: Array, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(np.array(values)).to(dtype)
 
 
-def roomy(like: torch.Tensor) -> torch.Tensor | None:
-    """Unwritten float64 memory of its shape, if it is large. NumPy asks for huge pages, which are quicker to touch."""
-    return torch.from_numpy(np.empty(like.shape)) if like.numel() >= 2**20 else None
-
-
 def widened(tensor: torch.Tensor, device: torch.device = CPU, precision: torch.dtype = torch.float64) -> torch.Tensor:
     """A contiguous copy on that device, in that precision if it holds floats."""
     dtype = torch.complex128 if tensor.is_complex() else precision if tensor.is_floating_point() else tensor.dtype
-    if dtype == torch.float64 and device == CPU and (memory := roomy(tensor)) is not None:
-        return memory.copy_(tensor.detach().cpu())
-    return tensor.detach().to(device).to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return converted(tensor.detach().to(device), dtype)
 
 
 def flat_array(tensor: torch.Tensor) -> Array:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..numerics.memory import unwritten
 from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
@@ -111,7 +112,7 @@ def _real(out: Tensor) -> Tensor:
 def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
     if got is None:
         return want.new_full(want.shape, math.nan, dtype=dtype)
-    deviation = want.new_empty(want.shape, dtype=dtype)
+    deviation = unwritten(want.shape, dtype, want.device)
     for ours, theirs, apart in matching_views(got, want, deviation):
         torch.sub(ours, theirs.to(ours.dtype), out=apart)
     return deviation

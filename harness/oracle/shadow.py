@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..numerics.memory import unwritten
 from .sizes import Size, size_of
 
 # Up to so many elements, calls cost more than memory does, so a tensor's sizes are kept for its next use.
@@ -68,7 +69,7 @@ class Shadow:
 
     def filled(self, tensor: Tensor, error: float) -> Tensor:
         """New errors for a tensor, all alike."""
-        return torch.full(tensor.shape, error, dtype=self.dtype, device=tensor.device)
+        return unwritten(tensor.shape, self.dtype, tensor.device).fill_(error)
 
     def put(self, tensor: Tensor, error: Tensor | None, *, is_rounded: bool = False) -> None:
         """Sets the errors of the tensor's elements. `error` is given up by the caller; NaN in it means unbounded.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
+from ..numerics.memory import unwritten
 from ..numerics.spacing import ulp
 from .blocks import Index, SliceSums, block_indices, part_of, slices_in
 from .sizes import square_root_
@@ -51,7 +52,7 @@ class Spread:
 
         That of a large output is kept in the dtype of the errors, and any other in float64.
         """
-        sigma = torch.empty_like(self.errors[0], memory_format=torch.contiguous_format)
+        sigma = unwritten(self.reference.shape, self.errors[0].dtype, self.reference.device)
         for block in self.blocks(leave_out=False):
             if not block.place:
                 return block.sigmas

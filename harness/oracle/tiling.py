@@ -18,6 +18,7 @@ _TILE = 2**18
 _ACCELERATOR_TILE = 2**24
 # A matmul is slow on few rows or columns, and each of its tiles takes the sizes of the smaller operand again.
 _MATMUL_TILE, _LEAST_LINES = 2**20, 256
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
@@ -46,14 +47,17 @@ def matmul_errors_in_tiles(call: Call, errors_of: Callable[[Call], Errors]) -> E
     """None if it is not worth cutting. In attention, most of the work is on the sizes of one large matrix."""
     out, (left, right) = call.out, call.data[-2:]
     size = _MATMUL_TILE if out.is_cpu else _ACCELERATOR_TILE
-    if call.op.name not in ("mm", "bmm") or (largest := max(out.numel(), left.numel(), right.numel())) < 2 * size:
+    largest = max(out.numel(), left.numel(), right.numel())
+    if call.op.name not in _MATMULS or largest < 2 * size or not (out.numel() and left.numel()):
         return None
     errors = call.shadow.filled(out, 0.0)
     for *batch, rows, columns in _tiles_of_product(left, right, math.ceil(largest / size)):
-        args = (left[(*batch, rows)], right[(*batch, WHOLE, columns)])
-        (error,) = errors_of(replace(call, args=args, outputs=[out[(*batch, rows, columns)]]))
+        index = (*batch, rows, columns)
+        biases = [bias.expand(out.shape)[index] for bias in call.data[:-2]]
+        args = (*biases, left[(*batch, rows)], right[(*batch, WHOLE, columns)])
+        (error,) = errors_of(replace(call, args=args, outputs=[out[index]]))
         if error is not None:
-            errors[(*batch, rows, columns)] = error
+            errors[index] = error
     return [errors]
 
 

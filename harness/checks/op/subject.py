@@ -12,6 +12,7 @@ from torch import Tensor
 from ...inputs.sample import Sample
 from ...inputs.undefined import Undefined
 from ...numerics.formats import torch_dtype
+from ...numerics.memory import converted
 from ...plan.check import OutputKey, Role, gradient_key, output_key
 from ...plan.execution import Actor, on_this_machine
 from ...subjects import flags
@@ -203,4 +204,4 @@ class OpSubject:
 
 
 def _in_fp32(values: Tensor) -> Tensor:
-    return values.float() if values.is_floating_point() and values.element_size() == 2 else values
+    return converted(values, torch.float32) if values.is_floating_point() and values.element_size() == 2 else values

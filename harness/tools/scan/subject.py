@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.formats import widened
+from ...numerics.memory import converted
 from ...oracle import private
 from ...oracle.call import map_tensors
 from ...subjects.settings import default_device, seed_global_generators
@@ -57,8 +57,8 @@ def _copied(value: Any, depth: int = 3) -> Any:
 def _converted(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
     """A copy, with the same layout."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-    if is_plain and (device, dtype) == ("cpu", torch.float64):
-        return widened(tensor)
+    if is_plain and device == "cpu":
+        return converted(tensor.cpu(), dtype)
     return tensor.to(device, dtype, copy=True)
 
 
