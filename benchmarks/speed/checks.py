@@ -78,10 +78,13 @@ def _by_size(measure):
     return {size: [measure(op, size) for op in OPS] for size in SIZES}
 
 
+def _each(ratios):
+    return ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
+
+
 def _rows(label, measure, targets):
     for (size, ratios), target in zip(alone(_by_size, measure).items(), targets, strict=True):
-        each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
-        yield "{}, {}x{}".format(label, *size), statistics.geometric_mean(ratios), target, each
+        yield "{}, {}x{}".format(label, *size), statistics.geometric_mean(ratios), target, _each(ratios)
 
 
 def check():
@@ -151,12 +154,11 @@ def _cost(run, op, size):
 
 def memory():
     ratios = [alone(_cost, checked, op, LARGE)[0] / alone(_cost, baseline.guessed, op, LARGE)[0] for op in OPS]
-    each = ", ".join(f"{op.__name__} {ratio:.1f}" for op, ratio in zip(OPS, ratios, strict=True))
-    yield "Peak memory at 16M elements, the worst op", max(ratios), 1.5, each
+    yield "Peak memory at 16M elements, the worst op", max(ratios), 1.5, _each(ratios)
 
 
 def elements():
     costs = [[alone(_cost, checked, op, (256, width)) for width in (4099, 40990)] for op in OPS]
     for at, name in enumerate(("Memory", "Time")):
-        ratio = statistics.geometric_mean(large[at] / small[at] for small, large in costs)
-        yield f"{name} at 10 times the elements", ratio, 11, "from 256x4099"
+        ratios = [large[at] / small[at] for small, large in costs]
+        yield f"{name} at 10 times the elements of 256x4099", statistics.geometric_mean(ratios), 11, _each(ratios)
