@@ -207,7 +207,7 @@ class Derivation(Generic[Key]):
 
     def _traced_bounds(self, roundoff: Roundoff, keys: list[Key], casts: Casts | None) -> dict[Key, Tensor]:
         tracer = self._tracer_of(keys)
-        if (roundoff.us or roundoff.operands) and not casts and self._suits_float32:
+        if roundoff.us and self._suits_float32:
             if (bounds := bounds_in_float32(tracer, roundoff, {key: self.outputs[key] for key in keys})) is not None:
                 return bounds
             self._suits_float32 = False

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 import harness
 from harness.checks.result import deferral
 from harness.inputs.given import MOST_COPIED
+from harness.numerics import pieces
 from harness.oracle.expectation import Expectation
 from harness.results.result import Result
 from harness.verdict import records
@@ -191,3 +192,43 @@ def test_the_tensors_go_with_the_result_or_once_it_is_read(is_read, monkeypatch,
         assert len(alive) == 0
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def releasing(monkeypatch):
+    """Every sample counts as large, and has several blocks."""
+    monkeypatch.setattr(deferral, "_MOST_BYTES_UNRELEASED", 0)
+    monkeypatch.setattr(pieces, "_CPU_BLOCK", 128)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", OPS)
+def test_a_large_check_says_the_same_after_it_has_freed_its_reference(name, dtype, surveys, releasing):
+    test_late_fields_are_the_same_and_run_none_of_the_users_code(name, dtype, surveys)
+
+
+@pytest.mark.parametrize("name", ["shallow", "elementwise", "block"])
+def test_a_large_result_keeps_nothing_in_float64(name, releasing):
+    def wide_tensors():
+        gc.collect()
+        tensors = [one for one in gc.get_objects() if type(one) is torch.Tensor]
+        return sum(one.dtype == torch.float64 and one.numel() > 256 for one in tensors)
+
+    before = wide_tensors()
+    result = harness.check(OPS[name], *inputs())
+    assert (result.status, wide_tensors()) == ("passed", before)
+
+
+def test_a_large_check_that_fails_on_its_second_sample_is_explained_whole(releasing):
+    def op(x):
+        out = x.exp()
+        out.register_hook(lambda grad: grad * (1.5 if grad.min() >= 0 and grad.dtype != torch.float64 else 1))
+        return out
+
+    result = harness.check(op, inputs()[0])
+    assert (result.status, result.failures[0].sample["upstream"], result.failures[0].control) == (
+        "failed",
+        "positive",
+        "fails",
+    )
+    assert stored(result) == stored(at_once(op, inputs()[0]))

@@ -12,6 +12,7 @@ from support import randn, run_one, write
 
 import harness
 from harness.checks.cases import run_case
+from harness.checks.op.probes import between_calls
 from harness.plan.execution import Execution, Recorded
 from harness.plan.planning import plan
 from harness.results.recording import LATEST_PROTOCOL
@@ -105,6 +106,12 @@ def run_script(folder, monkeypatch):
 
 @pytest.mark.parametrize(("op", "reference", "how", "kind", "probe", "output"), FAULTS)
 def test_check_names_the_mechanism(op, reference, how, kind, probe, output):
+    assert cause(checked(op, reference, how)) == (kind, probe, output)
+
+
+@pytest.mark.parametrize(("op", "reference", "how", "kind", "probe", "output"), FAULTS)
+def test_a_trial_that_waits_for_the_end_names_it_too(op, reference, how, kind, probe, output, monkeypatch):
+    monkeypatch.setattr(between_calls, "_MOST_AT_ONCE", 0)
     assert cause(checked(op, reference, how)) == (kind, probe, output)
 
 

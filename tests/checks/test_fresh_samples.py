@@ -5,6 +5,9 @@ import torch
 from support import faults, randn
 
 import harness
+from harness.checks.op import fresh
+from harness.checks.op.reference import OpExpectation
+from harness.inputs import derived
 from harness.inputs.derived import nearby
 from harness.inputs.sample import Sample, Signature, Where
 
@@ -59,3 +62,28 @@ def test_fresh_values_keep_masks_ties_and_the_range():
     assert moved["x"].abs().max() <= tensors["x"].abs().max()
     assert (moved["x"] != tensors["x"]).double().mean() > 0.9
     torch.testing.assert_close(moved["x"], tensors["x"], rtol=2**-9, atol=2**-23)
+
+
+def test_a_large_tensor_moves_as_a_small_one_does(monkeypatch):
+    values = randn(300, 300, dtype=torch.bfloat16)
+    values[0, :3] = torch.tensor([0, -torch.inf, 2])
+    sample = Sample(Where(), {}, {"x": values.mT}, Signature({}))
+    looked_up = nearby(sample, 1).tensors["x"]
+    monkeypatch.setattr(derived, "_ALL_VALUES", 2**20)
+    assert torch.equal(looked_up, nearby(sample, 1).tensors["x"])
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fresh_samples_show_the_same_from_the_tape_as_from_the_code(name, monkeypatch):
+    def evidence(*args, original=fresh.FreshSamples.evidence):
+        shown.append([one.subject for one in original(*args)])
+        return original(*args)
+
+    shown = []
+    monkeypatch.setattr(fresh.FreshSamples, "evidence", evidence)
+    check(FAULTS[name], lambda x: True)
+    from_tape, shown = shown, []
+    monkeypatch.setattr(fresh, "OpExpectation", lambda *args, steps_of, **keys: OpExpectation(*args, **keys))
+    check(FAULTS[name], lambda x: True)
+    assert from_tape[0]
+    torch.testing.assert_close(from_tape, shown)

@@ -160,3 +160,66 @@ def test_a_samples_reference_is_freed_before_the_next_one_runs(monkeypatch):
     finally:
         gc.enable()
     assert counts == [0, 0]
+
+
+MATMULS = {
+    "attention": lambda x, w: F.scaled_dot_product_attention(x * w, x, x, is_causal=True),
+    "a bias": lambda x, w: F.linear(x[0] * w, x.flatten(0, 1), w[0].expand(30)),
+    "a bias for each row": lambda x, w: torch.addmm(x.flatten(0, 1)[:, :1], x.flatten(0, 1) * w, x[0].mT),
+    "a mask": lambda x, w: torch.baddbmm(torch.full((6, 6), -torch.inf).triu(1), x * w, x.mT).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("tile", [4, 60])
+@pytest.mark.parametrize("name", MATMULS)
+def test_tiles_of_a_matmul_give_the_bound_of_the_whole(name, tile, monkeypatch):
+    inputs = {"x": randn(5, 6, 7, dtype=torch.bfloat16), "w": randn(7, dtype=torch.bfloat16, seed=1)}
+
+    def program(wide):
+        leaves = [tensor.requires_grad_() for tensor in wide.values()]
+        out = MATMULS[name](*leaves)
+        return dict(zip(["out", "x", "w"], [out, *torch.autograd.grad(out, leaves, out.detach())], strict=True))
+
+    def traced():
+        expected, levels = Expectation(program, inputs, torch.bfloat16), ("fp32", "operands", "low")
+        return expected.findings, [expected.bound(key, level) for key in expected.outputs for level in levels]
+
+    findings, bounds = traced()
+    cuts, cut = [], tiling._tiles_of_product
+    monkeypatch.setattr(tiling, "_MATMUL_TILE", tile)
+    monkeypatch.setattr(tiling, "_LEAST_LINES", 2)
+    monkeypatch.setattr(tiling, "_tiles_of_product", lambda *args: cuts.append(list(cut(*args))) or cuts[-1])
+    tiled_findings, tiled_bounds = traced()
+    assert max(map(len, cuts)) > 1
+    assert tiled_findings == findings
+    torch.testing.assert_close(tiled_bounds, bounds, rtol=1e-5, atol=0)
+
+
+def test_a_bound_that_is_sampled_everywhere_is_not_derived(monkeypatch):
+    inputs = {"x": randn(40, 64, dtype=torch.bfloat16), "w": randn(64, 64, dtype=torch.bfloat16, seed=1)}
+
+    def program(wide):
+        x = wide["x"]
+        for _ in range(6):
+            x = F.layer_norm(x @ wide["w"], [64])
+        return {"out": x}
+
+    quick, slow = (Expectation(program, inputs, torch.bfloat16, typical=True) for _ in range(2))
+    bound = quick.bound("out", "low")
+    monkeypatch.setattr(Expectation, "_sampled_alone", lambda self, keys: None)
+    assert torch.equal(bound, slow.bound("out", "low"))
+    assert quick.findings == slow.findings
+    assert ("low" in quick._derived, "low" in slow._derived) == (False, True)
+
+
+def test_a_leak_in_a_large_attention_is_found_without_its_scores():
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def leaking(q, k, v):
+        return attention(q, k, v) + 1e-3 * v[..., -1:, :]
+
+    tensors = [randn(1, 4, 128, 64, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    keys = {"reference": attention, "backward": False, "tolerance": {"rtol": 0.02, "atol": 0.02}}
+    assert [failure.probe for failure in harness.check(leaking, *tensors, **keys).failures] == ["leaks"]
+    assert harness.check(attention, *tensors, **keys).status == "passed"

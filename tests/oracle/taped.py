@@ -1,0 +1,62 @@
+"""Small references that have a tape, and their expectations."""
+
+import torch
+from support import randn
+from torch.nn import functional as F
+
+import harness
+from harness.oracle.expectation import Expectation
+from harness.oracle.gradients import attach, before_backward, wide_upstream
+
+TABLE = randn(4, 40, seed=5)
+
+
+def in_place(x, w):
+    total = torch.tensor(0.5).expand(x.shape).clone()
+    for row in range(len(x)):
+        total[row] += x[row] * w
+    return total.mul_(x).relu_()
+
+
+def by_a_loop(x, w):
+    total = x[0] * w
+    for row in x[1:]:
+        total = total + row * w
+    return total
+
+
+STRAIGHT = {
+    "saves nothing": lambda x, w: F.gelu(x) + w,
+    "saves its result": lambda x, w: (x * w).softmax(-1),
+    "views": lambda x, w: (x.mT[::2].exp().mT @ x[:, 1::2].mT).diagonal() * w[:6],
+    "constants": lambda x, w: x[[0, 2, 2, 5]] * TABLE + TABLE[1, ::2].repeat(2) * w,
+    "in place": in_place,
+    "a loop of additions": by_a_loop,
+    "a gate": lambda x, w: x * (x * w).sigmoid(),
+    "a marker": lambda x, w: harness.low(x * w).tanh(),
+    "a kink": lambda x, w: (x.round() * w).relu(),
+    "a mask": lambda x, w: (x * w).masked_fill(TABLE[0] > 0, -torch.inf).softmax(-1),
+    "a block": lambda x, w: F.layer_norm(F.scaled_dot_product_attention(x, x, x, is_causal=True), w.shape, w),
+    "a loss": lambda x, w: F.cross_entropy(x * w, torch.arange(6)),
+}
+
+
+def inputs_in(dtype, scale=1.0):
+    return {"x": (randn(6, 40) * scale).to(dtype), "w": randn(40, seed=1).to(dtype)}
+
+
+def expected_of(op, inputs, seed=2, **keys):
+    upstream = {"out": randn(*op(inputs["x"].float(), inputs["w"].float()).shape, 1, seed=seed)[..., 0]}
+
+    def program(wide):
+        leaves = {name: attach(tensor) for name, tensor in wide.items()}
+        live = {"out": op(**wide)}
+        outputs = before_backward(live, {"out": torch.float32})
+        if live["out"].shape != upstream["out"].shape:
+            return outputs
+        grads = torch.autograd.grad(
+            live["out"], list(leaves.values()), wide_upstream(upstream, live), materialize_grads=True
+        )
+        return outputs | dict(zip(leaves, grads, strict=True))
+
+    return Expectation(program, inputs, inputs["x"].dtype, upstream=upstream, **keys)
