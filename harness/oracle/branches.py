@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ..numerics.pieces import spread_over
+from .observing import MATMULS
 from .plain import Unbounded
 from .private import Op
+from .roundoff import Roundoff
 from .rules.registry import rule_for
 from .tracing import Key
-from .tracker import MATMULS, Args, Kwargs, Tracker
+from .tracker import Args, Kwargs, Tracker
 
 # Far above the roundoff. In float64 it is so small that no decision falls the other way, and float32 meets none.
 _STEPS = {torch.float64: 2.0**-24, torch.float32: 2.0**-8}
@@ -24,8 +26,8 @@ _MOST_ELEMENTS = 2**17
 class _Scaler(Unbounded):
     """Makes the product of one matmul a step too large."""
 
-    def __init__(self, matmul: int, precision: torch.dtype) -> None:
-        super().__init__(precision=precision)
+    def __init__(self, matmul: int, roundoff: Roundoff) -> None:
+        super().__init__(roundoff)
         self._to_go = matmul
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -47,13 +49,13 @@ def thinned(tensor: Tensor) -> Tensor:
 
 
 def slopes_of(
-    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], matmuls: int, precision: torch.dtype
+    run: Callable[[Tracker], Mapping[Key, Tensor]], exact: Mapping[Key, Tensor], matmuls: int, roundoff: Roundoff
 ) -> dict[Key, Tensor]:
     """For each output, a row for each matmul: how its `thinned` elements change with that matmul's scale."""
     rows: dict[Key, list[Tensor]] = {key: [] for key in exact}
     for matmul in range(matmuls):
         try:
-            outputs = run(_Scaler(matmul, precision))
+            outputs = run(_Scaler(matmul, roundoff))
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -63,5 +65,5 @@ def slopes_of(
             if key not in outputs or outputs[key].shape != want.shape:
                 return {}
             change = thinned(outputs[key]).to(want.device) - thinned(want)
-            rows[key].append(change.div_(_STEPS[precision]).nan_to_num_(0.0, 0.0, 0.0))
+            rows[key].append(change.div_(_STEPS[roundoff.precision]).nan_to_num_(0.0, 0.0, 0.0))
     return {key: torch.stack(of_output) for key, of_output in rows.items()}

@@ -13,7 +13,7 @@ from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
 from .casts import Casts
 from .findings import Findings, Observer
-from .quick_values import bounds_in_float32, suits_float32
+from .quick_values import QuickValues, may_suit_float32
 from .roundoff import OPERANDS, Roundoff
 from .states import with_wide_states
 from .tape import Tape
@@ -94,7 +94,8 @@ class Derivation(Generic[Key]):
             follow = self._tracer.record if dtype.itemsize <= 2 or keeps_forward else self._tracer.trace
             first = follow(self._roundoff("fp32"), self._first_observer())
         self.findings = first.findings
-        # Twins share these four.
+        # Twins share these.
+        self._quick = QuickValues[Key](is_usable=self._may_suit_float32())
         self._outputs, self._values = first.outputs, dict[Key, Tensor]()
         self._extents: dict[Key, Extent] = {}
         self._derived = {**(forward.bounds if forward else {}), "fp32": first.bounds}
@@ -207,18 +208,16 @@ class Derivation(Generic[Key]):
 
     def _traced_bounds(self, roundoff: Roundoff, keys: list[Key], casts: Casts | None) -> dict[Key, Tensor]:
         tracer = self._tracer_of(keys)
-        if roundoff.us and self._suits_float32:
-            if (bounds := bounds_in_float32(tracer, roundoff, {key: self.outputs[key] for key in keys})) is not None:
-                return bounds
-            self._suits_float32 = False
-        return tracer.trace(roundoff, Observer(), keys, casts).bounds
+        bounds = self._quick.bounds(tracer, roundoff, self._exact(keys)) if roundoff.us else None
+        return bounds or tracer.trace(roundoff, Observer(), keys, casts).bounds
 
-    @cached_property
-    def _suits_float32(self) -> bool:
-        """Whether runs with errors of 16 bits may hold their values in float32."""
+    def _exact(self, keys: list[Key]) -> dict[Key, Tensor]:
+        return {key: self.outputs[key] for key in keys}
+
+    def _may_suit_float32(self) -> bool:
         tape = self._tracer.tape
         is_usual = self._typical and self._tracer.range.is_ordinary and self.dtype.itemsize == 2 and not self.tf32
-        return tape is not None and is_usual and suits_float32(tape, self.findings)
+        return tape is not None and is_usual and may_suit_float32(tape, self.findings)
 
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
         """For a subclass that has a shorter program for some outputs."""

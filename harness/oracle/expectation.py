@@ -190,8 +190,8 @@ class Expectation(Derivation[Key]):
         if key not in self._slopes:
             floats = {other: out for other, out in forward.items() if out.is_floating_point()}
             run = partial(self._tracer_of(list(forward)).run, keys=list(forward))
-            precision = torch.float32 if self._suits_float32 else torch.float64
-            self._slopes |= dict.fromkeys(forward) | slopes_of(run, floats, matmuls, precision)
+            roundoff = self._quick.roundoff_for(self._tracer, self._roundoff("fp32"), floats)
+            self._slopes |= dict.fromkeys(forward) | slopes_of(run, floats, matmuls, roundoff)
         return self._slopes[key]
 
     def emulated_with(self, key: Key) -> list[Key]:
@@ -233,7 +233,7 @@ class Expectation(Derivation[Key]):
         if self._pairs > ROUGH_PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
-        exact = {key: self.outputs[key] for key in keys}
+        exact = self._exact(keys)
 
         def emulated(roundoff: Roundoff) -> dict[Key, Spread]:
             pairs, is_mirrored = self._pairs, self._is_mirrored(self._pairs)
@@ -241,9 +241,10 @@ class Expectation(Derivation[Key]):
                 tracer.run, exact, kind, roundoff, tracer.scalar_slack, pairs, earlier, is_mirrored=is_mirrored
             )
 
-        is_quick = roundoff.tested.bits == 16 and self._suits_float32
-        spreads = emulated(roundoff.in_float32() if is_quick else roundoff)
-        if is_quick and any(spread.has_unknown for spread in spreads.values()):
+        is_coarse = roundoff.tested.bits == 16
+        quick = self._quick.roundoff_for(self._tracer, roundoff, exact) if is_coarse else roundoff
+        spreads = emulated(quick)
+        if quick != roundoff and any(spread.has_unknown for spread in spreads.values()):
             spreads = emulated(roundoff)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 

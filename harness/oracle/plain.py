@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,8 +30,9 @@ class TooLarge(BaseException):
 
 
 class Unbounded(Tracker):
-    def __init__(self, device: torch.device = CPU, precision: torch.dtype = torch.float64) -> None:
-        roundoff = replace(Roundoff.at("fp32", torch.float32), precision=precision)
+    """Of the `roundoff`, only the precision counts, and the tested dtype, whose neighbours `nextafter` gives."""
+
+    def __init__(self, roundoff: Roundoff, device: torch.device = CPU) -> None:
         super().__init__(roundoff, Observer(), device=device)
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -43,7 +43,7 @@ class PlainRun(Unbounded):
     """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`."""
 
     def __init__(self, limit: int, device: torch.device = CPU) -> None:
-        super().__init__(device)
+        super().__init__(Roundoff.at("fp32", torch.float32), device)
         self._limit = limit
         self._live = 0
         self.peak = 0  # the most elements that were alive at one time, beside the inputs

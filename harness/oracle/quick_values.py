@@ -1,9 +1,12 @@
-"""Plays a tape in float32, where a run is wanted only for its errors in 16 bits. That takes half the time and memory.
+"""Plays a tape in float32, where a run is wanted only for its errors. That takes half the time and memory.
 
-The values that an output is compared with always come from float64. They show whether float32 was enough.
+The values that an output is compared with always come from float64. They show whether float32 is enough: it may
+underflow or cancel, and torch's float32 kernels may have the very fault that the subject has.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,44 +14,80 @@ from torch import Tensor
 from ..numerics.pieces import blocks, cut, fetch
 from ..numerics.spacing import elements
 from .findings import Findings, Observer
+from .plain import Unbounded
 from .roundoff import Roundoff
 from .tape import Tape
 from .tracing import Key, Tracer
 
+T = TypeVar("T")
 # With fewer elements in all its steps, a run's time is mostly that of its calls.
 LEAST_WORK = 2**16
 # In eps of the tested dtype: by how much of its norm an output may differ from that in float64.
 _MOST_APART = 1 / 16
 
 
-def suits_float32(tape: Tape, findings: Findings) -> bool:
+def may_suit_float32(tape: Tape, findings: Findings) -> bool:
     """A decision might fall the other way, and a sampled bound would take the noise for the reference's own."""
     return tape.work >= LEAST_WORK and not (findings.has_decisions or findings.has_marker or findings.has_opaque)
 
 
-def bounds_in_float32(tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> dict[Key, Tensor] | None:
-    """Of the `exact` outputs. None if float32 strays from those, as after an underflow or an overflow."""
-    try:
-        trace = tracer.trace(roundoff.in_float32(), Observer(), list(exact))
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:
-        # A mask of the least float64, say.
-        return None
-    limit = _MOST_APART * roundoff.tested.eps
-    is_near = all(_is_near(trace.outputs[key], want, trace.bounds[key], limit) for key, want in exact.items())
-    return trace.bounds if is_near else None
+class QuickValues(Generic[Key]):
+    """Of one sample. Once float32 has strayed in any output, it is not tried again."""
+
+    def __init__(self, *, is_usable: bool) -> None:
+        self._is_usable = is_usable
+        self._confirmed: set[Key] = set()
+
+    def bounds(self, tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> dict[Key, Tensor] | None:
+        """Of the `exact` outputs, or None if those need float64."""
+        trace = self._attempt(lambda: tracer.trace(roundoff.in_float32(), Observer(), list(exact)))
+        if trace is None:
+            return None
+        self._is_usable = all(_is_within(trace.outputs[key], want, trace.bounds[key]) for key, want in exact.items())
+        return trace.bounds if self._confirm(trace.outputs, exact, roundoff) else None
+
+    def roundoff_for(self, tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> Roundoff:
+        """For runs that change the values, and so cannot be held to the `exact` ones. A plain run stands in."""
+        if unknown := {key: want for key, want in exact.items() if key not in self._confirmed}:
+            outputs = self._attempt(lambda: tracer.run(Unbounded(roundoff.without_storage().in_float32()), unknown))
+            if outputs is not None:
+                self._confirm(outputs, unknown, roundoff)
+        return roundoff.in_float32() if self._is_usable else roundoff
+
+    def _attempt(self, run: Callable[[], T]) -> T | None:
+        try:
+            return run() if self._is_usable else None
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            # A mask of the least float64, say.
+            self._is_usable = False
+            return None
+
+    def _confirm(self, outputs: Mapping[Key, Tensor], exact: Mapping[Key, Tensor], roundoff: Roundoff) -> bool:
+        share = _MOST_APART * roundoff.tested.eps
+        self._is_usable = self._is_usable and all(_is_near(outputs[key], want, share) for key, want in exact.items())
+        self._confirmed.update(exact)
+        return self._is_usable
 
 
-def _is_near(got: Tensor, want: Tensor, bound: Tensor, limit: float) -> bool:
-    """Each element is within its bound, and all of them within that share of their norm."""
+def _is_within(got: Tensor, want: Tensor, bound: Tensor) -> bool:
+    """A value that has underflowed to zero gets no bound at all."""
+    got, want = elements(got), elements(want)
+    for span in blocks(want):
+        errors = (cut(got, span) - cut(want, span).float()).abs_()
+        if not errors.sub_(cut(bound, span)).amax() <= 0:
+            return False
+    return True
+
+
+def _is_near(got: Tensor, want: Tensor, share: float) -> bool:
+    """Within that share of the norm."""
     got, want = elements(got), elements(want)
     error_squares = squares = 0.0
     for span in blocks(want):
-        target = cut(want, span).float()
-        error = (cut(got, span) - target).abs_()
-        own_errors, own, excess = fetch(error.dot(error), target.dot(target), error.sub_(cut(bound, span)).amax())
-        if not excess <= 0:
-            return False
+        target = cut(want, span).double()
+        errors = cut(got, span).to(target).sub(target)
+        own_errors, own = fetch(errors.dot(errors), target.dot(target))
         error_squares, squares = error_squares + own_errors, squares + own
-    return error_squares <= limit**2 * squares < torch.inf
+    return error_squares <= share**2 * squares < math.inf

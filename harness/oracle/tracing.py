@@ -118,7 +118,8 @@ class Tracer(Generic[Key]):
 
     def values(self) -> dict[Key, Tensor]:
         """The outputs, with no bounds."""
-        return {key: out.to(self.device) for key, out in self.run(Unbounded()).items()}
+        outputs = self.run(Unbounded(Roundoff.at("fp32", self._dtype)))
+        return {key: out.to(self.device) for key, out in outputs.items()}
 
     def playing(self, tape: Tape) -> Self:
         twin = copy.copy(self)

@@ -15,12 +15,13 @@ from ..spec.quantisation import Quantisation
 from . import decompositions, gates, indices, private, recurrences, slices, tiling, widening
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
-from .findings import Observer, Tie
+from .findings import Observer
+from .observing import MATMULS, joins_results, observe
 from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums
 from .private import Function, Op
 from .roundoff import Roundoff, rounding_to
-from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
+from .rules import Rule, decisions, linear, movement, ordering, pointwise
 from .rules.registry import rule_for
 from .shadow import Shadow, place
 
@@ -28,14 +29,10 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # These update their running statistics without saying so in their schema.
 _RUNNING_STATISTICS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update")
-_PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
 _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross|matrix_exp)|cholesky|triangular_solve|geqrf|ormqr")
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 # Their errors are at least a roundoff of each value.
 _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
-_DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
-MATMULS = (linear.matmul, linear.convolution)
-_ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
 _DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -225,7 +222,11 @@ class Tracker(private.OpMode):
             self._keep(call, out, errors[position] if position < len(errors) else None)
             if is_hyper:
                 self.shadow.mark_hyper(out)
-        self._observe(call, rule, is_own_step=not is_hyper and formula is None)
+        observe(self.observer, call, rule, is_own_step=not is_hyper and formula is None)
+        if self.recurrence.states and not call.backward:
+            self.observer.saw_outer_product(reads_state=self.recurrence.reads_state)
+        if self.marker is not None and not call.backward:
+            self.observer.saw_marker(self.marker)
         return result
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
@@ -275,7 +276,7 @@ class Tracker(private.OpMode):
             return [self._marked_error(call.args[0], self.marker)]
         if rule in MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
             return linear.stored(call, rule(call))
-        if rule is not None and call.roundoff.stored_joins and self._joins_results(call):
+        if rule is not None and call.roundoff.stored_joins and joins_results(call):
             error = rule(call)[0]
             return [error if error is None else _kept_or_rounded(call.out, error, call.roundoff.tested)]
         if rule is not None:
@@ -309,40 +310,6 @@ class Tracker(private.OpMode):
             return rounding_to(fmt, self.shadow.size(source).values).add_(error)
         # A cast that the reference spells.
         return _kept_or_rounded(source, error, fmt)
-
-    def _joins_results(self, call: Call) -> bool:
-        is_join = call.op.name in ("stack", "cat") and not (call.backward or self._decomposing)
-        return is_join and call.out.is_floating_point() and not call.exact(call.data)
-
-    def _observe(self, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
-        """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
-        op, out, observer = call.op, call.out, self.observer
-        if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
-            observer.saw_rounding(out, backward=call.backward)
-        if rule is not None and decisions.may_jump(call):
-            observer.saw_decision()
-        if call.backward:
-            return
-        if rule in _DEPTHS:
-            observer.saw_depth(_DEPTHS[rule])
-        if rule in MATMULS:
-            observer.saw_matmul(is_inner=bool(self._decomposing), is_of_inputs=call.exact(call.data[-2:]))
-        if self.recurrence.states:
-            observer.saw_outer_product(reads_state=self.recurrence.reads_state)
-        if self._joins_results(call):
-            observer.saw_join()
-        if rule in _ACTIVATIONS:
-            observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
-        if self.marker is not None:
-            observer.saw_marker(self.marker)
-        if not (
-            self._decomposing or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"
-        ):
-            observer.saw_mixing()
-        if is_own_step and rule is ordering.selection:
-            observer.saw_selection(call.named.get("dim"), _tie_in(call))
-        if is_own_step and out.is_floating_point() and rule not in _PURE_MOVES:
-            observer.saw_arithmetic()
 
     def _decompose(self, op: Op, formula: Function, args: Args, kwargs: Kwargs) -> Any:
         self._decomposing.append(op)
@@ -415,13 +382,6 @@ class Tracker(private.OpMode):
             self.shadow.put(out, self.shadow.filled(out, math.inf))
             self.shadow.forget_size(out)
         return result
-
-
-def _tie_in(call: Call) -> Tie | None:
-    source, chosen = call.args[0], call.outputs[-1]
-    if call.exact([chosen]) or not call.exact([source]):
-        return None
-    return Tie(source.detach().clone(), chosen.clone(), call.named.get("dim"))
 
 
 def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:

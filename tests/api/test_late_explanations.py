@@ -37,6 +37,7 @@ OPS = {
     "data-dependent": sorts_out,
     "with a cast": lambda x, w: (x.float().exp() * w[:1]).to(x.dtype),
     "indices": lambda x, w: x.max(-1),
+    "neighbours": lambda x, w: (x.exp(), x.detach().nextafter(torch.zeros_like(x))),
 }
 
 
@@ -46,7 +47,7 @@ def inputs(dtype=torch.bfloat16):
 
 def at_once(op, *tensors):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(deferral, "_SHARE_OF_MEMORY", 0)
+        patch.setattr(deferral, "_MOST_BYTES", 0)
         return harness.check(op, *tensors)
 
 
@@ -161,8 +162,7 @@ def test_an_input_that_is_not_copied_is_explained_at_once(surveys):
 
 
 def test_kept_results_share_one_allowance_of_memory(monkeypatch, surveys):
-    allowance = deferral.Deferral._taken + 3 * deferral._PER_SAMPLE
-    monkeypatch.setattr(deferral, "_SHARE_OF_MEMORY", allowance / 2**32)
+    monkeypatch.setattr(deferral, "_MOST_BYTES", deferral.Deferral._taken + 3 * deferral._PER_SAMPLE)
     x = inputs()[0]
     first = harness.check(F.gelu, x)
     assert surveys == []

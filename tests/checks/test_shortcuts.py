@@ -153,7 +153,7 @@ def test_a_samples_reference_is_freed_before_the_next_one_runs(monkeypatch):
 
     monkeypatch.setattr(Expectation, "__init__", counted)
     # A small check keeps its references until it is explained.
-    monkeypatch.setattr("harness.checks.result.deferral._SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr("harness.checks.result.deferral._MOST_BYTES", 0)
     gc.disable()
     try:
         harness.check(torch.tanh, randn(8, dtype=torch.bfloat16))

@@ -7,7 +7,7 @@ from taped import STRAIGHT, expected_of, inputs_in
 from torch.nn import functional as F
 
 import harness
-from harness.oracle import quick_values, tracing
+from harness.oracle import quick_values, tape, tracing
 from harness.oracle.ensemble import PAIRS
 
 SMOOTH = {name: op for name, op in STRAIGHT.items() if name not in ("in place", "a marker", "a kink")}
@@ -35,7 +35,7 @@ def bounds(expected):
 
 def in_float64(op, dtype):
     expected = expected_of(op, inputs_in(dtype), typical=True)
-    expected._suits_float32 = False
+    expected._quick = quick_values.QuickValues(is_usable=False)
     return expected
 
 
@@ -60,10 +60,21 @@ def test_values_that_float32_cannot_hold_are_played_again(op, precisions):
     torch.testing.assert_close(ours, bounds(in_float64(op, torch.bfloat16)), rtol=0, atol=0)
 
 
-def test_an_emulated_kernel_that_overflows_in_float32_runs_again(precisions):
-    op = BEYOND_FLOAT32["an overflow"]
+@pytest.mark.parametrize("op", BEYOND_FLOAT32.values(), ids=BEYOND_FLOAT32)
+def test_such_values_are_emulated_in_float64(op, precisions):
     sigma = expected_of(op, inputs_in(torch.bfloat16), typical=True).spreads["out"].sigma
-    assert precisions == [torch.float32] * PAIRS + [torch.float64] * PAIRS
+    assert precisions == [torch.float32] + [torch.float64] * PAIRS
+    assert torch.equal(sigma, in_float64(op, torch.bfloat16).spreads["out"].sigma)
+
+
+def test_a_fault_of_torchs_float32_kernel_does_not_widen_the_spread(precisions, monkeypatch):
+    def played(step, tracker, operands, slots, play=tape._play_step):
+        is_faulty = step.op.name == "mm" and tracker.precision == torch.float32
+        play(step, tracker, [operands[0] * 1.05, *operands[1:]] if is_faulty else operands, slots)
+
+    monkeypatch.setattr(tape, "_play_step", played)
+    op = STRAIGHT["a block"]
+    sigma = expected_of(op, inputs_in(torch.bfloat16), typical=True).spreads["out"].sigma
     assert torch.equal(sigma, in_float64(op, torch.bfloat16).spreads["out"].sigma)
 
 

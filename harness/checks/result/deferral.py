@@ -12,8 +12,8 @@ from ...plan.check import Check
 from ...subjects import flags
 from ...subjects.settings import settings
 
-# Of `max_memory`, for all results together, since people keep lists of them.
-_SHARE_OF_MEMORY = 1 / 16
+# For all results together, since people keep lists of them. They get a share of `max_memory`, up to a limit.
+_MOST_BYTES, _SHARE_OF_MEMORY = 2**30, 1 / 16
 # For an output's element: its reference, two bounds, the subject's and the control's values, and an upstream gradient.
 # As much again for the ensemble's errors. For an input's: the caller's tensor and its copy, in at most float32.
 _PER_OUTPUT, _PER_INPUT, _PER_SAMPLE = 24, 8, 2**17
@@ -31,7 +31,7 @@ class Deferral:
 
     def __init__(self, check: Check, max_memory: int) -> None:
         self._own = 0
-        self._check, self._limit = check, max_memory * _SHARE_OF_MEMORY
+        self._check, self._limit = check, min(_MOST_BYTES, max_memory * _SHARE_OF_MEMORY)
         self.expectations: list[Expectation[Any]] = []
         self.releases = False  # each expectation is to free its tensors once its sample is done
 

@@ -1,0 +1,47 @@
+"""Tells an observer what kind of step the reference has just taken."""
+
+from .call import Call
+from .findings import Observer, Tie
+from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
+
+_PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
+_DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
+MATMULS = (linear.matmul, linear.convolution)
+_ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
+
+
+def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
+    """A step is not its own if it is on hyper-parameters alone, or if those of its formula stand for it."""
+    op, out = call.op, call.out
+    if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
+        observer.saw_rounding(out, backward=call.backward)
+    if rule is not None and decisions.may_jump(call):
+        observer.saw_decision()
+    if call.backward:
+        return
+    if rule in _DEPTHS:
+        observer.saw_depth(_DEPTHS[rule])
+    if rule in MATMULS:
+        observer.saw_matmul(is_inner=bool(call.within), is_of_inputs=call.exact(call.data[-2:]))
+    if joins_results(call):
+        observer.saw_join()
+    if rule in _ACTIVATIONS:
+        observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
+    if not (call.within or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"):
+        observer.saw_mixing()
+    if is_own_step and rule is ordering.selection:
+        observer.saw_selection(call.named.get("dim"), _tie_in(call))
+    if is_own_step and out.is_floating_point() and rule not in _PURE_MOVES:
+        observer.saw_arithmetic()
+
+
+def joins_results(call: Call) -> bool:
+    is_join = call.op.name in ("stack", "cat") and not (call.backward or call.within)
+    return is_join and call.out.is_floating_point() and not call.exact(call.data)
+
+
+def _tie_in(call: Call) -> Tie | None:
+    source, chosen = call.args[0], call.outputs[-1]
+    if call.exact([chosen]) or not call.exact([source]):
+        return None
+    return Tie(source.detach().clone(), chosen.clone(), call.named.get("dim"))
