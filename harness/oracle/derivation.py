@@ -156,6 +156,11 @@ class Derivation(Generic[Key]):
         """It is looked for only in 16 bits."""
         return self._wide_tape is not None
 
+    @property
+    def may_round_terms(self) -> bool:
+        """Those of a recurrence, under `operands`. For a subclass that knows whose recurrence it is."""
+        return self.has_wide_states
+
     @cached_property
     def spreads_nan(self) -> bool:
         """Whether a NaN in the reference comes from the inputs, so that the subject must have it too."""
@@ -198,7 +203,7 @@ class Derivation(Generic[Key]):
         if missing := [key for key in keys if key not in derived]:
             casts = self.marked_casts if level == OPERANDS else None
             bounds = self._traced_bounds(self._roundoff(level), missing, casts)
-            if level == OPERANDS and self.has_wide_states and self._wide_tape is not None:
+            if level == OPERANDS and self.may_round_terms and self._wide_tape is not None:
                 # Only the tape knows the terms, and only the code knows the casts.
                 roundoff = replace(self._roundoff("fp32"), stored_terms=True)
                 of_terms = self._tracer.playing(self._wide_tape).trace(roundoff, Observer(), missing).bounds

@@ -69,6 +69,16 @@ def test_a_kernel_with_the_bits_of_a_16_bit_reference_passes():
     assert harness.check(lambda *args: scan(*args), *inputs(torch.bfloat16), reference=scan).status == "passed"
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_kernel_may_round_its_terms_though_another_output_has_the_references_bits(dtype):
+    def with_a_gate(op):
+        return lambda x, log_gate: (op(x, log_gate), x.sigmoid())
+
+    result = harness.check(with_a_gate(scan_by_matmuls), *inputs(dtype), reference=with_a_gate(scan_in_fp32))
+    assert result.status == "passed"
+    assert any("in the terms of a recurrence" in note for note in result.notes)
+
+
 def test_a_stated_promise_keeps_its_meaning():
     def status(op, promise):
         return harness.check(op, *inputs(torch.bfloat16), reference=scan_in_fp32, intermediates=promise).status

@@ -208,6 +208,11 @@ class OpExpectation(Expectation[OutputKey]):
         return self._reference.is_separate
 
     @property
+    def may_round_terms(self) -> bool:
+        """A kernel that may even round its state has no wide one, and must not get less room for that."""
+        return not self._reference.is_the_subject and self.has_recurrence
+
+    @property
     def has_encoded(self) -> bool:
         return bool(self._sample.encoded)
 

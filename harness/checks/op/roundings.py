@@ -105,7 +105,7 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
         places.append("in a matmul's operands, as tensor cores need")
     if findings.stored_matmuls:
         places.append("in a matmul's result before an activation, as a library's matmul does")
-    if expected.has_wide_states:
+    if expected.may_round_terms:
         places.append("in the terms of a recurrence, as a chunked kernel does")
     if findings.computes_with_joined:
         places.append("in results that the reference stacks or concatenates, as a recurrence's kernel stores them")
