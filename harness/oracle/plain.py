@@ -22,6 +22,7 @@ _AS_LARGE = {
     "nll_loss_forward": "target",
     "gather": "index",
     "copy": "self",
+    "_scaled_dot_product_flash_attention_for_cpu": "query",
 }
 
 

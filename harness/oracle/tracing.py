@@ -43,9 +43,13 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def float64_by_default() -> Iterator[None]:
-    """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps."""
-    with _default_dtype(torch.float64), sdpa_kernel(SDPBackend.MATH), private.uncompiled():
+def float64_by_default(*, may_fuse: bool = False) -> Iterator[None]:
+    """The setting in which references run. Attention takes its plain path, since a fused kernel hides its steps.
+
+    A run that needs only the values `may_fuse` it, and then keeps no scores. NaN may spread differently there.
+    """
+    attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] if may_fuse else SDPBackend.MATH
+    with _default_dtype(torch.float64), sdpa_kernel(attention), private.uncompiled():
         yield
 
 

@@ -35,7 +35,7 @@ class RowRunner:
 
     def run(self, rows: Tensor) -> PlainResult:
         part = replace(self.sample, tensors=self.cut.take(self.sample.tensors, rows))
-        return run_plainly(self.reference, part, self.max_memory)
+        return run_plainly(self.reference, part, self.max_memory, may_fuse=True)
 
     def losses(self, rows: Tensor) -> dict[str, float]:
         outputs = replace(self, sample=self.sample.forward_only()).run(rows).outputs

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...inputs.altered import is_data, shuffled
 from ...inputs.sample import Sample
@@ -33,9 +33,7 @@ class Dependence:
     """Runs the reference in float64 with no bounds. The tensors that it takes and gives are wide, and on its device."""
 
     def __init__(self, sample: Sample, expected: OpExpectation, *, may_fuse: bool = False) -> None:
-        """If it `may_fuse`, attention need not keep its scores. A fused kernel may treat NaN in its own way."""
-        self.sample, self.expected = sample, expected
-        self._attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] if may_fuse else [SDPBackend.MATH]
+        self.sample, self.expected, self._may_fuse = sample, expected, may_fuse
         self.tensors = {name: widened(values, expected.device) for name, values in sample.tensors.items()}
         self.names = changeable(sample)
         self._is_tracked = False
@@ -92,8 +90,8 @@ class Dependence:
         for is_tracked in dict.fromkeys((self._is_tracked, True)):
             try:
                 self.expected.prepare()
-                manner = PlainRun(2**62, device) if is_tracked else sdpa_kernel(self._attention)
-                with float64_by_default(), on(device), manner:
+                tracker = PlainRun(2**62, device) if is_tracked else nullcontext()
+                with float64_by_default(may_fuse=self._may_fuse), on(device), tracker:
                     result = work()
             except Exception as error:
                 if is_fatal(error) or isinstance(error, Unknowable):

@@ -73,17 +73,17 @@ class PlainResult(NamedTuple):
             return gradients([self.outputs[name] for name in names], self.leaves, [upstream[name] for name in names])
 
 
-def run_plainly(reference: OpReference, sample: Sample, max_memory: int) -> PlainResult:
+def run_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_fuse: bool = False) -> PlainResult:
     """The reference's forward in float64, with no bounds, on the device where the sample lies.
 
-    Raises `TooLarge` before it would take more memory.
+    Raises `TooLarge` before it would take more memory. If it `may_fuse` attention, a check takes more than this.
     """
     known = footprint_of_inputs(sample)
     device = next((tensor.device for tensor in sample.tensors.values()), CPU)
     run = PlainRun(max_memory // _PER_PLAIN - known.inputs, device)
     if known.inputs * _PER_PLAIN > max_memory:
         raise TooLarge
-    with torch.random.fork_rng(devices=[]), default_device("cpu"), float64_by_default():
+    with torch.random.fork_rng(devices=[]), default_device("cpu"), float64_by_default(may_fuse=may_fuse):
         reference.module(sample.names)
         inputs = {name: widened(tensor, device) for name, tensor in sample.tensors.items()}
         leaves = {name: attach(inputs[name]) for name in sample.signature.gradients}
