@@ -30,3 +30,12 @@ def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.numel() * dtype.itemsize < _LEAST_BYTES or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
     return unwritten(tensor.shape, dtype, tensor.device).copy_(tensor)
+
+
+def copied(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
+    """A copy with the same layout."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    # One that must change its dtype comes to the CPU first, since its own device may lack that dtype.
+    if device == "cpu" and is_plain and tensor.is_contiguous() and (tensor.is_cpu or dtype != tensor.dtype):
+        return converted(tensor.cpu(), dtype)
+    return tensor.to(device, dtype, copy=True)

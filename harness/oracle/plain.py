@@ -12,9 +12,9 @@ from .call import map_tensors, tensors_in
 from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
+from .rules.linear import MATRIX_PRODUCTS
 from .tracker import Args, Kwargs, Tracker
 
-_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 # The argument that is about as large as an op's results.
 _AS_LARGE = {
     "native_layer_norm": "input",
@@ -79,7 +79,7 @@ class PlainRun(Unbounded):
         # The meta device would import torch's compiler, which takes seconds, so the commonest ops are spared it.
         if op.is_pointwise and operands:
             return math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
-        if op.name in _MATMULS:
+        if op.name in MATRIX_PRODUCTS:
             return math.prod(operands[-2].shape[:-1]) * math.prod(operands[-1].shape[-1:])
         if op.name in _AS_LARGE:
             return int(op.bind(args, kwargs)[_AS_LARGE[op.name]].numel())

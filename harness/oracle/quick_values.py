@@ -11,8 +11,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ..numerics.pieces import blocks, cut, fetch
-from ..numerics.spacing import elements
+from ..numerics.pieces import fetch, in_blocks
 from .findings import Findings, Observer
 from .plain import Unbounded
 from .roundoff import Roundoff
@@ -73,21 +72,17 @@ class QuickValues(Generic[Key]):
 
 def _is_within(got: Tensor, want: Tensor, bound: Tensor) -> bool:
     """A value that has underflowed to zero gets no bound at all."""
-    got, want = elements(got), elements(want)
-    for span in blocks(want):
-        errors = (cut(got, span) - cut(want, span).float()).abs_()
-        if not errors.sub_(cut(bound, span)).amax() <= 0:
+    for target, values, allowed in in_blocks(want, got, bound, dtype=torch.float32):
+        if not (values - target).abs_().sub_(allowed).amax() <= 0:
             return False
     return True
 
 
 def _is_near(got: Tensor, want: Tensor, share: float) -> bool:
     """Within that share of the norm."""
-    got, want = elements(got), elements(want)
     error_squares = squares = 0.0
-    for span in blocks(want):
-        target = cut(want, span).double()
-        errors = cut(got, span).to(target).sub(target)
+    for target, values in in_blocks(want, got):
+        errors = values - target
         own_errors, own = fetch(errors.dot(errors), target.dot(target))
         error_squares, squares = error_squares + own_errors, squares + own
     return error_squares <= share**2 * squares < math.inf

@@ -11,6 +11,7 @@ from .call import Call, Errors, map_tensors
 from .decompositions import layer_norm_columns
 from .findings import Observer
 from .private import Function
+from .rules.linear import MATRIX_PRODUCTS
 
 ErrorsOf = Callable[[Call, Function | None], Errors]
 _TILE = 2**18
@@ -18,7 +19,6 @@ _TILE = 2**18
 _ACCELERATOR_TILE = 2**24
 # A matmul is slow on few rows or columns, and each of its tiles takes the sizes of the smaller operand again.
 _MATMUL_TILE, _LEAST_LINES = 2**20, 256
-_MATMULS = ("mm", "bmm", "addmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 
 
@@ -48,7 +48,7 @@ def matmul_errors_in_tiles(call: Call, errors_of: Callable[[Call], Errors]) -> E
     out, (left, right) = call.out, call.data[-2:]
     size = _MATMUL_TILE if out.is_cpu else _ACCELERATOR_TILE
     largest = max(out.numel(), left.numel(), right.numel())
-    if call.op.name not in _MATMULS or largest < 2 * size or not (out.numel() and left.numel()):
+    if call.op.name not in MATRIX_PRODUCTS or largest < 2 * size or not (out.numel() and left.numel()):
         return None
     errors = call.shadow.filled(out, 0.0)
     for *batch, rows, columns in _tiles_of_product(left, right, math.ceil(largest / size)):

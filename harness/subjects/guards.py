@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import has_fractions
-from ..numerics.memory import converted
+from ..numerics.memory import copied
 from ..spec.layouts import Layout
 from . import devices, private
 
@@ -38,9 +38,7 @@ def bits(tensor: Tensor) -> Tensor:
 
 def fetched(tensor: Tensor, device: str) -> Tensor:
     """A copy that later writes cannot change."""
-    if device == "cpu" and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
-        return converted(tensor.detach(), tensor.dtype)
-    return tensor.detach().to(device, copy=True)
+    return copied(tensor.detach(), device, tensor.dtype)
 
 
 class Damage(NamedTuple):

@@ -41,22 +41,24 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_tiles_give_the_bound_of_the_whole(name, monkeypatch):
+def traced(op):
+    """The findings, and each output's bound at each level."""
     inputs = {"x": randn(5, 6, 7, dtype=torch.bfloat16), "w": randn(7, dtype=torch.bfloat16, seed=1)}
 
     def program(wide):
         leaves = [tensor.requires_grad_() for tensor in wide.values()]
-        out = OPS[name](*leaves)
+        out = op(*leaves)
         return dict(zip(["out", "x", "w"], [out, *torch.autograd.grad(out, leaves, out.detach())], strict=True))
 
-    def traced():
-        expected = Expectation(program, inputs, torch.bfloat16)
-        return expected.findings, [expected.bound(key, level) for key in expected.outputs for level in ("fp32", "low")]
+    expected, levels = Expectation(program, inputs, torch.bfloat16), ("fp32", "operands", "low")
+    return expected.findings, [expected.bound(key, level) for key in expected.outputs for level in levels]
 
-    findings, bounds = traced()
+
+@pytest.mark.parametrize("name", OPS)
+def test_tiles_give_the_bound_of_the_whole(name, monkeypatch):
+    findings, bounds = traced(OPS[name])
     monkeypatch.setattr(tiling, "_TILE", 14)
-    tiled_findings, tiled_bounds = traced()
+    tiled_findings, tiled_bounds = traced(OPS[name])
     assert (tiled_findings.depth, tiled_findings.notes) == (findings.depth, findings.notes)
     assert tiled_findings.fewest_roundings == pytest.approx(findings.fewest_roundings, rel=0.5)
     for whole, tiled in zip(bounds, tiled_bounds, strict=True):
@@ -173,23 +175,12 @@ MATMULS = {
 @pytest.mark.parametrize("tile", [4, 60])
 @pytest.mark.parametrize("name", MATMULS)
 def test_tiles_of_a_matmul_give_the_bound_of_the_whole(name, tile, monkeypatch):
-    inputs = {"x": randn(5, 6, 7, dtype=torch.bfloat16), "w": randn(7, dtype=torch.bfloat16, seed=1)}
-
-    def program(wide):
-        leaves = [tensor.requires_grad_() for tensor in wide.values()]
-        out = MATMULS[name](*leaves)
-        return dict(zip(["out", "x", "w"], [out, *torch.autograd.grad(out, leaves, out.detach())], strict=True))
-
-    def traced():
-        expected, levels = Expectation(program, inputs, torch.bfloat16), ("fp32", "operands", "low")
-        return expected.findings, [expected.bound(key, level) for key in expected.outputs for level in levels]
-
-    findings, bounds = traced()
+    findings, bounds = traced(MATMULS[name])
     cuts, cut = [], tiling._tiles_of_product
     monkeypatch.setattr(tiling, "_MATMUL_TILE", tile)
     monkeypatch.setattr(tiling, "_LEAST_LINES", 2)
     monkeypatch.setattr(tiling, "_tiles_of_product", lambda *args: cuts.append(list(cut(*args))) or cuts[-1])
-    tiled_findings, tiled_bounds = traced()
+    tiled_findings, tiled_bounds = traced(MATMULS[name])
     assert max(map(len, cuts)) > 1
     assert tiled_findings == findings
     torch.testing.assert_close(tiled_bounds, bounds, rtol=1e-5, atol=0)

@@ -85,9 +85,11 @@ def made_up(shape, scale, is_vague):
 def test_sigmas_and_scores_in_blocks_are_those_of_whole_arrays(shape, scale, is_vague, block, monkeypatch):
     monkeypatch.setattr(blocks, "_ON_CPU", block)
     spread = made_up(shape, scale, is_vague)
-    np.testing.assert_allclose(
-        spread.sigma.numpy(), plain_sigma(spread), rtol=torch.finfo(spread.sigma.dtype).eps + 1e-9
-    )
+    sigma = torch.empty_like(spread.reference)
+    for one in spread.blocks(leave_out=False):
+        sigma[one.place] = one.sigmas
+    np.testing.assert_allclose(sigma.numpy(), plain_sigma(spread), rtol=1e-9)
+    assert torch.equal(spread.sigma, sigma.to(spread.sigma.dtype))
     scorer = Scorer(spread.reference)
     for part in spread.blocks(leave_out=True):
         scorer.add(*part)

@@ -18,6 +18,8 @@ from .registry import rule
 Terms = Sequence[float | Tensor]
 # From about this length on, an FFT is quicker than a direct convolution.
 _LONG_FILTER = 32
+# The matmuls whose result has the rows of one operand and the columns of the other, in each entry of a batch.
+MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 @rule("sum nansum mean trace")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.memory import converted
+from ...numerics.memory import copied
 from . import trees
 
 _COSTLY = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
@@ -65,7 +65,7 @@ class Products(TorchFunctionMode):
             return self._read(stored)
         self.stop_reading()
         if all(tensor.dtype == self._widened and tensor.is_cpu and _is_plain(tensor) for tensor in operands):
-            args, kwargs = trees.mapped(_in_fp32, (args, kwargs))
+            args, kwargs = trees.mapped(lambda tensor: copied(tensor, "cpu", torch.float32), (args, kwargs))
             return func(*args, **kwargs).to(self._widened)
         result = func(*args, **kwargs)
         self._is_storing &= _is_plain(result) and result.is_floating_point()
@@ -81,10 +81,6 @@ class Products(TorchFunctionMode):
         if stored.like.stride() == values.stride():
             return values.to(stored.device)
         return torch.empty_like(stored.like, device=stored.device).copy_(values)
-
-
-def _in_fp32(tensor: Tensor) -> Tensor:
-    return converted(tensor, torch.float32) if tensor.is_contiguous() else tensor.float()
 
 
 def _is_plain(value: Any) -> bool:

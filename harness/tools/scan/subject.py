@@ -13,7 +13,7 @@ from torch.nn import Module, Parameter
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ...numerics.memory import converted
+from ...numerics.memory import copied
 from ...oracle import private
 from ...oracle.call import map_tensors
 from ...subjects.settings import default_device, seed_global_generators
@@ -52,14 +52,6 @@ def _copied(value: Any, depth: int = 3) -> Any:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             other[key] = _copied(item, depth - 1)
     return other
-
-
-def _converted(tensor: Tensor, device: str, dtype: torch.dtype) -> Tensor:
-    """A copy, with the same layout."""
-    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-    if is_plain and device == "cpu":
-        return converted(tensor.cpu(), dtype)
-    return tensor.to(device, dtype, copy=True)
 
 
 def attributes(module: Module) -> dict[str, Any]:
@@ -127,7 +119,7 @@ class Subject:
             if id(tensor) not in made:
                 is_plain = name in vars(module) and dtype != torch.float64
                 own = dtype if tensor.is_floating_point() and not is_plain else tensor.dtype
-                new = _converted(tensor.detach(), device, own)
+                new = copied(tensor.detach(), device, own)
                 made[id(tensor)] = Parameter(new, tensor.requires_grad) if isinstance(tensor, Parameter) else new
             found[module, name] = made[id(tensor)]
         return found
