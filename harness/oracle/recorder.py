@@ -13,6 +13,8 @@ from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
 from .shadow import place
+from .shortening import shortened
+from .slices import Region
 from .tape import Operand, Place, Read, Slots, Step, Tape, touched, written
 from .tracker import Args, Kwargs, Tracker
 
@@ -41,6 +43,7 @@ class Recorder(Tracker):
         self._constants: dict[int, Tensor] = {}
         self._constant_elements = 0
         self._backward_start: int | None = None
+        self._regions: dict[int, Region] = {}  # by the slot of each slice's gradient that was added as such
 
     def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         self._inputs = {self._new_slot(tensor, tensor): name for name, tensor in inputs.items()}
@@ -54,6 +57,11 @@ class Recorder(Tracker):
     def override_error(self, tensor: Tensor, error: Tensor) -> None:
         self._is_spoilt = True
         super().override_error(tensor, error)
+
+    def add_to_slice(self, op: Op, total: Tensor, part: Tensor, region: Region) -> Tensor:
+        if self.plays_backward is None and (slot := self._slots.get(part.untyped_storage())) is not None:
+            self._regions[slot] = region
+        return super().add_to_slice(op, total, part, region)
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._is_inside or self._is_spoilt or self.plays_backward is not None:
@@ -138,6 +146,7 @@ class Recorder(Tracker):
             if slot not in kept:
                 step.frees.append(slot)
         start = len(steps) if self._backward_start is None else self._backward_start
+        steps = steps[:start] + shortened(steps[start:], self._regions)
         by_backward = touched(steps[start:]) | set(self._upstream_keys)
         return Tape(
             steps=steps,

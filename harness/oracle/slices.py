@@ -32,9 +32,8 @@ class Region(NamedTuple):
 
 class SliceSum(NamedTuple):
     total: Tensor
-    part: Tensor  # zero outside the region
+    padded: Tensor  # zero outside the region
     region: Region
-    is_first: bool  # the total is zero in the region
 
 
 class Slices:
@@ -62,20 +61,20 @@ class Slices:
         """None unless one term is such a gradient. A long sum into one region is left to `partial_sums`."""
         if not (self._regions and _is_plain(first) and _is_plain(second) and first.shape == second.shape):
             return None
-        total, part = (first, second) if second.untyped_storage() in self._regions else (second, first)
-        if (region := self._regions.get(part.untyped_storage())) is None or part.shape != region.shape:
+        total, padded = (first, second) if second.untyped_storage() in self._regions else (second, first)
+        if (region := self._regions.get(padded.untyped_storage())) is None or padded.shape != region.shape:
             return None
-        is_first = not region.of(total).any()
         earlier = self._counts.get(total.untyped_storage(), Counter())[region]
-        return SliceSum(total, part, region, is_first) if is_first or 0 < earlier < FEW_TERMS else None
+        is_short = 0 < earlier < FEW_TERMS or not region.of(total).any()
+        return SliceSum(total, padded, region) if is_short else None
 
     def is_total(self, tensor: Tensor) -> bool:
         """Whether it is the result of such a sum, whose memory is its own."""
         return tensor.untyped_storage() in self._counts
 
-    def added(self, found: SliceSum, out: Tensor) -> None:
-        counts = self._counts[out.untyped_storage()] = self._counts.pop(found.total.untyped_storage(), Counter())
-        counts[found.region] += 1
+    def added(self, total: Tensor, region: Region, out: Tensor) -> None:
+        counts = self._counts[out.untyped_storage()] = self._counts.pop(total.untyped_storage(), Counter())
+        counts[region] += 1
 
 
 def _is_plain(tensor: Any) -> bool:

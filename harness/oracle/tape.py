@@ -19,6 +19,7 @@ from . import private
 from .call import tensors_in
 from .private import Op
 from .shadow import place
+from .slices import Region
 from .tracker import Args, Kwargs, Tracker
 
 Place = tuple[int, torch.Size, tuple[int, ...]]
@@ -52,6 +53,7 @@ class Step:
     frees: list[int] = field(default_factory=list)  # the slots that nothing reads after it
     is_wide: bool = False  # no good kernel stores its result in 16 bits
     terms: tuple[int, ...] = ()  # the positions of the reads that a kernel may round first
+    region: Region | None = None  # if it adds its second read, a slice's gradient, to that region of its first
 
     @property
     def may_write(self) -> bool:
@@ -130,7 +132,7 @@ def _filled(value: Any, operands: list[Tensor]) -> Any:
     """Not a closure: one that calls itself is a cycle, and would keep the operands until the next collection."""
     if type(value) is Operand:
         return operands[value.position]
-    return [_filled(item, operands) for item in value] if type(value) is list else value
+    return [_filled(item, operands) for item in value] if type(value) in (list, tuple) else value
 
 
 def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slots) -> None:
@@ -140,9 +142,13 @@ def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slot
     tracker.marker, tracker.is_wide = step.marker, step.is_wide
     if step.backward and step.op.name == "add":
         tracker.spent = [tensor for tensor, read in zip(operands, step.reads, strict=True) if read.slot in step.frees]
-    args = tuple(_filled(arg, operands) for arg in step.args)
-    kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
-    results = tensors_in(tracker.handle(step.op, args, kwargs))
+    if step.region is None:
+        kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
+        results = tensors_in(tracker.handle(step.op, tuple(_filled(step.args, operands)), kwargs))
+    else:
+        total, part = operands
+        part = part if part.dim() == total.dim() else part.unsqueeze(step.region.dim)
+        results = [tracker.add_to_slice(step.op, total, part, step.region)]
     tracker.marker, tracker.is_wide, tracker.spent = None, False, []
     for position, slot, recorded in step.fills:
         result = results[position]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..numerics.formats import widened
+from ..spec.garbage import no_garbage_collection
 from . import private
 from .casts import Casts, marking
 from .findings import ExitWatch, Findings, Observer
@@ -175,8 +176,9 @@ class Tracer(Generic[Key]):
         """A trace that also makes the tape, if there can be one."""
         saved: Slots | None = {} if self._keeps_forward else None
         recorder = Recorder(roundoff, observer, self.scalar_slack, self.device, saved)
-        outputs = self.run(recorder)
-        self.tape = recorder.tape(outputs)
+        with no_garbage_collection():
+            outputs = self.run(recorder)
+            self.tape = recorder.tape(outputs)
         return self._bounded(outputs, recorder, saved)
 
     def trace(

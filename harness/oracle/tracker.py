@@ -98,8 +98,8 @@ class Tracker(private.OpMode):
         if op.name in indices.OPS and self.device.type != "cpu":
             indices.require_in_range(op, op.bind(args, kwargs))
         if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
-            return self._add_slice(op, found)
-        if not any(widening.must_change(value, self.precision, self.device) for value in (*args, *kwargs.values())):
+            return self.add_to_slice(op, found.total, found.region.of(found.padded), found.region)
+        if not widening.must_change((*args, *kwargs.values()), self.precision, self.device):
             result = self._compute(op, args, kwargs)
             if op.name in slices.OPS and not kwargs:
                 self._slices.follow(op, args, result)
@@ -108,20 +108,26 @@ class Tracker(private.OpMode):
         args = tuple(self._widened(arg, kept) for arg in args)
         return self._compute(op, args, {name: self._widened(value, kept) for name, value in kwargs.items()})
 
-    def _add_slice(self, op: Op, found: slices.SliceSum) -> Tensor:
-        total, region = found.total, found.region
-        was_wide, self.is_wide = self.is_wide, found.is_first
-        added = self._compute(op, (region.of(total), region.of(found.part)), {})
-        self.is_wide = was_wide
+    def add_to_slice(self, op: Op, total: Tensor, part: Tensor, region: slices.Region) -> Tensor:
+        """`total`, with `part` added to that region of it by `op`."""
         out = total
         if not (any(total is tensor for tensor in self.spent) and self._slices.is_total(total)):
             out, error = total.clone(), self.shadow.get(total)
             self.shadow.put(out, None if error is None else error.clone())
             self._sums.copied(total, out)
-        region.of(out).copy_(added)
-        self.shadow.put(region.of(out), self.shadow.get(added))
+        self._sums.forget([part])
+        target = region.of(out)
+        if target.any():
+            added = self._compute(op, (region.of(total), part), {})
+            target.copy_(added)
+            self.shadow.put(target, self.shadow.get(added))
+        else:
+            # Adding to zeros rounds nothing.
+            target.add_(part)
+            if (error := self.shadow.get(part)) is not None:
+                self.shadow.put(target, error + self.shadow.dense(target))
         self.shadow.forget_size(out)
-        self._slices.added(found, out)
+        self._slices.added(total, region, out)
         return out
 
     def _widened(self, value: Any, kept: set[int]) -> Any:

@@ -1,6 +1,6 @@
 """Brings an op's arguments to the precision and the device in which the reference runs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,20 +15,26 @@ def is_other_float(dtype: torch.dtype, precision: torch.dtype) -> bool:
     return dtype is not precision and dtype.is_floating_point
 
 
-def must_change(value: Any, precision: torch.dtype, device: torch.device) -> bool:
-    if isinstance(value, Tensor):
-        return is_other_float(value.dtype, precision) or _is_elsewhere(value, device)
-    if type(value) in (list, tuple):
-        return any(must_change(tensor, precision, device) for tensor in tensors_in(value))
-    if isinstance(value, torch.device):
-        # A reference that says `device="cuda"` must run on the CPU too.
-        return device.type == "cpu" and value.type not in ("cpu", "meta")
-    return isinstance(value, torch.dtype) and (value is torch.complex64 or is_other_float(value, precision))
+def must_change(arguments: Iterable[Any], precision: torch.dtype, device: torch.device) -> bool:
+    """Whether any of them must."""
+    for value in arguments:
+        if isinstance(value, Tensor):
+            changes = is_other_float(value.dtype, precision) or _is_elsewhere(value, device)
+        elif type(value) in (list, tuple):
+            changes = must_change(tensors_in(value), precision, device)
+        elif type(value) is torch.device:
+            # A reference that says `device="cuda"` must run on the CPU too.
+            changes = device.type == "cpu" and value.type not in ("cpu", "meta")
+        else:
+            changes = type(value) is torch.dtype and (value is torch.complex64 or is_other_float(value, precision))
+        if changes:
+            return True
+    return False
 
 
 def changed(value: Any, precision: torch.dtype, device: torch.device, shadow: Shadow, kept: Collection[int]) -> Any:
     """The tensors whose ids are `kept` stay as they are, since the op writes to them."""
-    if not must_change(value, precision, device):
+    if not must_change([value], precision, device):
         return value
     if isinstance(value, torch.device):
         return CPU

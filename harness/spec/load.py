@@ -1,10 +1,8 @@
 """Paths to validated cases, or one error that lists everything that is wrong with them."""
 
-import gc
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from ..errors import CaseError, KeyPath, Problem, nearest, show
 from . import validate
 from .case import Case, display_path, locate, set_source, source_file
 from .document import Node, parse
+from .garbage import no_garbage_collection
 from .text import read_text
 
 SUFFIXES = (".yaml", ".yml")
@@ -51,7 +50,7 @@ def read(paths: Iterable[str | os.PathLike[str]], max_memory: int) -> tuple[list
             problems += error.problems
     for file in files.values():
         found: list[Problem] = []
-        with _no_garbage_collection():
+        with no_garbage_collection():
             cases += _read_file(file, max_memory, found)
         problems += [replace(p, file=display_path(file)) for p in sorted(found, key=lambda p: p.line or 0)]
     return cases, problems + duplicate_names(cases)
@@ -67,18 +66,6 @@ def duplicate_names(cases: Iterable[Case]) -> list[Problem]:
             where = f" at {place.file}:{place.line}" if source_file(other) else ""
             problems.append(locate(case, Problem(f"duplicate case name; it is already used{where}")))
     return problems
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A large file makes so many objects that Python would search the whole heap for cycles several times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _case_files(path: Path, problems: list[Problem]) -> Iterator[Path]:
