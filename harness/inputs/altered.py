@@ -1,5 +1,6 @@
 """A sample with other values in some of its elements, to learn what an output depends on."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,12 +34,18 @@ def is_data(values: Tensor) -> bool:
 
 def shuffled(values: Tensor, number: int) -> Tensor:
     """The same values in another order, which is the same on every machine."""
-    # A hash of each position, since a device's own generator would give another order.
-    keys = torch.arange(values.numel(), device=values.device) + number * values.numel() + 1
+    order = _order(values.numel(), number, values.device)
+    return values.double().flatten().index_select(0, order).view(values.shape).to(values.dtype)
+
+
+# An op's inputs often have one size, as the queries, keys and values of attention do.
+@functools.lru_cache(1)
+def _order(count: int, number: int, device: torch.device) -> Tensor:
+    """By a hash of each position, since a device's own generator would give another order."""
+    keys = torch.arange(count, device=device) + number * count + 1
     for _ in range(2):
         keys = (keys % _PRIME).square() % _PRIME * _MULTIPLIER + _MULTIPLIER
-    order = (keys % _PRIME).argsort(stable=True)
-    return values.double().flatten()[order].view(values.shape).to(values.dtype)
+    return (keys % _PRIME).argsort(stable=True)
 
 
 def unlike(check: Check, sample: Sample, name: str) -> Tensor:

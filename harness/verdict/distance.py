@@ -41,6 +41,11 @@ def from_reference(got: Tensor, reference: Tensor) -> float:
     return distance
 
 
+def differ(first: Tensor, second: Tensor) -> bool:
+    """Whether their `difference` is more than zero. It stops at the first block that shows this."""
+    return any(difference(ours, theirs) for ours, theirs in in_blocks(first, second))
+
+
 def difference(first: Tensor, second: Tensor) -> float:
     """Zero if they are equal. All NaNs are alike here, and so are both zeros."""
     distance = 0.0

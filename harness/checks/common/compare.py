@@ -16,7 +16,7 @@ from ...plan.check import Check, OutputKey
 from ...results.records import Control, Sides
 from ...spec.parts import Tolerance
 from ...subjects.guards import bits, holds_junk
-from ...verdict.distance import difference, from_reference, furthest
+from ...verdict.distance import differ, difference, from_reference, furthest
 from ...verdict.judge import judge
 from ...verdict.misses import Miss
 from ...verdict.profile import largest_error
@@ -212,4 +212,4 @@ def identical(first: Tensor, second: Tensor) -> bool:
     if same_bits(first, second):
         return True
     is_alike = has_fractions(first) and first.shape == second.shape and first.dtype == second.dtype
-    return is_alike and not difference(first, second)
+    return is_alike and not differ(first, second)

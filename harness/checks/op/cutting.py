@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...inputs.rows import Cut
 from ...inputs.sample import Sample
+from ...numerics.pieces import in_blocks
 from ...oracle.plain import TooLarge
 from .losses import relate
 from .memory import PlainResult, run_plainly
@@ -215,5 +216,10 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     first, second = first.detach(), second.detach()
     if first.shape != second.shape or not first.is_floating_point() or not first.numel():
         return torch.equal(first, second)
-    largest = float(second.abs().nan_to_num_(0.0, 0.0).max())
-    return torch.allclose(first, second, rtol=_TOLERANCE, atol=_TOLERANCE * largest, equal_nan=True)
+    largest = max(float(block.abs().nan_to_num_(0.0, 0.0).max()) for (block,) in in_blocks(second))
+    for ours, theirs in in_blocks(first, second):
+        # A plain difference is several times as quick, and settles nearly every block.
+        is_near = (ours - theirs).abs_().amax() <= _TOLERANCE * largest
+        if not (is_near or ours.allclose(theirs, rtol=_TOLERANCE, atol=_TOLERANCE * largest, equal_nan=True)):
+            return False
+    return True
