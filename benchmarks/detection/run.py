@@ -20,7 +20,7 @@ from rules import RULES
 from tabulate import tabulate
 
 from harness.checks.cases import execute_case
-from harness.checks.op import reference
+from harness.checks.op import cache
 from harness.checks.op.case import OpCaseCheck
 from harness.checks.op.probes import Probe
 from harness.checks.result.faults import Stop
@@ -38,7 +38,7 @@ class Shared:
     """What all implementations of an op have in common. Sharing it saves time, and changes no verdict."""
 
     def __init__(self):
-        self.samples, self.references, self.eager = None, reference.ReferenceCache(), {}
+        self.samples, self.references, self.eager = None, cache.ReferenceCache(), {}
 
 
 class Scored(Probe):
@@ -76,7 +76,7 @@ def score(job):
     """For one op, dtype and seed: each implementation's id, the inputs, the rules that reject it, and our message."""
     file, dtype, seed, rules, prefix = job
     torch.set_num_threads(1)
-    reference._BYTES = 2**33
+    cache._BYTES = 2**33
     logging.disable(logging.WARNING)
     (case,) = load([file], Options.max_memory)
     plain = case.model_copy(update={"values": ("normal",), "layouts": ("contiguous",)})

@@ -12,9 +12,9 @@ from ..spec.suites import SUITES
 from ..subjects import private
 from ..subjects.call_log import stored_protocol
 from .common.execute import Body, Context, execute
+from .op.cache import ReferenceCache
 from .op.case import OpCaseCheck
 from .op.probes import PROBES
-from .op.reference import ReferenceCache
 from .opinfo.check import run_opinfo
 from .optimizer.check import OptimizerCheck
 
@@ -26,6 +26,8 @@ def run_case(check: CaseCheck, how: Execution, cache: ReferenceCache | None = No
         if check.is_optimizer:
             OptimizerCheck(context, check).run()
         else:
+            if how.explains_later:
+                context.builder.defer_explanations(how.max_memory)
             OpCaseCheck(context, check, cache=cache and cache.open_for(check)).run()
         return None
 

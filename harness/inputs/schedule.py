@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,8 @@ ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
 # The largest tensor that the reference makes at a point, and whether it ran to its end there.
 Work = Callable[[grid.Point], tuple[int, bool]]
+# The values that an earlier check drew under that key, or else those of the function.
+Recall = Callable[[object, Callable[[], Value]], Value]
 
 
 class _Edge(NamedTuple):
@@ -49,9 +52,11 @@ class _Edge(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work) -> None:
+    def __init__(
+        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work, recall: Recall | None = None
+    ) -> None:
         self._check, self._case, self._protocol = check, check.case, protocol
-        self._module_at, self._work = module_at, work
+        self._module_at, self._work, self._recall = module_at, work, recall
         self._dtype = torch_dtype(check.dtype)
 
     def samples(self) -> Iterator[Sample]:
@@ -191,9 +196,9 @@ class Schedule:
         for name, spec in case.inputs.items():
             allowed = spec.values or case.values or self._protocol.suites
             own = suite if suite in allowed else allowed[0]
-            rng = stream(self._check.sample_seed(*identity, name))
-            own_part = part % SUITES[own].parts
-            values[name] = draw.drawn(spec, point.names, folder(case), self._dtype, rng, own, own_part, name == first)
+            how = (name, identity, own, part % SUITES[own].parts, name == first)
+            one = partial(self._input, point, *how)
+            values[name] = one() if self._recall is None else self._recall(how, one)
         if edge is not None:
             values[edge.name] = edge.values
         is_typical = SUITES[suite].typical and edge is None
@@ -214,6 +219,12 @@ class Schedule:
             if draw.takes_suite(spec) and low <= 0 <= high:
                 scalable += sample.signature.tensors_of(name)
         return _with_suite(replace(sample, scalable=tuple(scalable)), suite)
+
+    def _input(
+        self, point: grid.Point, name: str, identity: tuple[Any, ...], suite: str, part: int, is_first: bool
+    ) -> Value:
+        spec, rng = self._case.inputs[name], stream(self._check.sample_seed(*identity, name))
+        return draw.drawn(spec, point.names, folder(self._case), self._dtype, rng, suite, part, is_first)
 
     def _assemble(
         self,

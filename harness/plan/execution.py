@@ -92,6 +92,7 @@ class Execution:
     reference_device: str = Options.reference_device
     listener: Callable[[News], None] | None = None
     control: bool = True  # whether a 16-bit subject also runs in fp32
+    explains_later: bool = False  # whether a passing case's result may wait to be read, as that of `harness.check` does
     record_to: Path | None = None  # where to write a call log
     recorded: Recorded | None = None  # what stands in for the subject
 

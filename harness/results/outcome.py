@@ -26,7 +26,10 @@ def mark_stale(results: Sequence[Result], strict: bool, depth: str) -> list[Resu
         notes = [
             f"stale known entry {use.entry + 1}, since its samples pass: {use.reason}" for use in uses if use.stale
         ]
-        update: dict[str, object] = {"known": uses, "notes": [*result.notes, *notes]}
+        update: dict[str, object] = {"known": uses}
+        if notes:
+            # Reading a result's notes makes it explain itself, which may still wait.
+            update["notes"] = [*result.notes, *notes]
         if notes and strict and result.status not in ("failed", "error"):
             update |= {"status": "failed", "kind": "stale", "reason": notes[0]}
         marked.append(result.model_copy(update=update))

@@ -54,7 +54,7 @@ def main(parent: int, instruction_set: str | None) -> None:
     if instruction_set is not None:
         choose(instruction_set)
 
-    from ..checks.op.reference import ReferenceCache
+    from ..checks.op.cache import ReferenceCache
     from ..subjects import private
     from ..subjects.settings import environment
 

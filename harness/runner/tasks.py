@@ -16,7 +16,7 @@ from ..spec.vocabulary import DEFAULT_DEVICES, DEFAULT_DTYPES
 from ..tools.records import Find, Mutant
 
 if TYPE_CHECKING:
-    from ..checks.op.reference import ReferenceCache
+    from ..checks.op.cache import ReferenceCache
 
 # What a kind of task brings back beside its result.
 Extra = TypeVar("Extra")

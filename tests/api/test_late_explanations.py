@@ -151,6 +151,39 @@ def test_a_subject_may_reuse_the_memory_of_its_output(surveys):
     assert result.outputs[0].control.ratio < 1
 
 
+def case_of(op):
+    variants = {"plain": {}, "wide": {"op": lambda x, w: op(x.float(), w.float()).to(x.dtype)}}
+    return harness.Case(name="late", op=op, inputs={"x": ["B", 24], "w": [32, 24]}, variants=variants)
+
+
+@pytest.mark.parametrize("name", ["shallow", "elementwise", "data-dependent", "with a cast"])
+def test_a_run_without_reports_explains_later_what_one_with_reports_does_at_once(name, surveys, tmp_path):
+    calls = []
+
+    def op(x, w):
+        calls.append(None)
+        return OPS[name](x, w)
+
+    keys = {"dtype": ["bf16", "fp32"], "device": "cpu", "depth": "quick"}
+    results = harness.run(case_of(op), **keys)
+    assert ([result.status for result in results], surveys) == (["passed"] * 4, [])
+    calls.clear()
+    late = list(map(stored, results))
+    assert calls == []
+    assert late == list(map(stored, harness.run(case_of(op), out=tmp_path, **keys)))
+
+
+def test_variants_count_the_memory_of_their_reference_once(surveys):
+    def taken_by(variants):
+        inputs, before = {"x": [256, 256]}, deferral._Claim.taken
+        case = harness.Case(name="one", op=F.gelu, inputs=inputs, values="normal", variants=variants)
+        results = harness.run(case, dtype="bf16", device="cpu", depth="quick")
+        assert (all(results), surveys) == (True, [])
+        return deferral._Claim.taken - before
+
+    assert taken_by({name: {} for name in "abcd"}) < 3 * taken_by({})
+
+
 def test_a_failure_is_explained_at_once(surveys):
     result = harness.check(lambda x: x.exp() * 1.1, inputs()[0], reference=torch.exp)
     assert (result.status, bool(surveys), result.failures[0].control) == ("failed", True, "fails")
@@ -162,7 +195,7 @@ def test_an_input_that_is_not_copied_is_explained_at_once(surveys):
 
 
 def test_kept_results_share_one_allowance_of_memory(monkeypatch, surveys):
-    monkeypatch.setattr(deferral, "_MOST_BYTES", deferral.Deferral._taken + 3 * deferral._PER_SAMPLE)
+    monkeypatch.setattr(deferral, "_MOST_BYTES", deferral._Claim.taken + 3 * deferral._PER_SAMPLE)
     x = inputs()[0]
     first = harness.check(F.gelu, x)
     assert surveys == []

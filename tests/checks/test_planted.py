@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness.checks.cases import run_case
-from harness.checks.op.reference import ReferenceCache
+from harness.checks.op.cache import ReferenceCache
 from harness.plan.execution import Execution
 from harness.plan.planning import plan
 from harness.results.result import Result

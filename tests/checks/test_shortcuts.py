@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import harness
 from harness.checks.op.judge import OpJudge
+from harness.checks.op.parts import Splitter
 from harness.inputs.draw import stream
 from harness.numerics import pieces
 from harness.oracle import tiling
@@ -87,11 +88,24 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
         return [result.model_dump(exclude={"seconds"}) for result in found], calls.count("cpu")
 
     shared, few = results()
-    monkeypatch.setattr("harness.checks.op.reference._BYTES", 0)
+    monkeypatch.setattr("harness.checks.op.cache._BYTES", 0)
     monkeypatch.setattr(OpJudge, "_recall", lambda self, key, got: None)
     apart, many = results()
     assert [result["status"] for result in shared] == ["passed"] * 4 + ["failed"] * 2
     assert (shared, many) == (apart, 3 * few)
+
+
+def test_variants_draw_their_inputs_and_measure_their_memory_once(monkeypatch):
+    made, measured, measure = [], [], Splitter._measured
+    monkeypatch.setattr(Splitter, "_measured", lambda *args: measured.append(None) or measure(*args))
+
+    def make(shape, rng):
+        made.append(shape)
+        return rng.standard_normal(shape)
+
+    inputs = {"x": {"shape": [300, 300], "make": make}}
+    results = run_all(op=F.gelu, inputs=inputs, values="normal", variants={name: {} for name in "abc"})
+    assert ([result.status for result in results], len(made), len(measured)) == (["passed"] * 3, 1, 1)
 
 
 def test_a_variant_with_other_buffers_gets_its_own_reference():

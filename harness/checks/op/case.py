@@ -24,11 +24,12 @@ from ..common import examples
 from ..common.arguments import arguments
 from ..common.execute import Context
 from ..result.faults import StageError
+from .cache import ReferenceCache
 from .calling import Caller, Op, is_module_class
 from .encodings import Encodings
 from .interpreted import within_reach
 from .loop import OpCheck
-from .reference import OpExpectation, OpReference, ReferenceCache
+from .reference import OpExpectation, OpReference
 from .subject import OpSubject
 
 # Keeps a module that was built without values from being reused for a real sample.
@@ -42,7 +43,7 @@ class OpCaseCheck:
         self._context, self._check, self._running = context, check, context.stages.running
         case = check.case
         self.loop = OpCheck(context, subject.op if subject else op_of(check, context.protocol), subject, cache)
-        self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at)
+        self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at, cache.drawn if cache else None)
         if case.reference is None and check.subject == check.reference and not check.overrides.args:
             context.note_own_reference(has_examples=bool(case.examples))
 

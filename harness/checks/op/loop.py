@@ -13,15 +13,16 @@ from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
+from .cache import ReferenceCache
 from .calling import Op
 from .judge import OpJudge
-from .memory import refusal
+from .memory import Footprints, refusal
 from .one_sample import SampleCheck
 from .overflow import Overflow
 from .parts import Splitter, Unaffordable
 from .probes import PROBES
 from .probes.base import Probe
-from .reference import OpReference, ReferenceCache
+from .reference import OpReference
 from .subject import OpSubject, Outputs
 from .undifferentiable import Undifferentiable
 
@@ -58,17 +59,18 @@ class OpCheck:
         if not self._check.compares_devices:
             self._probes = [PROBES[name](context, self.subject, self._judge) for name in context.protocol.probes]
         self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
-        self._splitter = self._new_splitter()
+        self._splitter = self._new_splitter(cache.footprints if cache else None)
         self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
         self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
             self._builder.note("NumPy has no autodiff, so no gradient was checked")
 
-    def _new_splitter(self) -> Splitter:
+    def _new_splitter(self, footprints: Footprints | None = None) -> Splitter:
         context = self._context
         share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
-        return Splitter(self._check, self.reference, context.protocol.max_memory, context.reference_device, share)
+        max_memory, device = context.protocol.max_memory, context.reference_device
+        return Splitter(self._check, self.reference, max_memory, device, share, footprints)
 
     def run(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)

@@ -45,6 +45,10 @@ class Footprint(NamedTuple):
         return _PER_INPUT * self.inputs + _PER_LIVE * self.live + per_result * (self.outputs + self.gradients)
 
 
+# By a sample's shapes and the limit on memory. None if it is beyond that limit by far.
+Footprints = dict[object, Footprint | None]
+
+
 def is_surely_small(sample: Sample, max_memory: int) -> bool:
     """Whether it would fit even if the op were an outer product of its inputs."""
     elements = sum(tensor.numel() for tensor in sample.tensors.values())

@@ -11,12 +11,13 @@ from ...plan.execution import Actor
 from ..common.execute import Context
 from ..result.faults import StageError
 from .audit import Audit
+from .cache import ReferenceCache
 from .judge import Comparand, OpJudge
 from .masks.recovery import MaskRecovery
 from .own_upstream import doubt_upstream
 from .pairing import Paired, report_pairs
 from .probes.base import Judged
-from .reference import OpExpectation, OpReference, ReferenceCache
+from .reference import OpExpectation, OpReference
 from .states import as_promised
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients

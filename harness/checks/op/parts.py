@@ -20,7 +20,7 @@ from ..common.reference_device import OffDevice
 from . import memory
 from .cutting import RowRunner, cuts_of_few_rows, independent_cuts
 from .losses import relate
-from .memory import Footprint
+from .memory import Footprint, Footprints
 from .reference import OpReference
 from .smaller_call import LEAST_ROWS, TwoCalls, two_calls
 
@@ -46,16 +46,22 @@ class _Plan(NamedTuple):
 class Splitter:
     """It plans where a sample lies, so a case's plan is the same on every machine. The parts lie on `device`.
 
-    They may take that `share` of the device's free memory.
+    They may take that `share` of the device's free memory. It adds to the `footprints` of earlier checks.
     """
 
     def __init__(
-        self, check: Check, reference: OpReference, max_memory: int, device: str = "cpu", share: float = 1.0
+        self,
+        check: Check,
+        reference: OpReference,
+        max_memory: int,
+        device: str = "cpu",
+        share: float = 1.0,
+        footprints: Footprints | None = None,
     ) -> None:
         self._check, self._reference, self._max_memory = check, reference, max_memory
         self._device, self._share = device, share
         # These go by the shapes, so that each is found once for all the suites.
-        self._footprints: dict[object, Footprint | None] = {}
+        self._footprints: Footprints = {} if footprints is None else footprints
         self._plans: dict[object, _Plan | TwoCalls] = {}
         self._losses: tuple[object, list[dict[str, Loss]] | None] = (None, None)
 
@@ -107,7 +113,7 @@ class Splitter:
 
     def _footprint(self, sample: Sample) -> Footprint | None:
         """None if it is beyond the limit by far."""
-        key = _shapes(sample)
+        key = _shapes(sample), self._max_memory
         if key not in self._footprints:
             self._footprints[key] = self._measured(sample)
         return self._footprints[key]

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +19,14 @@ from ...oracle.gradients import attach, before_backward, wide_upstream
 from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
 from ...oracle.sizes import extremes
 from ...oracle.tracing import Tracer, on
-from ...plan.check import CaseCheck, Check, OutputKey, gradient_key, output_key
+from ...plan.check import Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
 from ...subjects.devices import device_type, is_fatal, is_out_of_memory
 from ...subjects.op_run import RETURNED, gradients
-from ..common.compare import same_bits
 from .calling import Op
 from .losses import of_all_rows
 from .pairing import Paired
 
-# Once this is spent nothing is dropped, since each check asks in the same order, and would always come too late.
-_BYTES = 2**28
-# For each element of an output: its value and two bounds in float64, and the upstream gradient.
-_PER_OUTPUT = 28
 _MOST_FOR_MEDIAN = 2**14
 
 
@@ -319,37 +313,3 @@ def _usual(bound: Tensor) -> float:
     """The median of those that are neither zero nor infinite."""
     finite = bound[(bound > 0) & (bound < torch.inf)]
     return float(finite[:: finite.numel() // _MOST_FOR_MEDIAN | 1].quantile(0.5)) if finite.numel() else 0.0
-
-
-class ReferenceCache:
-    """Keeps one check's references for the next ones that have the same: other variants, devices and mutants.
-
-    It lasts for one run, in which a name stands for one case.
-    """
-
-    def __init__(self) -> None:
-        self._owner: tuple[Any, ...] = ()
-        self._kept: dict[str, tuple[Sample, OpExpectation]] = {}
-        self._bytes = 0
-
-    def open_for(self, check: CaseCheck, *, is_mutant: bool = False) -> "ReferenceCache | None":
-        """None if no other check is likely to ask for the same."""
-        owner = (*check.family, check.seed, check.depth, check.tf32, check.reference, check.reference_backend)
-        if owner != self._owner:
-            self._owner, self._kept, self._bytes = owner, {}, 0
-        has_kin = len(check.case.variants) > 1 or check.device != "cpu" or is_mutant
-        return self if has_kin or self._kept else None
-
-    def find(self, key: object, sample: Sample) -> OpExpectation | None:
-        """The tensors are compared too, since a variant's module brings its own buffers."""
-        earlier, expected = self._kept.get(repr(key), (None, None))
-        if earlier is None or earlier.signature != sample.signature:
-            return None
-        return expected if all(map(same_bits, earlier.tensors.values(), sample.tensors.values())) else None
-
-    def keep(self, key: object, sample: Sample, expected: OpExpectation) -> None:
-        size = sum(tensor.nbytes for tensor in sample.tensors.values())
-        size += _PER_OUTPUT * sum(values.numel() for values in expected.values.values())
-        if self._bytes + size <= _BYTES:
-            self._bytes += size
-            self._kept[repr(key)] = sample, expected

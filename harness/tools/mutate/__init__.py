@@ -12,9 +12,9 @@ from torch import Tensor
 from ...checks.cases import execute_case
 from ...checks.common.compare import identical
 from ...checks.common.execute import Context
+from ...checks.op.cache import ReferenceCache
 from ...checks.op.calling import Op
 from ...checks.op.case import OpCaseCheck, op_of
-from ...checks.op.reference import ReferenceCache
 from ...checks.op.subject import OpSubject, Outputs, SubjectRun
 from ...checks.optimizer.check import OptimizerCheck
 from ...checks.optimizer.reference import Grads
