@@ -18,6 +18,7 @@ from harness.inputs.given import MOST_COPIED
 from harness.numerics import pieces
 from harness.oracle.expectation import Expectation
 from harness.results.result import Result
+from harness.spec.garbage import no_garbage_collection
 from harness.verdict import records
 
 
@@ -181,7 +182,10 @@ def test_variants_count_the_memory_of_their_reference_once(surveys):
         assert (all(results), surveys) == (True, [])
         return deferral._Claim.taken - before
 
-    assert taken_by({name: {} for name in "abcd"}) < 3 * taken_by({})
+    before = deferral._Claim.taken
+    with no_garbage_collection():
+        assert taken_by({name: {} for name in "abcd"}) < 3 * taken_by({})
+        assert deferral._Claim.taken == before
 
 
 def test_a_failure_is_explained_at_once(surveys):

@@ -43,9 +43,14 @@ class OpCaseCheck:
         self._context, self._check, self._running = context, check, context.stages.running
         case = check.case
         self.loop = OpCheck(context, subject.op if subject else op_of(check, context.protocol), subject, cache)
-        self.schedule = Schedule(check, context.protocol, self._module_at, self.work_at, cache.drawn if cache else None)
+        self._recall = cache.drawn if cache else None
         if case.reference is None and check.subject == check.reference and not check.overrides.args:
             context.note_own_reference(has_examples=bool(case.examples))
+
+    @property
+    def schedule(self) -> Schedule:
+        """It is not kept, since a cycle of references would hold the check's tensors until the next collection."""
+        return Schedule(self._check, self._context.protocol, self._module_at, self.work_at, self._recall)
 
     def run(self) -> None:
         case, builder = self._check.case, self._context.builder
