@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .call import tensors_in
-from .findings import CASTS
+from .exits import CASTS
 from .marker import low
 from .partial_sums import FEW_TERMS
 from .private import Op, OpMode

@@ -6,14 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.overrides import TorchFunctionMode
 
-from ..numerics.formats import Format, is_narrow
+from ..numerics.formats import Format
 from ..numerics.scaling import Elements
 from ..numerics.spacing import ulp
 from ..spec.quantisation import Quantisation
@@ -25,9 +24,6 @@ _LEAN_ELEMENTS, _MOST_WAITING = 2**10, 2**6
 # A reference with more matmuls than this has them in a loop, and each is too small a part to be tested alone.
 MOST_BRANCHES = 16
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-
-_EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__})
-CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16})
 
 
 class Tie(NamedTuple):
@@ -264,27 +260,3 @@ def _independent(values: Tensor, fmt: Format) -> float:
     errors = steps.round().sub_(steps).nan_to_num_(0.0).mul_(counts)
     lean = float((errors.sum(1).abs_() / counts.sum(1).clamp_(min=1)).max())
     return (0.5 / lean) ** 2 if lean else math.inf
-
-
-class ExitWatch(TorchFunctionMode):
-    """Notices values that leave torch without passing the dispatcher, casts to fp8, and where each call ends."""
-
-    def __init__(self, observer: Observer) -> None:
-        super().__init__()
-        self._observer = observer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXITS or func is Tensor.data_ptr:
-            self._observer.saw_values_read()
-        if func in _EXITS and args[0].is_floating_point():
-            self._observer.saw_exit()
-        if func in CASTS:
-            self._observer.saw_cast()
-        result = func(*args, **(kwargs or {}))
-        self._observer.saw_call_end()
-        if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
-            # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.
-            for value in (*args, *(kwargs or {}).values()):
-                if is_narrow(value) and value.itemsize == 1:
-                    result.register_hook(lambda grad, dtype=value: grad.to(dtype))
-        return result

@@ -15,8 +15,9 @@ from .roundoff import Roundoff
 from .shadow import place
 from .shortening import shortened
 from .slices import Region
+from .steering import Steering
 from .tape import Operand, Place, Read, Slots, Step, Tape, touched, written
-from .tracker import Args, Kwargs, Tracker
+from .tracker import Args, Kwargs, Tracker, expansion_of
 
 # These give a tensor other memory, or another meaning to its bits.
 _UNRECORDABLE = frozenset({"resize_", "resize_as_", "set_", "_neg_view", "_conj", "_efficientzerotensor"})
@@ -43,6 +44,7 @@ class Recorder(Tracker):
         self._constants: dict[int, Tensor] = {}
         self._constant_elements = 0
         self._backward_start: int | None = None
+        self._steering = Steering()
         self._regions: dict[int, Region] = {}  # by the slot of each slice's gradient that was added as such
 
     def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
@@ -53,6 +55,9 @@ class Recorder(Tracker):
         self._upstream[key] = given
         if self._backward_start is None:
             self._backward_start, self._by_forward = len(self._steps), touched(self._steps)
+
+    def saw_values_read(self, tensor: Tensor, *, is_copy: bool) -> None:
+        self._is_spoilt |= not (is_copy and self._steering.are_fixed(tensor))
 
     def override_error(self, tensor: Tensor, error: Tensor) -> None:
         self._is_spoilt = True
@@ -66,7 +71,10 @@ class Recorder(Tracker):
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._is_inside or self._is_spoilt or self.plays_backward is not None:
             return super().handle(op, args, kwargs)
-        self._is_spoilt = not _can_record(op, args)
+        if op.namespace == "aten" and expansion_of(op) is not None:
+            # Its own steps are recorded. In inference mode, even a `reshape` that copies comes here whole.
+            return super().handle(op, args, kwargs)
+        self._is_spoilt = not self._can_record(op, args, kwargs)
         step = None if op.is_view or self._is_spoilt else self._step(op, args, kwargs)
         self._is_inside = True
         try:
@@ -79,7 +87,15 @@ class Recorder(Tracker):
             self._is_inside = False
         if step is not None:
             self._keep_step(step, tensors_in(result))
+        if step is not None and not self._is_spoilt:
+            self._steering.follow(op, args, kwargs, tensors_in(result))
         return result
+
+    def _can_record(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Not if its results could steer the reference's code another way, or if it is itself a user's code."""
+        if op.namespace != "aten" or op.is_random or op.name in _UNRECORDABLE:
+            return False
+        return not self._steering.may_vary(op, args, kwargs)
 
     def _step(self, op: Op, args: Args, kwargs: Kwargs) -> Step | None:
         tensors = {id(tensor): tensor for tensor in tensors_in([*args, *kwargs.values()])}
@@ -130,8 +146,7 @@ class Recorder(Tracker):
 
     def tape(self, outputs: Mapping[Any, Tensor]) -> Tape | None:
         """None if the run cannot be played again."""
-        findings = self.observer.findings
-        if self._is_spoilt or findings.has_complex or findings.reads_values:
+        if self._is_spoilt or self.observer.findings.has_complex:
             return None
         reads = {key: self._read(out) for key, out in outputs.items()}
         if self._is_spoilt:
@@ -160,10 +175,3 @@ class Recorder(Tracker):
             gradient_keys=frozenset(key for key, read in reads.items() if read.slot in by_backward),
             saved=frozenset(self._by_forward & {read.slot for step in steps[start:] for read in step.reads}),
         )
-
-
-def _can_record(op: Op, args: Args) -> bool:
-    """Not if its results could steer the reference's code, or if it is itself a user's code."""
-    if op.name == "index":
-        return all(index.dtype in (torch.int32, torch.int64) for index in tensors_in(args[1]))
-    return op.namespace == "aten" and not (op.is_random or op.shows_values or op.name in _UNRECORDABLE)

@@ -1,7 +1,7 @@
 """A recording of the ops that a reference ran, so that further runs need neither its code nor autograd.
 
 That is quicker, and it stays right after the variables that the code reads have changed. Only a reference that takes
-the same steps whatever its values are can be recorded.
+the same steps whatever its floats are can be recorded.
 """
 
 import math

@@ -16,7 +16,8 @@ from ..numerics.formats import widened
 from ..spec.garbage import no_garbage_collection
 from . import private
 from .casts import Casts, marking
-from .findings import ExitWatch, Findings, Observer
+from .exits import ExitWatch
+from .findings import Findings, Observer
 from .marker import ACTIVE
 from .opaque import sampled_bound
 from .plain import Unbounded
@@ -166,7 +167,7 @@ class Tracer(Generic[Key]):
         marks = marking(casts) if casts else nullcontext()
         token = ACTIVE.set((tracker, self._dtype))
         try:
-            with float64_by_default(), on(self.device), ExitWatch(tracker.observer), marks, tracker:
+            with float64_by_default(), on(self.device), ExitWatch(tracker), marks, tracker:
                 outputs = self._program(inputs)
         finally:
             ACTIVE.reset(token)

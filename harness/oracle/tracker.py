@@ -66,6 +66,9 @@ class Tracker(private.OpMode):
     def saw_upstream(self, key: Hashable, given: Tensor, wide: Tensor) -> None:
         pass
 
+    def saw_values_read(self, tensor: Tensor, *, is_copy: bool) -> None:
+        """By the reference's code, in a copy or in the tensor's own memory."""
+
     def override_error(self, tensor: Tensor, error: Tensor) -> None:
         """For what the ops themselves do not show."""
         self.shadow.put(tensor, error)
@@ -79,9 +82,9 @@ class Tracker(private.OpMode):
         return copy
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if op.expansion is not None and op.name not in FORMULAS:
+        if (expansion := expansion_of(op)) is not None:
             with self:
-                return op.expansion(*args, **kwargs)
+                return expansion(*args, **kwargs)
         if op.is_view:
             return self._view(op, args, kwargs)
         if op.name.startswith("_foreach_"):
@@ -388,6 +391,11 @@ class Tracker(private.OpMode):
             self.shadow.put(out, self.shadow.filled(out, math.inf))
             self.shadow.forget_size(out)
         return result
+
+
+def expansion_of(op: Op) -> Function | None:
+    """torch's definition of it in other ops, if a tracker follows those in its place."""
+    return None if op.name in FORMULAS else op.expansion
 
 
 def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:

@@ -9,6 +9,7 @@ from harness.oracle.expectation import Expectation
 from harness.oracle.gradients import attach, before_backward, wide_upstream
 
 TABLE = randn(4, 40, seed=5)
+LENGTHS, EXPERTS = torch.tensor([1, 3, 2]), torch.tensor([[0, 2], [1, 0], [2, 1], [0, 1], [0, 2], [2, 0]])
 
 
 def in_place(x, w):
@@ -25,7 +26,23 @@ def by_a_loop(x, w):
     return total
 
 
+def by_experts(x, w):
+    out = torch.zeros_like(x)
+    for expert in EXPERTS.unique().tolist():
+        tokens, _ = torch.where(expert == EXPERTS)
+        out = out.index_add(0, tokens, (x[tokens] * w * (expert + 1)).tanh())
+    return out
+
+
+def by_offsets(x, w):
+    ends = LENGTHS.cumsum(0)
+    return torch.cat([(x[end - length : end] * w).softmax(0) for end, length in zip(ends, LENGTHS, strict=True)])
+
+
 STRAIGHT = {
+    "given experts": by_experts,
+    "given offsets": by_offsets,
+    "a given mask": lambda x, w: (x * w)[EXPERTS[:, 0] != 1].exp(),
     "saves nothing": lambda x, w: F.gelu(x) + w,
     "saves its result": lambda x, w: (x * w).softmax(-1),
     "views": lambda x, w: (x.mT[::2].exp().mT @ x[:, 1::2].mT).diagonal() * w[:6],

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import randn
-from taped import STRAIGHT, expected_of, inputs_in
+from taped import LENGTHS, STRAIGHT, expected_of, inputs_in
 from torch.nn import functional as F
 
 import harness
@@ -16,6 +16,11 @@ STEERED = {
     "a branch": lambda x, w: x * w if x.sum() > 0 else x + w,
     "a shape": lambda x, w: (x * w)[x > 0],
     "a list": lambda x, w: (x * w)[x.argmax(0).tolist()],
+    "experts from a top-k": lambda x, w: x[torch.where(x.topk(2).indices == 0)[0]] * w,
+    "integers that a float overwrites": lambda x, w: x * LENGTHS.clone().copy_(x[:3, 0]).sum().item(),
+    "a part of those": lambda x, w: x * torch.cat([LENGTHS, x[0].argmax()[None]])[0].item(),
+    "the memory of integers": lambda x, w: x * int(LENGTHS.numpy()[0]),
+    "a branch in inference mode": lambda x, w: x * w if torch.inference_mode()(bool)(x.sum() > 0) else x + w,
     "chance": lambda x, w: F.dropout(x * w),
 }
 
@@ -49,6 +54,25 @@ def test_one_forward_serves_another_upstream_gradient(op):
 def test_a_reference_that_its_values_steer_has_no_tape(op):
     expected = expected_of(op, inputs_in(torch.bfloat16), keeps_forward=True)
     assert (expected.replays, expected.hand_on()) == (False, None)
+
+
+IN_INFERENCE_MODE = {
+    "a reshape that copies": lambda x: (x * x).exp().mT.reshape(-1).sin(),
+    "contiguous": lambda x: (x * x).mT.contiguous().sin(),
+    "a cast": lambda x: (x * x).float().to(x.dtype).sin(),
+    "a block": lambda x: F.linear(F.scaled_dot_product_attention(x, x, x), x).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("op", IN_INFERENCE_MODE.values(), ids=IN_INFERENCE_MODE)
+def test_inference_mode_changes_no_bound_and_no_spread(op):
+    x = inputs_in(torch.bfloat16, 0.25)["x"]
+    usual, inferring = (
+        Expectation(lambda wide, way=way: {"out": way(wide["x"])}, {"x": x}, x.dtype, typical=True, rough=True)
+        for way in (op, torch.inference_mode()(op))
+    )
+    assert inferring.replays
+    torch.testing.assert_close(figures(inferring), figures(usual), rtol=1e-5, atol=0)
 
 
 def test_a_tape_keeps_the_constants_that_the_reference_read():
