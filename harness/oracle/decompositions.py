@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .private import Function, Op, aten
 
+# As a loss's argument `reduction`.
+_MEAN = 1
+
 
 def var_mean(
     x: Tensor, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
@@ -73,6 +76,22 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int) -> tuple[Tenso
     return reduce(losses), is_target.to(x.dtype)
 
 
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
+) -> Tensor:
+    """The steps of torch's formula, but on the targets alone and not on every class."""
+    counts = target.long() != ignored
+    classes = torch.where(counts, target.long(), 0)
+    if reduction == _MEAN:
+        grad = grad / total_weight
+    if weight is not None:
+        grad = grad * weight.take(classes)
+    # A product, as in torch's formula, since a negation would be allowed no rounding.
+    terms = torch.where(counts, grad, 0) * x.new_full((), -1.0)
+    in_each_row = (*x.shape[:-1], 1)
+    return x.new_zeros(x.shape).scatter(-1, classes.reshape(in_each_row), terms.reshape(in_each_row))
+
+
 def layer_norm_columns(
     grad: Tensor, x: Tensor, shape: Sequence[int], mean: Tensor, rstd: Tensor, *parameters_and_mask: Any
 ) -> list[Tensor]:
@@ -87,6 +106,7 @@ _OWN: dict[str, Function] = {
     "softshrink_backward": _shrink_backward,
     "_weight_norm_interface_backward": _weight_norm_backward,
     "multilabel_margin_loss_forward": _multilabel_margin,
+    "nll_loss_backward": _nll_loss_backward,
     "var_mean": var_mean,
     "std_mean": _std_mean,
     "var": lambda *args, **kwargs: var_mean(*args, **kwargs)[0],

@@ -241,10 +241,10 @@ class Expectation(Derivation[Key]):
                 tracer.run, exact, kind, roundoff, tracer.scalar_slack, pairs, earlier, is_mirrored=is_mirrored
             )
 
-        is_coarse = roundoff.tested.bits == 16
-        quick = self._quick.roundoff_for(self._tracer, roundoff, exact) if is_coarse else roundoff
-        spreads = emulated(quick)
-        if quick != roundoff and any(spread.has_unknown for spread in spreads.values()):
+        spreads = None
+        if roundoff.tested.bits == 16:
+            spreads = self._quick.spreads(emulated, self._tracer, roundoff, exact)
+        if spreads is None:
             spreads = emulated(roundoff)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
 

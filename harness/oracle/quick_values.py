@@ -15,6 +15,7 @@ from ..numerics.pieces import fetch, in_blocks
 from .findings import Findings, Observer
 from .plain import Unbounded
 from .roundoff import Roundoff
+from .spread import Spread
 from .tape import Tape
 from .tracing import Key, Tracer
 
@@ -44,6 +45,25 @@ class QuickValues(Generic[Key]):
             return None
         self._is_usable = all(_is_within(trace.outputs[key], want, trace.bounds[key]) for key, want in exact.items())
         return trace.bounds if self._confirm(trace.outputs, exact, roundoff) else None
+
+    def spreads(
+        self,
+        emulate: Callable[[Roundoff], dict[Key, Spread]],
+        tracer: Tracer[Key],
+        roundoff: Roundoff,
+        exact: Mapping[Key, Tensor],
+    ) -> dict[Key, Spread] | None:
+        """Of the `exact` outputs, or None if those need float64."""
+        # Kernels that round to 16 bits err too much to stand in for the plain run, which therefore comes first.
+        if not self._is_usable or (roundoff.us and self.roundoff_for(tracer, roundoff, exact) == roundoff):
+            return None
+        spreads = emulate(roundoff.in_float32())
+        if any(spread.has_unknown for spread in spreads.values()):
+            return None
+        for key, spread in spreads.items():
+            if key not in self._confirmed and _errs_little(spread, _MOST_APART * roundoff.tested.eps):
+                self._confirmed.add(key)
+        return None if self.roundoff_for(tracer, roundoff, exact) == roundoff else spreads
 
     def roundoff_for(self, tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> Roundoff:
         """For runs that change the values, and so cannot be held to the `exact` ones. A plain run stands in."""
@@ -76,6 +96,12 @@ def _is_within(got: Tensor, want: Tensor, bound: Tensor) -> bool:
         if not (values - target).abs_().sub_(allowed).amax() <= 0:
             return False
     return True
+
+
+def _errs_little(spread: Spread, share: float) -> bool:
+    """Within that share of the norm. A mirrored pair's error would not show what both of its runs have wrong."""
+    most = share * torch.linalg.vector_norm(spread.reference)
+    return spread.jumps is None and bool(torch.linalg.vector_norm(spread.errors[0]) <= most < math.inf)
 
 
 def _is_near(got: Tensor, want: Tensor, share: float) -> bool:

@@ -347,10 +347,11 @@ class Tracker(private.OpMode):
                 # A scratch output, which only the op's own backward reads.
                 errors.append(None)
                 continue
-            error, apart = (
-                self.shadow.get(mirrored),
-                ordering.change(mirrored.reshape(real.shape).double(), real.double()),
-            )
+            error = self.shadow.get(mirrored)
+            if mirrored.dtype == real.dtype and mirrored.equal(real):
+                errors.append(None if error is None else error.clone())
+                continue
+            apart = ordering.change(mirrored.reshape(real.shape).double(), real.double())
             if error is not None:
                 apart += error.reshape(real.shape)
             errors.append(apart if error is not None or apart.any() else None)

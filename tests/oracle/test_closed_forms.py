@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import randn
 from torch.nn import functional as F
 
-from harness.oracle import closed_forms, tracker
+from harness.oracle import closed_forms, decompositions, tracker
 from harness.oracle.expectation import Expectation
 
 
@@ -100,3 +100,28 @@ def test_ordinary_values_take_every_closed_form(monkeypatch):
     for op in OPS.values():
         traced(op, drawn(torch.float16, 1.0, 40), is_computed=False)
     assert taken == dict.fromkeys(closed_forms.FORMULAS, True)
+
+
+TARGETS = torch.tensor([3, 0, 39, 7, 3])
+LOSSES = {
+    "rows": lambda x, keys: F.cross_entropy(x[0], TARGETS, **keys),
+    "ignored rows": lambda x, keys: F.cross_entropy(x[0], TARGETS, ignore_index=3, **keys),
+    "one row": lambda x, keys: F.cross_entropy(x[0, 0], TARGETS[0], **keys),
+    "one ignored row": lambda x, keys: F.nll_loss(x[0, 0], TARGETS[0], ignore_index=3, **keys),
+}
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("has_weights", [False, True])
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_loss_that_follows_only_its_targets_has_the_bound_of_torchs_formula(loss, has_weights, reduction):
+    def op(x, w):
+        return loss(x, {"reduction": reduction, "weight": w.detach().abs() if has_weights else None})
+
+    inputs = drawn(torch.bfloat16, 1.0, 40)
+    findings, bounds = traced(op, inputs, is_computed=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(decompositions._OWN, "nll_loss_backward")
+        twin_findings, twin_bounds = traced(op, inputs, is_computed=True)
+    assert findings.notes == twin_findings.notes == ()
+    torch.testing.assert_close(bounds, twin_bounds, rtol=1e-5, atol=0)

@@ -78,6 +78,30 @@ def test_a_fault_of_torchs_float32_kernel_does_not_widen_the_spread(precisions, 
     assert torch.equal(sigma, in_float64(op, torch.bfloat16).spreads["out"].sigma)
 
 
+def deep(x, w):
+    for _ in range(4):
+        x = F.layer_norm(x @ x.mT @ x, w.shape, w)
+    return x
+
+
+def test_a_run_that_adds_noise_of_fp32_stands_in_for_the_plain_one(precisions):
+    expected = expected_of(deep, inputs_in(torch.bfloat16), typical=True, rough=True)
+    assert not torch.equal(expected.bound("x", "fp32"), expected._derive("fp32", ["x"])["x"])
+    assert precisions == [torch.float32]
+
+
+@pytest.mark.parametrize("rough", [True, False])
+def test_a_fault_of_torchs_float32_kernel_does_not_widen_a_sampled_bound(rough, precisions, monkeypatch):
+    def played(step, tracker, operands, slots, play=tape._play_step):
+        is_faulty = step.op.name == "native_layer_norm" and tracker.precision == torch.float32
+        play(step, tracker, [operands[0], operands[1] * 1.002] if is_faulty else operands, slots)
+
+    monkeypatch.setattr(tape, "_play_step", played)
+    quick, slow = (expected_of(deep, inputs_in(torch.bfloat16), typical=True, rough=rough) for _ in range(2))
+    slow._quick = quick_values.QuickValues(is_usable=False)
+    assert torch.equal(quick.bound("x", "fp32"), slow.bound("x", "fp32"))
+
+
 @pytest.mark.parametrize(
     ("op", "keys"),
     [
