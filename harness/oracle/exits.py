@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..numerics.formats import is_narrow
+from .call import tensors_in
 from .tracker import Tracker
 
-_EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__})
+_EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__, Tensor.apply_, Tensor.map_})
+# They read the tensors in a list of numbers, or a tensor of positions, straight from memory.
+_FROM_LISTS = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
+_SPLITS = frozenset({torch.tensor_split, Tensor.tensor_split})
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16})
 
 
@@ -25,6 +30,8 @@ class ExitWatch(TorchFunctionMode):
             self._tracker.saw_values_read(args[0], is_copy=func is Tensor.tolist)
         if func in _EXITS and args[0].is_floating_point():
             self._observer.saw_exit()
+        if func in _FROM_LISTS or func in _SPLITS:
+            self._show_reads(func, [*args, *(kwargs or {}).values()])
         if func in CASTS:
             self._observer.saw_cast()
         result = func(*args, **(kwargs or {}))
@@ -35,3 +42,13 @@ class ExitWatch(TorchFunctionMode):
                 if is_narrow(value) and value.itemsize == 1:
                     result.register_hook(lambda grad, dtype=value: grad.to(dtype))
         return result
+
+    def _show_reads(self, func: Any, arguments: list[Any]) -> None:
+        if func in _SPLITS:
+            for positions in tensors_in(arguments[1:]):
+                self._tracker.saw_values_read(positions, is_copy=True)
+            return
+        for number in tensors_in([value for value in arguments if not isinstance(value, Tensor)]):
+            # The tracker follows this, and so learns how far the number may be off.
+            if number.numel() == 1:
+                number.item()

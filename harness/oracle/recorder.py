@@ -19,8 +19,10 @@ from .steering import Steering
 from .tape import Operand, Place, Read, Slots, Step, Tape, touched, written
 from .tracker import Args, Kwargs, Tracker, expansion_of
 
-# These give a tensor other memory, or another meaning to its bits.
-_UNRECORDABLE = frozenset({"resize_", "resize_as_", "set_", "_neg_view", "_conj", "_efficientzerotensor"})
+# These give a tensor other memory, or another meaning to its bits. The last one's shape depends on values.
+_UNRECORDABLE = frozenset(
+    {"resize_", "resize_as_", "set_", "_neg_view", "_conj", "_efficientzerotensor", "_pack_padded_sequence"}
+)
 # Of the tensors that a reference brings along, which a tape must copy.
 _MOST_CONSTANT_ELEMENTS = 2**22
 

@@ -42,6 +42,7 @@ def by_offsets(x, w):
 STRAIGHT = {
     "given experts": by_experts,
     "given offsets": by_offsets,
+    "given splits": lambda x, w: torch.cat([part.softmax(0) for part in (x * w).tensor_split(LENGTHS.cumsum(0)[:2])]),
     "a given mask": lambda x, w: (x * w)[EXPERTS[:, 0] != 1].exp(),
     "saves nothing": lambda x, w: F.gelu(x) + w,
     "saves its result": lambda x, w: (x * w).softmax(-1),

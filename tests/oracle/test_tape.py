@@ -5,6 +5,7 @@ import torch
 from support import randn
 from taped import LENGTHS, STRAIGHT, expected_of, inputs_in
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import harness
 from harness.oracle import sizes
@@ -21,6 +22,10 @@ STEERED = {
     "a part of those": lambda x, w: x * torch.cat([LENGTHS, x[0].argmax()[None]])[0].item(),
     "the memory of integers": lambda x, w: x * int(LENGTHS.numpy()[0]),
     "a branch in inference mode": lambda x, w: x * w if torch.inference_mode()(bool)(x.sum() > 0) else x + w,
+    "a list of its own numbers": lambda x, w: x * torch.tensor([[row.max()] for row in x]),
+    "splits from a top-k": lambda x, w: x.tensor_split(x[0, :6].argmax()[None])[0].sum() * w,
+    "packed lengths": lambda x, w: pack_padded_sequence(x, x[:, :4].argmax(1) + 1, True, False).data.sum() * w,
+    "a Python function": lambda x, w: x.detach().clone().apply_(abs) * w,
     "chance": lambda x, w: F.dropout(x * w),
 }
 
@@ -73,6 +78,26 @@ def test_inference_mode_changes_no_bound_and_no_spread(op):
     )
     assert inferring.replays
     torch.testing.assert_close(figures(inferring), figures(usual), rtol=1e-5, atol=0)
+
+
+def test_a_block_passes_against_its_reference_in_inference_mode():
+    def block(x, up, down):
+        return (F.gelu(x @ up) @ down).mT.contiguous()
+
+    tensors = [randn(rows, 64, dtype=torch.bfloat16, seed=at) / 4 for at, rows in enumerate((30, 64, 64))]
+    result = harness.check(block, *tensors, reference=torch.inference_mode()(block), backward=False)
+    assert result.status == "passed"
+
+
+def test_numbers_that_a_reference_gathers_in_a_list_keep_their_errors():
+    def by_list(x, w):
+        return torch.tensor([(row * w).sum() for row in x]) * w[:6]
+
+    def by_stack(x, w):
+        return torch.stack([(row * w).sum().detach() for row in x]) * w[:6]
+
+    listed, stacked = (expected_of(op, inputs_in(torch.bfloat16)).bound("out", "low") for op in (by_list, by_stack))
+    assert (listed >= stacked * 0.99).all()
 
 
 def test_a_tape_keeps_the_constants_that_the_reference_read():
