@@ -258,9 +258,9 @@ class Expectation(Derivation[Key]):
 
     def _may_sample(self, level: str) -> bool:
         findings = self.findings
-        is_deep = findings.depth >= _DEEP_IN_16_BITS if level == "low" else self.is_deep
+        is_deep = findings.depth >= _DEEP_IN_16_BITS if level in ("low", OPERANDS) else self.is_deep
         applies = not self.special and (findings.has_complex or (self._typical and is_deep))
-        return applies and not findings.left_torch and level != OPERANDS
+        return applies and not findings.left_torch
 
     def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
@@ -268,7 +268,8 @@ class Expectation(Derivation[Key]):
             return bounds
         if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):
             return bounds
-        roundoff = self._roundoff(level)
+        # A kernel that rounds only some steps errs no more than those that round all.
+        roundoff = self._roundoff("low" if level == OPERANDS else level)
         spreads = self.spreads if roundoff.us else {}
         kind = Rounder if all(key in spreads for key in loose) else Shaker
         if kind is Shaker:
