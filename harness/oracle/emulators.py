@@ -22,6 +22,7 @@ from .partial_sums import PartialSum
 from .private import Function, Op
 from .rounding import Roundings
 from .roundoff import Roundoff
+from .row_sums import RowSums
 from .rules import Rule, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
@@ -56,6 +57,7 @@ class Rounder(Emulator):
         super().__init__(roundoff, scalar_slack, seed, opposite)
         of_opposite = opposite._roundings if isinstance(opposite, Rounder) else None
         self._roundings: Roundings = Roundings(seed, self.magnified, of_opposite, is_alone=is_alone)
+        self._row_sums = RowSums()
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A closed form may stand in for an op's expansion in a bound, but it has no steps to round."""
@@ -68,6 +70,15 @@ class Rounder(Emulator):
         return self._rounded(values.clone()) if values.dtype == self.precision else values
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = self._with_roundings(op, args, kwargs)
+        if isinstance(result, Tensor) and not self._decomposing and self.in_backward():
+            if (missing := self._row_sums.missing_noise(op, args, result)) is not None:
+                noise = torch.zeros_like(missing.deviation)
+                self._add_noise(noise, missing.deviation * self.roundoff.tested.eps)
+                result.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
+        return result
+
+    def _with_roundings(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.is_wide:
             result = op.run(*args, **kwargs)
             for out in tensors_in(result)[:1]:
