@@ -24,7 +24,7 @@ _MAY_DRIFT = 2**13
 
 # The mean error in ulps that always passes, and how many standard errors chance may explain.
 BIAS_LIMIT, _GRADIENT_LIMIT, _SIGMAS = 0.25, 0.35, 3.0
-_DEEP_SIGMAS = 5.0
+_SIGMAS_ALONE = 5.0
 STOCHASTIC_LIMIT, _STOCHASTIC_SIGMAS = 0.03, 4.5
 # The spread, in ulps, of a correct 16-bit result around its reference.
 _SPREAD = 0.5
@@ -77,6 +77,7 @@ class Bias:
     outward_if_exact: float  # what rounding the reference to nearest gives
     roundings: float
     truncated: float = 0.0  # the share of the values that are the reference cut towards zero
+    standard_error: float = 0.0  # of `outward`, by the scatter of its own elements
 
 
 class BiasTest(NamedTuple):
@@ -121,11 +122,12 @@ def bias_of(output: Output, test: BiasTest) -> Bias | None:
     roundings = min(count, fewest_roundings)
     if test.is_deep:
         # Such a sample often stands alone, so it needs as many standard errors as any other statistic.
-        roundings *= (_SIGMAS / _DEEP_SIGMAS) ** 2
+        roundings *= (_SIGMAS / _SIGMAS_ALONE) ** 2
     outward.clamp_(-2, 2)
     truncated = ((outward + 0.5).abs_() <= 0.5 + 1 / 64).sum()
     sums = fetch(outward.sum(), outward.dot(to_nearest.sign()), outward.abs().sum(), to_nearest.sum(), truncated)
-    return Bias(sums[0] / count, sums[1] / count, sums[2] / count, sums[3] / count, roundings, sums[4] / count)
+    mean, nearer, unsigned, if_exact, share = (total / count for total in sums)
+    return Bias(mean, nearer, unsigned, if_exact, roundings, share, outward.std().item() / math.sqrt(count))
 
 
 def _is_plain_truncation(outward: Tensor, doubt: Tensor, sizes: Tensor, by_size: Tensor) -> bool:
@@ -195,6 +197,9 @@ def biases(samples: list[Bias], *, stochastic: bool = False, gradient: bool = Fa
         # Too few samples to show their scatter. Large errors, as of a sum that cancels, lean further by chance.
         chance *= max(1.0, unsigned / _SPREAD)
     limit = max(BIAS_LIMIT, _SIGMAS * chance)
+    if len(samples) <= 2:
+        # Such a mean stands alone, so it needs as many standard errors as any other statistic.
+        limit = max(limit, _SIGMAS_ALONE * weights.mean(sample.standard_error for sample in samples))
     if gradient:
         # Truncation makes all of the error. One that is only a part of a larger error has another cause.
         limit = max(limit, _GRADIENT_LIMIT, unsigned / 2) if outward < 0 else math.inf

@@ -177,3 +177,10 @@ def test_a_fault_that_fp32_has_too_gets_no_advice_to_allow_16_bits():
     result = harness.check(lambda x: (x.float().exp() * 1.002).to(x.dtype), randn(500).bfloat16(), reference=torch.exp)
     assert (result.status, result.failures[0].control) == ("failed", "fails")
     assert "write intermediates: low" not in str(result)
+
+
+def test_a_lone_sample_whose_errors_scatter_widely_may_lean_by_chance():
+    def limit(scatter):
+        return biases([Bias(-0.26, 0.0, 0.55, 0.0, 60, standard_error=scatter / 60**0.5)])[0].limit
+
+    assert (limit(0.29), limit(0.7)) == (0.25, pytest.approx(5 * 0.7 / 60**0.5))
