@@ -4,6 +4,7 @@ import multiprocessing
 import re
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import baseline
@@ -66,12 +67,16 @@ def _explained(op, size):
     return ours / seconds(lambda: baseline.guessed(op, inputs))
 
 
-def _variants(op, size):
+def _variants(op, size, *, is_read=False):
     shapes = {f"x{at}": list(shape) for at, shape in enumerate(baseline.shapes(*size)[op])}
     keys = {"values": "normal", "layouts": "contiguous", "dtypes": "bf16", "devices": "cpu"}
     case = harness.Case(name="four", op=op, inputs=shapes, variants={name: {} for name in "abcd"}, **keys)
     inputs = baseline.tensors(op, *size)
-    return seconds(lambda: harness.run(case)) / 4 / seconds(lambda: baseline.guessed(op, inputs))
+
+    def run():
+        return [result.outputs if is_read else result.status for result in harness.run(case)]
+
+    return seconds(run) / 4 / seconds(lambda: baseline.guessed(op, inputs))
 
 
 def _by_size(measure):
@@ -121,6 +126,7 @@ def blocks():
 
 def variants():
     yield from _rows("Each of 4 variants", _variants, (2, 2, 2))
+    yield from _rows("Each of 4 variants, with its figures read", partial(_variants, is_read=True), (2, 2, 2))
 
 
 def _verdict():
