@@ -196,9 +196,9 @@ class Schedule:
         for name, spec in case.inputs.items():
             allowed = spec.values or case.values or self._protocol.suites
             own = suite if suite in allowed else allowed[0]
-            how = (name, identity, own, part % SUITES[own].parts, name == first)
-            one = partial(self._input, point, *how)
-            values[name] = one() if self._recall is None else self._recall(how, one)
+            key = (name, identity, own, part % SUITES[own].parts, name == first)
+            draw_anew = partial(self._input, point, *key)
+            values[name] = draw_anew() if self._recall is None else self._recall(key, draw_anew)
         if edge is not None:
             values[edge.name] = edge.values
         is_typical = SUITES[suite].typical and edge is None

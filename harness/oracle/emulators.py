@@ -72,11 +72,15 @@ class Rounder(Emulator):
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         result = self._with_roundings(op, args, kwargs)
         if isinstance(result, Tensor) and not self._decomposing and self.in_backward():
-            if (missing := self._row_sums.missing_noise(op, args, result)) is not None:
-                noise = torch.zeros_like(missing.deviation)
-                self._add_noise(noise, missing.deviation * self.roundoff.tested.eps)
-                result.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
+            self._add_noise_of_row_sums(op, args, result)
         return result
+
+    def _add_noise_of_row_sums(self, op: Op, args: Args, out: Tensor) -> None:
+        if (missing := self._row_sums.missing_noise(op, args, out)) is None:
+            return
+        noise = torch.zeros_like(missing.deviation)
+        self._add_noise(noise, missing.deviation * self.roundoff.tested.eps)
+        out.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
 
     def _with_roundings(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.is_wide:

@@ -244,6 +244,13 @@ def test_a_large_check_says_the_same_after_it_has_freed_its_reference(name, dtyp
     test_late_fields_are_the_same_and_run_none_of_the_users_code(name, dtype, surveys)
 
 
+def test_a_case_keeps_a_large_reference_for_its_other_variants(releasing, monkeypatch):
+    released = []
+    monkeypatch.setattr(Expectation, "release", released.append)
+    results = harness.run(case_of(OPS["shallow"]), dtype="bf16", device="cpu", depth="quick")
+    assert ([result.status for result in results], released) == (["passed"] * 2, [])
+
+
 @pytest.mark.parametrize("name", ["shallow", "elementwise", "block"])
 def test_a_large_result_keeps_nothing_in_float64(name, releasing):
     def wide_tensors():

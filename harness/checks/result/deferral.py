@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from ...inputs.given import MOST_COPIED
 from ...oracle.expectation import Expectation
-from ...plan.check import Check
+from ...plan.check import CaseCheck, Check
 from ...subjects import flags
 from ...subjects.settings import settings
 
@@ -56,7 +56,8 @@ class Deferral:
     def keep(self, expected: Expectation[Any], input_elements: int, *, is_whole: bool) -> bool:
         """Whether the explanations of that sample may wait too.
 
-        Only one that `is_whole` is released, since the parts of another would not fit in memory together again.
+        Only one that `is_whole` is released, since the parts of another would not fit in memory together again. That
+        of a case is not, since its other variants would have to derive it again.
         """
         # A larger input is the caller's own memory, which may change.
         if expected.input_elements > MOST_COPIED or not expected.affords_ensemble:
@@ -64,7 +65,8 @@ class Deferral:
         outputs = sum(values.numel() for values in expected.values.values())
         own = _PER_SAMPLE + _PER_JUDGED * outputs
         shared = _PER_INPUT * input_elements + (_PER_EXPECTED + _PER_EMULATED * expected.is_rough) * outputs
-        if is_whole and expected.replays and (self.releases or own + shared > _MOST_BYTES_UNRELEASED):
+        may_release = is_whole and expected.replays and not isinstance(self._check, CaseCheck)
+        if may_release and (self.releases or own + shared > _MOST_BYTES_UNRELEASED):
             self.releases, own, shared = True, own + expected.input_bytes, 0
         elif self.releases:
             return False
