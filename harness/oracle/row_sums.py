@@ -1,8 +1,8 @@
 """The noise in the sum that a softmax's backward subtracts from each row, where a matmul follows that softmax.
 
-The reference sums `p * dP` over a row. FlashAttention gets the same number as `dO . O`, from an output in 16 bits (Dao et
-al. 2022). That errs as much whatever `dP` is. So where a few keys have all the weight, and their `dP` is small by chance,
-the reference's own roundings would show far less noise than such a kernel has.
+The reference sums `p * dP` over a row. FlashAttention gets the same number as `dO . O`, from an output in 16 bits, and
+that errs as much whatever `dP` is. So where a few keys have all the weight, and their `dP` is small by chance, the
+reference's own roundings would show far less noise than such a kernel has.
 """
 
 import weakref
