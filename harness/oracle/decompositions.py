@@ -80,8 +80,9 @@ def _nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
 ) -> Tensor:
     """The steps of torch's formula, but on the targets alone and not on every class."""
-    counts = target.long() != ignored
-    classes = torch.where(counts, target.long(), 0)
+    target = target.long()
+    counts = target != ignored
+    classes = torch.where(counts, target, 0)
     if reduction == _MEAN:
         grad = grad / total_weight
     if weight is not None:

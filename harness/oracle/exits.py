@@ -30,8 +30,11 @@ class ExitWatch(TorchFunctionMode):
             self._tracker.saw_values_read(args[0], is_copy=func is Tensor.tolist)
         if func in _EXITS and args[0].is_floating_point():
             self._observer.saw_exit()
-        if func in _FROM_LISTS or func in _SPLITS:
-            self._show_reads(func, [*args, *(kwargs or {}).values()])
+        if func in _SPLITS:
+            for positions in tensors_in([*args, *(kwargs or {}).values()][1:]):
+                self._tracker.saw_values_read(positions, is_copy=True)
+        if func in _FROM_LISTS:
+            _read_listed_numbers([*args, *(kwargs or {}).values()])
         if func in CASTS:
             self._observer.saw_cast()
         result = func(*args, **(kwargs or {}))
@@ -43,12 +46,9 @@ class ExitWatch(TorchFunctionMode):
                     result.register_hook(lambda grad, dtype=value: grad.to(dtype))
         return result
 
-    def _show_reads(self, func: Any, arguments: list[Any]) -> None:
-        if func in _SPLITS:
-            for positions in tensors_in(arguments[1:]):
-                self._tracker.saw_values_read(positions, is_copy=True)
-            return
-        for number in tensors_in([value for value in arguments if not isinstance(value, Tensor)]):
-            # The tracker follows this, and so learns how far the number may be off.
-            if number.numel() == 1:
-                number.item()
+
+def _read_listed_numbers(arguments: list[Any]) -> None:
+    """The tracker follows `item`, and so learns how far each of them may be off."""
+    for number in tensors_in([value for value in arguments if not isinstance(value, Tensor)]):
+        if number.numel() == 1:
+            number.item()

@@ -88,9 +88,10 @@ class Recorder(Tracker):
         finally:
             self._is_inside = False
         if step is not None:
-            self._keep_step(step, tensors_in(result))
-        if step is not None and not self._is_spoilt:
-            self._steering.follow(op, args, kwargs, tensors_in(result))
+            results = tensors_in(result)
+            self._keep_step(step, results)
+            if not self._is_spoilt:
+                self._steering.follow(op, args, kwargs, results)
         return result
 
     def _can_record(self, op: Op, args: Args, kwargs: Kwargs) -> bool:

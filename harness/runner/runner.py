@@ -72,7 +72,7 @@ class Runner:
         """With `out`, the folder of the reports, a failure comes with the files that save it there."""
         if isinstance(task, VerifyTask) and (result := unjudgeable(task)) is not None:
             return Answer(result)
-        answer = self._perform(task, self._echo, is_reported=out is not None)
+        answer = self._perform(task, self._echo, explains_later=out is None)
         result = answer.result
         if result.status != "skipped":
             result = result.model_copy(update={"replay": command_for(task, self._options)})
@@ -86,14 +86,14 @@ class Runner:
                 return replace(answer, result=result.model_copy(update={"saved": folder}), files=files)
         return replace(answer, result=result)
 
-    def _perform(self, task: Task[Extra], echo: bool, *, is_reported: bool = True) -> Answer[Extra]:
+    def _perform(self, task: Task[Extra], echo: bool, *, explains_later: bool = False) -> Answer[Extra]:
         if (self._isolates or _instruction_set(task)) and _can_be_sent(task):
             return self._in_child(task, self._how, echo)
         from ..checks.op.cache import ReferenceCache
 
         if self._cache is None:
             self._cache = ReferenceCache()
-        how = replace(self._how, listener=self._note_environment, explains_later=not is_reported)
+        how = replace(self._how, listener=self._note_environment, explains_later=explains_later)
         # A debugger's prompt must still be seen.
         with contextlib.nullcontext() if echo else contextlib.redirect_stdout(sys.stderr):
             result, extra = task.perform(how, self._cache)
