@@ -90,8 +90,8 @@ class Derivation(Generic[Key]):
                 prepare=prepare,
                 keeps_forward=keeps_forward,
             )
-            # Wider dtypes seldom need another run.
-            follow = self._tracer.record if dtype.itemsize <= 2 or keeps_forward else self._tracer.trace
+            # A float64 reference seldom needs another run.
+            follow = self._tracer.record if dtype.itemsize <= 4 or keeps_forward else self._tracer.trace
             first = follow(self._roundoff("fp32"), self._first_observer())
         self.findings = first.findings
         # Twins share these.

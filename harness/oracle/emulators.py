@@ -43,7 +43,38 @@ class Emulator(Tracker):
     ) -> None:
         super().__init__(roundoff, Observer(), scalar_slack)
         self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
+        self._row_sums = RowSums()
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
+
+    @property
+    def _eps(self) -> float:
+        """Of a format whose roundings are as large as its errors."""
+        raise NotImplementedError
+
+    def saw_cancelling(self, gradient: Tensor) -> None:
+        gradient.neg_()
+        self._sums.forget([gradient])
+
+    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        result = self._with_errors(op, args, kwargs)
+        if isinstance(result, Tensor) and not self._decomposing and self.in_backward():
+            self._add_noise_of_row_sums(op, args, result)
+        return result
+
+    def _with_errors(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return super()._compute(op, args, kwargs)
+
+    def _add_noise_of_row_sums(self, op: Op, args: Args, out: Tensor) -> None:
+        if (missing := self._row_sums.missing_noise(op, args, out)) is None:
+            return
+        noise = torch.zeros_like(missing.deviation)
+        self._add_noise(noise, missing.deviation * self._eps)
+        out.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
+
+    def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
+        # Uniform values between -1 and 1 have a variance of a third.
+        size = math.sqrt(3) * self.magnified * (1 if self._opposite is None else -1)
+        out.data.addcmul_(self._noise.draw(out.shape, out.device).to(out.dtype), deviation, value=size)
 
 
 class Rounder(Emulator):
@@ -57,7 +88,10 @@ class Rounder(Emulator):
         super().__init__(roundoff, scalar_slack, seed, opposite)
         of_opposite = opposite._roundings if isinstance(opposite, Rounder) else None
         self._roundings: Roundings = Roundings(seed, self.magnified, of_opposite, is_alone=is_alone)
-        self._row_sums = RowSums()
+
+    @property
+    def _eps(self) -> float:
+        return self.roundoff.tested.eps
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """A closed form may stand in for an op's expansion in a bound, but it has no steps to round."""
@@ -69,20 +103,7 @@ class Rounder(Emulator):
     def stored(self, values: Tensor) -> Tensor:
         return self._rounded(values.clone()) if values.dtype == self.precision else values
 
-    def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        result = self._with_roundings(op, args, kwargs)
-        if isinstance(result, Tensor) and not self._decomposing and self.in_backward():
-            self._add_noise_of_row_sums(op, args, result)
-        return result
-
-    def _add_noise_of_row_sums(self, op: Op, args: Args, out: Tensor) -> None:
-        if (missing := self._row_sums.missing_noise(op, args, out)) is None:
-            return
-        noise = torch.zeros_like(missing.deviation)
-        self._add_noise(noise, missing.deviation * self.roundoff.tested.eps)
-        out.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
-
-    def _with_roundings(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _with_errors(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self.is_wide:
             result = op.run(*args, **kwargs)
             for out in tensors_in(result)[:1]:
@@ -98,7 +119,7 @@ class Rounder(Emulator):
         if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
             self._break_ties(op, args, kwargs, outputs[-1])
         if outputs and (noise := self._gate_noise(op, args, outputs[0])) is not None:
-            self._add_noise(outputs[0], noise * self.roundoff.tested.eps)
+            self._add_noise(outputs[0], noise * self._eps)
         if self.marker is not None and op.name == "clone" and result.dtype == self.precision:
             self._round_marked(result.data, self.marker)
         if outputs and (addition := self._addition(op, kwargs, operands, outputs[0])) is not None:
@@ -122,11 +143,6 @@ class Rounder(Emulator):
             elif out.dtype == self.precision:
                 self._rounded(out)
         return result
-
-    def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
-        # Uniform values between -1 and 1 have a variance of a third.
-        size = math.sqrt(3) * self.magnified * (1 if self._opposite is None else -1)
-        out.data.addcmul_(self._noise.draw(out.shape, out.device).to(out.dtype), deviation, value=size)
 
     def _round_marked(self, values: Tensor, marked: Format | Quantisation) -> None:
         if isinstance(marked, Format):
@@ -196,6 +212,11 @@ def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
 
 class Shaker(Emulator):
     """Adds random noise of each op's own bound. It serves where the errors within an op count, as in fp32."""
+
+    @property
+    def _eps(self) -> float:
+        # Its noise fills a whole bound, and a rounding's only half an ulp.
+        return 3 * (self.roundoff.u + self.roundoff.us)
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))

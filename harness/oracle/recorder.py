@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import private
+from . import cancelling, private
 from .call import map_tensors, tensors_in
 from .findings import Observer
 from .private import Op
@@ -89,6 +89,8 @@ class Recorder(Tracker):
             self._is_inside = False
         if step is not None:
             results = tensors_in(result)
+            if step.backward and op.name in cancelling.OPS and not self._slices.is_total(result):
+                step.cancels = cancelling.cancels(args[0], result, self.shadow)
             self._keep_step(step, results)
             if not self._is_spoilt:
                 self._steering.follow(op, args, kwargs, results)

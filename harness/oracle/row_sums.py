@@ -21,6 +21,7 @@ _OF_A_ROUNDING = 0.21
 _ROUNDINGS = 3
 # The rms of normal values, over their mean size. The mean is less swayed by a few large ones.
 _RMS_OVER_MEAN = 1.25
+_OF_A_PRODUCT = ("neg", "sum", "_log_softmax_backward_data")
 
 
 class RowNoise(NamedTuple):
@@ -46,17 +47,24 @@ class RowSums:
             return RowNoise(_missing(args[0], args[1], args[2]), args[1])
         if op.name == "mul" and isinstance(args[1], Tensor) and args[0].shape == args[1].shape:
             self._factors[out.untyped_storage()] = args[0], args[1]
-        elif op.name in ("neg", "sum") and (factors := self._factors.get(args[0].untyped_storage())) is not None:
-            gradient, weights = factors
-            if op.name == "neg":
-                self._factors[out.untyped_storage()] = factors
-            elif _sums_rows(args[0], weights, out) and weights.is_floating_point() and weights.amin() >= 0:
-                return RowNoise(_missing(gradient, weights, -1))
+        if op.name not in _OF_A_PRODUCT or (factors := self._factors.get(args[0].untyped_storage())) is None:
+            return None
+        gradient, weights = factors
+        if op.name == "neg":
+            self._factors[out.untyped_storage()] = factors
+            return None
+        dim = _summed_dim(args[0], out) if op.name == "sum" else args[2]
+        if dim is None or weights.shape != args[0].shape or not (weights.is_floating_point() and weights.amin() >= 0):
+            return None
+        return RowNoise(_missing(gradient, weights, dim), None if op.name == "sum" else args[1].exp())
+
+
+def _summed_dim(terms: Tensor, out: Tensor) -> int | None:
+    """If it is just one, and is kept."""
+    if terms.dim() != out.dim():
         return None
-
-
-def _sums_rows(terms: Tensor, weights: Tensor, out: Tensor) -> bool:
-    return terms.shape == weights.shape and out.shape == (*terms.shape[:-1], 1) and terms.shape[-1] > 1
+    summed = [dim for dim in range(out.dim()) if out.shape[dim] != terms.shape[dim]]
+    return summed[0] if len(summed) == 1 else None
 
 
 def _missing(gradient: Tensor, weights: Tensor, dim: int) -> Tensor:

@@ -53,6 +53,7 @@ class Step:
     frees: list[int] = field(default_factory=list)  # the slots that nothing reads after it
     is_wide: bool = False  # no good kernel stores its result in 16 bits
     terms: tuple[int, ...] = ()  # the positions of the reads that a kernel may round first
+    cancels: bool = False  # it gives a gradient that is zero by mathematics
     region: Region | None = None  # if it adds its second read, a slice's gradient, to that region of its first
 
     @property
@@ -149,6 +150,8 @@ def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slot
         total, part = operands
         part = part if part.dim() == total.dim() else part.unsqueeze(step.region.dim)
         results = [tracker.add_to_slice(step.op, total, part, step.region)]
+    if step.cancels:
+        tracker.saw_cancelling(results[0])
     tracker.marker, tracker.is_wide, tracker.spent = None, False, []
     for position, slot, recorded in step.fills:
         result = results[position]

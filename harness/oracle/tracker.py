@@ -69,6 +69,9 @@ class Tracker(private.OpMode):
     def saw_values_read(self, tensor: Tensor, *, is_copy: bool) -> None:
         """By the reference's code, in a copy or in the tensor's own memory."""
 
+    def saw_cancelling(self, gradient: Tensor) -> None:
+        """A step of a tape has given one that is zero by mathematics. For a tracker that emulates a kernel."""
+
     def override_error(self, tensor: Tensor, error: Tensor) -> None:
         """For what the ops themselves do not show."""
         self.shadow.put(tensor, error)

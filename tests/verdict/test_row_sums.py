@@ -5,7 +5,7 @@ import torch
 from support import faults, output, randn
 
 import harness
-from harness.oracle import row_sums
+from harness.oracle import cancelling, row_sums
 
 
 def scores(q, k):
@@ -27,6 +27,41 @@ def by_logsumexp(q, k, v):
     return (logits - logits.logsumexp(-1, keepdim=True)).exp() @ v
 
 
+def by_log_softmax(q, k, v):
+    return scores(q, k).log_softmax(-1).exp() @ v
+
+
+def with_keys_first(q, k, v):
+    logits = scores(q, k).mT
+    powers = (logits - logits.amax(0, keepdim=True)).exp()
+    return (powers / powers.sum(0, keepdim=True)).mT @ v
+
+
+def normalised_twice(q, k, v):
+    weights = scores(q, k).softmax(-1)
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
+def less_the_maximum(q, k, v):
+    logits = scores(q, k)
+    return (logits - logits.max(-1, keepdim=True).values).softmax(-1) @ v
+
+
+def less_the_logsumexp(q, k, v):
+    logits = scores(q, k)
+    return (logits - logits.logsumexp(-1, keepdim=True)).softmax(-1) @ v
+
+
+def with_a_running_maximum(q, k, v):
+    top, total, out = q.new_full((len(q), 1), -torch.inf), 0, 0
+    for logits, values in zip(scores(q, k).split(32, -1), v.split(32), strict=True):
+        earlier, top = top, torch.maximum(top, logits.amax(-1, keepdim=True))
+        powers, carried = (logits - top).exp(), (earlier - top).exp()
+        total = total * carried + powers.sum(-1, keepdim=True)
+        out = out * carried + powers @ values
+    return out / total
+
+
 class Flash(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, factor):
@@ -45,9 +80,9 @@ class Flash(torch.autograd.Function):
         return *(grad.to(upstream.dtype) for grad in grads), None
 
 
-def one_head(reference, seed, factor=1.0):
+def one_head(reference, seed, factor=1.0, dtype=torch.bfloat16):
     """Most rows of its softmax have one large weight."""
-    inputs = [randn(96, 64, dtype=torch.bfloat16, seed=3 * seed + position) for position in range(3)]
+    inputs = [randn(96, 64, dtype=dtype, seed=3 * seed + position) for position in range(3)]
     return harness.check(lambda q, k, v: Flash.apply(q, k, v, factor), *inputs, reference=reference, name="flash")
 
 
@@ -63,6 +98,45 @@ def test_one_head_with_a_peaked_softmax_passes(reference):
 def test_without_that_noise_some_of_those_would_fail(reference, monkeypatch):
     monkeypatch.setattr(row_sums, "_OF_A_ROUNDING", 0.0)
     assert any(one_head(reference, seed).status == "failed" for seed in range(12))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "reference",
+    [by_log_softmax, with_keys_first, normalised_twice, less_the_maximum, less_the_logsumexp, with_a_running_maximum],
+)
+def test_it_passes_however_the_reference_spells_its_softmax(reference, dtype):
+    assert [one_head(reference, seed, dtype=dtype).status for seed in range(4)] == ["passed"] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_gradient_of_a_maximum_would_take_that_noise_out_again(dtype, monkeypatch):
+    monkeypatch.setattr(cancelling, "OPS", frozenset())
+    assert any(one_head(less_the_maximum, seed, dtype=dtype).status == "failed" for seed in range(4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_reference_that_differentiates_its_maximum_passes_as_its_own_subject(dtype):
+    inputs = [randn(200, 64, dtype=dtype, seed=seed) / 4 for seed in range(3)]
+    assert harness.check(less_the_maximum, *inputs, intermediates="low").status == "passed"
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.bfloat16, 1.03), (torch.float32, 1.0005)], ids=str)
+def test_a_wrong_row_sum_fails_beside_the_gradient_of_a_maximum(dtype, factor):
+    assert ("grad.q", "accuracy") in faults(one_head(less_the_maximum, 0, factor, dtype))
+
+
+def test_a_maximum_that_has_a_real_gradient_keeps_it():
+    def reference(q, k, v):
+        logits = scores(q, k)
+        return (logits - 0.9 * logits.amax(-1, keepdim=True)).exp() @ v
+
+    def forgets_it(q, k, v):
+        logits = scores(q.float(), k.float())
+        return ((logits - 0.9 * logits.amax(-1, keepdim=True).detach()).exp() @ v.float()).to(q.dtype)
+
+    inputs = [randn(96, 64, dtype=torch.bfloat16, seed=seed) / 2 for seed in range(3)]
+    assert ("grad.q", "accuracy") in faults(harness.check(forgets_it, *inputs, reference=reference))
 
 
 # The emulated kernels round a log-sum-exp too, which hides more.

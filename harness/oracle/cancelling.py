@@ -1,0 +1,30 @@
+"""Finds the gradients that are zero by mathematics, such as that of the maximum which is subtracted before a softmax.
+
+Autograd still sends such a gradient on. It then holds only the rounding errors of its terms, and takes those out of the
+largest score's gradient. A fused kernel treats the maximum as a constant, and keeps its errors. So the emulated kernels
+reverse that gradient, which leaves them the errors of both kinds of kernel.
+"""
+
+from torch import Tensor
+
+from .shadow import Shadow
+from .sizes import extremes
+
+OPS = frozenset({"sum", "add"})
+# What float64 leaves of terms that cancel is far below these shares of the terms, and of the bound.
+_OF_THE_TERMS = 1e-9
+_OF_THE_BOUND = 1e-3
+
+
+def cancels(terms: Tensor | float, out: Tensor, shadow: Shadow) -> bool:
+    """Whether the result of one of the `OPS` is zero in every element. `terms` is its first argument."""
+    if not (isinstance(terms, Tensor) and terms.is_floating_point()) or (bound := shadow.get(out)) is None:
+        return False
+    if out.is_complex() or not _largest(out) < _OF_THE_TERMS * _largest(terms):
+        return False
+    return bool((out.abs() <= _OF_THE_BOUND * bound).all())
+
+
+def _largest(values: Tensor) -> float:
+    least, most = extremes(values)
+    return max(most, -least)
