@@ -58,23 +58,21 @@ class RowRunner:
         return dict(cut.outputs)
 
 
-def independent_cuts(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
-    """Those at which the reference gives the same for some rows together as for groups of them."""
-    for cut in cuts_of_few_rows(reference, sample, max_memory):
-        if _holds_in_a_crowd(RowRunner(reference, sample.forward_only(), cut, max_memory)):
-            yield cut
+def if_independent(reference: OpReference, sample: Sample, candidate: Cut, max_memory: int) -> Cut | None:
+    """The cut with its outputs, if the reference gives the same for some rows together as for groups of them."""
+    cut = if_independent_among_few(reference, sample, candidate, max_memory)
+    if cut is None or not _holds_in_a_crowd(RowRunner(reference, sample.forward_only(), cut, max_memory)):
+        return None
+    return cut
 
 
-def cuts_of_few_rows(reference: OpReference, sample: Sample, max_memory: int) -> Iterator[Cut]:
-    """Those at which a few rows are independent. Many may still meet."""
-    for candidate in candidates(sample):
-        try:
-            cut = _first_that_fits(RowRunner(reference, sample, candidate, max_memory), _FEW)
-        except (Exception, TooLarge):
-            # The inputs no longer fit each other, or even the fewest rows are too many.
-            continue
-        if cut is not None:
-            yield cut
+def if_independent_among_few(reference: OpReference, sample: Sample, candidate: Cut, max_memory: int) -> Cut | None:
+    """Many rows may still meet."""
+    try:
+        return _first_that_fits(RowRunner(reference, sample, candidate, max_memory), _FEW)
+    except (Exception, TooLarge):
+        # The inputs no longer fit each other, or even the fewest rows are too many.
+        return None
 
 
 def likely_cuts(

@@ -129,7 +129,7 @@ class OpCheck:
                 if not all(tensor.is_cpu for tensor in sample.tensors.values()):
                     # The search for rows takes any exception, and so any that the device causes, for a no.
                     raise OffDevice("no rows of a large sample could be judged") from None
-                why = refusal(self._check, self._context.protocol.max_memory, str(error))
+                why = refusal(self._check, self._context.protocol.max_memory, str(error), error.needed)
         is_optional = where.focus is not None or (where.example is None and not where.typical)
         if is_optional and self._builder.has_outputs and not with_ensemble:
             self._builder.note(f"some samples were left out: one {why}")

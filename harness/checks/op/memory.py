@@ -1,5 +1,6 @@
 """How much memory a sample takes to judge. The figures are peaks that were measured, on failing samples too."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -104,6 +105,10 @@ def footprint_of_inputs(sample: Sample) -> Footprint:
     return Footprint(inputs, sum(sample.tensors[name].numel() for name in sample.signature.gradients))
 
 
-def refusal(check: Check, max_memory: int, why: str) -> str:
+def refusal(check: Check, max_memory: int, why: str, needed: float = math.inf) -> str:
     option = "--max-memory" if isinstance(check, CaseCheck) else "max_memory"
-    return f"needs more than the limit of {max_memory / 2**30:.3g} GiB, {why}; {option} raises it"
+    text = f"needs more than the limit of {max_memory / 2**30:.3g} GiB, {why}; {option} raises it"
+    if math.isinf(needed):
+        return text
+    unit, size = ("GiB", 2**30) if needed > 2**30 else ("MiB", 2**20)
+    return f"{text}, and {math.ceil(needed / size)}{unit} should be enough"

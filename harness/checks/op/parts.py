@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -18,10 +18,11 @@ from ...plan.check import Check
 from ...subjects import devices
 from ..common.reference_device import OffDevice
 from . import memory
-from .cutting import RowRunner, cuts_of_few_rows, independent_cuts
+from .cutting import RowRunner
 from .losses import relate
 from .memory import Footprint, Footprints
 from .reference import OpReference
+from .row_search import RowSearch
 from .smaller_call import LEAST_ROWS, TwoCalls, two_calls
 
 # Every row is judged if so many parts hold them all.
@@ -34,6 +35,10 @@ _SOME_ELEMENTS = 2**20
 
 class Unaffordable(Exception):
     """Its text says why judging some rows is no way out."""
+
+    def __init__(self, why: str, needed: float = math.inf) -> None:
+        super().__init__(why)
+        self.needed = needed  # the limit that would be enough, in bytes. Infinite if it is unknown
 
 
 class _Plan(NamedTuple):
@@ -71,10 +76,7 @@ class Splitter:
             return iter([self._placed(sample)])
         if not with_ensemble and self.fits(sample, with_ensemble=False):
             return iter([replace(self._placed(sample), affords_ensemble=False)])
-        key = (_shapes(sample), self._room(sample), with_ensemble)
-        if key not in self._plans:
-            self._plans[key] = self._plan(sample, with_ensemble)
-        if isinstance(plan := self._plans[key], _Plan):
+        if isinstance(plan := self._kept_plan(sample, with_ensemble), _Plan):
             return self._made(sample, plan)
         at_full_size, smaller = plan.samples(sample)
         return itertools.chain(self.parts(at_full_size, with_ensemble=with_ensemble), self.parts(smaller))
@@ -100,16 +102,19 @@ class Splitter:
         if not memory.is_surely_small(sample, self._max_memory):
             footprint, room = self._footprint(sample), self._room(sample)
             to_judge = room if footprint is None else min(room, footprint.to_judge(with_ensemble=True))
-            needed, free = self._max_memory - room + to_judge, self._share * devices.free_memory(self._device)
+            needed, free = self._bytes_to_run(sample) + to_judge, self._share * devices.free_memory(self._device)
             if needed > free:
                 raise OffDevice(f"a sample may need {needed / 2**30:.2g} GiB, and {free / 2**30:.2g} GiB are to spare")
         return sample.on(self._device)
 
     def _room(self, sample: Sample) -> int:
         """The bytes that are left beside the subject's inputs."""
+        return self._max_memory - self._bytes_to_run(sample)
+
+    def _bytes_to_run(self, sample: Sample) -> int:
         runs = 2 if self._check.compares_devices else 1
         not_contiguous = [sample.tensors[name] for name, layout in sample.layouts.items() if layout is not None]
-        return self._max_memory - runs * memory.to_run(sample.tensors.values(), not_contiguous)
+        return runs * memory.to_run(sample.tensors.values(), not_contiguous)
 
     def _footprint(self, sample: Sample) -> Footprint | None:
         """None if it is beyond the limit by far."""
@@ -131,35 +136,46 @@ class Splitter:
             # The check itself meets this exception too, and reports it.
             return known
 
+    def _kept_plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
+        key = (_shapes(sample), self._room(sample), with_ensemble)
+        if key not in self._plans:
+            self._plans[key] = self._plan(sample, with_ensemble)
+        return self._plans[key]
+
     def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
         if self._room(sample) <= 0:
             raise Unaffordable("even to run the subject")
         if sample.signature.mutable or sample.where.example is not None:
             raise Unaffordable("and an op that overwrites an input, or an example, is only judged whole")
+        search = RowSearch(self._reference, sample, self._max_memory)
         cuts = []
-        for cut in independent_cuts(self._reference, sample, self._max_memory):
+        for cut in search.likely_cuts():
             # A float64 loss cannot be put together from parts as exactly as it is judged.
             if cut.losses and self._check.dtype == "fp64":
                 continue
-            cuts.append(cut)
-            if groups := self._groups(sample, cut, with_ensemble=True):
+            if not (groups := self._groups(sample, cut, with_ensemble=True)):
+                cuts.append(cut)
+            elif search.holds(cut):
                 return _Plan(cut, groups, len(groups[0]), affords_ensemble=True)
         for cut in [] if with_ensemble else cuts:
-            if groups := self._groups(sample, cut, with_ensemble=False):
+            if (groups := self._groups(sample, cut, with_ensemble=False)) and search.holds(cut):
                 return _Plan(cut, groups, len(groups[0]), affords_ensemble=False)
-        if (calls := self._two_calls(sample, cuts)) is not None:
+        # The tokens mostly lie in the first input. A last weight's rows are independent too.
+        cuts.sort(key=lambda cut: next(iter(sample.tensors)) not in cut.inputs)
+        if (calls := self._two_calls(sample, cuts or search.cuts_of_forward())) is not None:
             return calls
-        raise Unaffordable("even for one row" if cuts else "and no rows were found that can be judged on their own")
+        needed = [self._bytes_for_rows(sample, cut, 1, with_ensemble=True) for cut in cuts]
+        if (whole := self._footprint(sample)) is not None:
+            needed.append(self._bytes_to_run(sample) + whole.to_judge(with_ensemble=True))
+        why = "even for one row" if cuts else "and no rows were found that can be judged on their own"
+        raise Unaffordable(why, min(needed, default=math.inf))
 
-    def _two_calls(self, sample: Sample, independent: Sequence[Cut]) -> TwoCalls | None:
+    def _two_calls(self, sample: Sample, cuts: Iterable[Cut]) -> TwoCalls | None:
         """None if no gradient is a sum over the rows."""
         if not sample.signature.gradients:
             return None
         fits = partial(self.fits, with_ensemble=True)
-        # The tokens mostly lie in the first input. A last weight's rows are independent too.
-        leading = next(iter(sample.tensors))
-        independent = sorted(independent, key=lambda cut: leading not in cut.inputs)
-        for cut in independent or cuts_of_few_rows(self._reference, sample.forward_only(), self._max_memory):
+        for cut in cuts:
             if summed := [name for name in sample.signature.gradients if name not in cut.inputs]:
                 if (calls := two_calls(self._reference, sample, cut, fits, self._max_memory)) is None:
                     why = f"because of the gradient of {' and '.join(summed)}"
@@ -169,29 +185,37 @@ class Splitter:
 
     def _groups(self, sample: Sample, cut: Cut, *, with_ensemble: bool) -> Sequence[Tensor]:
         """Empty if not even one row fits."""
+
+        def fit(count: int) -> bool:
+            return self._bytes_for_rows(sample, cut, count, with_ensemble) <= self._max_memory
+
         count = math.ceil(cut.length / _PARTS_FOR_ALL)
-        if self._rows_fit(sample, cut, count, with_ensemble):
+        if fit(count):
             return torch.arange(cut.length).tensor_split(math.ceil(cut.length / count))
+        # Where the rows share most of the work, each halving below would take nearly a whole run of the reference.
+        if math.isinf(self._bytes_for_rows(sample, cut, 1, with_ensemble)):
+            return []
         in_a_row = sum(sample.tensors[name].numel() for name in cut.inputs) // cut.length
         wanted = max(_SOME_ROWS, _SOME_ELEMENTS // max(in_a_row, 1))
         count = min(wanted, count // 2)
-        while count and not self._rows_fit(sample, cut, count, with_ensemble):
+        while count and not fit(count):
             count //= 2
         return choose(cut, sample.tensors, min(wanted, _PARTS_FOR_SOME * count)).split(count) if count else []
 
-    def _rows_fit(self, sample: Sample, cut: Cut, count: int, with_ensemble: bool) -> bool:
+    def _bytes_for_rows(self, sample: Sample, cut: Cut, count: int, with_ensemble: bool) -> float:
+        """To run the subject, and judge so many rows at a time. Infinite if that is beyond the limit by far."""
         tensors = dict(sample.tensors)
         for name, dim in cut.inputs.items():
             tensors[name] = tensors[name].narrow(dim, 0, count)
         footprint = self._footprint(replace(sample, tensors=tensors))
         if footprint is None:
-            return False
+            return math.inf
         dtype, scale = torch_dtype(self._check.dtype), cut.length / count
         for_all_rows = memory.to_return(math.ceil(footprint.outputs * scale), dtype)
         # On the CPU, a subject that is not fused makes what the reference makes, for all rows.
         if self._check.device == "cpu" and footprint.largest > footprint.inputs:
             for_all_rows += math.ceil(footprint.largest * scale) * dtype.itemsize
-        return footprint.to_judge(with_ensemble=with_ensemble) + for_all_rows <= self._room(sample)
+        return footprint.to_judge(with_ensemble=with_ensemble) + for_all_rows + self._bytes_to_run(sample)
 
     def _made(self, sample: Sample, plan: _Plan) -> Iterator[Sample]:
         sample = self._placed(sample)
