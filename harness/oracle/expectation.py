@@ -16,7 +16,7 @@ from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
-from .roundoff import OPERANDS, UNVERIFIED_ABOVE, Roundoff
+from .roundoff import BEYOND_FP32, OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .sizes import LARGEST
 from .tape import Tape
 from .tracing import Key, Program, Tracer, float64_by_default
@@ -33,6 +33,8 @@ _LOOSE_IN_FP32 = 2e-3
 # How many of the ensemble's standard deviations one element may be off. Six kernels only estimate those, so a correct
 # element's error has the long tails of Student's t.
 _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
+# The sampled bound of `fp32` has been up to 5,000 times the deviation of 16-bit kernels, for equal roundoffs.
+_FP32_OVER_16_BITS = 2.0**13
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
 
 
@@ -58,6 +60,7 @@ class Expectation(Derivation[Key]):
         super().__init__(program, inputs, dtype, **keywords)
         self.affords_ensemble, self._repeats = affords_ensemble, repeats
         self._pairs, self._has_emulated = ROUGH_PAIRS if rough else PAIRS, False
+        self._pairs_in_fp32 = self._pairs
         self._spreads: dict[int, dict[Key, Spread | None]] = {}  # by the number of pairs. The twins share this
         self._slopes: dict[Key, Tensor | None] = {}  # and this
         self._bounds: dict[str, dict[Key, Tensor]] = {}
@@ -87,20 +90,20 @@ class Expectation(Derivation[Key]):
     @cached_property
     def closer(self) -> Self:
         """Of a rough one. It is rough too, and has the same bounds, but its statistics rest on a few kernels."""
-        return self._twin(CLOSER_PAIRS, self._bounds)
+        return self._twin(CLOSER_PAIRS, ROUGH_PAIRS, self._bounds)
 
     @cached_property
     def _thorough_twin(self) -> Self:
-        return self._twin(PAIRS, {})
+        return self._twin(PAIRS, PAIRS, {})
 
     @cached_property
     def _twin_in_16_bits(self) -> Self:
-        return self._twin(PAIRS, {"fp32": {key: self.bound(key, "fp32") for key in self.outputs}})
+        return self._twin(PAIRS, ROUGH_PAIRS, {"fp32": self._bounds.setdefault("fp32", {})})
 
-    def _twin(self, pairs: int, bounds: dict[str, dict[Key, Tensor]]) -> Self:
+    def _twin(self, pairs: int, pairs_in_fp32: int, bounds: dict[str, dict[Key, Tensor]]) -> Self:
         """It shares this one's values, derived bounds and emulated kernels."""
         twin = copy.copy(self)
-        twin._pairs, twin._bounds = pairs, bounds
+        twin._pairs, twin._pairs_in_fp32, twin._bounds = pairs, pairs_in_fp32, bounds
         return twin
 
     @cached_property
@@ -119,11 +122,38 @@ class Expectation(Derivation[Key]):
     def bound(self, key: Key, level: str) -> Tensor:
         """How far from its reference each element of an output may be, before it is rounded to its dtype."""
         bounds = self._bounds.setdefault(level, {})
-        if key not in bounds:
+        if key not in bounds and level == BEYOND_FP32:
+            bounds |= self._adjusted(level, self._beyond_fp32())
+        elif key not in bounds:
             keys = self._bounded_with(key, level)
             found = self._sampled_alone(keys) if level == "low" else None
             bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
         return bounds[key]
+
+    def can_spare_fp32(self, key: Key) -> bool:
+        """Whether the bound of `fp32` needs a run of its own, and a miss of `BEYOND_FP32` may stand for a miss of it.
+
+        The noise of fp16 is too near to that bound.
+        """
+        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype == torch.bfloat16
+        return is_worth_it and self._needs_sampling_in_fp32 and key in self.spreads
+
+    @cached_property
+    def _needs_sampling_in_fp32(self) -> bool:
+        if not self._may_sample("fp32"):
+            return False
+        return any(self._is_loose(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
+
+    def _beyond_fp32(self) -> dict[Key, Tensor]:
+        share = _FP32_OVER_16_BITS * self._roundoff("fp32").u / torch.finfo(self.dtype).eps
+        found = {}
+        for key, derived in self._derive("fp32", list(self.spreads)).items():
+            found[key] = torch.minimum(derived, self.spreads[key].sigma.reshape(-1).to(derived.dtype) * share)
+        return found
+
+    @property
+    def bound_dtype(self) -> torch.dtype:
+        return self._roundoff("fp32").dtype
 
     def _sampled_alone(self, keys: list[Key]) -> dict[Key, Tensor] | None:
         """The bounds of `low` without a run to derive them, if even those of `fp32` are wider than the sampled ones."""
@@ -230,13 +260,14 @@ class Expectation(Derivation[Key]):
     def _emulate(
         self, kind: type[Emulator], roundoff: Roundoff, tracer: Tracer[Key], keys: list[Key], earlier: dict[Key, Spread]
     ) -> dict[Key, Spread]:
-        if self._pairs > ROUGH_PAIRS and not self.affords_ensemble:
+        pairs = self._pairs if roundoff.us or kind is Rounder else self._pairs_in_fp32
+        if pairs > ROUGH_PAIRS and not self.affords_ensemble:
             raise TooLarge
         self._has_emulated = True
         exact = self._exact(keys)
 
         def emulated(roundoff: Roundoff) -> dict[Key, Spread]:
-            pairs, is_mirrored = self._pairs, self._is_mirrored(self._pairs)
+            is_mirrored = self._is_mirrored(pairs)
             return emulate(
                 tracer.run, exact, kind, roundoff, tracer.scalar_slack, pairs, earlier, is_mirrored=is_mirrored
             )

@@ -17,6 +17,8 @@ LOW_WITHOUT_UNDERFLOW = "low without underflow"
 # to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows, and results
 # that the reference joins and computes with.
 OPERANDS = "operands"
+# Wider than the sampled bound of `fp32`, and had without the emulated kernels that this needs. It can only be missed.
+BEYOND_FP32 = "beyond fp32"
 # So small a share of an error is not worth a pass.
 _NEGLIGIBLE = 2.0**-20
 

@@ -10,10 +10,10 @@ from ..numerics.formats import Format, dtype_name
 from ..numerics.pieces import Extent, in_blocks
 from ..numerics.spacing import ulp
 from ..oracle.expectation import Expectation, Key
-from ..oracle.roundoff import OPERANDS
+from ..oracle.roundoff import BEYOND_FP32, OPERANDS
 from ..spec.parts import Tolerance
 from .limits import Derived, Explicit, Limit
-from .means import BiasTest
+from .means import BiasTest, may_lean
 from .misses import Miss, find_misses
 from .output import Output
 from .ratios import is_loose, is_unbounded
@@ -40,7 +40,7 @@ def judge(
     Unless `graded`, neither the `low` bound nor the ensemble is tried, and only the ratio and the misses are certain.
     """
     stochastic = stochastic and got.element_size() <= 2
-    narrow = tolerance.derived and expected.bound(key, "fp32").dtype == torch.float32
+    narrow = tolerance.derived and expected.bound_dtype == torch.float32
     output = Output(got, key, expected, other, stochastic=stochastic, narrow=narrow)
     levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
     if graded and expected.dtype.itemsize <= 2:
@@ -49,8 +49,9 @@ def judge(
 
     sweeps: dict[str, _Sweep] = {}
     grade = "outside"
+    is_beyond_fp32 = graded and _is_beyond_fp32(output, key, expected)
     for level in levels:
-        widest = Derived(output, key, expected, level)
+        widest = Derived(output, key, expected, BEYOND_FP32 if is_beyond_fp32 and level == "fp32" else level)
         sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised, graded=graded)
         if not sweep.failing:
             grade = "exact" if sweep.is_exact else level
@@ -72,6 +73,8 @@ def judge(
     details.has_shares = not found.misses and other is None and output.fmt is not None and limit.level != OPERANDS
     # Nearly equal values err alike on the grid of a small format.
     details.has_shares &= not expected.findings.marked_eps
+    if found.level == BEYOND_FP32:
+        found.level = "fp32"
     if found.level == OPERANDS:
         # Results know only the three promises.
         found.level = "low"
@@ -100,11 +103,18 @@ def judge(
         fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
         # Only under `low` can outputs share the rounding of a step before the last.
         is_independent = stochastic and promise != "low"
-        bound = expected.bound(key, "fp32")
-        details.bias_test = BiasTest(
-            expected.values[key], bound, math.inf if is_independent else fewest, expected.is_deep
-        )
+        test = BiasTest(expected.values[key], None, math.inf if is_independent else fewest, expected.is_deep)
+        if not is_beyond_fp32 or may_lean(output, test):
+            test = test._replace(bound=expected.bound(key, "fp32"))
+        details.bias_test = test
     return found
+
+
+def _is_beyond_fp32(output: Output, key: Key, expected: Expectation[Key]) -> bool:
+    """Whether it is known to miss that bound. Most kernels for tensor cores do by far, and need not pay for it."""
+    if not expected.can_spare_fp32(key):
+        return False
+    return bool(_sweep(Derived(output, key, expected, BEYOND_FP32), to_the_end=False, graded=False).failing)
 
 
 @dataclass

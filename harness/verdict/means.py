@@ -82,7 +82,7 @@ class Bias:
 
 class BiasTest(NamedTuple):
     reference: Tensor
-    bound: Tensor
+    bound: Tensor | None  # that of fp32. Without it, every element counts
     fewest_roundings: float  # the size of the smallest step that a kernel may round
     is_deep: bool
 
@@ -93,7 +93,8 @@ def bias_of(output: Output, test: BiasTest) -> Bias | None:
     None for fewer than four of them.
     """
     fmt, some = Format.of(output.got.dtype), spread_over(test.reference.numel(), _MOST_ELEMENTS)
-    y, r, bound = (cut(values, some).cpu().double() for values in (output.got, test.reference, test.bound))
+    y, r = (cut(values, some).cpu().double() for values in (output.got, test.reference))
+    bound = torch.zeros_like(r) if test.bound is None else cut(test.bound, some).cpu().double()
     sizes, gaps = r.abs(), ulp(r, fmt)
     steps, doubt, outward = sizes / gaps, bound / gaps, (y - r).mul_(r.sign()).div_(gaps)
     to_nearest = steps.round().sub_(steps)
@@ -128,6 +129,12 @@ def bias_of(output: Output, test: BiasTest) -> Bias | None:
     sums = fetch(outward.sum(), outward.dot(to_nearest.sign()), outward.abs().sum(), to_nearest.sum(), truncated)
     mean, nearer, unsigned, if_exact, share = (total / count for total in sums)
     return Bias(mean, nearer, unsigned, if_exact, roundings, share, outward.std().item() / math.sqrt(count))
+
+
+def may_lean(output: Output, test: BiasTest) -> bool:
+    """The bound only keeps ill-determined elements from raising an alarm. So it is needless where none is in sight."""
+    bias = bias_of(output, test)
+    return bias is not None and abs(bias.outward) > BIAS_LIMIT / 2
 
 
 def _is_plain_truncation(outward: Tensor, doubt: Tensor, sizes: Tensor, by_size: Tensor) -> bool:

@@ -32,6 +32,8 @@ def expectation(want, bound=0.0, *, bounds=None, tested=torch.float16, sigma=Non
         values={"out": reference},
         extent=lambda key: Extent.of(reference),
         bound=lambda key, level: flat(by_level.get(level, bound), torch.float32).expand_as(reference).clone(),
+        bound_dtype=torch.float32,
+        can_spare_fp32=lambda key: False,
         thorough_for=lambda level: expected,
         spreads={},
         slopes=lambda key: None,

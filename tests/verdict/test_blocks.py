@@ -357,7 +357,7 @@ def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_ag
     x, *weights = drawn(((16, 256), 1), *[((256, 256), 1 / 16)] * 3)
     result = harness.check(lambda *inputs: block(*inputs) * 1.015, x, *weights, reference=block, backward=False)
     assert result.status == "failed"
-    assert ensembles[:3] == [("Shaker", ROUGH_PAIRS), ("Rounder", ROUGH_PAIRS), ("Rounder", PAIRS)]
+    assert ensembles[:3] == [("Rounder", ROUGH_PAIRS), ("Shaker", ROUGH_PAIRS), ("Rounder", PAIRS)]
     # The fresh samples need no fp32 bound. The fp32 control, which explains the failure, is held to the thorough one.
     assert set(ensembles[3:-1]) == {("Rounder", PAIRS)}
     assert ensembles[-1] == ("Shaker", PAIRS)
