@@ -32,6 +32,19 @@ def is_data(values: Tensor) -> bool:
     return values.numel() < 4 or bool(((wide != least) & (wide != most)).any())
 
 
+def holds_values_twice(values: Tensor) -> bool:
+    """As a table of rotary angles does, or a symmetric matrix. A kernel may rightly read either copy."""
+    if values.dim() < 2 or values.shape[-1] < 2 or values.element_size() == 1:
+        return False
+    twins = [(values, values.mT), values.chunk(2, -1), (values[..., ::2], values[..., 1::2])]
+    for first, second in twins:
+        # The last row settles most tensors at once.
+        row = (-1,) * (values.dim() - 1)
+        if first[row].abs().equal(second[row].abs()) and first.abs().equal(second.abs()):
+            return True
+    return False
+
+
 def shuffled(values: Tensor, number: int) -> Tensor:
     """The same values in another order, which is the same on every machine."""
     order = _order(values.numel(), number, values.device)

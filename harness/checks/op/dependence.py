@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...inputs.altered import is_data, shuffled
+from ...inputs.altered import holds_values_twice, is_data, shuffled
 from ...inputs.sample import Sample
 from ...numerics.formats import widened
 from ...oracle.expectation import float64_by_default
@@ -113,6 +113,7 @@ def changeable(sample: Sample) -> list[str]:
     signature = sample.signature
     buffers = set(signature.state) & set(signature.scratch)
     names = [name for name, values in sample.tensors.items() if name not in buffers and is_data(values)]
+    names = [name for name in names if not holds_values_twice(sample.tensors[name])]
     laid_out = [name for name, layout in sample.layouts.items() if layout is not None]
     if not laid_out:
         return names

@@ -31,6 +31,8 @@ class Padding:
         # A module's parameters are never left uninitialised.
         state = self._dependence.sample.signature.state
         names = [name for name, mask in self._cut_off.items() if mask.any() and name not in state]
+        if all(tensor.is_floating_point() for tensor in self._dependence.sample.tensors.values()):
+            names = [name for name in names if not _is_one_end(self._cut_off[name])]
         return {name: self._cut_off[name] for name in names[:_MOST_INPUTS] if self._is_ignored(name)}
 
     def among(self, masks: Masks) -> Masks:
@@ -71,6 +73,18 @@ class Padding:
         changes = {name: dependence.tensors[name].masked_fill(mask, filler) for name, mask in masks.items()}
         unchanged = dependence.unchanged(dependence.outputs(changes), dependence.own_outputs)
         return all((unchanged[key] | ~mask).all() for key, mask in self.watched.items())
+
+
+def _is_one_end(mask: Tensor) -> bool:
+    """Whether it is just the first or the last position along a dimension, as a recurrence's first gate is.
+
+    A formula may have no use for that, but it holds data unless some length or index says otherwise.
+    """
+    for dim, length in enumerate(mask.shape):
+        is_whole_slice = length > 2 and int(mask.sum()) == mask.numel() // length
+        if is_whole_slice and (mask.select(dim, 0).all() or mask.select(dim, -1).all()):
+            return True
+    return False
 
 
 def _computed(dependence: Dependence) -> dict[OutputKey, Tensor]:
