@@ -26,6 +26,7 @@ class Stated:
 
     def __init__(self, r, dtype, precision=torch.float32):
         self.dtype, self.outputs, self.values = dtype, {"out": r}, {"out": r.flatten()}
+        self.bound_dtype = precision
         self.findings, self.spreads, self.rounds_coarsely = Observer().findings, {}, dtype.itemsize == 2
         # Unlike widths, so that a common factor has one worst element.
         widths = torch.linspace(2, 1, r.numel()).to(r.device)
@@ -34,6 +35,9 @@ class Stated:
 
     def bound(self, key, level):
         return self.bounds[level]
+
+    def can_spare_fp32(self, key):
+        return False
 
     def extent(self, key):
         return Extent.of(self.values[key])
