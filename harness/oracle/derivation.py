@@ -149,11 +149,15 @@ class Derivation(Generic[Key]):
     @cached_property
     def _wide_tape(self) -> Tape | None:
         tape = self._tracer.tape
-        return with_wide_states(tape) if tape is not None and self.dtype.itemsize == 2 else None
+        return with_wide_states(tape) if tape is not None else None
 
     @property
     def has_recurrence(self) -> bool:
-        """It is looked for only in 16 bits."""
+        """One whose state a kernel may round, which it can only in 16 bits."""
+        return self.dtype.itemsize == 2 and self.carries_state
+
+    @property
+    def carries_state(self) -> bool:
         return self._wide_tape is not None
 
     @property

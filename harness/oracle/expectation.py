@@ -25,6 +25,8 @@ __all__ = ["Expectation", "Forward", "Key", "Program", "float64_by_default"]
 
 # Two matmuls, or six sums.
 _DEEP = 6
+# Two sums. A divergence of two nearly equal distributions is far smaller than the terms whose errors its bound adds up.
+_MAY_CANCEL = 2
 # A matmul and a sum. The statistics miss a few wrong elements, so those need a bound that says something.
 _DEEP_IN_16_BITS = 4
 # A bound of this share of the values would hide a fault of a few times that.
@@ -135,12 +137,12 @@ class Expectation(Derivation[Key]):
 
         The noise of fp16 is too near to that bound.
         """
-        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype == torch.bfloat16
+        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype == torch.bfloat16 and self.is_deep
         return is_worth_it and self._needs_sampling_in_fp32 and key in self.spreads
 
     @cached_property
     def _needs_sampling_in_fp32(self) -> bool:
-        if not self._may_sample("fp32"):
+        if not self.may_sample("fp32"):
             return False
         return any(self._is_loose(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
 
@@ -157,7 +159,7 @@ class Expectation(Derivation[Key]):
 
     def _sampled_alone(self, keys: list[Key]) -> dict[Key, Tensor] | None:
         """The bounds of `low` without a run to derive them, if even those of `fp32` are wider than the sampled ones."""
-        if not (self.is_deep and self._may_sample("low")):
+        if not (self.is_deep and self.may_sample("low")):
             return None
         found = {}
         for key, derived in self._derive("fp32", keys).items():
@@ -287,15 +289,16 @@ class Expectation(Derivation[Key]):
     def is_deep(self) -> bool:
         return self.findings.depth >= _DEEP
 
-    def _may_sample(self, level: str) -> bool:
+    def may_sample(self, level: str) -> bool:
+        """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        is_deep = findings.depth >= _DEEP_IN_16_BITS if level in ("low", OPERANDS) else self.is_deep
+        is_deep = findings.depth >= (_DEEP_IN_16_BITS if level in ("low", OPERANDS) else _MAY_CANCEL)
         applies = not self.special and (findings.has_complex or (self._typical and is_deep))
         return applies and not findings.left_torch
 
     def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
-        if not self._may_sample(level):
+        if not self.may_sample(level):
             return bounds
         if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):
             return bounds
@@ -320,7 +323,10 @@ class Expectation(Derivation[Key]):
     def _is_loose(self, key: Key, bound: Tensor, level: str) -> bool:
         if not bound.numel() or not (self.outputs[key].is_floating_point() or self.outputs[key].is_complex()):
             return False
-        limit = _LOOSE_IN_FP32 if level == "fp32" else UNVERIFIED_ABOVE
+        is_tightened_early = level == "fp32" and (self.is_deep or self.findings.has_complex)
+        limit = _LOOSE_IN_FP32 if is_tightened_early else UNVERIFIED_ABOVE
+        if bound.amax() <= limit * self.extent(key).rms:
+            return False
         values = self.values[key]
         sizes = values.to(bound.dtype).abs().clamp_(min=min(self.extent(key).rms, LARGEST[bound.dtype]))
         is_wide = bound > sizes.mul_(limit)

@@ -85,7 +85,12 @@ class Recurrence:
         new = (1 - gate.square()).clamp_(min=1 / steps)
         term = new.mul_(incoming.square()).mean().sqrt_().nan_to_num_(0.0, 0.0)
         self._largest_term = term if self._largest_term is None else torch.maximum(term, self._largest_term)
-        return self._largest_term * (_OF_A_TERM * math.sqrt(steps))
+        return noise_of_running_sum(self._largest_term, steps)
+
+
+def noise_of_running_sum(term: Tensor, steps: int) -> Tensor:
+    """Its standard deviation in roundoffs, over so many terms of that rms."""
+    return term * (_OF_A_TERM * math.sqrt(min(steps, _CHUNK)))
 
 
 def _broadcast_dims(factor: Tensor, product: Tensor) -> set[int]:

@@ -12,7 +12,7 @@ from ..numerics.formats import CPU, Format, is_narrow
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, indices, private, recurrences, slices, tiling, widening
+from . import decompositions, gates, indices, private, recurrences, segment_sums, slices, tiling, widening
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .findings import Observer
@@ -33,6 +33,7 @@ _FACTORISATION = re.compile(r"_?linalg_(?!vector_norm|cross|matrix_exp)|cholesky
 _COSTLY = (pointwise.addition, pointwise.product, pointwise.quotient, pointwise.root, pointwise.library_function)
 # Their errors are at least a roundoff of each value.
 _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
+_AROUND_GATES = recurrences.OPS | segment_sums.OPS
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
 _DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
@@ -50,7 +51,7 @@ class Tracker(private.OpMode):
         self._scalar_slack = scalar_slack
         self._decomposing: list[Op] = []
         self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
-        self.recurrence = recurrences.Recurrence()
+        self.recurrence, self._segments = recurrences.Recurrence(), segment_sums.SegmentSums()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -262,12 +263,14 @@ class Tracker(private.OpMode):
             self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(self.shadow.size(call.out))))
 
     def _gate_noise(self, op: Op, args: Args, out: Tensor) -> Tensor | None:
-        """Shows a step to the `recurrence`, and gives what that says of a step in the backward."""
-        if op.name not in recurrences.OPS or self._decomposing or out.dtype != self.precision:
+        """Looks for the gates of linear attention, and gives the noise that a step of their backward gains."""
+        if op.name not in _AROUND_GATES or self._decomposing or out.dtype != self.precision:
             return None
         if self.in_backward():
-            return self.recurrence.gate_noise(op, args)
+            noise = self._segments.gate_noise(op, args, out)
+            return self.recurrence.gate_noise(op, args) if noise is None else noise
         self.recurrence.follow(op, args, out)
+        self._segments.follow(op, out)
         return None
 
     def _addition(self, op: Op, kwargs: Kwargs, operands: list[Tensor], out: Tensor) -> Addition | None:

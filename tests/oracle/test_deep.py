@@ -144,3 +144,17 @@ def test_a_gradient_that_is_mostly_zero_is_judged_by_the_rest(dtype):
     faulty[0].register_forward_hook(lambda module, args, rows: scaled(1.05)(rows))
     result = harness.check(faulty, tokens, reference=model, intermediates="low")
     assert faults(result) == {("grad.0.weight", "accuracy")}
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.2, "failed")])
+def test_the_divergence_of_nearly_equal_distributions_gets_a_verdict(factor, status):
+    def reference(student, teacher):
+        return F.kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="batchmean")
+
+    def op(student, teacher):
+        ours, theirs = student.log_softmax(-1), teacher.log_softmax(-1)
+        return (theirs.exp() * (theirs - ours)).sum() / len(student) * factor
+
+    teacher = 3 * randn(6, 400)
+    student = teacher + 0.05 * randn(6, 400, seed=1)
+    assert harness.check(op, student, teacher, reference=reference, backward=False).status == status

@@ -162,3 +162,18 @@ def test_a_long_convolution_may_be_an_fft(dtype):
     inputs = randn(2, 4, 512, dtype=dtype), randn(4, 512, dtype=dtype, seed=1)
     assert harness.check(by_fft, *inputs, reference=direct).status == "passed"
     assert ("out", "accuracy") in faults(harness.check(wraps, *inputs, reference=direct))
+
+
+@pytest.mark.parametrize("gate", [torch.sigmoid, lambda scores: scores.tanh() + 1], ids=["sigmoid", "tanh"])
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.001, "failed")])
+def test_a_mask_of_minus_infinity_may_come_before_a_gate(gate, factor, status):
+    is_past = torch.ones(24, 24, dtype=torch.bool).tril()
+
+    def reference(q, k, v):
+        return gate((q @ k.T).masked_fill(~is_past, -math.inf)) @ v
+
+    def op(q, k, v):
+        return (gate(q @ k.T) * is_past) @ v * factor
+
+    inputs = [randn(24, 8, seed=seed) / 2 for seed in range(3)]
+    assert harness.check(op, *inputs, reference=reference).status == status

@@ -126,7 +126,7 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         sides = Sides(device=from_reference(seen.got, want), cpu=from_reference(seen.on_cpu, want))
     elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
         control = partial(_control, seen, seen.control, expected)
-        may_run_code = not expected.replays and (expected.tf32 or _may_be_sampled(expected))
+        may_run_code = not expected.replays and (expected.tf32 or expected.may_sample("fp32"))
         if verdict.misses or may_run_code:
             found = control()
             fails = found.ratio > 1 or (verdict.is_over_ceiling and _misses_too(seen.control, verdict.misses[0]))
@@ -147,7 +147,7 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
 
 def _control(seen: Observed, control: Tensor, expected: Expectation[Any]) -> Control:
     verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
-    if verdict.misses and expected.is_rough and _may_be_sampled(expected):
+    if verdict.misses and expected.is_rough and expected.may_sample("fp32"):
         return _control(seen, control, expected.thorough)
     distance, ulps = furthest(seen.got, control)
     max_abs = largest_error(verdict.details.widest) if verdict.details else 0.0
@@ -160,11 +160,6 @@ def _misses_too(control: Tensor, miss: Miss) -> bool:
     assert miss.want is not None
     error = abs(float(control[tuple(miss.index)]) - miss.want)
     return not math.isfinite(error) or (miss.allowed is not None and error > miss.allowed)
-
-
-def _may_be_sampled(expected: Expectation[Any]) -> bool:
-    """Whether the `fp32` bound may come from emulated kernels, and so differ with their number."""
-    return expected.is_deep or expected.findings.has_complex
 
 
 def _hints(check: Check, seen: Observed) -> list[str]:

@@ -11,13 +11,15 @@ from torch import Tensor
 from ...inputs.sample import Sample
 from ...inputs.undefined import Undefined
 from ...numerics.formats import Format, torch_dtype
+from ...numerics.pieces import Extent
+from ...numerics.spacing import flat
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts, results_cast_up
 from ...oracle.draws import GivenDraws
 from ...oracle.expectation import Expectation, Forward, float64_by_default
 from ...oracle.gradients import attach, before_backward, wide_upstream
 from ...oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
-from ...oracle.sizes import extremes
+from ...oracle.sizes import LARGEST, extremes
 from ...oracle.tracing import Tracer, on
 from ...plan.check import Check, OutputKey, gradient_key, output_key
 from ...subjects.backends import load_backend
@@ -28,6 +30,10 @@ from .losses import of_all_rows
 from .pairing import Paired
 
 _MOST_FOR_MEDIAN = 2**14
+# A running sum over a chunk gathers those of many terms.
+_ROUNDOFFS_OF_A_SCAN = 4
+# Of its rms. A gradient may be far smaller than the outputs just because its input is large.
+_MOST_OF_A_GRADIENT = 1e-3
 
 
 class OpReference:
@@ -276,9 +282,22 @@ class OpExpectation(Expectation[OutputKey]):
                 adjusted[key] = bound.masked_fill((bound == 0) & (self.values[key] == 0), usual)
             if key.is_gradient and level in ("low", LOW_WITHOUT_UNDERFLOW) and cancels:
                 adjusted[key] = torch.maximum(adjusted[key], self._cancelling_noise(key).to(bound.dtype))
+            if key.is_gradient and self.dtype.itemsize <= 4 and (self.findings.has_outer_product or self.carries_state):
+                adjusted[key] = adjusted[key].clamp(min=self._noise_of_fp32_terms(key))
             if level in ("low", OPERANDS) and self.has_recurrence:
                 adjusted[key] = torch.maximum(adjusted[key], self._least_in_recurrence(key).to(bound.dtype))
         return adjusted
+
+    def _noise_of_fp32_terms(self, key: OutputKey) -> float:
+        """A scan's backward may take what a closed gate lets through as a difference of two terms of usual size."""
+        own = self.extent(key).rms
+        upstream = max((Extent.of(flat(values)).rms for values in self.upstream.values()), default=0.0)
+        terms = max(own, self._largest_forward_rms() * upstream)
+        return min(
+            _ROUNDOFFS_OF_A_SCAN * self._roundoff("fp32").u * terms,
+            _MOST_OF_A_GRADIENT * own,
+            LARGEST[self.bound_dtype],
+        )
 
     def _least_in_recurrence(self, key: OutputKey) -> Tensor:
         """What another form of a recurrence may lose, though the reference's own steps lose less."""

@@ -26,6 +26,8 @@ _POLES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # Over so short a step, a smooth function's slope gives its change to three digits.
 SHORT_STEP = 2.0**-10
+# These make the same of a mask, whether a kernel holds it as a huge number or as -inf.
+_FLAT_BELOW = ("exp", "exp2", "expm1", "sigmoid", "tanh", "erf", "erfc", "atan")
 _POWERS = {"reciprocal": -1.0, "rsqrt": -0.5, "sqrt": 0.5}
 
 
@@ -163,7 +165,7 @@ def library_function(call: Call) -> Errors:
         error = _local(call, k)
         for parameter, operand in operands.items():
             _add_change(call, error, parameter, operand)
-    return _finish(call, error, list(operands.values()), keeps_masks=name in ("exp", "exp2"))
+    return _finish(call, error, list(operands.values()), keeps_masks=name in _FLAT_BELOW)
 
 
 def _error_by_slope(call: Call, operand: Operand, k: float) -> Tensor | None:
