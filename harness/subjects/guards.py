@@ -75,6 +75,8 @@ class GuardedCopy:
         self._values = values
         shape = values.shape if layout is None else layout.buffer
         start = _MARGIN if layout is not None and layout.has_gaps else 0
+        if beside is not None:
+            start = beside._place.start
         end = start + math.prod(shape)
         self._place = place = _Place(start, end, shape, layout)
         # A whole number of words, which are compared much faster than elements.
