@@ -16,6 +16,8 @@ from .sample import Sample
 # Of a tensor's usual size. It is about that of the `offset` suite, and exp(-128) is zero in fp32.
 SHIFT = 128
 _MOST_FOR_SIZE = 256
+# How far from 1 the sum of a long row of probabilities may be.
+_SUM_IN_FP32 = 1e-4
 _PRIME, _MULTIPLIER = 2**31 - 1, 1103515245
 _WIDE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WITH_NAN = (*_WIDE, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -32,10 +34,22 @@ def is_data(values: Tensor) -> bool:
     return values.numel() < 4 or bool(((wide != least) & (wide != most)).any())
 
 
-def holds_values_twice(values: Tensor) -> bool:
-    """As a table of rotary angles does, or a symmetric matrix. A kernel may rightly read either copy."""
+def has_structure(values: Tensor) -> bool:
+    """Whether a kernel may rightly count on a relation among its elements, which other values would break."""
     if values.dim() < 2 or values.shape[-1] < 2 or values.element_size() == 1:
         return False
+    return _holds_values_twice(values) or _holds_probabilities(values)
+
+
+def _holds_probabilities(values: Tensor) -> bool:
+    if values.amin() < 0:
+        return False
+    apart = values.float().sum(-1).sub_(1).abs_()
+    return bool(apart.amax() <= max(Format.of(values.dtype).eps, _SUM_IN_FP32))
+
+
+def _holds_values_twice(values: Tensor) -> bool:
+    """As a table of rotary angles does, or a symmetric matrix."""
     twins = [(values, values.mT), values.chunk(2, -1), (values[..., ::2], values[..., 1::2])]
     for first, second in twins:
         # The last row settles most tensors at once.

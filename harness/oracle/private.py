@@ -174,14 +174,20 @@ def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any])
 
 def has_custom_backward(outputs: Iterable[Tensor], besides: tuple[type, ...]) -> bool:
     """Whether any step of their backward is not torch's own, and so might write to a tensor that it saved."""
+    for node in steps_of_backward(outputs):
+        if getattr(node, "_forward_cls", besides[0]) not in besides or "CppNode" in node.name():
+            return True
+    return False
+
+
+def steps_of_backward(outputs: Iterable[Tensor]) -> Iterator[Any]:
+    """The nodes of their graph. That of a leaf holds it as its `variable`."""
     waiting, seen = [out.grad_fn for out in outputs], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            if getattr(node, "_forward_cls", besides[0]) not in besides or "CppNode" in node.name():
-                return True
+            yield node
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return False
 
 
 def in_backward() -> bool:

@@ -1,4 +1,4 @@
-"""The probes that change inputs leave alone what a kernel may count on: a table's repeats, and a first gate."""
+"""The probes that change inputs leave alone what a kernel may count on: repeats, sums, saved statistics, a first gate."""
 
 import pytest
 import torch
@@ -65,6 +65,59 @@ def test_a_leak_beside_such_a_table_is_still_found():
     x = randn(12, 2 * HALF, dtype=torch.bfloat16).float() / 8 + randn(12, 2 * HALF, seed=1).sign()
     result = harness.check(leaking, x, angles.cos(), angles.sin(), reference=by_a_whole_table, grad="x")
     assert (result.status, "changes with elements of x on which" in result.reason) == ("failed", True)
+
+
+def test_a_kernel_may_count_on_probabilities_that_sum_to_one():
+    def renormalised(p, order, is_kept):
+        kept = p * torch.zeros_like(is_kept).scatter(1, order, is_kept)
+        return kept / kept.sum(-1, keepdim=True)
+
+    def from_the_top(p):
+        falling, order = p.sort(-1, descending=True)
+        return renormalised(p, order, falling.cumsum(-1) - falling < 0.9)
+
+    def from_the_bottom(p):
+        rising, order = p.sort(-1)
+        kept = p.clone()
+        kept[torch.zeros_like(p, dtype=torch.bool).scatter(1, order, rising.cumsum(-1) < 0.1)] = 0
+        return kept / kept.sum(-1, keepdim=True)
+
+    p = (2 * randn(16, 1000)).softmax(-1)
+    assert harness.check(from_the_top, p, reference=from_the_bottom, backward=False).status == "passed"
+    too_large = harness.check(lambda p: from_the_top(p) * 1.01, p, reference=from_the_bottom, backward=False)
+    assert too_large.status == "failed"
+
+
+@pytest.mark.parametrize("padding", ["any", "finite"])
+def test_a_kernel_may_read_a_statistic_that_the_reference_computes_anew(padding):
+    def from_saved(x, inverse_rms):
+        return x * inverse_rms
+
+    def anew(x, inverse_rms):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    x = randn(64, 128)
+    saved = x.square().mean(-1, keepdim=True).rsqrt()
+    assert harness.check(from_saved, x, saved, reference=anew, backward=False, padding=padding).status == "passed"
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: x[:, :32], lambda x: x[:32], lambda x: x[:, -1:], lambda x: x[5:9, 3:7]], ids=range(4)
+)
+@pytest.mark.parametrize("order", [1, -1], ids=["whole first", "part first"])
+def test_an_input_that_is_a_part_of_another_reaches_the_kernel_as_it_is(part, order):
+    x = randn(64, 48)
+    inputs, seen = [x, part(x)][::order], []
+
+    def op(first, second):
+        seen.append((first.detach().clone(), second.detach().clone(), second.data_ptr() - first.data_ptr()))
+        return 2 * first, 3 * second
+
+    assert harness.check(op, *inputs, reference=lambda first, second: (2 * first, 3 * second)).status == "passed"
+    first, second, distance = seen[0]
+    assert first.equal(inputs[0])
+    assert second.equal(inputs[1])
+    assert distance == inputs[1].data_ptr() - inputs[0].data_ptr()
 
 
 def sums_after(start):

@@ -177,3 +177,28 @@ def test_a_mask_of_minus_infinity_may_come_before_a_gate(gate, factor, status):
 
     inputs = [randn(24, 8, seed=seed) / 2 for seed in range(3)]
     assert harness.check(op, *inputs, reference=reference).status == status
+
+
+@pytest.mark.parametrize(
+    "as_bias",
+    [lambda mask: (1.0 - mask) * -1e9, lambda mask: 1e9 * (mask - 1), lambda mask: (torch.ones(24) - mask) * -65504],
+    ids=["1 - mask", "mask - 1", "ones - mask"],
+)
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.001, "failed")])
+def test_a_mask_of_ones_and_zeros_may_be_turned_into_a_bias(as_bias, factor, status):
+    def reference(scores, mask):
+        return (scores + as_bias(mask.to(scores.dtype))).softmax(-1)
+
+    def op(scores, mask):
+        return (scores * factor).masked_fill(mask == 0, -math.inf).softmax(-1)
+
+    assert harness.check(op, randn(8, 24), (torch.arange(24) < 17).long(), reference=reference).status == status
+
+
+@pytest.mark.parametrize(("extra", "status"), [(0, "passed"), (1, "inconclusive")])
+def test_a_count_that_ties_leave_without_a_bound_passes_only_if_it_is_the_references_own(extra, status):
+    def route(logits):
+        return logits.topk(2).indices.flatten().bincount(minlength=8)
+
+    logits = (4 * randn(256, 8)).round()
+    assert harness.check(lambda logits: route(logits) + extra, logits, reference=route).status == status

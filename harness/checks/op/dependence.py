@@ -8,11 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ...inputs.altered import holds_values_twice, is_data, shuffled
+from ...inputs.altered import has_structure, is_data, shuffled
 from ...inputs.sample import Sample
 from ...numerics.formats import widened
 from ...oracle.expectation import float64_by_default
 from ...oracle.plain import PlainRun
+from ...oracle.private import steps_of_backward
 from ...oracle.tracing import on
 from ...plan.check import OutputKey
 from ...subjects.devices import is_fatal
@@ -70,6 +71,8 @@ class Dependence:
         outputs = self._forward(tensors | leaves)
         if all(tensors[name] is values for name, values in self.tensors.items()):
             self.own_outputs = {key: out.detach() for key, out in outputs.items()}
+        # A kernel may get a saved statistic that the reference computes anew. That is no padding.
+        unused = _unused(leaves, outputs)
         found = []
         for upstream in upstreams:
             if not (live := [key for key in upstream if outputs[key].requires_grad]):
@@ -77,7 +80,8 @@ class Dependence:
             weights = [upstream[key].to(outputs[key].dtype) for key in live]
             ends = [outputs[key] for key in live]
             grads = torch.autograd.grad(ends, list(leaves.values()), weights, retain_graph=True, materialize_grads=True)
-            found.append({name: grad.to_dense() == 0 for name, grad in zip(leaves, grads, strict=True)})
+            masks = {name: grad.to_dense() == 0 for name, grad in zip(leaves, grads, strict=True)}
+            found.append(masks | {name: torch.zeros_like(masks[name]) for name in unused})
         return found
 
     def _forward(self, tensors: Mapping[str, Tensor]) -> Outputs:
@@ -102,6 +106,13 @@ class Dependence:
         raise Unknowable
 
 
+def _unused(leaves: Mapping[str, Tensor], outputs: Outputs) -> list[str]:
+    """Those from which no step leads to any output."""
+    steps = steps_of_backward(outputs.values())
+    reached = {id(step.variable) for step in steps if hasattr(step, "variable")}
+    return [name for name, leaf in leaves.items() if id(leaf) not in reached]
+
+
 def irregular(mask: Tensor) -> Tensor:
     """An upstream gradient for those elements, under which no terms cancel, as a softmax's do under an even one."""
     steps = torch.arange(1, mask.numel() + 1, dtype=torch.float64, device=mask.device)
@@ -113,7 +124,7 @@ def changeable(sample: Sample) -> list[str]:
     signature = sample.signature
     buffers = set(signature.state) & set(signature.scratch)
     names = [name for name, values in sample.tensors.items() if name not in buffers and is_data(values)]
-    names = [name for name in names if not holds_values_twice(sample.tensors[name])]
+    names = [name for name in names if not has_structure(sample.tensors[name])]
     laid_out = [name for name, layout in sample.layouts.items() if layout is not None]
     if not laid_out:
         return names

@@ -199,6 +199,9 @@ class OpJudge:
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
         if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
+        if verdict.grade == "exact" and not has_fractions(seen.got) and not found.expected.findings.random_note:
+            # A tie may leave a count without a bound. One that is the reference's own is right all the same.
+            judgement = replace(judgement, telling=verdict.elements)
         if is_surely_zero(verdict, key, found.expected):
             judgement = replace(judgement, is_surely_zero=True)
         self._builder.add(judgement)

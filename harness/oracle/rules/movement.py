@@ -104,6 +104,14 @@ def _reach(call: Call, doubt: Tensor) -> Tensor:
         slices = doubt.any(call.named["dim"], keepdim=True)
         if all(size in (1, full) for size, full in zip(slices.shape, out.shape, strict=True)):
             return slices
+    if "index_put" in name and _fills_mask(call):
+        return doubt.reshape(*doubt.shape, *[1] * (out.dim() - doubt.dim()))
     if "max_pool" in name:
         return doubt.any(tuple(range(-3 if "3d" in name else -2, 0)), keepdim=True)
     return torch.tensor(True, device=out.device)
+
+
+def _fills_mask(call: Call) -> bool:
+    """Whether it is `x[mask] = number`."""
+    indices = call.named["indices"]
+    return len(indices) == 1 and indices[0].dtype == torch.bool and call.named["values"].numel() == 1

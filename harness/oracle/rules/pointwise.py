@@ -56,6 +56,13 @@ class Operand:
         read = self.size * (self.roundoffs * self._u)
         return read if self._inherited is None else torch.maximum(torch.as_tensor(read), self._inherited)
 
+    @property
+    def is_flags(self) -> bool:
+        """Whether it is exact, and each value's size is 0 or 1."""
+        if not (self.is_exact and self.roundoffs == 1 and self.least in (0, 1) and self.most in (0, 1)):
+            return False
+        return not (isinstance(self.size, Tensor) and self.size.frac().any())
+
     def add_to(self, error: Tensor, times: float = 1.0) -> None:
         if self.is_exact:
             add_product(error, self.size, times * self.roundoffs * self._u)
@@ -89,6 +96,9 @@ def addition(call: Call) -> Errors:
         first, second = second, first
     alpha, roundoff = abs(call.args[2] if len(call.args) > 2 else call.kwargs.get("alpha", 1)), call.roundoff
     alpha = min(alpha, LARGEST[roundoff.dtype])
+    if alpha == 1 and first.is_flags and second.is_flags:
+        # As in `(1 - mask) * -1e9`, where a roundoff of 1 would become a thousand.
+        return []
     error = _local(call, 1)
     first.add_to(error)
     second.add_to(error, alpha)

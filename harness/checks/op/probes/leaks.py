@@ -22,6 +22,10 @@ LEAKS = "leaks"
 _MOST_ELEMENTS, _MOST_IF_DEEP = 2**17, 2**20
 # A running sum or an FFT mixes all positions, and cancels them again up to so much of its largest terms.
 _CANCELLATION = 2.0**-22
+_IF_RELATED = (
+    "the harness changed those elements to find this; if the kernel counts on a relation among them, as among "
+    "repeated heads, check a function that builds that input from its independent values"
+)
 
 
 class Leaks(OnFewSamples):
@@ -61,7 +65,7 @@ class Leaks(OnFewSamples):
                     "reference's value does not depend, such as a later token, another sequence or another row"
                 )
                 setup = {"corner": separation.corner}
-                self.context.builder.fail(replace(fault, detail=detail, probe=LEAKS, setup=setup))
+                self.context.builder.fail(replace(fault, detail=detail, hint=_IF_RELATED, probe=LEAKS, setup=setup))
                 return True
         return False
 
