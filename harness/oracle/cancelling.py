@@ -1,8 +1,8 @@
 """Finds the gradients that are zero by mathematics, such as that of the maximum which is subtracted before a softmax.
 
 Autograd still sends such a gradient on. It then holds only the rounding errors of its terms, and takes those out of the
-largest score's gradient. A fused kernel treats the maximum as a constant, and keeps its errors. So the emulated kernels
-reverse that gradient, which leaves them the errors of both kinds of kernel.
+largest score's gradient. A fused kernel treats the maximum as a constant, and keeps its errors. So most of the emulated
+kernels drop that gradient.
 """
 
 from torch import Tensor

@@ -17,6 +17,7 @@ from .quick_values import QuickValues, may_suit_float32
 from .roundoff import OPERANDS, Roundoff
 from .states import with_wide_states
 from .tape import Tape
+from .tied_order import order_cancels
 from .tracing import Key, Program, Trace, Tracer
 
 
@@ -29,6 +30,7 @@ class Forward(Generic[Key]):
     bounds: dict[str, dict[Key, Tensor]]  # the derived ones, by level
     findings: Findings
     has_wide_states: bool
+    order_cancels: bool
 
 
 class Derivation(Generic[Key]):
@@ -47,6 +49,7 @@ class Derivation(Generic[Key]):
     wraps_integers = False
     # Whether its kernels carry the state of a recurrence in fp32, even under `low`.
     has_wide_states = False
+    _order_cancels = False  # that in which it sorts equal integers
     findings: Findings  # replaced by another record if a bound that is computed later adds a note
     _tracer: Tracer[Key]
 
@@ -73,11 +76,11 @@ class Derivation(Generic[Key]):
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         if steps_of is not None:
             self._tracer = steps_of._tracer.with_inputs(program, inputs, upstream or {})
-            self.has_wide_states = steps_of.has_wide_states
+            self.has_wide_states, self._order_cancels = steps_of.has_wide_states, steps_of._order_cancels
             first = Trace[Key]({}, {}, steps_of.findings)
         elif forward is not None:
             self._tracer = forward.tracer.with_upstream(program, upstream or {})
-            self.has_wide_states = forward.has_wide_states
+            self.has_wide_states, self._order_cancels = forward.has_wide_states, forward.order_cancels
             first = self._trace_after(forward)
         else:
             self._tracer = Tracer(
@@ -93,6 +96,13 @@ class Derivation(Generic[Key]):
             # A float64 reference seldom needs another run.
             follow = self._tracer.record if dtype.itemsize <= 4 or keeps_forward else self._tracer.trace
             first = follow(self._roundoff("fp32"), self._first_observer())
+            if first.findings.sorts_equal_integers and order_cancels(
+                self._tracer, self._roundoff("fp32"), first.outputs
+            ):
+                self._order_cancels = True
+                del first
+                self._tracer.start_again()
+                first = follow(self._roundoff("fp32"), self._first_observer())
         self.findings = first.findings
         # Twins share these.
         self._quick = QuickValues[Key](is_usable=self._may_suit_float32())
@@ -134,7 +144,8 @@ class Derivation(Generic[Key]):
             return {key: tensor for key, tensor in tensors.items() if key not in tape.gradient_keys}
 
         bounds = {level: of_forward(derived) for level, derived in self._derived.items()}
-        return Forward(self._tracer.heir(), of_forward(self.outputs), bounds, self.findings, self.has_wide_states)
+        outputs = of_forward(self.outputs)
+        return Forward(self._tracer.heir(), outputs, bounds, self.findings, self.has_wide_states, self._order_cancels)
 
     def _trace_after(self, forward: Forward[Key]) -> Trace[Key]:
         assert self._tracer.tape is not None
@@ -235,6 +246,8 @@ class Derivation(Generic[Key]):
     def _roundoff(self, level: str) -> Roundoff:
         how = {"special": self.special, "tf32": self.tf32, "textbook": self._textbook}
         roundoff = Roundoff.at(level, self.dtype, ordinary=self._tracer.range.is_ordinary, **how)
+        if self._order_cancels:
+            roundoff = replace(roundoff, order_cancels=True)
         if level != OPERANDS:
             return roundoff
         findings = self.findings

@@ -52,8 +52,10 @@ class Emulator(Tracker):
         raise NotImplementedError
 
     def saw_cancelling(self, gradient: Tensor) -> None:
-        gradient.neg_()
-        self._sums.forget([gradient])
+        # Two kernels in three are fused ones, and the third follows autograd.
+        if self._seed % 3 != 2:
+            gradient.zero_()
+            self._sums.forget([gradient])
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         result = self._with_errors(op, args, kwargs)
@@ -116,6 +118,8 @@ class Rounder(Emulator):
             return result
         result = op.run(*args, **kwargs)
         outputs = tensors_in(result)
+        if self._keeps_count(op, operands, outputs):
+            return result
         if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
             self._break_ties(op, args, kwargs, outputs[-1])
         if outputs and (noise := self._gate_noise(op, args, outputs[0])) is not None:

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..numerics.formats import is_narrow
 from .call import tensors_in
+from .stand_ins import stand_in
 from .tracker import Tracker
 
 _EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__, Tensor.apply_, Tensor.map_})
@@ -37,7 +38,7 @@ class ExitWatch(TorchFunctionMode):
             _read_listed_numbers([*args, *(kwargs or {}).values()])
         if func in CASTS:
             self._observer.saw_cast()
-        result = func(*args, **(kwargs or {}))
+        result = stand_in(func, self._tracker.roundoff.tested)(*args, **(kwargs or {}))
         self._observer.saw_call_end()
         if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
             # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.

@@ -50,6 +50,7 @@ class Findings:
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
+    sorts_equal_integers: bool = False  # and a kernel may order those another way
     has_opaque: bool = False  # one of its ops has no rule and no formula
     has_complex: bool = False
     has_fixed_weights: bool = False  # which a kernel may round, the same way in every sample
@@ -119,6 +120,9 @@ class Observer:
     def saw_mask(self) -> None:
         """Dropout's scale is a weight that torch itself rounds."""
         self.findings = replace(self.findings, has_mask=True, has_fixed_weights=True)
+
+    def saw_equal_integers_sorted(self) -> None:
+        self.findings = replace(self.findings, sorts_equal_integers=True)
 
     def saw_exit(self) -> None:
         self.findings = replace(self.findings, left_torch=True, only_moves=False)

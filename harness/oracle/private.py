@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = Callable[..., Any]
+GROUPED_MM = torch._grouped_mm
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -188,6 +190,14 @@ def steps_of_backward(outputs: Iterable[Tensor]) -> Iterator[Any]:
             yield node
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
+
+
+def unfused(func: Function) -> Function:
+    """For FlexAttention, which a dispatch mode cannot look into, torch's own formula. Any other is left as it is."""
+    if not (isinstance(func, HigherOrderOperator) and func.name() == "flex_attention"):
+        return func
+    formula: Function = sys.modules[type(func).__module__].math_attention
+    return formula
 
 
 def in_backward() -> bool:

@@ -39,6 +39,7 @@ class Roundoff:
     stored_matmuls: int = 0  # with `operands`, the results of the forward's first so many may round too
     stored_joins: bool = False  # with `operands`, so may computed values that the forward stacks or concatenates
     stored_terms: bool = False  # a recurrence's terms may round, though no other step does
+    order_cancels: bool = False  # the order in which equal integers are sorted changes no output
     textbook: bool = False  # whether sums may err as in the worst case
     dtype: torch.dtype = torch.float64  # that holds sizes and errors
     precision: torch.dtype = torch.float64  # that holds the reference's own values

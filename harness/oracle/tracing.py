@@ -118,6 +118,11 @@ class Tracer(Generic[Key]):
         twin._keeps_forward, twin._forwards = False, {}
         return twin
 
+    def start_again(self) -> None:
+        """Its next run is of the program's code."""
+        self.tape = None
+        self._forwards.clear()
+
     def forget_forwards(self) -> None:
         self._keeps_forward = False
         self._forwards.clear()

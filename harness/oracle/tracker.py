@@ -15,6 +15,7 @@ from ..spec.quantisation import Quantisation
 from . import decompositions, gates, indices, private, recurrences, segment_sums, slices, tiling, widening
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
+from .counts import Counts
 from .findings import Observer
 from .observing import MATMULS, joins_results, observe
 from .opaque import sampled_bound
@@ -36,6 +37,8 @@ _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _AROUND_GATES = recurrences.OPS | segment_sums.OPS
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
+# Views between real and complex numbers, which the reference has written for float32.
+_AS_PAIRS = {(torch.float64, torch.complex64): torch.complex128, (torch.complex128, torch.float32): torch.float64}
 _DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 
 
@@ -52,6 +55,7 @@ class Tracker(private.OpMode):
         self._decomposing: list[Op] = []
         self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
         self.recurrence, self._segments = recurrences.Recurrence(), segment_sums.SegmentSums()
+        self._counts = Counts()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -89,6 +93,9 @@ class Tracker(private.OpMode):
         if (expansion := expansion_of(op)) is not None:
             with self:
                 return expansion(*args, **kwargs)
+        if op.namespace == "prim" or op.name.startswith("sym_"):
+            # It only asks a tensor subclass for its sizes, say, and an exception in there would end the process.
+            return op.run(*args, **kwargs)
         if op.is_view:
             return self._view(op, args, kwargs)
         if op.name.startswith("_foreach_"):
@@ -161,6 +168,8 @@ class Tracker(private.OpMode):
         return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.overload == "dtype" and (args[0].dtype, args[1]) in _AS_PAIRS:
+            return op.run(args[0], _AS_PAIRS[args[0].dtype, args[1]])
         if op.overload == "dtype" and args[0].dtype == torch.float64 and args[1].itemsize != 8:
             raise TypeError("it reads the bits of a float, which has no meaning in float64")
         result = op.run(*args, **kwargs)
@@ -189,6 +198,7 @@ class Tracker(private.OpMode):
             self.shadow.put(target, error, is_rounded=self.shadow.is_rounded(result))
             self.shadow.forget_size(target)
             self._slices.forget(target)
+            self._counts.overwritten(target, result)
             self._sums.copied(result, target)
         if not op.returns:
             return None
@@ -200,7 +210,7 @@ class Tracker(private.OpMode):
         for tensor in operands:
             is_complex |= tensor.is_complex()
             if tensor.layout != torch.strided:
-                raise TypeError("it uses sparse tensors, whose errors cannot be followed")
+                raise TypeError("it uses sparse or nested tensors, whose errors cannot be followed")
         rule = rule_for(op)
         if "upsample" in op.name and "nearest" not in op.name:
             self.observer.saw_fixed_weights()
@@ -228,6 +238,8 @@ class Tracker(private.OpMode):
         if is_complex or any(out.is_complex() for out in outputs):
             self.observer.saw_complex()
             errors = self._complex_errors(call, rule)
+        elif self._keeps_count(op, operands, outputs) and call.exact(operands):
+            errors = []
         else:
             errors = self._tiled_errors(call, rule, formula) or self._errors(call, rule, formula, result)
             self._undo_spelling(call, operands, errors)
@@ -241,6 +253,10 @@ class Tracker(private.OpMode):
         if self.marker is not None and not call.backward:
             self.observer.saw_marker(self.marker)
         return result
+
+    def _keeps_count(self, op: Op, operands: list[Tensor], outputs: list[Tensor]) -> bool:
+        """Whether an op that has just run is exact arithmetic on positions, lengths or ids."""
+        return not (self._decomposing or self.in_backward()) and self._counts.follow(op, operands, outputs)
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         self.shadow.put(out, error, is_rounded=rule_for(call.op) in _ROUNDING and out.is_floating_point())
@@ -389,6 +405,7 @@ class Tracker(private.OpMode):
         for out, error in zip(outputs, errors, strict=True):
             self.shadow.put(out, error)
             self.shadow.forget_size(out)
+            self._counts.overwritten(out)
         return result
 
     def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -397,6 +414,7 @@ class Tracker(private.OpMode):
         for out in tensors_in([result, *(op.bind(args, kwargs)[name] for name in op.written)]):
             self.shadow.put(out, self.shadow.filled(out, math.inf))
             self.shadow.forget_size(out)
+            self._counts.overwritten(out)
         return result
 
 

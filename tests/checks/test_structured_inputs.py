@@ -1,4 +1,4 @@
-"""The probes that change inputs leave alone what a kernel may count on: repeats, sums, saved statistics, a first gate."""
+"""What a kernel may count on in its inputs stays: repeats, sums, saved statistics, a first gate, shared memory."""
 
 import pytest
 import torch

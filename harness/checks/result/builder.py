@@ -209,6 +209,11 @@ class ResultBuilder:
                 f"the reference's cast to {findings.overridden_cast} ran in float64; "
                 "write harness.low(x) where a kernel may round"
             )
+        if findings.sorts_equal_integers:
+            self.hint(
+                "the reference sorts integers, some of which are equal; if the kernel may order those another way, "
+                "undo the order on both sides before you compare them"
+            )
         self._narrowing = self._narrowing or next(iter(findings.narrowings), "")
 
     def allow_rounding(self, output: OutputKey, where: str) -> None:

@@ -78,6 +78,7 @@ def selection(call: Call) -> Errors:
     values: Errors = monotone(call)[:1] or [None] if len(call.outputs) == 2 else []
     # A backward formula takes the maximum of a mask to find its first true element.
     takes_first = call.named.get("stable") or (call.backward and not source.is_floating_point())
+    takes_first = takes_first or (call.roundoff.order_cancels and sorts_integers(call))
     if source.numel() <= 1 or indices.numel() == 0 or (takes_first and call.exact([source])):
         return values
     dim = call.named.get("dim")
@@ -127,6 +128,10 @@ def commonest(call: Call) -> Errors:
     source, dim = call.args[0], call.named["dim"]
     value = call.out if call.out.dim() == source.dim() else call.out.unsqueeze(dim)
     return [None, _in_doubt((source == value).sum(dim).reshape(call.out.shape) > 1)]
+
+
+def sorts_integers(call: Call) -> bool:
+    return call.op.name == "sort" and not call.args[0].is_floating_point()
 
 
 def _in_doubt(tied: Tensor) -> Tensor | None:
