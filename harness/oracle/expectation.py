@@ -292,7 +292,11 @@ class Expectation(Derivation[Key]):
     def may_sample(self, level: str) -> bool:
         """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        is_deep = findings.depth >= (_DEEP_IN_16_BITS if level in ("low", OPERANDS) else _MAY_CANCEL)
+        least_depth = _DEEP_IN_16_BITS if level in ("low", OPERANDS) else _DEEP
+        # A quantiser also widens a bound, but its errors may all point one way, as when it saturates.
+        if level == "fp32" and not (findings.has_marker or findings.quantises_to):
+            least_depth = _MAY_CANCEL
+        is_deep = findings.depth >= least_depth
         applies = not self.special and (findings.has_complex or (self._typical and is_deep))
         return applies and not findings.left_torch
 

@@ -78,7 +78,8 @@ class GuardedCopy:
         if beside is not None:
             start = beside._place.start
         end = start + math.prod(shape)
-        self._place = place = _Place(start, end, shape, layout)
+        place = _Place(start, end, shape, layout)
+        self._place: _Place = place
         # A whole number of words, which are compared much faster than elements.
         self._length = end + _MARGIN + -end % _WORD.itemsize
         # Only one that has a layout is kept. A contiguous one is quick to make again, if it is needed at all.
