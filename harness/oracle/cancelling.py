@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .shadow import Shadow
 from .sizes import extremes
+from .tape import Step
 
 OPS = frozenset({"sum", "add"})
 # What float64 leaves of terms that cancel is far below these shares of the terms, and of the bound.
@@ -23,6 +24,21 @@ def cancels(terms: Tensor | float, out: Tensor, shadow: Shadow) -> bool:
     if out.is_complex() or not _largest(out) < _OF_THE_TERMS * _largest(terms):
         return False
     return bool((out.abs() <= _OF_THE_BOUND * bound).all())
+
+
+def keep_noise_of_results(steps: list[Step]) -> None:
+    """Unmarks the steps whose gradient is never added to another, such as that of a bias before a norm.
+
+    Every kernel has to compute that one.
+    """
+    added: set[int] = set()
+    for step in reversed(steps):
+        reads = {read.slot for read in step.reads}
+        results = reads if step.may_write else {slot for _, slot, _ in step.fills}
+        is_added = not added.isdisjoint(results)
+        step.cancels = step.cancels and is_added
+        if is_added or step.op.name in ("add", "add_"):
+            added |= reads
 
 
 def _largest(values: Tensor) -> float:

@@ -50,6 +50,6 @@ class Counts:
 
 def _is_exact_in_float32(values: Tensor) -> bool:
     values = values.detach()
-    return not (values * _PARTS).frac_().any() and bool(
-        (values.float() == values).all() & (values.abs() < _LIMIT).all()
-    )
+    if (values * _PARTS).frac_().any():
+        return False
+    return bool(((values.abs() < _LIMIT) & (values.float() == values)).all())

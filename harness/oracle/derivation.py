@@ -96,10 +96,9 @@ class Derivation(Generic[Key]):
             # A float64 reference seldom needs another run.
             follow = self._tracer.record if dtype.itemsize <= 4 or keeps_forward else self._tracer.trace
             first = follow(self._roundoff("fp32"), self._first_observer())
-            if first.findings.sorts_equal_integers and order_cancels(
-                self._tracer, self._roundoff("fp32"), first.outputs
-            ):
-                self._order_cancels = True
+            if first.findings.sorts_equal_integers:
+                self._order_cancels = order_cancels(self._tracer, self._roundoff("fp32"), first.outputs)
+            if self._order_cancels:
                 del first
                 self._tracer.start_again()
                 first = follow(self._roundoff("fp32"), self._first_observer())

@@ -157,6 +157,8 @@ class Recorder(Tracker):
         if self._is_spoilt:
             return None
         steps = self._steps
+        if any(step.cancels for step in steps):
+            cancelling.keep_noise_of_results(steps)
         last_steps = {}
         for step in steps:
             last_steps.update(dict.fromkeys([read.slot for read in step.reads], step))

@@ -126,6 +126,21 @@ def test_a_wrong_row_sum_fails_beside_the_gradient_of_a_maximum(dtype, factor):
     assert ("grad.q", "accuracy") in faults(one_head(less_the_maximum, 0, factor, dtype))
 
 
+def test_a_gradient_that_is_zero_by_mathematics_and_is_a_result_keeps_its_noise(monkeypatch):
+    def reference(q, k, v, key_bias):
+        return by_softmax(q, k + key_bias, v)
+
+    def ratio():
+        inputs = [randn(48, 16, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+        result = harness.check(reference, *inputs, randn(16, dtype=torch.bfloat16), intermediates="low")
+        assert result.status == "passed"
+        return output(result, "grad.key_bias").ratio
+
+    with_the_search = ratio()
+    monkeypatch.setattr(cancelling, "OPS", frozenset())
+    assert with_the_search == ratio()
+
+
 def test_a_maximum_that_has_a_real_gradient_keeps_it():
     def reference(q, k, v):
         logits = scores(q, k)
