@@ -24,16 +24,31 @@ class Cut:
     inputs: Mapping[str, int]
     outputs: Mapping[str, int] = field(default_factory=dict)
     losses: tuple[str, ...] = ()  # the outputs that are one number, to which every row adds
+    # By name, for the tensors in which a row takes several positions, as the query heads of one key's head do.
+    input_widths: Mapping[str, int] = field(default_factory=dict)
+    output_widths: Mapping[str, int] = field(default_factory=dict)
 
     def dim_of(self, key: OutputKey) -> int | None:
         return (self.inputs if key.is_gradient else self.outputs).get(key.path)
+
+    def width_of(self, key: OutputKey) -> int:
+        return (self.input_widths if key.is_gradient else self.output_widths).get(key.path, 1)
 
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
         """The inputs with only these rows."""
         taken = dict(tensors)
         for name, dim in self.inputs.items():
-            taken[name] = tensors[name].index_select(dim, rows.to(tensors[name].device))
+            taken[name] = take_rows(tensors[name], dim, rows, self.input_widths.get(name, 1))
         return taken
+
+
+def positions(rows: Tensor, width: int) -> Tensor:
+    """Those that these rows take along their dimension."""
+    return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
+
+
+def take_rows(tensor: Tensor, dim: int, rows: Tensor, width: int) -> Tensor:
+    return tensor.index_select(dim, positions(rows, width).to(tensor.device))
 
 
 class Loss(NamedTuple):
@@ -66,15 +81,15 @@ class Rows:
         found = dict(tensors)
         for name, dim in self.cut.inputs.items():
             whole, part = self.whole[name].to(tensors[name].dtype), tensors[name]
-            indices = self.indices.to(whole.device)
+            indices = positions(self.indices, self.cut.input_widths.get(name, 1)).to(whole.device)
             is_same = torch.equal(_bytes(whole.index_select(dim, indices)), _bytes(part))
             found[name] = whole if is_same else whole.index_copy(dim, indices, part)
         return found
 
     def notes(self, gradients: Collection[str]) -> Iterator[str]:
         """What was judged, and what was not."""
-        name, dim = next(iter(self.cut.inputs.items()))
-        rows = f"{self.cut.length:,} rows (dimension {dim} of {name})"
+        name = next(name for name in self.cut.inputs if name not in self.cut.input_widths)
+        rows = f"{self.cut.length:,} rows (dimension {self.cut.inputs[name]} of {name})"
         if len(self.chosen) == self.cut.length:
             judged = f"its {rows} were judged in parts"
         else:
@@ -85,8 +100,8 @@ class Rows:
 
     def in_whole(self, key: OutputKey, index: list[int]) -> list[int]:
         """An element's position in the subject's own output."""
-        dim = self.cut.dim_of(key)
-        return [int(self.indices[at]) if position == dim else at for position, at in enumerate(index)]
+        dim, in_whole = self.cut.dim_of(key), positions(self.indices, self.cut.width_of(key))
+        return [int(in_whole[at]) if position == dim else at for position, at in enumerate(index)]
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -99,10 +114,32 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
     for row in _edges(cut, tensors):
         if 0 <= row < cut.length and len(chosen) < count:
             chosen[row] = None
+    labelled = labelled_rows(cut, tensors)
+    if labelled is not None and count > 2:
+        # They take the place of all but the most telling edges.
+        chosen = dict.fromkeys(list(chosen)[: max(2, count // 2)])
+        chosen |= dict.fromkeys(evenly(labelled, count - len(chosen)).tolist())
     rng = RandomState(0)
     while len(chosen) < min(count, cut.length):
         chosen |= dict.fromkeys(rng.randint(cut.length, size=count - len(chosen)).tolist()[: cut.length - len(chosen)])
     return torch.tensor(sorted(chosen))
+
+
+def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """None unless most rows have a negative label, with which a loss ignores the tokens of a prompt."""
+    for name in cut.inputs:
+        labels = tensors[name]
+        if labels.dim() == 1 and labels.dtype in (torch.int32, torch.int64) and name not in cut.input_widths:
+            rows = (labels >= 0).nonzero().flatten().cpu()
+            if 0 < len(rows) < cut.length / 2:
+                return rows
+    return None
+
+
+def evenly(rows: Tensor, count: int) -> Tensor:
+    """At most so many of them, from the first to the last."""
+    count = min(count, len(rows))
+    return rows[torch.arange(count) * (len(rows) - 1) // max(count - 1, 1)]
 
 
 def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:
@@ -110,7 +147,7 @@ def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:
     yield from (0, cut.length - 1)
     for limit in _OFFSET_LIMITS:
         for name, dim in cut.inputs.items():
-            row = limit // max(tensors[name].stride(dim), 1)
+            row = limit // max(tensors[name].stride(dim) * cut.input_widths.get(name, 1), 1)
             if row < cut.length:
                 yield from (row, row - 1, row + 1)
     for tile in _TILES:

@@ -12,7 +12,7 @@ from ..plan.check import Check, OutputKey
 from ..spec.layouts import fitted
 from . import draw
 from .draw import stream
-from .rows import Rows
+from .rows import Rows, take_rows
 from .sample import FIRST_OUTPUT, UPSTREAM, Sample
 from .tabulated import tabulated
 from .undefined import Undefined
@@ -74,7 +74,7 @@ def _callers(
     for key, out in outputs.items():
         values = own.get(key.path)
         if values is not None and rows is not None and (dim := rows.cut.dim_of(key)) is not None:
-            values = values.index_select(dim, rows.indices.to(values.device))
+            values = take_rows(values, dim, rows.indices, rows.cut.width_of(key))
         if values is not None and values.shape != out.shape:
             raise _mistake(f"{key} has shape {list(out.shape)}, and its gradient {list(values.shape)}")
         found[key] = torch.zeros_like(out) if values is None else values.detach().to(out, copy=True).contiguous()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..inputs.rows import Rows
+from ..inputs.rows import Rows, positions, take_rows
 from ..inputs.sample import Sample
 from ..plan.check import OutputKey, output_key
 from .op_run import Forward, OpRun
@@ -25,8 +25,10 @@ class RowsRun(OpRun):
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         padded = dict(upstream)
         for name, values in upstream.items():
-            if (dim := self._rows.cut.dim_of(output_key(name))) is not None:
-                padded[name] = values.new_zeros(self._live[name].shape).index_copy_(dim, self._indices, values)
+            key, cut = output_key(name), self._rows.cut
+            if (dim := cut.dim_of(key)) is not None:
+                at = positions(self._indices, cut.width_of(key))
+                padded[name] = values.new_zeros(self._live[name].shape).index_copy_(dim, at, values)
         return super().backward(padded)
 
     def nonfinite_row(self) -> int | None:
@@ -42,12 +44,14 @@ class RowsRun(OpRun):
         cut = self._rows.cut
         if (dim := cut.dim_of(key)) is None:
             return super()._fetched(key, tensor)
-        if tensor.dim() <= dim or tensor.shape[dim] != cut.length:
-            raise ValueError(f"{key} has shape {list(tensor.shape)}, where dimension {dim} should be {cut.length} long")
+        width = cut.width_of(key)
+        length = cut.length * width
+        if tensor.dim() <= dim or tensor.shape[dim] != length:
+            raise ValueError(f"{key} has shape {list(tensor.shape)}, where dimension {dim} should be {length} long")
         tensor = tensor.detach()
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-            self._is_nonfinite |= ~_finite_rows(tensor, dim).to(self._judged_on)
-        return tensor.index_select(dim, self._indices.to(tensor.device)).to(self._judged_on)
+            self._is_nonfinite |= ~_finite_rows(tensor, dim).view(-1, width).all(1).to(self._judged_on)
+        return take_rows(tensor, dim, self._indices, width).to(self._judged_on)
 
 
 def _finite_rows(tensor: Tensor, dim: int) -> Tensor:

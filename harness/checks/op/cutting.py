@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut
+from ...inputs.rows import Cut, evenly, labelled_rows, take_rows
 from ...inputs.sample import Sample
 from ...numerics.pieces import in_blocks
 from ...oracle.plain import TooLarge
@@ -139,12 +139,17 @@ def _holds_in_a_crowd(runner: RowRunner) -> bool:
 def _tested(runner: RowRunner, count: int) -> Cut | None:
     """The cut with its outputs filled in, if so many rows are independent."""
     count = min(count, runner.cut.length)
-    rows = torch.arange(count) * (runner.cut.length - 1) // (count - 1)
+    labelled = labelled_rows(runner.cut, runner.sample.tensors)
+    rows = evenly(torch.arange(runner.cut.length) if labelled is None or len(labelled) < _GROUPS else labelled, count)
+    count = len(rows)
     groups = [torch.arange(first, count, _GROUPS) for first in range(min(_GROUPS, count))]
     together = runner.run(rows)
     cut = _with_outputs(runner.cut, together.outputs, runner.run(rows[groups[-1]]).outputs)
     if cut is None:
         return None
+    if cut.input_widths:
+        widths = {name: together.outputs[name].shape[dim] // count for name, dim in cut.outputs.items()}
+        cut = replace(cut, output_widths=widths)
     # The other rows are kept out of a summed gradient by an upstream gradient of zero, which a loss does not allow.
     if cut.losses and any(name not in cut.inputs for name in runner.sample.signature.gradients):
         return None
@@ -182,8 +187,13 @@ def _groups_agree(
 ) -> bool:
     """In their outputs and gradients. `groups` are positions in `rows`, and each has its share of each loss."""
     cut, generator = runner.cut, torch.Generator().manual_seed(0)
-    if any(together.outputs[name].shape[dim] != len(rows) for name, dim in cut.outputs.items()):
-        return False
+    for name, dim in cut.outputs.items():
+        if together.outputs[name].shape[dim] != len(rows) * cut.output_widths.get(name, 1):
+            return False
+
+    def of_output(name: str, values: Tensor, group: Tensor) -> Tensor:
+        return take_rows(values, cut.outputs[name], group, cut.output_widths.get(name, 1))
+
     upstream = {}
     for name, out in together.outputs.items():
         if out.requires_grad:
@@ -192,22 +202,18 @@ def _groups_agree(
     sums = {name: torch.zeros_like(grad) for name, grad in grads.items() if name not in cut.inputs}
     for group, share in zip(groups, shares, strict=True):
         alone = runner.run(rows[group])
-        for name, dim in cut.outputs.items():
-            if not _is_same(alone.outputs[name], _taken(together.outputs[name], dim, group)):
+        for name in cut.outputs:
+            if not _is_same(alone.outputs[name], of_output(name, together.outputs[name], group)):
                 return False
         own_upstream = {}
         for name, values in upstream.items():
-            own_upstream[name] = values * share[name] if name in share else _taken(values, cut.outputs[name], group)
+            own_upstream[name] = values * share[name] if name in share else of_output(name, values, group)
         for name, grad in alone.gradients(own_upstream).items():
             if name in sums:
                 sums[name] += grad
-            elif not _is_same(grad, _taken(grads[name], cut.inputs[name], group)):
+            elif not _is_same(grad, take_rows(grads[name], cut.inputs[name], group, cut.input_widths.get(name, 1))):
                 return False
     return all(_is_same(total, grads[name]) for name, total in sums.items())
-
-
-def _taken(tensor: Tensor, dim: int, rows: Tensor) -> Tensor:
-    return tensor.index_select(dim, rows.to(tensor.device))
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

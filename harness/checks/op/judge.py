@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Rows
+from ...inputs.rows import Rows, positions
 from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
@@ -192,7 +192,9 @@ class OpJudge:
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
             if (dim := rows.cut.dim_of(key)) is not None:
-                judgement = replace(judgement, rows=SomeRows(dim, rows.cut.length, rows.indices))
+                width = rows.cut.width_of(key)
+                some = SomeRows(dim, rows.cut.length * width, positions(rows.indices, width))
+                judgement = replace(judgement, rows=some)
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)

@@ -134,6 +134,8 @@ class OpCheck:
         if is_optional and self._builder.has_outputs and not with_ensemble:
             self._builder.note(f"some samples were left out: one {why}")
             return None
+        if with_ensemble:
+            why = f"did not clearly pass, so the subject may be wrong, and a closer look {why}"
         at = f" at {show(dict(where.sizes))}" if where.sizes else ""
         with self._running(Actor.HARNESS):
             raise CaseError([Problem(f"a sample{at} {why}", ("inputs",))])

@@ -31,6 +31,7 @@ _PARTS_FOR_ALL = 4
 _PARTS_FOR_SOME = 2
 _SOME_ROWS = 128
 _SOME_ELEMENTS = 2**20
+_SCANTY_ONE_IN = 8
 
 
 class Unaffordable(Exception):
@@ -46,6 +47,15 @@ class _Plan(NamedTuple):
     groups: Sequence[Tensor]  # the rows of each part
     size: int  # so many rows are known to fit in one
     affords_ensemble: bool
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.groups))
+
+    @property
+    def is_scanty(self) -> bool:
+        """Whether it judges so little that other dimensions are worth a try."""
+        return self.rows < min(LEAST_ROWS, self.cut.length / _SCANTY_ONE_IN)
 
 
 class Splitter:
@@ -148,29 +158,39 @@ class Splitter:
         if sample.signature.mutable or sample.where.example is not None:
             raise Unaffordable("and an op that overwrites an input, or an example, is only judged whole")
         search = RowSearch(self._reference, sample, self._max_memory)
-        cuts = []
+        cuts, scanty = [], []
         for cut in search.likely_cuts():
             # A float64 loss cannot be put together from parts as exactly as it is judged.
             if cut.losses and self._check.dtype == "fp64":
                 continue
             if not (groups := self._groups(sample, cut, with_ensemble=True)):
                 cuts.append(cut)
+            elif (plan := _Plan(cut, groups, len(groups[0]), affords_ensemble=True)).is_scanty:
+                scanty.append(plan)
             elif search.holds(cut):
-                return _Plan(cut, groups, len(groups[0]), affords_ensemble=True)
+                return plan
+        for plan in sorted(scanty, key=lambda plan: -plan.rows / plan.cut.length):
+            if search.holds(plan.cut):
+                return plan
         for cut in [] if with_ensemble else cuts:
             if (groups := self._groups(sample, cut, with_ensemble=False)) and search.holds(cut):
                 return _Plan(cut, groups, len(groups[0]), affords_ensemble=False)
+        return self._without_rows(sample, search, cuts)
+
+    def _without_rows(self, sample: Sample, search: RowSearch, cuts: list[Cut]) -> TwoCalls:
+        """Where not one row fits along any of these `cuts`."""
         # The tokens mostly lie in the first input. A last weight's rows are independent too.
         cuts.sort(key=lambda cut: next(iter(sample.tensors)) not in cut.inputs)
-        if (calls := self._two_calls(sample, cuts or search.cuts_of_forward())) is not None:
-            return calls
         needed = [self._bytes_for_rows(sample, cut, 1, with_ensemble=True) for cut in cuts]
         if (whole := self._footprint(sample)) is not None:
             needed.append(self._bytes_to_run(sample) + whole.to_judge(with_ensemble=True))
+        enough = min(needed, default=math.inf)
+        if (calls := self._two_calls(sample, cuts or search.cuts_of_forward(), enough)) is not None:
+            return calls
         why = "even for one row" if cuts else "and no rows were found that can be judged on their own"
-        raise Unaffordable(why, min(needed, default=math.inf))
+        raise Unaffordable(why, enough)
 
-    def _two_calls(self, sample: Sample, cuts: Iterable[Cut]) -> TwoCalls | None:
+    def _two_calls(self, sample: Sample, cuts: Iterable[Cut], enough: float) -> TwoCalls | None:
         """None if no gradient is a sum over the rows."""
         if not sample.signature.gradients:
             return None
@@ -179,7 +199,7 @@ class Splitter:
             if summed := [name for name in sample.signature.gradients if name not in cut.inputs]:
                 if (calls := two_calls(self._reference, sample, cut, fits, self._max_memory)) is None:
                     why = f"because of the gradient of {' and '.join(summed)}"
-                    raise Unaffordable(f"even for {min(LEAST_ROWS, cut.length)} rows, {why}")
+                    raise Unaffordable(f"even for {min(LEAST_ROWS, cut.length)} rows, {why}", enough)
                 return calls
         return None
 
@@ -206,7 +226,7 @@ class Splitter:
         """To run the subject, and judge so many rows at a time. Infinite if that is beyond the limit by far."""
         tensors = dict(sample.tensors)
         for name, dim in cut.inputs.items():
-            tensors[name] = tensors[name].narrow(dim, 0, count)
+            tensors[name] = tensors[name].narrow(dim, 0, count * cut.input_widths.get(name, 1))
         footprint = self._footprint(replace(sample, tensors=tensors))
         if footprint is None:
             return math.inf

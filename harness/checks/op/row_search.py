@@ -4,6 +4,7 @@ A few of its heads or channels are nearly as much work as the whole sample. So t
 tokens. That rules out most of them, and a sample that will be refused anyway needs no further test.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -28,7 +29,7 @@ class RowSearch:
 
     def likely_cuts(self) -> Iterator[Cut]:
         """Those whose rows are independent in the sample, or in a shorter one."""
-        for candidate in candidates(self._sample):
+        for candidate in (*candidates(self._sample), *_groups_of_heads(self._sample)):
             if cut := if_independent(self._reference, self._sample_for(candidate), candidate, self._max_memory):
                 yield cut
 
@@ -62,3 +63,24 @@ class RowSearch:
                 continue
             return shorter
         return sample
+
+
+def _groups_of_heads(sample: Sample) -> list[Cut]:
+    """Where one input has several heads for each of another's, along the same dimension."""
+    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    found: list[Cut] = []
+    for queries, keys in itertools.permutations(shapes.values(), 2):
+        for dim in range(len(keys) - 1 if len(queries) == len(keys) > 2 else 0):
+            if not 1 < keys[dim] < queries[dim] <= _MOST_HEADS_OR_CHANNELS or queries[dim] % keys[dim]:
+                continue
+            dims, widths = {}, {}
+            for name, shape in shapes.items():
+                # A sink or a slope is one number for each head.
+                own = dim if len(shape) == len(keys) else 0 if len(shape) == 1 else None
+                if own is not None and shape[own] in (queries[dim], keys[dim]):
+                    dims[name] = own
+                    if shape[own] == queries[dim]:
+                        widths[name] = queries[dim] // keys[dim]
+            if (cut := Cut(keys[dim], dims, input_widths=widths)) not in found:
+                found.append(cut)
+    return found

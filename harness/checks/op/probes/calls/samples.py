@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .....inputs.protocol import CheckProtocol
-from .....inputs.rows import Cut
+from .....inputs.rows import Cut, take_rows
 from .....inputs.sample import GIVEN, Sample
 from .....inputs.schedule import ModuleAt, Schedule
 from .....numerics.formats import has_fractions
@@ -131,7 +131,9 @@ def _is_last(cut: Cut, sample: Sample) -> bool:
 def _shapes_at(shapes: Shapes, cut: Cut, count: int) -> Shapes:
     found = {}
     for key, shape in shapes.items():
-        found[key] = tuple(count if dim == cut.dim_of(key) else size for dim, size in enumerate(shape))
+        found[key] = tuple(
+            count * cut.width_of(key) if dim == cut.dim_of(key) else size for dim, size in enumerate(shape)
+        )
     return found
 
 
@@ -150,7 +152,7 @@ def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
     samples = _with_other_values(sample)
     if cut is not None and sharing_memory(sample).isdisjoint(cut.inputs):
         name, dim = next(iter(cut.inputs.items()))
-        length = sample.tensors[name].shape[dim]
+        length = sample.tensors[name].shape[dim] // cut.input_widths.get(name, 1)
         samples[RESIZED] = _taken(samples[HALVED], replace(cut, length=length), 2 * length)
     return samples
 
@@ -160,7 +162,7 @@ def _taken(sample: Sample, cut: Cut, count: int) -> Sample:
     rows, upstream = torch.arange(count, device="cpu") % cut.length, {}
     for key, values in sample.upstream.given.items():
         dim = cut.dim_of(key)
-        upstream[key] = values if dim is None else values.index_select(dim, rows.to(values.device))
+        upstream[key] = values if dim is None else take_rows(values, dim, rows, cut.width_of(key))
     layouts = dict(sample.layouts)
     for name, dim in cut.inputs.items():
         if (layout := layouts.get(name)) is not None:

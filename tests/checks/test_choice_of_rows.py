@@ -1,0 +1,89 @@
+"""Which rows of a large sample are judged: groups of heads, as many as can be, and those that have a label."""
+
+import pytest
+import torch
+from support import faults, randn
+from torch.nn import functional as F
+
+import harness
+
+BF16 = torch.bfloat16
+
+
+def grouped(q, k, v, sinks):
+    k, v = (one.repeat_interleave(len(q) // len(k), 0) for one in (k, v))
+    is_later = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).triu(1)
+    scores = (q @ k.mT / 4).masked_fill(is_later, -torch.inf)
+    with_sinks = torch.cat([scores, sinks[:, None, None].expand(-1, q.shape[1], 1)], -1)
+    return with_sinks.softmax(-1)[..., :-1] @ v
+
+
+def check_grouped(op, max_memory="40MiB", **keys):
+    inputs = [randn(heads, 128, 16, dtype=BF16, seed=seed) for seed, heads in enumerate((16, 4, 4))]
+    return harness.check(op, *inputs, randn(16, dtype=BF16), reference=grouped, max_memory=max_memory, **keys)
+
+
+def in_fp32(q, k, v, sinks):
+    return grouped(q.float(), k.float(), v.float(), sinks.float()).to(BF16)
+
+
+@pytest.mark.parametrize("keys", [{}, {"upstream": randn(16, 128, 16, dtype=BF16, seed=5)}], ids=["drawn", "given"])
+def test_grouped_query_attention_is_judged_by_groups_of_heads(keys):
+    result = check_grouped(in_fp32, **keys)
+    assert result.status == "passed", result
+    assert any("its 4 rows (dimension 0 of k) were judged in parts" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("factor", [-1.0, torch.nan])
+def test_a_fault_in_one_query_head_is_found_where_it_is(factor):
+    def op(q, k, v, sinks):
+        factors = torch.ones(q.shape[0], q.shape[1], 1, dtype=q.dtype)
+        factors[9:10, 100:] = factor
+        if q.requires_grad:
+            q = q.view_as(q)
+            q.register_hook(lambda grad: grad * factors)
+        return in_fp32(q, k, v, sinks)
+
+    result = check_grouped(op)
+    assert {name for name, _ in faults(result)} == {"grad.q"}
+    head, token, _ = result.failures[0].index
+    assert (head, token >= 100) == (9, True)
+
+
+def test_the_dimension_of_which_most_can_be_judged_is_taken():
+    def attention(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    def right_only_at_the_ends(q, k, v, mask):
+        signs = -torch.ones(q.shape[2], 1)
+        signs[[0, -1]] = 1
+        return (attention(q.float(), k.float(), v.float(), mask) * signs).to(q.dtype)
+
+    inputs = [randn(2, 8, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
+    mask = randn(2, 1, 192, 192) > -0.5
+    result = harness.check(right_only_at_the_ends, *inputs, mask, reference=attention, max_memory="64MiB")
+    assert ("out", "accuracy") in faults(result)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (-1.0, "failed")])
+def test_a_loss_whose_labels_are_mostly_ignored_is_judged_by_the_others(gain, status):
+    def op(logits, labels):
+        wide = logits.float()
+        return F.cross_entropy(gain * wide + (1 - gain) * wide.detach(), labels).to(logits.dtype)
+
+    labels = torch.full((1024,), -100)
+    labels[700:740] = torch.arange(40) * 7
+    result = harness.check(op, randn(1024, 2000, dtype=BF16), labels, reference=F.cross_entropy, max_memory="24MiB")
+    assert result.status == status, result
+
+
+def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def doubled(q, k, v):
+        return 2 * attention(q, k, v)
+
+    inputs = [randn(2, 8, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
+    result = harness.check(doubled, *inputs, reference=attention, max_memory="29MiB")
+    assert (result.status, "did not clearly pass, so the subject may be wrong" in result.reason) == ("error", True)
