@@ -87,3 +87,20 @@ def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
     inputs = [randn(2, 8, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
     result = harness.check(doubled, *inputs, reference=attention, max_memory="29MiB")
     assert (result.status, "did not clearly pass, so the subject may be wrong" in result.reason) == ("error", True)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (torch.nan, "inconclusive")])
+def test_a_weights_gradient_must_be_a_number_beyond_the_smaller_call(factor, status):
+    def reference(x, w, labels):
+        return F.cross_entropy(x @ w.T, labels)
+
+    def op(x, w, labels):
+        if w.requires_grad:
+            w = w.view_as(w)
+            w.register_hook(lambda grad: torch.cat([grad[:, :128], grad[:, 128:] * factor], 1))
+        return reference(x.float(), w.float(), labels).to(x.dtype)
+
+    inputs = randn(512, 256, dtype=BF16), randn(1000, 256, dtype=BF16, seed=1) / 16, torch.arange(512)
+    result = harness.check(op, *inputs, reference=reference, max_memory="64MiB")
+    assert any("grad.w came from a smaller call" in note for note in result.notes)
+    assert (result.status, "grad.w holds NaN at full size" in result.reason) == (status, status == "inconclusive")

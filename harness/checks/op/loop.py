@@ -25,6 +25,7 @@ from .probes.base import Probe
 from .reference import OpReference
 from .subject import OpSubject, Outputs
 from .undifferentiable import Undifferentiable
+from .whole_call import look_for_nan
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
@@ -145,6 +146,9 @@ class OpCheck:
         try:
             outcomes = [self._run_part(part) for part in parts]
             self._note_rows(outcomes[0].part)
+            if (last := outcomes[-1].part).cut_inputs and not self._builder.has_faults:
+                self._sample_check.forget()
+                look_for_nan(self._context, self.subject, sample, last.signature.gradients)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
                 outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
