@@ -52,6 +52,8 @@ _LEANING_SHARE, _MOST_LEAN = 0.25, 3.0
 _MARKED_LEAN = 1 / 32
 # Well under the lowest limits that the whole ensemble can give.
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN, _CLEAR_BRANCH = 1.5, 3.0, 0.75, 0.5
+# Several kernels are less often too noisy by chance, so they need less of a margin.
+_CLEAR_SLICE_OF_SEVERAL = 3.4
 _MOST_OF_THE_ERROR = 0.7
 # They are the same for every subject that shares a reference.
 _OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
@@ -109,7 +111,8 @@ class Evidence:
     @property
     def is_clearly_fine(self) -> bool:
         """Whether no statistic could fail, whatever further emulated kernels would show."""
-        return self.is_fine_as_a_whole and self.subject.slice <= _CLEAR_SLICE
+        limit = _CLEAR_SLICE if len(self.correct) == 1 else _CLEAR_SLICE_OF_SEVERAL
+        return self.is_fine_as_a_whole and self.subject.slice <= limit
 
     @property
     def is_fine_as_a_whole(self) -> bool:
