@@ -37,6 +37,114 @@ def spoilt(row, by):
 
 
 def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def logits_and_targets():
+    targets = torch.randint(200, (ROWS,), generator=torch.Generator().manual_seed(0))
+    targets[::3] = -100
+    return randn(ROWS, 200, dtype=BF16), targets
+
+
+def in_fp32(loss):
+    return lambda x, targets: loss(x.float(), targets)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_the_subject_runs_at_full_size_and_the_result_says_what_was_judged(dtype):
+    shapes = set()
+
+    def op(x):
+        shapes.add(tuple(x.shape))
+        return softmax(x)
+
+    result = check(op, randn(ROWS, 130, dtype=dtype), reference=softmax)
+    assert result.status == "passed"
+    assert shapes == {(ROWS, 130)}
+    assert [output.name for output in result.outputs] == ["out", "grad.x"]
+    assert "of its 3,000 rows (dimension 0 of x) were judged, with the first and the last" in notes(result)
+
+
+def test_a_sample_that_fits_is_judged_whole():
+    result = check(softmax, randn(64, 130, dtype=BF16), reference=lambda x: softmax(x))
+    assert (result.status, result.notes) == ("passed", [])
+
+
+@pytest.mark.parametrize("row", [0, 127, 128, 2943, 2944, ROWS - 1])
+def test_a_fault_in_a_row_at_an_edge_is_found_and_placed_in_the_whole_output(row):
+    result = check(spoilt(row, 1.1), randn(ROWS, 130, dtype=BF16), reference=softmax, backward=False)
+    assert result.status == "failed"
+    assert result.failures[0].index[0] == row
+
+
+def test_a_nan_is_found_in_any_row():
+    result = check(spoilt(1777, torch.nan), randn(ROWS, 130, dtype=BF16), reference=softmax, backward=False)
+    assert result.status == "failed"
+    assert result.failures[0].index[0] == 1777
+
+
+def test_a_gradient_that_sums_over_the_rows_is_judged_for_the_chosen_ones():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, w: w.clone())
+        backward = staticmethod(lambda ctx, grad: grad * 1.1)
+
+    x, w = randn(ROWS, 64, dtype=BF16), randn(32, 64, dtype=BF16, seed=1)
+
+    def linear(x, w):
+        return F.linear(x, w)
+
+    right = check(linear, x, w)
+    assert right.status == "passed"
+    assert "no sum over all rows was tried in grad.w" in notes(right)
+    wrong = check(lambda x, w: linear(x, Doubled.apply(w)), x, w, reference=linear)
+    assert {name for name, _ in faults(wrong)} == {"grad.w"}
+
+
+def test_causal_attention_is_cut_by_heads_and_not_by_tokens():
+    q, k, v = (randn(1, 48, 64, 16, dtype=BF16, seed=seed) for seed in range(3))
+    result = check(attention, q, k, v)
+    assert result.status == "passed"
+    assert "48 rows (dimension 1 of q)" in notes(result)
+    assert check(lambda q, k, v: attention(q * 1.1, k, v), q, k, v, reference=attention).status == "failed"
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_is_put_together_from_all_rows(reduction):
+    def loss(x, targets):
+        return F.cross_entropy(x, targets, reduction=reduction)
+
+    result = check(in_fp32(loss), *logits_and_targets(), reference=in_fp32(loss))
+    assert result.status == "passed"
+    assert "3,000 rows" in notes(result)
+
+
+def test_a_mean_that_counts_ignored_tokens_fails():
+    def wrong(x, targets):
+        return F.cross_entropy(x, targets, reduction="none").mean()
+
+    result = check(in_fp32(wrong), *logits_and_targets(), reference=in_fp32(F.cross_entropy))
+    assert {name for name, _ in faults(result)} == {"out", "grad.x"}
+
+
+def test_a_loss_that_leaves_out_a_row_that_is_not_judged_fails():
+    def wrong(x, targets):
+        losses = F.cross_entropy(x, targets, reduction="none")
+        return losses.sum() - losses[1777]
+
+    def loss(x, targets):
+        return F.cross_entropy(x, targets, reduction="sum")
+
+    result = check(in_fp32(wrong), *logits_and_targets(), reference=in_fp32(loss), backward=False)
+    assert {name for name, _ in faults(result)} == {"out"}
+
+
+def test_rows_that_affect_each_other_are_refused():
+    result = check(lambda x: x / x.norm(), randn(ROWS, 130, dtype=BF16))
+    assert result.status == "error"
+    assert "no rows were found that can be judged on their own; max_memory raises it" in result.reason
+
+
+def spelled_attention(q, k, v):
     is_later = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(1)
     return (q @ k.mT / 4).masked_fill(is_later, -torch.inf).softmax(-1) @ v
 
@@ -44,10 +152,10 @@ def attention(q, k, v):
 @pytest.mark.parametrize("shape", [(400, 16), (2, 400, 16)], ids=["whole", "by heads"])
 def test_a_refusal_names_a_limit_that_is_enough(shape):
     inputs = [randn(*shape, seed=seed) for seed in range(3)]
-    refused = check(attention, *inputs, max_memory="24MiB")
+    refused = check(spelled_attention, *inputs, max_memory="24MiB")
     assert refused.status == "error"
     enough = re.search(r"and (\d+MiB) should be enough", refused.reason)[1]
-    assert check(attention, *inputs, max_memory=enough).status == "passed"
+    assert check(spelled_attention, *inputs, max_memory=enough).status == "passed"
 
 
 def test_cuts_that_do_not_hold_are_ruled_out_with_fewer_tokens():
@@ -56,10 +164,10 @@ def test_cuts_that_do_not_hold_are_ruled_out_with_fewer_tokens():
     def reference(q, k, v):
         if q.shape[1] == k.shape[1] == v.shape[1] == 2048:
             with_all_tokens.add((q.shape, k.shape))
-        return attention(q, k, v)
+        return spelled_attention(q, k, v)
 
     inputs = [randn(2, 2048, 16, seed=seed) for seed in range(3)]
-    result = check(attention, *inputs, reference=reference, max_memory="512MiB")
+    result = check(spelled_attention, *inputs, reference=reference, max_memory="512MiB")
     assert (result.status, "even for one row" in result.reason) == ("error", True)
     assert with_all_tokens == {((heads, 2048, 16), (heads, 2048, 16)) for heads in (1, 2)}
 
