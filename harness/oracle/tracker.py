@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import CPU, Format, is_narrow
-from ..numerics.scaling import most_lost
-from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, indices, private, recurrences, segment_sums, slices, tiling, widening
+from . import decompositions, gates, indices, narrow_steps, private, recurrences, segment_sums, slices, tiling, widening
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .counts import Counts
 from .findings import Observer
+from .mirrors import errors_of_mirror
 from .observing import MATMULS, joins_results, observe
 from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums
@@ -39,7 +38,6 @@ _AROUND_GATES = recurrences.OPS | segment_sums.OPS
 _MOST_DEVIATIONS = 16
 # Views between real and complex numbers, which the reference has written for float32.
 _AS_PAIRS = {(torch.float64, torch.complex64): torch.complex128, (torch.complex128, torch.float32): torch.float64}
-_DTYPES = {Format.of(dtype): dtype for dtype in (torch.float16, torch.bfloat16, torch.float32)}
 
 
 class Tracker(private.OpMode):
@@ -103,8 +101,8 @@ class Tracker(private.OpMode):
                 return decompositions.each_tensor(op, args, kwargs)
         if op.name == "_to_copy" and is_narrow(dtype := kwargs.get("dtype")) and dtype.itemsize == 1:
             return self._quantised(args[0], dtype)
-        if op.name == "nextafter" and op.overload != "out" and self.roundoff.tested in _DTYPES:
-            return self._neighbour(args[0], args[1])
+        if op.name == "nextafter" and op.overload != "out" and self.roundoff.tested in narrow_steps.DTYPES:
+            return narrow_steps.neighbour(args[0], args[1], self.roundoff.tested, self.shadow)
         if op.is_random:
             return self._random(op, args, kwargs)
         if op.written and op.name not in _RUNNING_STATISTICS and (functional := private.functional_form(op)):
@@ -155,16 +153,6 @@ class Tracker(private.OpMode):
         self.shadow.put(result, error)
         self.observer.saw_arithmetic()
         self.observer.saw_quantising(Format.of(dtype))
-        return result
-
-    def _neighbour(self, source: Tensor, towards: Tensor) -> Tensor:
-        """The next value is that of the tested dtype. The next float64 would be no step at all."""
-        dtype = _DTYPES[self.roundoff.tested]
-        result = source.to(dtype).nextafter(towards.to(dtype)).double()
-        # An operand that was computed may round either way, and the step may then go either way.
-        inherited = self.shadow.wide(source)
-        is_inexact = (inherited + self.shadow.wide(towards) > 0) | (source.to(dtype) != source)
-        self.shadow.put(result, (inherited + 3 * rounding_to(self.roundoff.tested, result.abs())) * is_inexact)
         return result
 
     def _view(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -304,19 +292,19 @@ class Tracker(private.OpMode):
 
     def _errors(self, call: Call, rule: Rule | None, formula: Function | None, result: Any) -> Errors:
         if self.marker is not None and call.op.name == "clone":
-            return [self._marked_error(call.args[0], self.marker)]
+            return [narrow_steps.marked_error(call.args[0], self.marker, self.shadow, self.roundoff)]
         if rule in MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
             return linear.stored(call, rule(call))
         if rule is not None and call.roundoff.stored_joins and joins_results(call):
             error = rule(call)[0]
-            return [error if error is None else _kept_or_rounded(call.out, error, call.roundoff.tested)]
+            return [error if error is None else narrow_steps.kept_or_rounded(call.out, error, call.roundoff.tested)]
         if rule is not None:
             return rule(call)
         if formula is not None and (errors := self._closed_errors(call)) is not None:
             return errors
         if formula is not None:
             mirror = self._decompose(call.op, formula, call.args, call.kwargs)
-            if mirror is not NotImplemented and (errors := self._errors_of_mirror(result, mirror)) is not None:
+            if mirror is not NotImplemented and (errors := errors_of_mirror(result, mirror, self.shadow)) is not None:
                 return errors
         if not call.exact(call.data):
             # Nothing is known of this op, so it may jump.
@@ -333,15 +321,6 @@ class Tracker(private.OpMode):
             return None
         return closed_errors(call, self.observer)
 
-    def _marked_error(self, source: Tensor, fmt: Format | Quantisation) -> Tensor:
-        error = self.shadow.dense(source)
-        if isinstance(fmt, Quantisation):
-            return most_lost(source.detach().abs() + error, fmt).add_(error)
-        if not self.roundoff.operands:
-            return rounding_to(fmt, self.shadow.size(source).values).add_(error)
-        # A cast that the reference spells.
-        return _kept_or_rounded(source, error, fmt)
-
     def _decompose(self, op: Op, formula: Function, args: Args, kwargs: Kwargs) -> Any:
         self._decomposing.append(op)
         try:
@@ -354,30 +333,6 @@ class Tracker(private.OpMode):
             return NotImplemented
         finally:
             self._decomposing.pop()
-
-    def _errors_of_mirror(self, result: Any, mirror: Any) -> Errors | None:
-        """The errors of a formula's outputs, for the real op's. Those keep the values and strides that torch gives."""
-        reals, mirrors = ([*value] if isinstance(value, list | tuple) else [value] for value in (result, mirror))
-        errors: Errors = []
-        for position, real in enumerate(reals):
-            if not isinstance(real, Tensor):
-                continue
-            mirrored = mirrors[position] if position < len(mirrors) else None
-            if not isinstance(mirrored, Tensor) or mirrored.numel() != real.numel():
-                if position == 0 and real.numel():
-                    return None
-                # A scratch output, which only the op's own backward reads.
-                errors.append(None)
-                continue
-            error = self.shadow.get(mirrored)
-            if mirrored.dtype == real.dtype and mirrored.equal(real):
-                errors.append(None if error is None else error.clone())
-                continue
-            apart = ordering.change(mirrored.reshape(real.shape).double(), real.double())
-            if error is not None:
-                apart += error.reshape(real.shape)
-            errors.append(apart if error is not None or apart.any() else None)
-        return errors
 
     def _opaque(self, op: Op, run: Function, inputs: list[Tensor], outputs: list[Tensor]) -> Errors:
         self.observer.saw_opaque()
@@ -421,13 +376,6 @@ class Tracker(private.OpMode):
 def expansion_of(op: Op) -> Function | None:
     """torch's definition of it in other ops, if a tracker follows those in its place."""
     return None if op.name in FORMULAS else op.expansion
-
-
-def _kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:
-    """The error if a kernel may keep each value, or round that very value to nearest."""
-    for end in (values - error, values + error):
-        error = torch.maximum(error, ordering.change(rounded(end, fmt), values).nan_to_num(0.0, 0.0))
-    return error
 
 
 def _is_same_memory(first: Tensor, second: Any) -> bool:
