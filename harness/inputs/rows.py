@@ -34,6 +34,11 @@ class Cut:
     def width_of(self, key: OutputKey) -> int:
         return (self.input_widths if key.is_gradient else self.output_widths).get(key.path, 1)
 
+    def of_result(self, key: OutputKey, tensor: Tensor, rows: Tensor) -> Tensor:
+        """These rows of an output or a gradient, or all of one that has none."""
+        dim = self.dim_of(key)
+        return tensor if dim is None else take_rows(tensor, dim, rows, self.width_of(key))
+
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
         """The inputs with only these rows."""
         taken = dict(tensors)
@@ -125,11 +130,15 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
     return torch.tensor(sorted(chosen))
 
 
+def may_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
+
+
 def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
     """None unless most rows have a negative label, with which a loss ignores the tokens of a prompt."""
     for name in cut.inputs:
         labels = tensors[name]
-        if labels.dim() == 1 and labels.dtype in (torch.int32, torch.int64) and name not in cut.input_widths:
+        if labels.dim() == 1 and may_index(labels) and name not in cut.input_widths:
             rows = (labels >= 0).nonzero().flatten().cpu()
             if 0 < len(rows) < cut.length / 2:
                 return rows

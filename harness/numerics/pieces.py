@@ -50,6 +50,20 @@ def in_blocks(first: Tensor, *others: Tensor, dtype: torch.dtype = torch.float64
         yield [cut(values, span).to(first.device).to(dtype) for values in flats]
 
 
+def are_alike(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two runs in float64 agree, up to that share of the largest value. NaN is like NaN."""
+    first, second = first.detach(), second.detach()
+    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
+        return torch.equal(first, second)
+    largest = max(float(block.abs().nan_to_num_(0.0, 0.0).max()) for (block,) in in_blocks(second))
+    for ours, theirs in in_blocks(first, second):
+        # A plain difference is several times as quick, and settles nearly every block.
+        is_near = (ours - theirs).abs_().amax() <= tolerance * largest
+        if not (is_near or ours.allclose(theirs, rtol=0.0, atol=tolerance * largest, equal_nan=True)):
+            return False
+    return True
+
+
 def fetch(*scalars: Tensor) -> list[float]:
     """With one wait for the device."""
     if scalars[0].is_cpu:

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..numerics.formats import is_narrow
 from .call import tensors_in
-from .stand_ins import stand_in
+from .stand_ins import StandIns
 from .tracker import Tracker
 
 _EXITS = frozenset({Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__, Tensor.apply_, Tensor.map_})
@@ -18,11 +17,11 @@ _SPLITS = frozenset({torch.tensor_split, Tensor.tensor_split})
 CASTS = frozenset({Tensor.to, Tensor.type, Tensor.type_as, Tensor.half, Tensor.bfloat16})
 
 
-class ExitWatch(TorchFunctionMode):
+class ExitWatch(StandIns):
     """Notices values that leave torch without passing the dispatcher, casts to fp8, and where each call ends."""
 
     def __init__(self, tracker: Tracker) -> None:
-        super().__init__()
+        super().__init__(tests_fp64=tracker.roundoff.tested.bits == 64)
         self._tracker, self._observer = tracker, tracker.observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,7 +37,7 @@ class ExitWatch(TorchFunctionMode):
             _read_listed_numbers([*args, *(kwargs or {}).values()])
         if func in CASTS:
             self._observer.saw_cast()
-        result = stand_in(func, self._tracker.roundoff.tested)(*args, **(kwargs or {}))
+        result = self._stand_in(func)(*args, **(kwargs or {}))
         self._observer.saw_call_end()
         if func in (Tensor.to, Tensor.type) and isinstance(result, Tensor) and result.requires_grad:
             # The result stays in float64, so autograd would not round its gradient to fp8, as it really does.

@@ -5,19 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from ..numerics.formats import Format
 from . import private
 from .private import Function
 
 
-def stand_in(func: Function, tested: Format) -> Function:
-    """The function itself if it needs none."""
-    if func in (F.rms_norm, torch.rms_norm) and tested.bits < 64:
-        return _rms_norm
-    if func is private.GROUPED_MM:
-        return _grouped_mm
-    return private.unfused(func)
+class StandIns(TorchFunctionMode):
+    def __init__(self, *, tests_fp64: bool = False) -> None:
+        super().__init__()
+        self._tests_fp64 = tests_fp64
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._stand_in(func)(*args, **(kwargs or {}))
+
+    def _stand_in(self, func: Function) -> Function:
+        """The function itself if it needs none."""
+        if func in (F.rms_norm, torch.rms_norm) and not self._tests_fp64:
+            return _rms_norm
+        if func is private.GROUPED_MM:
+            return _grouped_mm
+        return private.unfused(func)
 
 
 def _rms_norm(

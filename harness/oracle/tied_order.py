@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.pieces import are_alike
 from .plain import Unbounded
 from .private import Op
 from .roundoff import Roundoff
@@ -38,11 +39,4 @@ def order_cancels(tracer: Tracer[Key], roundoff: Roundoff, outputs: Mapping[Key,
         raise
     except Exception:
         return False
-    return all(key in others and _is_same(others[key].to(out.device), out) for key, out in outputs.items())
-
-
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    if first.shape != second.shape or not second.is_floating_point() or not second.numel():
-        return torch.equal(first, second)
-    largest = float(second.abs().nan_to_num(0.0, 0.0).max())
-    return first.allclose(second, rtol=0.0, atol=_TOLERANCE * largest, equal_nan=True)
+    return all(key in others and are_alike(others[key].to(out.device), out, _TOLERANCE) for key, out in outputs.items())

@@ -24,6 +24,7 @@ from .plain import Unbounded
 from .recorder import Recorder
 from .roundoff import Roundoff
 from .sizes import extremes, range_of
+from .stand_ins import StandIns
 from .tape import Slots, Tape
 from .tracker import Tracker
 
@@ -52,6 +53,13 @@ def float64_by_default(*, may_fuse: bool = False) -> Iterator[None]:
     """
     attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] if may_fuse else SDPBackend.MATH
     with _default_dtype(torch.float64), sdpa_kernel(attention), private.uncompiled():
+        yield
+
+
+@contextmanager
+def plainly(*, may_fuse: bool = False) -> Iterator[None]:
+    """That setting, for a run of an op's reference that derives no bounds."""
+    with float64_by_default(may_fuse=may_fuse), StandIns():
         yield
 
 

@@ -48,6 +48,28 @@ def test_a_grouped_matmul_is_followed(shapes, dtype, factor, status):
     assert result.status == status, result
 
 
+@right_and_wrong
+def test_a_large_grouped_matmul_is_judged_by_rows(factor, status):
+    def reference(left, right, ends):
+        return torch._grouped_mm(left, right, offs=ends)
+
+    def op(left, right, ends):
+        return (reference(left.float(), right.float(), ends) * factor).bfloat16()
+
+    left, right = randn(64, 32, dtype=torch.bfloat16), randn(4, 32, 2048, dtype=torch.bfloat16, seed=1)
+    result = harness.check(op, left, right, ENDS, reference=reference, backward=False, max_memory="16MiB")
+    assert (result.status, "rows (dimension 2 of right)" in " ".join(result.notes)) == (status, True), result
+
+
+def test_a_large_loss_of_an_rms_norm_keeps_that_epsilon():
+    def loss(x):
+        return F.rms_norm(x, (128,)).abs().mean()
+
+    x = randn(3000, 128) / 1024 * torch.linspace(0.1, 2, 3000)[:, None] ** 2
+    result = harness.check(loss, x, max_memory="16MiB")
+    assert (result.status, "of its 3,000 rows" in " ".join(result.notes)) == ("passed", True), result
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @each_dtype
 @right_and_wrong

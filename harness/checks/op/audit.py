@@ -84,7 +84,7 @@ class Audit:
             part = replace(whole, tensors=cut.take(whole.tensors, rows))
             if sum(tensor.numel() for tensor in part.tensors.values()) > _AFFORDABLE / 2:
                 continue
-            upstream = {key: _rows_of(values, cut, key, rows) for key, values in expected.upstream.items()}
+            upstream = {key: cut.of_result(key, values, rows) for key, values in expected.upstream.items()}
             found = self._on_device(part, returned, upstream, expected)
             if found is not None and _repeats(found.on_device, expected.outputs, cut, rows):
                 return found
@@ -122,11 +122,6 @@ class Audit:
         return likely_cuts(self._reference, sample, outputs, self._max_memory)
 
 
-def _rows_of(tensor: Tensor, cut: Cut, key: OutputKey, rows: Tensor) -> Tensor:
-    dim = cut.dim_of(key)
-    return tensor if dim is None else tensor.index_select(dim, rows.to(tensor.device))
-
-
 def _repeats(part: OpExpectation, whole: Outputs, cut: Cut, rows: Tensor) -> bool:
     """Whether the part has the values of the whole in all that has rows. Sums over the rows differ, of course."""
     keys = [key for key in whole if cut.dim_of(key) is not None]
@@ -134,7 +129,7 @@ def _repeats(part: OpExpectation, whole: Outputs, cut: Cut, rows: Tensor) -> boo
         return False
     has_loss = any(output_key(name) in part.upstream for name in cut.losses)
     for key in keys:
-        values = flat(_rows_of(whole[key], cut, key, rows))
+        values = flat(cut.of_result(key, whole[key], rows))
         if values.shape != part.values[key].shape:
             return False
         if has_loss and key.is_gradient:

@@ -4,13 +4,14 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...inputs.rows import Cut, evenly, labelled_rows, take_rows
 from ...inputs.sample import Sample
-from ...numerics.pieces import in_blocks
+from ...numerics.pieces import are_alike
 from ...oracle.plain import TooLarge
 from .losses import relate
 from .memory import PlainResult, run_plainly
@@ -23,6 +24,7 @@ _GROUPS = 3
 _FEW = (12, _GROUPS)
 _MANY = (1024, 256, 64)
 _TOLERANCE = 1e-9
+_is_same = partial(are_alike, tolerance=_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,6 @@ def candidates(sample: Sample) -> list[Cut]:
         return any(0 < dim == len(shapes[name]) - 1 for name, dim in cut.inputs.items()), -cut.length
 
     return sorted(found, key=order)
-
-
-def may_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
 
 
 def _first_that_fits(runner: RowRunner, counts: Sequence[int]) -> Cut | None:
@@ -214,16 +212,3 @@ def _groups_agree(
             elif not _is_same(grad, take_rows(grads[name], cut.inputs[name], group, cut.input_widths.get(name, 1))):
                 return False
     return all(_is_same(total, grads[name]) for name, total in sums.items())
-
-
-def _is_same(first: Tensor, second: Tensor) -> bool:
-    first, second = first.detach(), second.detach()
-    if first.shape != second.shape or not first.is_floating_point() or not first.numel():
-        return torch.equal(first, second)
-    largest = max(float(block.abs().nan_to_num_(0.0, 0.0).max()) for (block,) in in_blocks(second))
-    for ours, theirs in in_blocks(first, second):
-        # A plain difference is several times as quick, and settles nearly every block.
-        is_near = (ours - theirs).abs_().amax() <= _TOLERANCE * largest
-        if not (is_near or ours.allclose(theirs, rtol=_TOLERANCE, atol=_TOLERANCE * largest, equal_nan=True)):
-            return False
-    return True

@@ -11,10 +11,9 @@ from torch import Tensor
 from ...inputs.altered import has_structure, is_data, shuffled
 from ...inputs.sample import Sample
 from ...numerics.formats import widened
-from ...oracle.expectation import float64_by_default
 from ...oracle.plain import PlainRun
 from ...oracle.private import steps_of_backward
-from ...oracle.tracing import on
+from ...oracle.tracing import on, plainly
 from ...plan.check import OutputKey
 from ...subjects.devices import is_fatal
 from ...subjects.guards import guarded_copies
@@ -95,7 +94,7 @@ class Dependence:
             try:
                 self.expected.prepare()
                 tracker = PlainRun(2**62, device) if is_tracked else nullcontext()
-                with float64_by_default(may_fuse=self._may_fuse), on(device), tracker:
+                with plainly(may_fuse=self._may_fuse), on(device), tracker:
                     result = work()
             except Exception as error:
                 if is_fatal(error) or isinstance(error, Unknowable):

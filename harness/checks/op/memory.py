@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ...inputs.sample import Sample
 from ...numerics.formats import CPU, widened
-from ...oracle.expectation import float64_by_default
 from ...oracle.gradients import attach
 from ...oracle.plain import PlainRun, TooLarge
-from ...oracle.tracing import on
+from ...oracle.tracing import on, plainly
 from ...plan.check import CaseCheck, Check
 from ...subjects.op_run import gradients
 from ...subjects.settings import default_device
@@ -74,7 +73,7 @@ class PlainResult(NamedTuple):
 
     def gradients(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = [name for name in upstream if self.outputs[name].requires_grad]
-        with float64_by_default():
+        with plainly():
             return gradients([self.outputs[name] for name in names], self.leaves, [upstream[name] for name in names])
 
 
@@ -88,7 +87,7 @@ def run_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_
     run = PlainRun(max_memory // _PER_PLAIN - known.inputs, device)
     if known.inputs * _PER_PLAIN > max_memory:
         raise TooLarge
-    with torch.random.fork_rng(devices=[]), default_device("cpu"), float64_by_default(may_fuse=may_fuse):
+    with torch.random.fork_rng(devices=[]), default_device("cpu"), plainly(may_fuse=may_fuse):
         reference.module(sample.names)
         inputs = {name: widened(tensor, device) for name, tensor in sample.tensors.items()}
         leaves = {name: attach(inputs[name]) for name in sample.signature.gradients}

@@ -5,7 +5,7 @@ tokens. That rules out most of them, and a sample that will be refused anyway ne
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -70,17 +70,22 @@ def _groups_of_heads(sample: Sample) -> list[Cut]:
     shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
     found: list[Cut] = []
     for queries, keys in itertools.permutations(shapes.values(), 2):
-        for dim in range(len(keys) - 1 if len(queries) == len(keys) > 2 else 0):
-            if not 1 < keys[dim] < queries[dim] <= _MOST_HEADS_OR_CHANNELS or queries[dim] % keys[dim]:
-                continue
-            dims, widths = {}, {}
-            for name, shape in shapes.items():
-                # A sink or a slope is one number for each head.
-                own = dim if len(shape) == len(keys) else 0 if len(shape) == 1 else None
-                if own is not None and shape[own] in (queries[dim], keys[dim]):
-                    dims[name] = own
-                    if shape[own] == queries[dim]:
-                        widths[name] = queries[dim] // keys[dim]
-            if (cut := Cut(keys[dim], dims, input_widths=widths)) not in found:
+        if not len(queries) == len(keys) > 2:
+            continue
+        for dim in range(len(keys) - 1):
+            is_grouped = 1 < keys[dim] < queries[dim] <= _MOST_HEADS_OR_CHANNELS and queries[dim] % keys[dim] == 0
+            if is_grouped and (cut := _cut_by_groups(shapes, queries, keys, dim)) not in found:
                 found.append(cut)
     return found
+
+
+def _cut_by_groups(shapes: Mapping[str, torch.Size], queries: torch.Size, keys: torch.Size, dim: int) -> Cut:
+    dims, widths = {}, {}
+    for name, shape in shapes.items():
+        # A sink or a slope is one number for each head.
+        own = {len(keys): dim, 1: 0}.get(len(shape))
+        if own is not None and shape[own] in (queries[dim], keys[dim]):
+            dims[name] = own
+        if own is not None and shape[own] == queries[dim]:
+            widths[name] = queries[dim] // keys[dim]
+    return Cut(keys[dim], dims, input_widths=widths)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut, choose
+from ...inputs.rows import Cut, choose, may_index
 from ...inputs.sample import Sample, Upstream
 from ...oracle.plain import TooLarge
-from .cutting import candidates, may_index
+from .cutting import candidates
 from .memory import run_plainly
 from .reference import OpReference
 

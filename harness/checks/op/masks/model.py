@@ -11,8 +11,8 @@ from torch import Tensor
 from ....inputs.sample import Chance, Sample
 from ....inputs.undefined import Undefined
 from ....oracle.draws import DrawWatch
-from ....oracle.expectation import float64_by_default
 from ....oracle.plain import PlainRun
+from ....oracle.tracing import plainly
 from ....plan.check import Check, OutputKey
 from ..reference import OpReference, Program
 from ..subject import Outputs
@@ -106,7 +106,7 @@ class MaskedReference:
         inputs = {}
         for name, values in sample.tensors.items():
             inputs[name] = values.to("cpu", torch.float64 if values.is_floating_point() else values.dtype, copy=True)
-        with float64_by_default(), PlainRun(2**62, torch.device("cpu")):
+        with plainly(), PlainRun(2**62, torch.device("cpu")):
             if watch is None:
                 return program(inputs)
             with watch:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .....numerics.formats import torch_dtype, widened
-from .....oracle.expectation import float64_by_default
-from .....oracle.tracing import on
+from .....oracle.tracing import on, plainly
 from .....plan.check import output_key
 from .....plan.execution import Actor
 from .....subjects.guards import guarded_copies
@@ -89,6 +88,6 @@ class _ReferenceMemory:
             copies = guarded_copies(tensors, sample.layouts, context.reference_device)
             inputs = {name: copy.tensor for name, copy in copies.items()}
             # A reference need not run in the tested dtype.
-            with context.stages.running(Actor.REFERENCE), suppress(Exception), on(device), float64_by_default():
+            with context.stages.running(Actor.REFERENCE), suppress(Exception), on(device), plainly():
                 runs.append((inputs, self._trial.reference(sample, inputs)))
         return list(runs)

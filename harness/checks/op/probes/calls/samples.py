@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .....inputs.protocol import CheckProtocol
-from .....inputs.rows import Cut, take_rows
+from .....inputs.rows import Cut, may_index
 from .....inputs.sample import GIVEN, Sample
 from .....inputs.schedule import ModuleAt, Schedule
 from .....numerics.formats import has_fractions
@@ -19,7 +19,7 @@ from .....spec import grid
 from .....spec.layouts import Layout
 from .....subjects.call_sequence import OWN
 from ....common.arguments import arguments
-from ...cutting import candidates, likely_cuts, may_index
+from ...cutting import candidates, likely_cuts
 from ...reference import OpReference
 from ..base import SMALL
 
@@ -159,10 +159,8 @@ def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
 
 def _taken(sample: Sample, cut: Cut, count: int) -> Sample:
     """The first rows. If there are too few, they repeat."""
-    rows, upstream = torch.arange(count, device="cpu") % cut.length, {}
-    for key, values in sample.upstream.given.items():
-        dim = cut.dim_of(key)
-        upstream[key] = values if dim is None else take_rows(values, dim, rows, cut.width_of(key))
+    rows = torch.arange(count, device="cpu") % cut.length
+    upstream = {key: cut.of_result(key, values, rows) for key, values in sample.upstream.given.items()}
     layouts = dict(sample.layouts)
     for name, dim in cut.inputs.items():
         if (layout := layouts.get(name)) is not None:
