@@ -24,6 +24,7 @@ class Cut:
     inputs: Mapping[str, int]
     outputs: Mapping[str, int] = field(default_factory=dict)
     losses: tuple[str, ...] = ()  # the outputs that are one number, to which every row adds
+    counts: tuple[str, ...] = ()  # those of them that count rows, as an accuracy does
     # By name, for the tensors in which a row takes several positions, as the query heads of one key's head do.
     input_widths: Mapping[str, int] = field(default_factory=dict)
     output_widths: Mapping[str, int] = field(default_factory=dict)
@@ -63,6 +64,7 @@ class Loss(NamedTuple):
     own: float  # the reference's, for these rows alone
     share: float  # by how much `total` changes with `own`: 1 for a sum, and their part of the weights for a mean
     spread: float  # by how much `total` would change if all rows changed as these do
+    one_row: float = 0.0  # by how much one of these rows changes `own` at most, if it is a count
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,11 @@ class Findings:
     tie: Tie | None = field(default=None, compare=False)  # if that was one
 
     @property
+    def may_have_ties(self) -> bool:
+        """On these values, or on others."""
+        return self.has_decisions or self.selected_dim is not None
+
+    @property
     def is_attention(self) -> bool:
         return self.matmuls == 2 and self.exponentiates_first_matmul
 

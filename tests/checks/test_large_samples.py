@@ -185,10 +185,96 @@ def test_tensors_that_cannot_be_afforded_are_refused_before_the_subject_runs():
     assert "more than the limit of 4 GiB" in result.reason
 
 
-def test_an_op_that_overwrites_its_input_is_refused():
+def add_and_norm(x, residual, weight):
+    total = x.float() + residual.float()
+    return (F.rms_norm(total, (130,), eps=1e-6) * weight).to(x.dtype), total.to(x.dtype)
+
+
+def add_and_norm_in_place(x, residual, weight, rows=slice(None)):
+    normed, total = add_and_norm(x.clone(), residual.clone(), weight)
+    x.copy_(normed)
+    residual[rows] = total[rows]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("reference", [add_and_norm, add_and_norm_in_place])
+@pytest.mark.parametrize(("rows", "status"), [(slice(None), "passed"), (slice(-1), "failed")], ids=["all", "not_last"])
+def test_an_op_that_overwrites_its_inputs_is_judged_by_rows(rows, status, reference, backward):
+    def op(x, residual, weight):
+        add_and_norm_in_place(x, residual, weight, rows)
+
+    inputs = randn(ROWS, 130, dtype=BF16), randn(ROWS, 130, dtype=BF16, seed=1), randn(130, dtype=BF16, seed=2)
+    result = check(op, *inputs, reference=reference, mutates=["x", "residual"], backward=backward, max_memory="32MiB")
+    assert (result.status, "3,000 rows" in notes(result)) == (status, True), result
+
+
+def test_such_an_op_may_return_what_it_wrote():
     result = check(lambda x: x.mul_(2), randn(ROWS, 130, dtype=BF16), mutates="x", backward=False)
-    assert result.status == "error"
-    assert "only judged whole" in result.reason
+    assert (result.status, "3,000 rows" in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, "passed"), (1, "failed")])
+def test_a_cache_that_all_tokens_write_to_is_cut_by_heads(shift, status):
+    def store(keys, cache, slots):
+        cache[slots] = keys * 2
+
+    def op(keys, cache, slots):
+        store(keys, cache, slots + shift)
+
+    inputs = randn(40, 64, 32, dtype=BF16), randn(100, 64, 32, dtype=BF16, seed=1), torch.arange(0, 80, 2)
+    result = check(op, *inputs, reference=store, mutates="cache", backward=False)
+    assert (result.status, "64 rows (dimension 1" in notes(result)) == (status, True), result
+
+
+def loss_with_counts(x, targets, z_scale=0.0, ignored=-100):
+    x, is_counted = x.float(), targets != -100
+    z_loss = z_scale * (x.logsumexp(-1).square() * is_counted).sum() / is_counted.sum()
+    accuracy = (x.argmax(-1) == targets).sum() / is_counted.sum()
+    return F.cross_entropy(x, targets), z_loss, accuracy, (targets != ignored).sum()
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [({}, "passed"), ({"z_scale": 1e-2}, "failed"), ({"ignored": -1}, "failed")], ids=str
+)
+def test_a_loss_may_come_with_a_zero_and_with_counts(fault, status):
+    def op(x, targets):
+        return loss_with_counts(x, targets, **fault)
+
+    result = check(op, *logits_and_targets(), reference=loss_with_counts)
+    assert (result.status, "3,000 rows" in notes(result)) == (status, True), result
+
+
+def test_a_count_that_a_tie_in_an_unjudged_row_may_explain_is_inconclusive():
+    def with_hits(x, targets):
+        return F.cross_entropy(x.float(), targets), (x.argmax(-1) == targets).sum()
+
+    def from_the_end(x, targets):
+        return F.cross_entropy(x.float(), targets), (199 - x.flip(-1).argmax(-1) == targets).sum()
+
+    x, targets = logits_and_targets()
+    x[:, 7] = 8.0
+    x[1501, 9], targets[1501] = 8.0, 7
+    assert with_hits(x, targets)[1] != from_the_end(x, targets)[1]
+    result = check(from_the_end, x, targets, reference=with_hits)
+    assert result.status == "inconclusive", result
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.5, "inconclusive"), (100, "failed")])
+def test_an_accuracy_that_ties_leave_in_doubt_passes_only_if_it_is_the_references(factor, status):
+    def op(x, targets, factor=1):
+        return F.cross_entropy(x.float(), targets), (x.argmax(-1) == targets).float().mean() * factor
+
+    result = harness.check(lambda x, targets: op(x, targets, factor), *logits_and_targets(), reference=op)
+    assert result.status == status, result
+
+
+@pytest.mark.parametrize(("extra", "status"), [(0, "passed"), (1, "failed")])
+def test_a_count_of_labels_is_exact(extra, status):
+    def loss(x, targets, extra=0):
+        return F.cross_entropy(x.float(), targets, reduction="sum"), (targets != -100).sum() + extra
+
+    result = check(lambda x, targets: loss(x, targets, extra), *logits_and_targets(), reference=loss)
+    assert result.status == status, result
 
 
 @pytest.mark.parametrize(("op", "status"), [(softmax, "passed"), (spoilt(-1, 1.1), "failed")])

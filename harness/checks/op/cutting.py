@@ -24,6 +24,7 @@ _GROUPS = 3
 _FEW = (12, _GROUPS)
 _MANY = (1024, 256, 64)
 _TOLERANCE = 1e-9
+_NUDGE = 2.0**-30
 _is_same = partial(are_alike, tolerance=_TOLERANCE)
 
 
@@ -37,6 +38,13 @@ class RowRunner:
     max_memory: int
 
     def run(self, rows: Tensor) -> PlainResult:
+        return self._run(rows).with_mutated()
+
+    def returned(self, rows: Tensor) -> dict[str, Tensor]:
+        """Without the inputs that the op overwrites."""
+        return self._run(rows).outputs
+
+    def _run(self, rows: Tensor) -> PlainResult:
         part = replace(self.sample, tensors=self.cut.take(self.sample.tensors, rows))
         return run_plainly(self.reference, part, self.max_memory, may_fuse=True)
 
@@ -44,10 +52,25 @@ class RowRunner:
         outputs = replace(self, sample=self.sample.forward_only()).run(rows).outputs
         return {name: float(outputs[name]) for name in self.cut.losses}
 
+    def counts(self, rows: Tensor) -> tuple[str, ...]:
+        """Those of the losses that do not change at all if the floats change a little."""
+        tensors = self.cut.take(self.sample.tensors, rows)
+        for name, values in tensors.items():
+            if values.is_floating_point() and values.element_size() > 1:
+                tensors[name] = values.double() * (1 + _NUDGE) + _NUDGE
+        nudged = replace(self, sample=replace(self.sample, tensors=tensors))
+        before = self.losses(rows)
+        try:
+            after = nudged.losses(torch.arange(len(rows)))
+        except Exception:
+            # A reference may insist that probabilities add up to one.
+            return ()
+        return tuple(name for name in before if before[name] == after[name])
+
     def kept_outputs(self, rows: Tensor) -> dict[str, int]:
         """Each output's dimension of rows, if these rows give alone what they give among all. Else nothing."""
         try:
-            together, alone = self.run(torch.arange(self.cut.length)).outputs, self.run(rows).outputs
+            together, alone = self.returned(torch.arange(self.cut.length)), self.returned(rows)
         except (Exception, TooLarge):
             return {}
         is_alike = {n: out.dim() for n, out in together.items()} == {n: out.dim() for n, out in alone.items()}
@@ -159,17 +182,19 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
         if not math.isclose(loss.total, float(together.outputs[name].detach()), rel_tol=_TOLERANCE):
             return None
     shares = [{name: loss.share for name, loss in losses.items()} for losses in related]
-    return cut if _groups_agree(runner, rows, together, groups, shares) else None
+    if not _groups_agree(runner, rows, together, groups, shares):
+        return None
+    return replace(cut, counts=runner.counts(rows)) if len(cut.losses) > 1 else cut
 
 
 def _with_outputs(cut: Cut, of_more: Mapping[str, Tensor], of_fewer: Mapping[str, Tensor]) -> Cut | None:
-    """None unless each output is one float, or grows along one dimension."""
+    """None unless each output is one number, or grows along one dimension."""
     dims, losses = {}, []
     for name, out in of_more.items():
         changed = [dim for dim in range(out.dim()) if out.shape[dim] != of_fewer[name].shape[dim]]
         if len(changed) == 1:
             dims[name] = changed[0]
-        elif out.dim() == 0 and out.is_floating_point():
+        elif out.dim() == 0 and not out.is_complex():
             losses.append(name)
         else:
             return None

@@ -12,7 +12,7 @@ from ...inputs.rows import Rows, positions
 from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
-from ...oracle.findings import Tie
+from ...oracle.findings import Findings, Tie
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...spec import grid
@@ -201,7 +201,7 @@ class OpJudge:
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
         if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
-        if verdict.grade == "exact" and not has_fractions(seen.got) and not found.expected.findings.random_note:
+        if verdict.grade == "exact" and _may_be_a_count(seen.got, found.expected.findings):
             # A tie may leave a count without a bound. One that is the reference's own is right all the same.
             judgement = replace(judgement, telling=verdict.elements)
         if is_surely_zero(verdict, key, found.expected):
@@ -312,6 +312,12 @@ class OpJudge:
                 self._has_control = False
                 self._builder.note(f"it could not be run in fp32 too: {error.summary}")
             return {}
+
+
+def _may_be_a_count(got: Tensor, findings: Findings) -> bool:
+    """Or a share of the rows, as the accuracy beside a loss is."""
+    is_share = got.dim() == 0 and got.element_size() >= 4 and findings.may_have_ties
+    return (is_share or not has_fractions(got)) and not findings.random_note
 
 
 def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:

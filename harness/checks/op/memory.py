@@ -70,6 +70,11 @@ class PlainResult(NamedTuple):
     outputs: dict[str, Tensor]  # they can be differentiated
     leaves: dict[str, Tensor]
     footprint: Footprint
+    mutated: dict[str, Tensor]
+
+    def with_mutated(self) -> "PlainResult":
+        """The new values of the inputs that the op overwrites count as outputs too."""
+        return self._replace(outputs=self.outputs | self.mutated)
 
     def gradients(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = [name for name in upstream if self.outputs[name].requires_grad]
@@ -92,10 +97,11 @@ def run_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_
         inputs = {name: widened(tensor, device) for name, tensor in sample.tensors.items()}
         leaves = {name: attach(inputs[name]) for name in sample.signature.gradients}
         with on(device), run:
-            outputs = reference(sample, inputs)
+            outputs, mutated, _ = reference.outcome(sample, inputs)
     elements = sum(out.numel() for out in outputs.values())
     elements += sum(inputs[name].numel() for name in sample.signature.mutable)
-    return PlainResult(outputs, leaves, known._replace(outputs=elements, live=run.peak, largest=run.largest))
+    footprint = known._replace(outputs=elements, live=run.peak, largest=run.largest)
+    return PlainResult(outputs, leaves, footprint, mutated)
 
 
 def footprint_of_inputs(sample: Sample) -> Footprint:

@@ -20,7 +20,7 @@ def doubt_upstream(context: Context, reference: OpReference, sample: Sample, exp
     """A gradient that is zero under any upstream gradient, as that of a bias before a norm is, raises no doubt."""
     if sample.upstream.own is None or not expected.upstream:
         return
-    plain = run_plainly(reference, sample, context.protocol.max_memory)
+    plain = run_plainly(reference, sample, context.protocol.max_memory).with_mutated()
     if (rows := sample.rows) is not None:
         for name, loss in rows.losses.items():
             plain.outputs[name] = of_all_rows(plain.outputs[name], loss, rows.cut.length)

@@ -155,8 +155,8 @@ class Splitter:
     def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
         if self._room(sample) <= 0:
             raise Unaffordable("even to run the subject")
-        if sample.signature.mutable or sample.where.example is not None:
-            raise Unaffordable("and an op that overwrites an input, or an example, is only judged whole")
+        if sample.where.example is not None:
+            raise Unaffordable("and an example is only judged whole")
         search = RowSearch(self._reference, sample, self._max_memory)
         cuts, scanty = [], []
         for cut in search.likely_cuts():
@@ -254,7 +254,7 @@ class Splitter:
             is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, torch.cat(list(plan.groups)), False)
             others = [group for group in is_left.nonzero().flatten().split(plan.size) if len(group)]
             runner = RowRunner(self._reference, sample, plan.cut, self._max_memory)
-            self._losses = key, relate([*plan.groups, *others], runner.losses)
+            self._losses = key, relate([*plan.groups, *others], runner.losses, plan.cut.counts)
         if self._losses[1] is None:
             raise Unaffordable("and its loss is not a finite sum or mean over its rows")
         return self._losses[1]

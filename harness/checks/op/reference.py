@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +37,14 @@ _ROUNDOFFS_OF_A_SCAN = 4
 _MOST_OF_A_GRADIENT = 1e-3
 
 
+class Outcome(NamedTuple):
+    """Of one call of a reference, by name."""
+
+    results: dict[str, Tensor]
+    mutated: dict[str, Tensor]  # the new values of the inputs that the op may overwrite
+    optional: set[str]  # those of both that a subject need not return
+
+
 class OpReference:
     def __init__(self, op: Op) -> None:
         self._caller, self.is_separate = op.reference(), op.has_reference
@@ -54,6 +63,23 @@ class OpReference:
         # One that turns autograd off must not do so for its next run.
         with private.uncompiled(), torch.set_grad_enabled(torch.is_grad_enabled()):
             return self._extras.of_reference(self._caller(sample, tensors, self._backend))
+
+    def outcome(self, sample: Sample, inputs: Mapping[str, Tensor]) -> Outcome:
+        mutable = sample.signature.mutable
+        writes = [private.write_count(inputs[name]) for name in mutable]
+        results = self(sample, inputs)
+        # A reference that leaves the mutated inputs alone returns their new values instead.
+        is_pure = writes == [private.write_count(inputs[name]) for name in mutable]
+        stand_ins = dict(zip(mutable, results, strict=False)) if is_pure else {}
+        # A batch norm writes to its running statistics without counting that.
+        if any(results[result].shape != inputs[name].shape for name, result in stand_ins.items()):
+            stand_ins = {}
+        mutated = {}
+        for name in mutable:
+            mutated[name] = results[stand_ins[name]] if name in stand_ins else inputs[name]
+            # The subject may return a copy of what it wrote, or a view of it.
+            mutated[RETURNED + name] = results.get(RETURNED + name, mutated[name])
+        return Outcome(results, mutated, {*stand_ins.values(), *(RETURNED + name for name in mutable)})
 
 
 @dataclass
@@ -105,26 +131,13 @@ class Program:
 
     def _forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """What the reference returns, and the new values of the inputs that the op may overwrite."""
-        mutable = self._sample.signature.mutable
-        writes = [private.write_count(inputs[name]) for name in mutable]
-        results = self._reference(self._sample, inputs)
-        # A reference that leaves the mutated inputs alone returns their new values instead.
-        is_pure = writes == [private.write_count(inputs[name]) for name in mutable]
-        stand_ins = dict(zip(mutable, results, strict=False)) if is_pure else {}
-        # A batch norm writes to its running statistics without counting that.
-        if any(results[result].shape != inputs[name].shape for name, result in stand_ins.items()):
-            stand_ins = {}
-        outputs = dict(results)
+        results, mutated, optional = self._reference.outcome(self._sample, inputs)
+        outputs = results | mutated
         if (rows := self._sample.rows) is not None:
-            outputs |= {name: of_all_rows(results[name], loss, rows.cut.length) for name, loss in rows.losses.items()}
-        for name in mutable:
-            outputs[name] = results[stand_ins[name]] if name in stand_ins else inputs[name]
-            # The subject may return a copy of what it wrote, or a view of it.
-            if output_key(RETURNED + name) in self._returned:
-                outputs.setdefault(RETURNED + name, outputs[name])
-        for name in (*stand_ins.values(), *(RETURNED + name for name in mutable)):
+            outputs |= {name: of_all_rows(outputs[name], loss, rows.cut.length) for name, loss in rows.losses.items()}
+        for name in optional:
             if output_key(name) not in self._returned:
-                outputs.pop(name, None)
+                del outputs[name]
         return outputs
 
 
