@@ -1,6 +1,6 @@
 """Some rows of a sample that is too large for its reference. A row is one position along the dimension that is cut."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,12 @@ class Cut:
         dim = self.dim_of(key)
         return tensor if dim is None else take_rows(tensor, dim, rows, self.width_of(key))
 
+    def place_of(self, name: str, rows: Tensor) -> tuple[int, Tensor] | None:
+        """The dimension of that input which has these rows, and their positions along it."""
+        if name not in self.inputs:
+            return None
+        return self.inputs[name], positions(rows, self.input_widths.get(name, 1))
+
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
         """The inputs with only these rows."""
         taken = dict(tensors)
@@ -67,6 +73,13 @@ class Loss(NamedTuple):
     one_row: float = 0.0  # by how much one of these rows changes `own` at most, if it is a count
 
 
+class Group(NamedTuple):
+    """Rows on which the reference runs together."""
+
+    indices: Tensor
+    losses: Mapping[str, Loss]
+
+
 @dataclass(frozen=True)
 class Rows:
     """Where the rows of a smaller sample lie in the whole one, on which the subject runs."""
@@ -77,6 +90,8 @@ class Rows:
     whole: Mapping[str, Tensor]
     layouts: Mapping[str, Layout | None]
     losses: Mapping[str, Loss]
+    groups: Sequence[Group]  # they hold every row once
+    repeats_upstream: bool = False  # the other rows get these rows' upstream gradients in turn, and not zeros
 
     @property
     def can_change(self) -> bool:
@@ -93,17 +108,15 @@ class Rows:
             found[name] = whole if is_same else whole.index_copy(dim, indices, part)
         return found
 
-    def notes(self, gradients: Collection[str]) -> Iterator[str]:
-        """What was judged, and what was not."""
+    def note(self) -> str:
+        """What was judged."""
         name = next(name for name in self.cut.inputs if name not in self.cut.input_widths)
         rows = f"{self.cut.length:,} rows (dimension {self.cut.inputs[name]} of {name})"
         if len(self.chosen) == self.cut.length:
             judged = f"its {rows} were judged in parts"
         else:
             judged = f"{len(self.chosen):,} of its {rows} were judged, with the first and the last"
-        yield f"a sample is too large for the reference, so the subject ran at full size and {judged}"
-        if summed := [f"grad.{name}" for name in gradients if name not in self.cut.inputs]:
-            yield f"the other rows got no upstream gradient, so no sum over all rows was tried in {', '.join(summed)}"
+        return f"a sample is too large for the reference, so the subject ran at full size and {judged}"
 
     def in_whole(self, key: OutputKey, index: list[int]) -> list[int]:
         """An element's position in the subject's own output."""

@@ -1,5 +1,6 @@
 """Mistakes in a case's sizes and expressions, and cases that are too large."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,10 +64,14 @@ def too_large(elements: int, point: grid.Point, max_memory: int) -> Problem | No
     if (needed := elements * BYTES_PER_ELEMENT) <= max_memory:
         return None
     at = f" at {show(dict(point.names))}" if point.names else ""
-    size = f"{needed / 2**30:,.1f}" if needed < 2**100 else "more than 1e20"
-    return Problem(
-        f"a sample{at} needs {size} GiB, over the limit of {max_memory / 2**30:g} GiB; --max-memory raises it"
-    )
+    size = size_text(needed) if needed < 2**100 else "more than 1e20 GiB"
+    return Problem(f"a sample{at} needs {size}, over the limit of {size_text(max_memory)}; --max-memory raises it")
+
+
+def size_text(size: int) -> str:
+    """Of so many bytes, rounded up."""
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB")
+    return f"{math.ceil(10 * size / unit) / 10:,.1f}".removesuffix(".0") + f" {name}"
 
 
 def _misspelled_sizes(case: Case, row: dict[str, Any], point: grid.Point) -> Iterator[Problem]:

@@ -13,7 +13,7 @@ from .op_run import Forward, OpRun
 
 
 class RowsRun(OpRun):
-    """It returns only those rows, and takes an upstream gradient only for them. That of the others is zero."""
+    """It returns only those rows, and takes an upstream gradient only for them."""
 
     def __init__(self, whole: Sample, rows: Rows, device: str, judged_on: str, forward: Forward, junk: int = 0) -> None:
         # The caller's strides need not hold an upstream gradient that is zero in most rows.
@@ -26,7 +26,11 @@ class RowsRun(OpRun):
         padded = dict(upstream)
         for name, values in upstream.items():
             key, cut = output_key(name), self._rows.cut
-            if (dim := cut.dim_of(key)) is not None:
+            if (dim := cut.dim_of(key)) is None:
+                continue
+            if self._rows.repeats_upstream:
+                padded[name] = cut.of_result(key, values, torch.arange(cut.length) % len(self._indices))
+            else:
                 at = positions(self._indices, cut.width_of(key))
                 padded[name] = values.new_zeros(self._live[name].shape).index_copy_(dim, at, values)
         return super().backward(padded)

@@ -85,12 +85,12 @@ def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
         return 2 * attention(q, k, v)
 
     inputs = [randn(2, 8, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
-    result = harness.check(doubled, *inputs, reference=attention, max_memory="29MiB")
+    result = harness.check(doubled, *inputs, reference=attention, max_memory="19MiB", backward=False)
     assert (result.status, "did not clearly pass, so the subject may be wrong" in result.reason) == ("error", True)
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (torch.nan, "inconclusive")])
-def test_a_weights_gradient_must_be_a_number_beyond_the_smaller_call(factor, status):
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (torch.nan, "failed"), (0.0, "failed")])
+def test_a_weights_gradient_must_be_right_beyond_the_smaller_call(factor, status):
     def reference(x, w, labels):
         return F.cross_entropy(x @ w.T, labels)
 
@@ -103,4 +103,4 @@ def test_a_weights_gradient_must_be_a_number_beyond_the_smaller_call(factor, sta
     inputs = randn(512, 256, dtype=BF16), randn(1000, 256, dtype=BF16, seed=1) / 16, torch.arange(512)
     result = harness.check(op, *inputs, reference=reference, max_memory="64MiB")
     assert any("grad.w came from a smaller call" in note for note in result.notes)
-    assert (result.status, "grad.w holds NaN at full size" in result.reason) == (status, status == "inconclusive")
+    assert (result.status, "grad.w is wrong over all rows" in result.reason) == (status, status == "failed")

@@ -95,7 +95,7 @@ def test_a_gradient_that_sums_over_the_rows_is_judged_for_the_chosen_ones():
 
     right = check(linear, x, w)
     assert right.status == "passed"
-    assert "no sum over all rows was tried in grad.w" in notes(right)
+    assert "over all rows, only the rms error of grad.w was judged" in notes(right)
     wrong = check(lambda x, w: linear(x, Doubled.apply(w)), x, w, reference=linear)
     assert {name for name, _ in faults(wrong)} == {"grad.w"}
 
@@ -385,7 +385,7 @@ def test_a_dimension_that_indices_may_point_into_keeps_its_length():
     assert "input1 of shape [512, 128]" in notes(result), result
 
 
-def test_a_weight_that_cannot_be_narrower_is_named():
-    result = check(linear_loss, *head_inputs(classes=4000))
+def test_a_weight_that_cannot_be_narrower_is_named_if_it_has_the_only_gradient():
+    result = check(linear_loss, *head_inputs(classes=4000), grad=["w"])
     assert result.status == "error"
     assert "because of the gradient of w" in result.reason

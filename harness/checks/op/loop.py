@@ -9,6 +9,7 @@ from ...inputs.sample import Sample, Where
 from ...oracle.plain import TooLarge
 from ...plan.execution import Actor
 from ...spec import grid, vocabulary
+from ...subjects.devices import is_fatal
 from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import OffDevice
@@ -23,9 +24,10 @@ from .parts import Splitter, Unaffordable
 from .probes import PROBES
 from .probes.base import Probe
 from .reference import OpReference
+from .smaller_call import OnlyOneSize
 from .subject import OpSubject, Outputs
 from .undifferentiable import Undifferentiable
-from .whole_call import look_for_nan
+from .whole_sums import WholeSums
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
@@ -62,7 +64,8 @@ class OpCheck:
         self._sample_check = SampleCheck(context, self.subject, self.reference, self._judge, cache)
         self._splitter = self._new_splitter(cache.footprints if cache else None)
         self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
-        self._fewest_rows: tuple[float, list[str]] | None = None  # their share of all rows, and the notes on them
+        self._fewest_rows: tuple[float, str] | None = None  # their share of all rows, and the note on them
+        self._sums = WholeSums(context, self.subject, self.reference)
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
             self._builder.note("NumPy has no autodiff, so no gradient was checked")
@@ -71,7 +74,8 @@ class OpCheck:
         context = self._context
         share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
         max_memory, device = context.protocol.max_memory, context.reference_device
-        return Splitter(self._check, self.reference, max_memory, device, share, footprints)
+        is_recorded = context.how.recorded is not None
+        return Splitter(self._check, self.reference, max_memory, device, share, footprints, is_recorded=is_recorded)
 
     def run(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)
@@ -80,8 +84,9 @@ class OpCheck:
                 self.run_sample(sample)
         finally:
             if self._fewest_rows is not None:
-                self._builder.note(*self._fewest_rows[1])
+                self._builder.note(self._fewest_rows[1])
         self._sample_check.forget()
+        self._sums.finish()
         for probe in self._probes:
             probe.finish()
         self._builder.judge_biases()
@@ -144,15 +149,19 @@ class OpCheck:
     def _run_parts(self, sample: Sample, parts: Iterator[Sample]) -> Outputs | None:
         """A sample that fits in memory is its own only part."""
         try:
-            outcomes = [self._run_part(part) for part in parts]
+            self._sums.begin()
+            outcomes = []
+            for part in parts:
+                outcomes += self._run_smaller_call(sample, part) if part.cut_inputs else [self._run_part(sample, part)]
             self._note_rows(outcomes[0].part)
-            if (last := outcomes[-1].part).cut_inputs and not self._builder.has_faults:
-                self._sample_check.forget()
-                look_for_nan(self._context, self.subject, sample, last.signature.gradients)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
-                outcomes += map(self._run_part, self._splitter.around(sample, stray.part, stray.stray_row))
-            self._run_smaller(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
+                for part in self._splitter.around(sample, stray.part, stray.stray_row):
+                    outcomes.append(self._run_part(sample, part))
+            if self._sums.is_due:
+                self._sample_check.forget()
+                self._sums.compare(sample)
+            self._run_scaled_down(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
             return outcomes[0].forward
         except StageError as error:
             if isinstance(error.cause, TooLarge | CaseError):
@@ -166,7 +175,7 @@ class OpCheck:
                 raise
         return None
 
-    def _run_smaller(self, sample: Sample, overflows: list[Overflow]) -> None:
+    def _run_scaled_down(self, sample: Sample, overflows: list[Overflow]) -> None:
         """In place of a sample that overflows in eager torch too."""
         if not (limits := [overflow.safe_within for overflow in overflows if overflow.safe_within is not None]):
             return
@@ -185,21 +194,33 @@ class OpCheck:
         self._builder.hint(_IF_ROWS_MEET)
         share = len(rows.chosen) / rows.cut.length
         if self._fewest_rows is None or share < self._fewest_rows[0]:
-            self._fewest_rows = share, list(rows.notes(part.signature.gradients))
+            self._fewest_rows = share, rows.note()
 
-    def _note_smaller_call(self, part: Sample) -> None:
-        if part.cut_inputs:
-            names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
-            shapes = " and ".join(f"{name} of shape {list(part.tensors[name].shape)}" for name in part.cut_inputs)
-            self._builder.note(
-                f"a sample is too large for the reference, so {names} came from a smaller call, with {shapes}; "
-                "no sum over all rows was tried there"
-            )
-            self._builder.hint(_IF_ONE_SIZE)
+    def _run_smaller_call(self, sample: Sample, part: Sample) -> list[_Outcome]:
+        """Nothing if the subject is not meant for that size, or if a recording lacks the call for that reason."""
+        names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
+        shapes = " and ".join(f"{name} of shape {list(part.tensors[name].shape)}" for name in part.cut_inputs)
+        note = f"a sample is too large for the reference, so {names} came from a smaller call, with {shapes}"
+        try:
+            with self._context.log.optional():
+                outcome = self._run_part(sample, part)
+                self._builder.note(note)
+                self._builder.hint(_IF_ONE_SIZE)
+                return [outcome]
+        except OnlyOneSize:
+            how = "gave wrong outputs"
+        except StageError as error:
+            if not error.actor.is_subject or is_fatal(error.cause):
+                raise
+            how = f"raised {error.summary}"
+        else:
+            return []
+        self._builder.note(f"the subject may be meant for only one size: in a call with {shapes}, it {how}")
+        return []
 
-    def _run_part(self, part: Sample) -> _Outcome:
-        self._note_smaller_call(part)
+    def _run_part(self, sample: Sample, part: Sample) -> _Outcome:
         judged = self._sample_check.run(part)
+        self._sums.saw(sample, judged)
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:
                 probe.after(judged)

@@ -13,6 +13,7 @@ from ...oracle.gradients import attach
 from ...oracle.plain import PlainRun, TooLarge
 from ...oracle.tracing import on, plainly
 from ...plan.check import CaseCheck, Check
+from ...spec.sizes import size_text
 from ...subjects.op_run import gradients
 from ...subjects.settings import default_device
 from .reference import OpReference
@@ -78,7 +79,9 @@ class PlainResult(NamedTuple):
 
     def gradients(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names = [name for name in upstream if self.outputs[name].requires_grad]
-        with plainly():
+        device = next((leaf.device for leaf in self.leaves.values()), CPU)
+        # A checkpoint or a custom backward runs the reference's code again, with its casts.
+        with plainly(may_fuse=True), on(device), PlainRun(2**62, device):
             return gradients([self.outputs[name] for name in names], self.leaves, [upstream[name] for name in names])
 
 
@@ -112,7 +115,7 @@ def footprint_of_inputs(sample: Sample) -> Footprint:
 
 def refusal(check: Check, max_memory: int, why: str, needed: float = math.inf) -> str:
     option = "--max-memory" if isinstance(check, CaseCheck) else "max_memory"
-    text = f"needs more than the limit of {max_memory / 2**30:.3g} GiB, {why}; {option} raises it"
+    text = f"needs more than the limit of {size_text(max_memory)}, {why}; {option} raises it"
     if math.isinf(needed):
         return text
     unit, size = ("GiB", 2**30) if needed > 2**30 else ("MiB", 2**20)

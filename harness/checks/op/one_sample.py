@@ -18,6 +18,7 @@ from .own_upstream import doubt_upstream
 from .pairing import Paired, report_pairs
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference
+from .smaller_call import OnlyOneSize
 from .states import as_promised
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients
@@ -67,6 +68,12 @@ class SampleCheck:
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
         forward = list(expected.forward)
+        if (
+            sample.cut_inputs
+            and not self._builder.has_faults
+            and any(self._judge.fault_in(found, key) for key in forward)
+        ):
+            raise OnlyOneSize
         sound = self._judge.well_formed(found, dict.fromkeys([*forward, *run.outputs]))
         # Gradients mean nothing once an output is malformed.
         upstream = expected.upstream if len(sound) == len(forward) else {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut, Loss, Rows, choose
+from ...inputs.rows import Cut, Group, Loss, Rows, choose
 from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
 from ...oracle.plain import TooLarge
@@ -61,7 +61,8 @@ class _Plan(NamedTuple):
 class Splitter:
     """It plans where a sample lies, so a case's plan is the same on every machine. The parts lie on `device`.
 
-    They may take that `share` of the device's free memory. It adds to the `footprints` of earlier checks.
+    They may take that `share` of the device's free memory. It adds to the `footprints` of earlier checks. If the
+    subject `is_recorded`, a comparison of devices runs it only once, and gets the plan of the check that was recorded.
     """
 
     def __init__(
@@ -72,7 +73,10 @@ class Splitter:
         device: str = "cpu",
         share: float = 1.0,
         footprints: Footprints | None = None,
+        *,
+        is_recorded: bool = False,
     ) -> None:
+        self._is_recorded = is_recorded
         self._check, self._reference, self._max_memory = check, reference, max_memory
         self._device, self._share = device, share
         # These go by the shapes, so that each is found once for all the suites.
@@ -86,10 +90,13 @@ class Splitter:
             return iter([self._placed(sample)])
         if not with_ensemble and self.fits(sample, with_ensemble=False):
             return iter([replace(self._placed(sample), affords_ensemble=False)])
-        if isinstance(plan := self._kept_plan(sample, with_ensemble), _Plan):
+        key = (_shapes(sample), self._room(sample), with_ensemble)
+        if key not in self._plans:
+            self._plans[key] = self._plan(sample, with_ensemble)
+        if isinstance(plan := self._plans[key], _Plan):
             return self._made(sample, plan)
-        at_full_size, smaller = plan.samples(sample)
-        return itertools.chain(self.parts(at_full_size, with_ensemble=with_ensemble), self.parts(smaller))
+        at_full_size = self.parts(plan.at_full_size(sample), with_ensemble=with_ensemble)
+        return itertools.chain(at_full_size, self.parts(plan.smaller(sample)) if plan.gradients else ())
 
     def around(self, sample: Sample, part: Sample, row: int) -> Iterator[Sample]:
         """One more part, for a row that none of the others holds."""
@@ -122,7 +129,7 @@ class Splitter:
         return self._max_memory - self._bytes_to_run(sample)
 
     def _bytes_to_run(self, sample: Sample) -> int:
-        runs = 2 if self._check.compares_devices else 1
+        runs = 2 if self._check.compares_devices and not self._is_recorded else 1
         not_contiguous = [sample.tensors[name] for name, layout in sample.layouts.items() if layout is not None]
         return runs * memory.to_run(sample.tensors.values(), not_contiguous)
 
@@ -145,12 +152,6 @@ class Splitter:
         except Exception:
             # The check itself meets this exception too, and reports it.
             return known
-
-    def _kept_plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
-        key = (_shapes(sample), self._room(sample), with_ensemble)
-        if key not in self._plans:
-            self._plans[key] = self._plan(sample, with_ensemble)
-        return self._plans[key]
 
     def _plan(self, sample: Sample, with_ensemble: bool) -> _Plan | TwoCalls:
         if self._room(sample) <= 0:
@@ -194,14 +195,21 @@ class Splitter:
         """None if no gradient is a sum over the rows."""
         if not sample.signature.gradients:
             return None
+        gradients = set(sample.signature.gradients)
+        with_sums = (cut for cut in cuts if not gradients <= cut.inputs.keys())
+        if (first := next(with_sums, None)) is None:
+            return None
+        # The tokens of one batch entry may be too many.
+        alike = (cut for cut in with_sums if gradients - cut.inputs.keys() == gradients - first.inputs.keys())
         fits = partial(self.fits, with_ensemble=True)
-        for cut in cuts:
-            if summed := [name for name in sample.signature.gradients if name not in cut.inputs]:
-                if (calls := two_calls(self._reference, sample, cut, fits, self._max_memory)) is None:
-                    why = f"because of the gradient of {' and '.join(summed)}"
-                    raise Unaffordable(f"even for {min(LEAST_ROWS, cut.length)} rows, {why}", enough)
-                return calls
-        return None
+        calls = two_calls(self._reference, sample, itertools.chain([first], alike), fits, self._max_memory)
+        if not calls.gradients and first.losses and gradients.isdisjoint(first.inputs):
+            # Nothing would show how much its gradients may err.
+            summed = " and ".join(sample.signature.gradients)
+            raise Unaffordable(
+                f"even for {min(LEAST_ROWS, first.length)} rows, because of the gradient of {summed}", enough
+            )
+        return calls
 
     def _groups(self, sample: Sample, cut: Cut, *, with_ensemble: bool) -> Sequence[Tensor]:
         """Empty if not even one row fits."""
@@ -239,22 +247,23 @@ class Splitter:
 
     def _made(self, sample: Sample, plan: _Plan) -> Iterator[Sample]:
         sample = self._placed(sample)
-        losses = self._related(sample, plan) if plan.cut.losses else [{} for _ in plan.groups]
         chosen = torch.cat(list(plan.groups))
+        is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, chosen, False)
+        indices = [*plan.groups, *(group for group in is_left.nonzero().flatten().split(plan.size) if len(group))]
+        losses = self._related(sample, plan.cut, indices) if plan.cut.losses else [{} for _ in indices]
+        groups = list(map(Group, indices, losses))
         all_rows = []
-        for indices, own in zip(plan.groups, losses, strict=False):
-            all_rows.append(Rows(plan.cut, indices, chosen, sample.tensors, sample.layouts, own))
+        for own in groups[: len(plan.groups)]:
+            all_rows.append(Rows(plan.cut, own.indices, chosen, sample.tensors, sample.layouts, own.losses, groups))
         return (_part(sample, rows, plan.affords_ensemble) for rows in all_rows)
 
-    def _related(self, sample: Sample, plan: _Plan) -> list[dict[str, Loss]]:
+    def _related(self, sample: Sample, cut: Cut, groups: Sequence[Tensor]) -> list[dict[str, Loss]]:
         """This runs the reference on every row, so it is kept for the next sample, if that has the same values."""
         values = sample.identity if sample.where.upstream is None else None
-        key = (values, sample.where.within, [group.tolist() for group in plan.groups])
+        key = (values, sample.where.within, [group.tolist() for group in groups])
         if self._losses[0] != key:
-            is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, torch.cat(list(plan.groups)), False)
-            others = [group for group in is_left.nonzero().flatten().split(plan.size) if len(group)]
-            runner = RowRunner(self._reference, sample, plan.cut, self._max_memory)
-            self._losses = key, relate([*plan.groups, *others], runner.losses, plan.cut.counts)
+            runner = RowRunner(self._reference, sample, cut, self._max_memory)
+            self._losses = key, relate(groups, runner.losses, cut.counts)
         if self._losses[1] is None:
             raise Unaffordable("and its loss is not a finite sum or mean over its rows")
         return self._losses[1]

@@ -4,8 +4,8 @@ No upstream gradient keeps other rows out of a loss's sum, and a weight may be t
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,14 @@ LEAST_ROWS = 16
 _ROWS_IF_NARROWER = 256
 # A kernel may count on whole tiles, so a shorter length keeps the factors that it shares with this, and is no shorter.
 _TILE = 128
+# A bias or a norm's weight, beside a matrix.
+_FAR_SMALLER = 16
+
+Fits = Callable[[Sample], bool]
+
+
+class OnlyOneSize(Exception):
+    """The subject's outputs are wrong in the smaller call, though they were right at full size."""
 
 
 class Selection(NamedTuple):
@@ -32,55 +40,80 @@ class Selection(NamedTuple):
 
 
 class TwoCalls(NamedTuple):
-    """The selections that make the smaller call. The first is of its rows."""
+    selections: Sequence[Selection]  # they make the smaller call. The first is of its rows
+    gradients: Sequence[str]  # of the smaller call. A weight that is too large for it is left out
 
-    selections: Sequence[Selection]
-
-    def samples(self, sample: Sample) -> tuple[Sample, Sample]:
-        """One at full size for the rows' own gradients, and the smaller one for the others."""
+    def at_full_size(self, sample: Sample) -> Sample:
+        """For the rows' own gradients."""
+        with_rows = self.selections[0].cut.inputs
         sample = replace(sample, shares_forward=False, repeats_forward=False)
-        gradients, with_rows = sample.signature.gradients, self.selections[0].cut.inputs
+        return sample.with_gradients(name for name in sample.signature.gradients if name in with_rows)
+
+    def smaller(self, sample: Sample) -> Sample:
         tensors = sample.tensors
         for cut, kept in self.selections:
             tensors = cut.take(tensors, kept)
-        cut_inputs = [name for name, tensor in tensors.items() if tensor is not sample.tensors[name]]
-        smaller = replace(
-            sample.with_gradients(name for name in gradients if name not in with_rows),
+        return replace(
+            sample.with_gradients(self.gradients),
             tensors=tensors,
             layouts={},
             upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),
             identity=(*sample.identity, "fewer rows"),
-            cut_inputs=cut_inputs,
+            cut_inputs=[name for name, tensor in tensors.items() if tensor is not sample.tensors[name]],
+            shares_forward=False,
+            repeats_forward=False,
         )
-        return sample.with_gradients(name for name in gradients if name in with_rows), smaller
 
 
-def two_calls(
-    reference: OpReference, sample: Sample, rows: Cut, fits: Callable[[Sample], bool], max_memory: int
-) -> TwoCalls | None:
-    """With as many of the `rows` as fit, or else with narrower weights. None if the smaller call never `fits`."""
+def two_calls(reference: OpReference, sample: Sample, cuts: Iterable[Cut], fits: Fits, max_memory: int) -> TwoCalls:
+    """Along the first of the `cuts` for which a smaller call `fits`. If none does, the largest weights stay out."""
+    tried = []
+    for rows in cuts:
+        summed = [name for name in sample.signature.gradients if name not in rows.inputs]
+        if (calls := _Planner(reference, sample, rows, summed, fits, max_memory).plan()) is not None:
+            return calls
+        tried.append(rows)
+    largest = max(sample.tensors[name].numel() for name in summed)
+    small = [name for name in summed if sample.tensors[name].numel() * _FAR_SMALLER <= largest]
+    for rows in tried if small else ():
+        if (calls := _Planner(reference, sample, rows, small, fits, max_memory).plan()) is not None:
+            return calls
+    return TwoCalls([Selection(tried[0], torch.arange(0))], [])
 
-    def with_rows(count: int, narrower: Sequence[Selection]) -> TwoCalls:
-        return TwoCalls([Selection(rows, choose(rows, sample.tensors, count)), *narrower])
 
-    def first_that_fits(count: int, narrower: Sequence[Selection]) -> TwoCalls | None:
+@dataclass(frozen=True)
+class _Planner:
+    reference: OpReference
+    sample: Sample
+    rows: Cut
+    gradients: Sequence[str]
+    fits: Fits
+    max_memory: int
+
+    def plan(self) -> TwoCalls | None:
+        """With as many rows as fit, or else with narrower weights."""
+        # A power of two suits a kernel that takes only whole tiles.
+        most = 2 ** ((self.rows.length - 1).bit_length() - 1)
+        if (calls := self._first_that_fits(most, [])) is not None:
+            return calls
+        count = min(self.rows.length, _ROWS_IF_NARROWER)
+        narrower: list[Selection] = []
+        while not self.fits(smaller := self._with_rows(count, narrower).smaller(self.sample)):
+            if (selection := _narrower(self.reference, smaller, self.max_memory)) is None:
+                return self._first_that_fits(min(most, count), narrower)
+            narrower.append(selection)
+        return self._with_rows(count, narrower)
+
+    def _with_rows(self, count: int, narrower: Sequence[Selection]) -> TwoCalls:
+        rows = Selection(self.rows, choose(self.rows, self.sample.tensors, count))
+        return TwoCalls([rows, *narrower], self.gradients)
+
+    def _first_that_fits(self, count: int, narrower: Sequence[Selection]) -> TwoCalls | None:
         while count >= LEAST_ROWS:
-            if fits((calls := with_rows(count, narrower)).samples(sample)[1]):
+            if self.fits((calls := self._with_rows(count, narrower)).smaller(self.sample)):
                 return calls
             count //= 2
         return None
-
-    # A power of two suits a kernel that takes only whole tiles.
-    most = 2 ** ((rows.length - 1).bit_length() - 1)
-    if (calls := first_that_fits(most, [])) is not None:
-        return calls
-    count = min(rows.length, _ROWS_IF_NARROWER)
-    narrower: list[Selection] = []
-    while not fits(smaller := with_rows(count, narrower).samples(sample)[1]):
-        if (selection := _narrower(reference, smaller, max_memory)) is None:
-            return first_that_fits(min(most, count), narrower)
-        narrower.append(selection)
-    return with_rows(count, narrower)
 
 
 def _narrower(reference: OpReference, sample: Sample, max_memory: int) -> Selection | None:

@@ -1,0 +1,156 @@
+"""The gradients that sum over all rows of a large sample are compared at full size too, with a coarse tolerance."""
+
+import pytest
+import torch
+from support import cli, faults, randn, write
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import harness
+
+BF16 = torch.bfloat16
+each_dtype = pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+
+
+def notes(result):
+    return " ".join(result.notes)
+
+
+def with_gradient(tensor, change):
+    if tensor.requires_grad:
+        tensor = tensor.view_as(tensor)
+        tensor.register_hook(change)
+    return tensor
+
+
+def linear_loss(x, w, labels):
+    return F.cross_entropy(x.flatten(0, -2).float() @ w.float().T, labels.flatten())
+
+
+def head_inputs(tokens=(2048,), dtype=BF16):
+    labels = torch.randint(500, tokens, generator=torch.Generator().manual_seed(0))
+    labels.view(-1)[:300] = -100
+    return randn(*tokens, 32, dtype=dtype), randn(500, 32, dtype=dtype, seed=1) / 5, labels
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("chunks", "wanted"), [(range(4), set()), ([3], {("grad.w", "accuracy")})], ids=["all", "last"]
+)
+def test_a_chunked_loss_must_add_up_its_weights_gradient(chunks, wanted, dtype):
+    def op(x, w, labels):
+        total, wide, parts = 0, w.float(), list(zip(x.split(512), labels.split(512), strict=True))
+        for at, (rows, own) in enumerate(parts):
+            weight = wide if at in chunks or len(parts) == 1 else wide.detach()
+            total = total + F.cross_entropy(rows.float() @ weight.T, own, reduction="sum")
+        return total / (labels != -100).sum()
+
+    result = harness.check(op, *head_inputs(dtype=dtype), reference=linear_loss, max_memory="32MiB")
+    assert "grad.w came from a smaller call" in notes(result)
+    assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
+
+
+@pytest.mark.parametrize("tokens", [(2, 1024), (8, 256)], ids=str)
+def test_the_smaller_call_cuts_the_tokens_of_a_short_batch(tokens):
+    result = harness.check(linear_loss, *head_inputs(tokens), max_memory="32MiB")
+    assert (result.status, f"with x of shape [{tokens[0]}, " in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize(("accumulator", "status"), [(torch.float32, "passed"), (BF16, "failed")], ids=str)
+def test_an_accumulator_in_16_bits_shows_over_all_rows(accumulator, status):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, w = ctx.saved_tensors
+            total = torch.zeros_like(w, dtype=accumulator)
+            for terms in grad.float() * x.float():
+                total += terms
+            return grad * w, total.to(w.dtype)
+
+    inputs = randn(8192, 128, dtype=BF16), randn(128, dtype=BF16, seed=1)
+    keys = {"reference": torch.mul, "max_memory": "23MiB", "intermediates": "low"}
+    result = harness.check(lambda x, w: Scale.apply(x, w), *inputs, **keys)
+    assert (result.status, faults(result)) == (status, {("grad.w", "accuracy")} if status == "failed" else set()), (
+        result
+    )
+
+
+class Mlp(nn.Module):
+    def __init__(self, change=torch.clone):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down, self.change = nn.Linear(256, 512), nn.Linear(512, 256), change
+
+    def forward(self, x):
+        hidden = F.silu(F.linear(x.float(), with_gradient(self.up.weight, self.change).float(), self.up.bias.float()))
+        return F.linear(hidden, self.down.weight.float(), self.down.bias.float()).to(x.dtype)
+
+
+def without_last_row(grad):
+    return torch.cat([grad[:-1], torch.zeros_like(grad[-1:])])
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (torch.clone, "passed"),
+        (lambda grad: grad * 1.1, "inconclusive"),
+        (without_last_row, "inconclusive"),
+        (lambda grad: grad * 2, "failed"),
+        (lambda grad: grad / 0, "failed"),
+    ],
+    ids=["right", "a_little_off", "one_row", "doubled", "infinite"],
+)
+def test_a_modules_large_weights_get_the_coarse_verdict_alone(change, status):
+    x = randn(2, 256, 256, dtype=BF16)
+    result = harness.check(Mlp(change).bfloat16(), x, reference=Mlp(), max_memory="48MiB")
+    assert result.status == status, result
+    assert "grad.up.bias, grad.down.bias came from a smaller call" in notes(result)
+    assert "so only the rms error of grad.up.weight, grad.down.weight was judged" in notes(result)
+
+
+def test_a_weight_that_is_judged_in_no_way_rules_out_a_pass():
+    case = harness.Case(name="case", op=Mlp, inputs={"x": [512, 256]}, values="offset", layouts="contiguous")
+    (result,) = harness.run(case, dtype="bf16", device="cpu", depth="quick", max_memory="48MiB", isolate=False)
+    assert (result.status, "grad.down.weight could not be judged" in result.reason) == ("inconclusive", True), result
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+@pytest.mark.parametrize(("gain", "status"), [(1, "passed"), (2, "failed")])
+def test_a_kernel_for_one_size_is_not_blamed_for_the_smaller_call(gain, status, refuses):
+    x, w, labels = head_inputs()
+
+    def op(x, w, labels):
+        assert len(x) == 2048 or not refuses
+        w = with_gradient(w, lambda grad: grad * gain)
+        return F.cross_entropy(x.float() @ w.float().T, labels, reduction="sum") / (2048 - 300)
+
+    result = harness.check(op, x, w, labels, reference=linear_loss, max_memory="32MiB")
+    assert (result.status, "may be meant for only one size" in notes(result)) == (status, True), result
+
+
+def test_a_reference_with_a_checkpoint_is_judged_by_rows():
+    def op(x):
+        return F.silu(x.float()).softmax(-1).to(x.dtype)
+
+    def reference(x):
+        return checkpoint(op, x, use_reentrant=False)
+
+    result = harness.check(op, randn(3000, 130, dtype=BF16), reference=reference, max_memory="16MiB")
+    assert (result.status, "3,000 rows" in notes(result)) == ("passed", True), result
+
+
+def test_a_recording_that_is_judged_by_rows_verifies(tmp_path):
+    kernel = "import torch\ndef rms(x, w):\n    return torch.rms_norm(x, w.shape, w, 1e-6)"
+    case = "c: {op: k.py:rms, inputs: {x: [2, 2048, 256], w: [256]}, dtypes: bf16, values: normal, layouts: contiguous}"
+    write(tmp_path, {"cases/k.py": kernel, "cases/c.yaml": case})
+    keys = ("--device", "cpu", "--depth", "quick", "--max-memory", "64MiB", "-n", "0", "--out", "kept")
+    assert cli(tmp_path, "record", *keys).returncode == 0
+    done = cli(tmp_path, "verify", "kept", "-n", "0")
+    assert (done.returncode, "2 passed" in done.output) == (0, True), done.output
