@@ -1,24 +1,24 @@
 """Some rows of a sample that is too large for its reference. A row is one position along the dimension that is cut."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-from numpy.random import RandomState
 from torch import Tensor
 
-from ..plan.check import OutputKey
+from ..plan.check import OutputKey, gradient_key
 from ..spec.layouts import Layout
-
-# Where an offset, in elements or in bytes of any dtype, no longer fits 32 bits.
-_OFFSET_LIMITS = (2**31, 2**32, 2**30, 2**29)
-_TILES = (128, 64, 256, 32, 16, 512, 1024)
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Along which dimension the rows lie in each tensor that has them. The other inputs serve all rows."""
+    """Along which dimension the rows lie in each tensor that has them. The other inputs serve all rows.
+
+    With a `batch`, each entry of that cut has such rows, and they are numbered through all entries. Rows that are taken
+    together must then lie in one entry.
+    """
 
     length: int
     inputs: Mapping[str, int]
@@ -28,6 +28,15 @@ class Cut:
     # By name, for the tensors in which a row takes several positions, as the query heads of one key's head do.
     input_widths: Mapping[str, int] = field(default_factory=dict)
     output_widths: Mapping[str, int] = field(default_factory=dict)
+    batch: "Cut | None" = None
+
+    def within(self, batch: "Cut") -> "Cut":
+        return replace(self, length=batch.length * self.length, batch=batch)
+
+    @property
+    def inner(self) -> "Cut":
+        """Of one entry of its batch."""
+        return self if self.batch is None else replace(self, length=self.length // self.batch.length, batch=None)
 
     def dim_of(self, key: OutputKey) -> int | None:
         return (self.inputs if key.is_gradient else self.outputs).get(key.path)
@@ -35,32 +44,72 @@ class Cut:
     def width_of(self, key: OutputKey) -> int:
         return (self.input_widths if key.is_gradient else self.output_widths).get(key.path, 1)
 
+    def separates(self, key: OutputKey) -> bool:
+        """Whether each element of that output or gradient belongs to one row."""
+        return self.dim_of(key) is not None and (self.batch is None or self.batch.separates(key))
+
+    def in_groups(self, rows: Tensor, size: int) -> list[Tensor]:
+        """Of about equal lengths, and of at most that `size`. The rows are in order."""
+        counts = (rows // self.inner.length).unique_consecutive(return_counts=True)[1]
+        entries = rows.split(counts.tolist())
+        return [group for entry in entries for group in entry.tensor_split(math.ceil(len(entry) / size))]
+
+    def entry_of(self, key: OutputKey, tensor: Tensor, row: int) -> Tensor:
+        """A view of the entry that holds this row, or all of a tensor that has no entries."""
+        if self.batch is None or (dim := self.batch.dim_of(key)) is None:
+            return tensor
+        width = tensor.shape[dim] // self.batch.length
+        return tensor.narrow(dim, row // self.inner.length * width, width)
+
+    def positions(self, key: OutputKey, rows: Tensor) -> Tensor:
+        """Those that these rows take in their entry."""
+        return _positions(rows % self.inner.length, self.width_of(key))
+
     def of_result(self, key: OutputKey, tensor: Tensor, rows: Tensor) -> Tensor:
         """These rows of an output or a gradient, or all of one that has none."""
+        entry = self.entry_of(key, tensor, int(rows[0]))
         dim = self.dim_of(key)
-        return tensor if dim is None else take_rows(tensor, dim, rows, self.width_of(key))
+        return entry if dim is None else entry.index_select(dim, self.positions(key, rows).to(tensor.device))
 
-    def place_of(self, name: str, rows: Tensor) -> tuple[int, Tensor] | None:
-        """The dimension of that input which has these rows, and their positions along it."""
-        if name not in self.inputs:
-            return None
-        return self.inputs[name], positions(rows, self.input_widths.get(name, 1))
+    def put(self, key: OutputKey, tensor: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """Writes `values` to these rows of `tensor`, and gives that."""
+        entry = self.entry_of(key, tensor, int(rows[0]))
+        if (dim := self.dim_of(key)) is None:
+            entry.copy_(values)
+        else:
+            entry.index_copy_(dim, self.positions(key, rows).to(tensor.device), values)
+        return tensor
 
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
         """The inputs with only these rows."""
         taken = dict(tensors)
-        for name, dim in self.inputs.items():
-            taken[name] = take_rows(tensors[name], dim, rows, self.input_widths.get(name, 1))
+        for name in self.names:
+            taken[name] = self.of_result(gradient_key(name), tensors[name], rows).contiguous()
         return taken
 
+    def first_rows(self, tensors: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+        """Views of the inputs."""
+        taken = dict(tensors) if self.batch is None else self.batch.first_rows(tensors, 1)
+        for name, dim in self.inputs.items():
+            taken[name] = taken[name].narrow(dim, 0, count * self.input_widths.get(name, 1))
+        return taken
 
-def positions(rows: Tensor, width: int) -> Tensor:
-    """Those that these rows take along their dimension."""
+    @property
+    def names(self) -> list[str]:
+        """Of the inputs that it cuts."""
+        return list({**self.inputs, **(self.batch.inputs if self.batch else {})})
+
+
+def _positions(rows: Tensor, width: int) -> Tensor:
     return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
 
 
 def take_rows(tensor: Tensor, dim: int, rows: Tensor, width: int) -> Tensor:
-    return tensor.index_select(dim, positions(rows, width).to(tensor.device))
+    return tensor.index_select(dim, _positions(rows, width).to(tensor.device))
+
+
+def may_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
 class Loss(NamedTuple):
@@ -101,79 +150,41 @@ class Rows:
     def put_back(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The whole inputs, with these values in these rows."""
         found = dict(tensors)
-        for name, dim in self.cut.inputs.items():
-            whole, part = self.whole[name].to(tensors[name].dtype), tensors[name]
-            indices = positions(self.indices, self.cut.input_widths.get(name, 1)).to(whole.device)
-            is_same = torch.equal(_bytes(whole.index_select(dim, indices)), _bytes(part))
-            found[name] = whole if is_same else whole.index_copy(dim, indices, part)
+        for name in self.cut.names:
+            key, whole, part = gradient_key(name), self.whole[name].to(tensors[name].dtype), tensors[name]
+            is_same = torch.equal(_bytes(self.cut.of_result(key, whole, self.indices)), _bytes(part))
+            found[name] = whole if is_same else self.cut.put(key, whole.clone(), self.indices, part)
         return found
+
+    def repeated(self, key: OutputKey, values: Tensor, rows: Tensor) -> Tensor:
+        """The upstream gradient of other `rows`, where these have those `values`."""
+        return self.cut.inner.of_result(key, values, rows % self.cut.inner.length % len(self.indices))
 
     def note(self) -> str:
         """What was judged."""
-        name = next(name for name in self.cut.inputs if name not in self.cut.input_widths)
-        rows = f"{self.cut.length:,} rows (dimension {self.cut.inputs[name]} of {name})"
-        if len(self.chosen) == self.cut.length:
+        cut = self.cut
+        name = min(cut.inputs, key=lambda name: (name in cut.input_widths, not cut.separates(gradient_key(name))))
+        dims = f"dimension {cut.inputs[name]}"
+        if cut.batch is not None and name in cut.batch.inputs:
+            dims = f"dimensions {cut.batch.inputs[name]} and {cut.inputs[name]}"
+        rows = f"{cut.length:,} rows ({dims} of {name})"
+        if len(self.chosen) == cut.length:
             judged = f"its {rows} were judged in parts"
         else:
             judged = f"{len(self.chosen):,} of its {rows} were judged, with the first and the last"
         return f"a sample is too large for the reference, so the subject ran at full size and {judged}"
 
-    def in_whole(self, key: OutputKey, index: list[int]) -> list[int]:
-        """An element's position in the subject's own output."""
-        dim, in_whole = self.cut.dim_of(key), positions(self.indices, self.cut.width_of(key))
-        return [int(in_whole[at]) if position == dim else at for position, at in enumerate(index)]
+    def in_whole(self, key: OutputKey, index: list[int], shape: Sequence[int]) -> list[int]:
+        """An element's position in the subject's own output. The part's has that `shape`."""
+        index, cut = list(index), self.cut
+        lengths = list(shape)
+        if (dim := cut.dim_of(key)) is not None:
+            index[dim] = int(cut.positions(key, self.indices)[index[dim]])
+            lengths[dim] = cut.inner.length * cut.width_of(key)
+        if cut.batch is not None and (dim := cut.batch.dim_of(key)) is not None:
+            index[dim] += int(self.indices[0]) // cut.inner.length * lengths[dim]
+        return index
 
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).contiguous().view(torch.uint8)
-
-
-def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
-    """So many rows, in order: those at which kernels most often go wrong, and then random ones."""
-    chosen: dict[int, None] = {}
-    for row in _edges(cut, tensors):
-        if 0 <= row < cut.length and len(chosen) < count:
-            chosen[row] = None
-    labelled = labelled_rows(cut, tensors)
-    if labelled is not None and count > 2:
-        # They take the place of all but the most telling edges.
-        chosen = dict.fromkeys(list(chosen)[: max(2, count // 2)])
-        chosen |= dict.fromkeys(evenly(labelled, count - len(chosen)).tolist())
-    rng = RandomState(0)
-    while len(chosen) < min(count, cut.length):
-        chosen |= dict.fromkeys(rng.randint(cut.length, size=count - len(chosen)).tolist()[: cut.length - len(chosen)])
-    return torch.tensor(sorted(chosen))
-
-
-def may_index(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64)
-
-
-def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """None unless most rows have a negative label, with which a loss ignores the tokens of a prompt."""
-    for name in cut.inputs:
-        labels = tensors[name]
-        if labels.dim() == 1 and may_index(labels) and name not in cut.input_widths:
-            rows = (labels >= 0).nonzero().flatten().cpu()
-            if 0 < len(rows) < cut.length / 2:
-                return rows
-    return None
-
-
-def evenly(rows: Tensor, count: int) -> Tensor:
-    """At most so many of them, from the first to the last."""
-    count = min(count, len(rows))
-    return rows[torch.arange(count) * (len(rows) - 1) // max(count - 1, 1)]
-
-
-def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:
-    """The most telling come first."""
-    yield from (0, cut.length - 1)
-    for limit in _OFFSET_LIMITS:
-        for name, dim in cut.inputs.items():
-            row = limit // max(tensors[name].stride(dim) * cut.input_widths.get(name, 1), 1)
-            if row < cut.length:
-                yield from (row, row - 1, row + 1)
-    for tile in _TILES:
-        last_tile = (cut.length - 1) // tile * tile
-        yield from (last_tile, last_tile - 1, tile, tile - 1)

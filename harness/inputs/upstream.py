@@ -12,7 +12,7 @@ from ..plan.check import Check, OutputKey
 from ..spec.layouts import fitted
 from . import draw
 from .draw import stream
-from .rows import Rows, take_rows
+from .rows import Rows
 from .sample import FIRST_OUTPUT, UPSTREAM, Sample
 from .tabulated import tabulated
 from .undefined import Undefined
@@ -73,8 +73,8 @@ def _callers(
     found = {}
     for key, out in outputs.items():
         values = own.get(key.path)
-        if values is not None and rows is not None and (dim := rows.cut.dim_of(key)) is not None:
-            values = take_rows(values, dim, rows.indices, rows.cut.width_of(key))
+        if values is not None and rows is not None:
+            values = rows.cut.of_result(key, values, rows.indices)
         if values is not None and values.shape != out.shape:
             raise _mistake(f"{key} has shape {list(out.shape)}, and its gradient {list(values.shape)}")
         found[key] = torch.zeros_like(out) if values is None else values.detach().to(out, copy=True).contiguous()

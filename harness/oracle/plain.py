@@ -15,6 +15,7 @@ from .roundoff import Roundoff
 from .rules.linear import MATRIX_PRODUCTS
 from .tracker import Args, Kwargs, Tracker
 
+_FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 # The argument that is about as large as an op's results.
 _AS_LARGE = {
     "native_layer_norm": "input",
@@ -22,7 +23,7 @@ _AS_LARGE = {
     "nll_loss_forward": "target",
     "gather": "index",
     "copy": "self",
-    "_scaled_dot_product_flash_attention_for_cpu": "query",
+    _FUSED_ATTENTION: "query",
 }
 
 
@@ -50,6 +51,15 @@ class PlainRun(Unbounded):
         self.peak = 0  # the most elements that were alive at one time, beside the inputs
         self.largest = 0  # of the tensors that it made
         self.made = 0  # the elements of all of those
+
+    def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        if op.name != _FUSED_ATTENTION:
+            return super().handle(op, args, kwargs)
+        if args[1].shape[:-1] != args[2].shape[:-1]:
+            # The search for rows tries such shapes, and torch would read and write outside the shorter tensor.
+            raise ValueError("attention needs as many values as keys")
+        # It is tagged as random, though it has no dropout.
+        return self._compute(op, args, kwargs)
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._live + self._foreseen(op, args, kwargs) > self._limit:

@@ -41,6 +41,7 @@ class Unrecorded(StaleRecording):
 class CallLog:
     """Passes everything straight on."""
 
+    is_stored = False
     _is_optional = False
 
     def take(self, label: str, inputs: object, compute: Callable[[], T]) -> T:
@@ -69,6 +70,8 @@ class CallLog:
 
 
 class _Stored(CallLog):
+    is_stored = True
+
     def __init__(self, path: Path, place: Place) -> None:
         self._path, self._place = path, place
         self._entries: dict[str, dict[str, Any]] = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..inputs.rows import Rows, positions, take_rows
+from ..inputs.rows import Rows
 from ..inputs.sample import Sample
 from ..plan.check import OutputKey, output_key
 from .op_run import Forward, OpRun
@@ -21,19 +21,24 @@ class RowsRun(OpRun):
         super().__init__(whole, device, judged_on, forward, junk)
         self._rows, self._indices = rows, rows.indices.to(judged_on)
         self._is_nonfinite = torch.zeros(rows.cut.length, dtype=torch.bool, device=judged_on)
+        self._kept: dict[str, tuple[OutputKey, Tensor]] = {}
 
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        padded = dict(upstream)
-        for name, values in upstream.items():
-            key, cut = output_key(name), self._rows.cut
-            if (dim := cut.dim_of(key)) is None:
-                continue
-            if self._rows.repeats_upstream:
-                padded[name] = cut.of_result(key, values, torch.arange(cut.length) % len(self._indices))
-            else:
-                at = positions(self._indices, cut.width_of(key))
-                padded[name] = values.new_zeros(self._live[name].shape).index_copy_(dim, at, values)
-        return super().backward(padded)
+        return super().backward({name: self._for_all_rows(name, values) for name, values in upstream.items()})
+
+    def _for_all_rows(self, name: str, values: Tensor) -> Tensor:
+        key, rows, cut = output_key(name), self._rows, self._rows.cut
+        if cut.dim_of(key) is None:
+            return values
+        if not rows.repeats_upstream:
+            return cut.put(key, values.new_zeros(self._live[name].shape), rows.indices, values)
+        entry = rows.repeated(key, values, torch.arange(cut.inner.length))
+        return entry if cut.batch is None else torch.cat([entry] * cut.batch.length, cut.batch.outputs[name])
+
+    def results_of(self, indices: Tensor) -> dict[str, Tensor]:
+        """Other rows of the outputs and gradients that it has returned, if every row had an upstream gradient."""
+        cut = self._rows.cut
+        return {name: cut.of_result(key, out, indices).to(self._judged_on) for name, (key, out) in self._kept.items()}
 
     def nonfinite_row(self) -> int | None:
         """Another row that has a NaN or an infinity in what was returned. If it can, one that is not to be judged."""
@@ -45,22 +50,32 @@ class RowsRun(OpRun):
         return None
 
     def _fetched(self, key: OutputKey, tensor: Tensor) -> Tensor:
-        cut = self._rows.cut
-        if (dim := cut.dim_of(key)) is None:
-            return super()._fetched(key, tensor)
-        width = cut.width_of(key)
-        length = cut.length * width
-        if tensor.dim() <= dim or tensor.shape[dim] != length:
-            raise ValueError(f"{key} has shape {list(tensor.shape)}, where dimension {dim} should be {length} long")
-        tensor = tensor.detach()
+        cut, tensor = self._rows.cut, tensor.detach()
+        self._require_rows(key, tensor)
+        if not cut.separates(key):
+            return super()._fetched(key, cut.of_result(key, tensor, self._rows.indices))
         if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
-            self._is_nonfinite |= ~_finite_rows(tensor, dim).view(-1, width).all(1).to(self._judged_on)
-        return take_rows(tensor, dim, self._indices, width).to(self._judged_on)
+            self._is_nonfinite |= ~self._finite_rows(key, tensor).to(self._judged_on)
+            if self._rows.repeats_upstream:
+                self._kept[str(key)] = key, tensor
+        return cut.of_result(key, tensor, self._rows.indices).to(self._judged_on)
 
+    def _require_rows(self, key: OutputKey, tensor: Tensor) -> None:
+        cut = self._rows.cut
+        lengths: dict[int, int] = {}
+        if (dim := cut.dim_of(key)) is not None:
+            lengths[dim] = cut.inner.length * cut.width_of(key)
+        if cut.batch is not None and (dim := cut.batch.dim_of(key)) is not None:
+            lengths[dim] = cut.batch.length * lengths.get(dim, cut.batch.width_of(key))
+        for dim, length in lengths.items():
+            if tensor.dim() <= dim or tensor.shape[dim] != length:
+                raise ValueError(f"{key} has shape {list(tensor.shape)}, where dimension {dim} should be {length} long")
 
-def _finite_rows(tensor: Tensor, dim: int) -> Tensor:
-    """By each row's extremes, which takes no copy of the tensor."""
-    others = [other for other in range(tensor.dim()) if other != dim]
-    if not others:
-        return tensor.isfinite()
-    return tensor.amax(others).isfinite() & tensor.amin(others).isfinite()
+    def _finite_rows(self, key: OutputKey, tensor: Tensor) -> Tensor:
+        """By each row's extremes, which takes no copy of the tensor."""
+        cut, found = self._rows.cut, []
+        others = [dim for dim in range(tensor.dim()) if dim != cut.dim_of(key)]
+        for first_row in range(0, cut.length, cut.inner.length):
+            entry = cut.entry_of(key, tensor, first_row)
+            found.append(entry.amax(others).isfinite() & entry.amin(others).isfinite() if others else entry.isfinite())
+        return torch.cat(found).view(cut.length, -1).all(1)

@@ -18,6 +18,8 @@ _LEAST_TOLERANCE = 4.0
 # One row or column is noisier than all of them.
 _MARGIN_OF_A_SLICE, _LEAST_OF_A_SLICE = 8.0, 0.25
 _FP32_ROUNDOFF = 2.0**-24
+# In tolerances, and as a share of a slice's values.
+_GROSS, _GROSS_IN_A_SLICE = 8.0, 0.7
 _VANISHES = 1e-6
 
 
@@ -30,20 +32,20 @@ class Sum:
         )
         self.norms: list[float] = []  # of each group's
 
-    def add(self, gradient: Tensor, place: tuple[int, Tensor] | None = None) -> None:
-        """`place` is a dimension and positions along it, if the gradient is only for those."""
+    def add(self, gradient: Tensor, view: Tensor, place: tuple[int, Tensor] | None = None) -> None:
+        """To a `view` of its values. `place` is a dimension and positions along it, if it is only for those."""
         self.norms.append(float(torch.linalg.vector_norm(gradient)))
         if place is None:
-            self.values.add_(gradient)
+            view.add_(gradient)
         else:
-            self.values.index_add_(place[0], place[1].to(gradient.device), gradient.to(self.values.dtype))
+            view.index_add_(place[0], place[1].to(view.device), gradient.to(view.dtype))
 
 
 class Comparison(NamedTuple):
     share: float  # the tolerance, as a share of the rms
     ratio: float  # of the error to that
     flaw: str  # in words, for a ratio over 1
-    may_vanish: bool = False  # by mathematics, which leaves far more noise in a kernel than in float64
+    is_gross: bool = False  # it is wrong even if this gradient is far noisier than the subject's others
 
 
 def noise_of(got: Tensor, want: Tensor) -> float:
@@ -73,14 +75,18 @@ def compare(got: Tensor, want: Sum, noise: float, terms: int, *, may_have_ties: 
     sizes = [_norms_along(want.values, dim) for dim in range(got.dim())]
     errors = want.values.sub_(got)
     if not math.isfinite((error := Extent.of(errors)).peak):
-        return Comparison(share, math.inf, "it holds NaN or infinity, and the reference's does not")
+        return Comparison(share, math.inf, "it holds NaN or infinity, and the reference's does not", is_gross=True)
     if math.isinf(share):
         return None
+    in_a_slice = _wrong_slice(errors, sizes, share) if extent.rms and not may_have_ties else None
     if error.rms > allowed:
         flaw = f"its rms error is {number(error.rms)}, where its rms is {number(extent.rms)}"
-        return Comparison(share, error.rms / allowed, flaw, may_vanish=extent.rms < _VANISHES * error.rms)
-    if extent.rms and not may_have_ties and (found := _wrong_slice(errors, sizes, share)) is not None:
-        return found
+        # What is zero by mathematics leaves far more noise in a kernel than in float64.
+        is_gross = error.rms > _GROSS * allowed or (in_a_slice is not None and in_a_slice.is_gross)
+        is_gross &= extent.rms > _VANISHES * error.rms
+        return Comparison(share, error.rms / allowed, flaw, is_gross)
+    if in_a_slice is not None:
+        return in_a_slice
     return Comparison(share, error.rms / allowed, "") if share <= UNVERIFIED_ABOVE else None
 
 
@@ -99,7 +105,7 @@ def _wrong_slice(errors: Tensor, sizes: list[Tensor], share: float) -> Compariso
         worst, at = (_norms_along(errors, dim) / norms.clamp(min=usual)).max(0)
         if worst > limit:
             flaw = f"its rms error is {percent(float(worst))} at index {int(at)} of dimension {dim}"
-            return Comparison(share, float(worst) / limit, flaw)
+            return Comparison(share, float(worst) / limit, flaw, is_gross=float(worst) > _GROSS_IN_A_SLICE)
     return None
 
 

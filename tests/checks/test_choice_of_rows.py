@@ -6,6 +6,7 @@ from support import faults, randn
 from torch.nn import functional as F
 
 import harness
+from harness.oracle.plain import PlainRun
 
 BF16 = torch.bfloat16
 
@@ -50,6 +51,96 @@ def test_a_fault_in_one_query_head_is_found_where_it_is(factor):
     assert (head, token >= 100) == (9, True)
 
 
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def test_the_search_never_gives_fused_attention_more_keys_than_values():
+    q, k, v = randn(1, 2, 8, 16), randn(1, 2, 8, 16), randn(1, 2, 4, 16)
+    with pytest.raises(ValueError, match="as many values as keys"), PlainRun(2**20):
+        attention(q, k, v)
+
+
+def off_in(place, factor, *, in_backward):
+    def op(q, k, v):
+        out = attention(q.float(), k.float(), v.float())
+        factors = torch.ones(out.shape)
+        if out.shape[:2] == (6, 8):
+            factors[place] = factor
+        if not in_backward:
+            return (out + out.detach() * (factors - 1)).to(q.dtype)
+        if out.requires_grad:
+            out.register_hook(lambda grad: grad * factors)
+        return out.to(q.dtype)
+
+    return op
+
+
+def check_batch(op, **keys):
+    inputs = [randn(6, heads, 192, 16, dtype=BF16, seed=seed) for seed, heads in enumerate((8, 4, 4))]
+    return harness.check(op, *inputs, reference=attention, max_memory="36MiB", **keys)
+
+
+@pytest.mark.parametrize("keys", [{}, {"upstream": randn(6, 8, 192, 16, dtype=BF16, seed=5)}], ids=["drawn", "given"])
+def test_a_batch_of_sequences_is_judged_by_the_heads_of_single_ones(keys):
+    result = check_batch(off_in(0, 1.0, in_backward=False), **keys)
+    assert result.status == "passed", result
+    assert any("2 of its 24 rows (dimensions 0 and 1 of k) were judged" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+@pytest.mark.parametrize("place", [(0, 0), (3, 5), (5, 7)], ids=str)
+@pytest.mark.parametrize(("in_backward", "name"), [(False, "out"), (True, "grad.v")])
+def test_a_fault_in_any_head_of_any_sequence_is_found_where_it_is(in_backward, name, place, factor):
+    result = check_batch(off_in((*place, slice(64, 128)), factor, in_backward=in_backward))
+    assert (name, "nonfinite" if factor != factor else "accuracy") in faults(result), result
+    indices = [failure.index for failure in result.failures if failure.output == name and failure.index]
+    entry, head = place
+    assert all(tuple(index[:2]) == (entry, head // 2 if in_backward else head) for index in indices)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("row", [700, 1501, 2222])
+def test_one_wrong_element_in_a_row_that_was_not_chosen_is_found(row, dtype):
+    def op(x):
+        out = x.float().tanh()
+        if len(x) == 3000:
+            out = out + F.one_hot(torch.tensor(row * 130 + 7), out.numel()).view(out.shape) / 32
+        return out.to(dtype)
+
+    result = harness.check(op, randn(3000, 130, dtype=dtype), reference=torch.tanh, max_memory="20MiB")
+    assert [(failure.output, failure.index) for failure in result.failures] == [("out", [row, 7])], result
+
+
+@pytest.mark.parametrize(("batch", "limit"), [(16, "16MiB"), (2, "16MiB")])
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_tokens_may_be_flattened_with_their_batch(factor, status, batch, limit):
+    def routed(x, gate, factor=1.0):
+        logits = x.flatten(0, 1).float() @ gate.float().T
+        return (x * logits.sigmoid().mean(1).view(*x.shape[:2], 1)).to(x.dtype), (logits * factor).to(x.dtype)
+
+    inputs = randn(batch, 4096 // batch, 64, dtype=BF16), randn(8, 64, dtype=BF16, seed=1) / 8
+    result = harness.check(lambda x, gate: routed(x, gate, factor), *inputs, reference=routed, max_memory=limit)
+    assert (result.status, " rows (dimension" in " ".join(result.notes)) == (status, True), result
+
+
+def test_labels_may_be_flattened_with_their_batch():
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels)
+
+    result = harness.check(loss, randn(32, 64, 200, dtype=BF16), torch.arange(2048) % 200, max_memory="16MiB")
+    assert (result.status, "32 rows (dimension 0 of logits)" in " ".join(result.notes)) == ("passed", True), result
+
+
+def test_a_refusal_names_the_output_that_joins_the_rows():
+    def loss(logits, labels):
+        mean = F.cross_entropy(logits.float(), labels)
+        return {"loss": mean, "perplexity": mean.exp()}
+
+    result = harness.check(loss, randn(3000, 200, dtype=BF16), torch.arange(3000) % 200, max_memory="16MiB")
+    assert (result.status, "because of perplexity;" in result.reason) == ("error", True), result
+
+
 def test_the_dimension_of_which_most_can_be_judged_is_taken():
     def attention(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
@@ -78,14 +169,11 @@ def test_a_loss_whose_labels_are_mostly_ignored_is_judged_by_the_others(gain, st
 
 
 def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
-    def attention(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
-
     def doubled(q, k, v):
         return 2 * attention(q, k, v)
 
-    inputs = [randn(2, 8, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
-    result = harness.check(doubled, *inputs, reference=attention, max_memory="19MiB", backward=False)
+    inputs = [randn(1, 1, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
+    result = harness.check(doubled, *inputs, reference=attention, max_memory="9MiB", backward=False)
     assert (result.status, "did not clearly pass, so the subject may be wrong" in result.reason) == ("error", True)
 
 

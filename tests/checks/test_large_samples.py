@@ -8,7 +8,8 @@ from support import cli, faults, randn, scaled, write
 from torch.nn import functional as F
 
 import harness
-from harness.inputs.rows import Cut, choose
+from harness.inputs.choice import choose
+from harness.inputs.rows import Cut
 
 BF16 = torch.bfloat16
 LIMIT = "16MiB"

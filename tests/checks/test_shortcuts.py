@@ -12,8 +12,8 @@ from support import randn, run_all
 from torch.nn import functional as F
 
 import harness
+from harness.checks.op.costs import Costs
 from harness.checks.op.judge import OpJudge
-from harness.checks.op.parts import Splitter
 from harness.inputs.draw import stream
 from harness.numerics import pieces
 from harness.oracle import tiling
@@ -96,8 +96,8 @@ def test_variants_share_one_run_of_the_reference_and_keep_their_own_results(monk
 
 
 def test_variants_draw_their_inputs_and_measure_their_memory_once(monkeypatch):
-    made, measured, measure = [], [], Splitter._measured
-    monkeypatch.setattr(Splitter, "_measured", lambda *args: measured.append(None) or measure(*args))
+    made, measured, measure = [], [], Costs._run
+    monkeypatch.setattr(Costs, "_run", lambda *args: measured.append(None) or measure(*args))
 
     def make(shape, rng):
         made.append(shape)

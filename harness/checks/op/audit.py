@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut, choose
+from ...inputs.choice import choose
+from ...inputs.rows import Cut
 from ...inputs.sample import Sample
 from ...numerics.spacing import flat
 from ...oracle.plain import TooLarge

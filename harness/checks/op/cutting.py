@@ -9,7 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut, evenly, labelled_rows, take_rows
+from ...inputs.choice import evenly, labelled_rows
+from ...inputs.rows import Cut, take_rows
 from ...inputs.sample import Sample
 from ...numerics.pieces import are_alike
 from ...oracle.plain import TooLarge
@@ -36,9 +37,11 @@ class RowRunner:
     sample: Sample
     cut: Cut
     max_memory: int
+    only: str | None = None  # the one output that counts
 
     def run(self, rows: Tensor) -> PlainResult:
-        return self._run(rows).with_mutated()
+        result = self._run(rows).with_mutated()
+        return result if self.only is None else result._replace(outputs={self.only: result.outputs[self.only]})
 
     def returned(self, rows: Tensor) -> dict[str, Tensor]:
         """Without the inputs that the op overwrites."""
@@ -98,6 +101,18 @@ def if_independent_among_few(reference: OpReference, sample: Sample, candidate: 
     except (Exception, TooLarge):
         # The inputs no longer fit each other, or even the fewest rows are too many.
         return None
+
+
+def obstacle(reference: OpReference, sample: Sample, candidate: Cut, max_memory: int) -> list[str]:
+    """The outputs whose rows are not independent, if those of the first one are."""
+    runner = RowRunner(reference, sample, candidate, max_memory)
+    try:
+        first, *others = runner.returned(torch.arange(min(candidate.length, _GROUPS)))
+        if not others or _first_that_fits(replace(runner, only=first), _FEW) is None:
+            return []
+        return [name for name in others if _first_that_fits(replace(runner, only=name), _FEW) is None]
+    except (Exception, TooLarge):
+        return []
 
 
 def likely_cuts(
@@ -168,9 +183,8 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
     cut = _with_outputs(runner.cut, together.outputs, runner.run(rows[groups[-1]]).outputs)
     if cut is None:
         return None
-    if cut.input_widths:
-        widths = {name: together.outputs[name].shape[dim] // count for name, dim in cut.outputs.items()}
-        cut = replace(cut, output_widths=widths)
+    widths = {name: together.outputs[name].shape[dim] // count for name, dim in cut.outputs.items()}
+    cut = replace(cut, output_widths={name: width for name, width in widths.items() if width > 1})
     # The other rows are kept out of a summed gradient by an upstream gradient of zero, which a loss does not allow.
     if cut.losses and any(name not in cut.inputs for name in runner.sample.signature.gradients):
         return None
@@ -182,7 +196,8 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
         if not math.isclose(loss.total, float(together.outputs[name].detach()), rel_tol=_TOLERANCE):
             return None
     shares = [{name: loss.share for name, loss in losses.items()} for losses in related]
-    if not _groups_agree(runner, rows, together, groups, shares):
+    has_more = bool(cut.outputs or runner.sample.signature.gradients)
+    if has_more and not _groups_agree(runner, rows, together, groups, shares):
         return None
     return replace(cut, counts=runner.counts(rows)) if len(cut.losses) > 1 else cut
 

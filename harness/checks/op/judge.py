@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Rows, positions
 from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
@@ -145,8 +144,8 @@ class OpJudge:
         for key, verdict in verdicts.items():
             measures_noise = found.is_new and where.typical and not verdict.is_repeat
             judgement = self._quantised.judgement(key, verdict, found.outputs, expected, measures_noise=measures_noise)
-            if (rows := found.sample.rows) is not None:
-                judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            if found.sample.rows is not None:
+                judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
             self._builder.add(judgement)
             if not verdict.misses and found.on_cpu is None:
                 self._passed[key] = found.outputs[key], verdict
@@ -175,7 +174,7 @@ class OpJudge:
         if not misses:
             return None
         fault = Fault(**vars(misses[0]), output=key)
-        return fault if found.sample.rows is None else _in_whole(fault, key, found.sample.rows)
+        return fault if found.sample.rows is None else _in_whole(fault, key, found)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
         seen = self._nan.excused(found.sample, found.expected, found.observed(key, control))
@@ -190,10 +189,10 @@ class OpJudge:
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
         if (rows := found.sample.rows) is not None:
-            judgement = replace(judgement, faults=[_in_whole(fault, key, rows) for fault in judgement.faults])
+            judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
             if (dim := rows.cut.dim_of(key)) is not None:
-                width = rows.cut.width_of(key)
-                some = SomeRows(dim, rows.cut.length * width, positions(rows.indices, width))
+                length = rows.cut.inner.length * rows.cut.width_of(key)
+                some = SomeRows(dim, length, rows.cut.positions(key, rows.indices))
                 judgement = replace(judgement, rows=some)
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
@@ -331,9 +330,10 @@ def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
     return eager is not None and same_bits(eager, found.outputs[key])
 
 
-def _in_whole(fault: Fault, key: OutputKey, rows: Rows) -> Fault:
+def _in_whole(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
     """Where only some rows were judged, nothing shows that a fault is confined to a tail."""
-    index = fault.index and rows.in_whole(key, fault.index)
+    assert found.sample.rows is not None
+    index = fault.index and found.sample.rows.in_whole(key, fault.index, found.outputs[key].shape)
     return replace(fault, index=index, symptoms=replace(fault.symptoms, tails=()))
 
 

@@ -14,20 +14,22 @@ from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
+from .all_rows import AllRows
 from .cache import ReferenceCache
 from .calling import Op
+from .costs import Costs
 from .judge import OpJudge
 from .memory import Footprints, refusal
 from .one_sample import SampleCheck
 from .overflow import Overflow
-from .parts import Splitter, Unaffordable
+from .parts import Splitter
 from .probes import PROBES
 from .probes.base import Probe
 from .reference import OpReference
+from .row_plans import Unaffordable
 from .smaller_call import OnlyOneSize
 from .subject import OpSubject, Outputs
 from .undifferentiable import Undifferentiable
-from .whole_sums import WholeSums
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
@@ -65,7 +67,8 @@ class OpCheck:
         self._splitter = self._new_splitter(cache.footprints if cache else None)
         self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
         self._fewest_rows: tuple[float, str] | None = None  # their share of all rows, and the note on them
-        self._sums = WholeSums(context, self.subject, self.reference)
+        self._is_large_loss = False
+        self._all_rows = AllRows(context, self.subject, self.reference)
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
             self._builder.note("NumPy has no autodiff, so no gradient was checked")
@@ -73,9 +76,9 @@ class OpCheck:
     def _new_splitter(self, footprints: Footprints | None = None) -> Splitter:
         context = self._context
         share = 1.0 if context.how.worker is None else _SHARE_OF_A_WORKER
-        max_memory, device = context.protocol.max_memory, context.reference_device
         is_recorded = context.how.recorded is not None
-        return Splitter(self._check, self.reference, max_memory, device, share, footprints, is_recorded=is_recorded)
+        costs = Costs(self._check, self.reference, context.protocol.max_memory, footprints, is_recorded=is_recorded)
+        return Splitter(costs, context.reference_device, share)
 
     def run(self, samples: Iterable[Sample]) -> None:
         remaining = iter(samples)
@@ -86,7 +89,7 @@ class OpCheck:
             if self._fewest_rows is not None:
                 self._builder.note(self._fewest_rows[1])
         self._sample_check.forget()
-        self._sums.finish()
+        self._all_rows.finish()
         for probe in self._probes:
             probe.finish()
         self._builder.judge_biases()
@@ -110,6 +113,9 @@ class OpCheck:
         return self.run_sample(drawn)
 
     def _run_sample(self, sample: Sample) -> Outputs | None:
+        # Another upstream gradient of a lone loss is only another factor, which is not worth a large sample's time.
+        if sample.repeats_forward and self._is_large_loss:
+            return None
         if (parts := self._parts(sample)) is None:
             return None
         self._context.begin(sample.where)
@@ -149,18 +155,20 @@ class OpCheck:
     def _run_parts(self, sample: Sample, parts: Iterator[Sample]) -> Outputs | None:
         """A sample that fits in memory is its own only part."""
         try:
-            self._sums.begin()
+            self._all_rows.begin()
             outcomes = []
             for part in parts:
                 outcomes += self._run_smaller_call(sample, part) if part.cut_inputs else [self._run_part(sample, part)]
             self._note_rows(outcomes[0].part)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
-                for part in self._splitter.around(sample, stray.part, stray.stray_row):
+                for part in self._splitter.around(sample, stray.part, [stray.stray_row]):
                     outcomes.append(self._run_part(sample, part))
-            if self._sums.is_due:
+            if self._all_rows.is_due:
                 self._sample_check.forget()
-                self._sums.compare(sample)
+                if suspects := self._all_rows.compare(sample):
+                    for part in self._splitter.around(sample, outcomes[0].part, suspects):
+                        outcomes.append(self._run_part(sample, part))
             self._run_scaled_down(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
             return outcomes[0].forward
         except StageError as error:
@@ -220,7 +228,9 @@ class OpCheck:
 
     def _run_part(self, sample: Sample, part: Sample) -> _Outcome:
         judged = self._sample_check.run(part)
-        self._sums.saw(sample, judged)
+        self._all_rows.saw(sample, judged)
+        is_cut = part.rows is not None or bool(part.cut_inputs)
+        self._is_large_loss = is_cut and sum(values.numel() for values in judged.upstream.values()) == 1
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:
                 probe.after(judged)

@@ -33,8 +33,9 @@ def relate(groups: Sequence[Tensor], losses_of: LossesOf, counts: Collection[str
     series = {}
     for name in alone[anchor]:
         series[name] = _Series([found[name] for found in alone], anchor, {at: joined[at][name] for at in joined})
-    # Groups may have the same accuracy, and so not show their weights. Those of another loss may fit it.
+    # Groups may have the same accuracy, and so not show their weights. Another loss's may fit, or their lengths.
     known_weights = [weights for one in series.values() if (weights := one.weights()) is not None]
+    known_weights.append([len(group) / len(groups[anchor]) for group in groups])
     rows = sum(map(len, groups))
     related: list[dict[str, Loss]] = [{} for _ in groups]
     for name, one in series.items():

@@ -45,6 +45,10 @@ class Footprint(NamedTuple):
         per_result = _PER_RESULT_WITH_ENSEMBLE if with_ensemble else _PER_RESULT
         return _PER_INPUT * self.inputs + _PER_LIVE * self.live + per_result * (self.outputs + self.gradients)
 
+    def plain_share_of(self, max_memory: int) -> int:
+        """If a plain run on these inputs takes more bytes than this, they cannot be judged within that limit."""
+        return _PER_PLAIN * (self.inputs + (max_memory - self.to_judge(with_ensemble=False)) // _PER_LIVE)
+
 
 # By a sample's shapes and the limit on memory. None if it is beyond that limit by far.
 Footprints = dict[object, Footprint | None]

@@ -118,7 +118,7 @@ class SampleCheck:
     def _is_spoilt(self, found: Comparand, key: OutputKey, nonfinite_row: int) -> bool:
         """A sum over all rows takes a NaN even from a row whose upstream gradient is zero."""
         rows = found.sample.rows
-        if rows is None or rows.cut.dim_of(key) is not None or found.outputs[key].float().isfinite().all():
+        if rows is None or rows.cut.separates(key) or found.outputs[key].float().isfinite().all():
             return False
         if found.sample.where.typical:
             self._builder.cannot_pass(f"{key} cannot be judged, since row {nonfinite_row} is not finite")

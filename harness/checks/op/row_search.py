@@ -1,8 +1,4 @@
-"""Searches a large sample for independent rows, and spares the runs of its reference that would take longest.
-
-A few of its heads or channels are nearly as much work as the whole sample. So those cuts are first tried with fewer
-tokens. That rules out most of them, and a sample that will be refused anyway needs no further test.
-"""
+"""Searches a large sample for independent rows. Each cut is first tried on a miniature, which rules out most."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,14 +9,11 @@ import torch
 
 from ...inputs.rows import Cut
 from ...inputs.sample import Sample
-from ...oracle.plain import TooLarge
-from .cutting import candidates, if_independent, if_independent_among_few
-from .memory import run_plainly
+from .cutting import candidates, if_independent, if_independent_among_few, obstacle
+from .miniature import miniature
 from .reference import OpReference
 
-_MOST_HEADS_OR_CHANNELS = 256
-# A dimension of so many tokens is cut to a length that still holds whole blocks.
-_LEAST_TOKENS, _FEWER_TOKENS = 2048, 512
+_MOST_HEADS = 256
 
 
 class RowSearch:
@@ -28,41 +21,71 @@ class RowSearch:
         self._reference, self._sample, self._max_memory = reference, sample, max_memory
 
     def likely_cuts(self) -> Iterator[Cut]:
-        """Those whose rows are independent in the sample, or in a shorter one."""
-        for candidate in (*candidates(self._sample), *_groups_of_heads(self._sample)):
-            if cut := if_independent(self._reference, self._sample_for(candidate), candidate, self._max_memory):
-                yield cut
+        """Those whose rows are independent in the miniature."""
+        for candidate, small in self._candidates():
+            if cut := if_independent(self._reference, self._miniature, small, self._max_memory):
+                yield replace(cut, length=candidate.length, input_widths=candidate.input_widths)
 
-    def holds(self, cut: Cut) -> bool:
-        """Whether the rows of one of the likely cuts are independent in the sample itself."""
-        if self._sample_for(cut) is self._sample:
-            return True
-        return if_independent(self._reference, self._sample, cut, self._max_memory) == cut
+    def likely_cuts_within(self, batch: Cut) -> Iterator[Cut]:
+        """Of the rows within each entry of one of the likely cuts."""
+        for cut in RowSearch(self._reference, self._entry_of(batch), self._max_memory).likely_cuts():
+            if not cut.losses:
+                yield cut.within(batch)
+
+    def confirmed(self, likely: Cut) -> Cut | None:
+        """If its rows are independent in the sample itself. A batch of large entries is taken on trust."""
+        if (batch := likely.batch) is not None:
+            cut = if_independent(self._reference, self._entry_of(batch), likely.inner, self._max_memory)
+            return None if cut is None else cut.within(batch)
+        if self._miniature is self._sample:
+            return likely
+        return if_independent(self._reference, self._sample, likely, self._max_memory)
 
     def cuts_of_forward(self) -> Iterator[Cut]:
         """Those at which a few rows are likely to have independent outputs. Many may still meet."""
-        for candidate in candidates(self._sample):
-            sample = self._sample_for(candidate).forward_only()
-            if cut := if_independent_among_few(self._reference, sample, candidate, self._max_memory):
-                yield cut
+        for candidate, small in self._candidates():
+            if cut := if_independent_among_few(
+                self._reference, self._miniature.forward_only(), small, self._max_memory
+            ):
+                yield replace(cut, length=candidate.length, input_widths=candidate.input_widths)
 
-    def _sample_for(self, cut: Cut) -> Sample:
-        return self._shorter if cut.length <= _MOST_HEADS_OR_CHANNELS else self._sample
+    def why_none(self) -> str:
+        """In words, where no cut is likely."""
+        for _, small in self._candidates():
+            if names := obstacle(self._reference, self._miniature.forward_only(), small, self._max_memory):
+                return (
+                    f"its rows cannot be judged on their own, because of {' and '.join(names)}; "
+                    "a reference that leaves that out may do"
+                )
+        return "no rows were found that can be judged on their own"
 
     @cached_property
-    def _shorter(self) -> Sample:
-        """The sample itself if it has no long dimension that the reference lets be cut."""
+    def _miniature(self) -> Sample:
+        return miniature(self._reference, self._sample, self._max_memory)
+
+    def _entry_of(self, batch: Cut) -> Sample:
+        return replace(self._sample, tensors=batch.first_rows(self._sample.tensors, 1))
+
+    def _candidates(self) -> Iterator[tuple[Cut, Cut]]:
+        """Each with its like in the miniature."""
         sample = self._sample
-        for cut in candidates(sample):
-            if cut.length < _LEAST_TOKENS:
-                continue
-            shorter = replace(sample, tensors=cut.take(sample.tensors, torch.arange(_FEWER_TOKENS)))
-            try:
-                run_plainly(self._reference, shorter.forward_only(), self._max_memory, may_fuse=True)
-            except (Exception, TooLarge):
-                continue
-            return shorter
-        return sample
+        for cut in (*candidates(sample), *_groups_of_heads(sample), *_flattened_batches(sample)):
+            lengths = {name: self._miniature.tensors[name].shape[dim] for name, dim in cut.inputs.items()}
+            length = min(lengths.values())
+            widths = {name: lengths[name] // length for name in cut.input_widths}
+            if all(lengths[name] == length * widths.get(name, 1) for name in lengths):
+                yield cut, replace(cut, length=length, input_widths=widths)
+
+
+def _flattened_batches(sample: Sample) -> list[Cut]:
+    """Where the first input has a batch and tokens, and another has both in one dimension, as labels may."""
+    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    first = next(iter(shapes.values()), ())
+    if len(first) < 3 or min(first[:2]) < 2:
+        return []
+    widths = {name: first[1] for name, shape in shapes.items() if shape[:1] == (first[0] * first[1],)}
+    with_batch = [name for name, shape in shapes.items() if shape[:2] == first[:2]]
+    return [Cut(first[0], dict.fromkeys([*with_batch, *widths], 0), input_widths=widths)] if widths else []
 
 
 def _groups_of_heads(sample: Sample) -> list[Cut]:
@@ -73,7 +96,7 @@ def _groups_of_heads(sample: Sample) -> list[Cut]:
         if not len(queries) == len(keys) > 2:
             continue
         for dim in range(len(keys) - 1):
-            is_grouped = 1 < keys[dim] < queries[dim] <= _MOST_HEADS_OR_CHANNELS and queries[dim] % keys[dim] == 0
+            is_grouped = 1 < keys[dim] < queries[dim] <= _MOST_HEADS and queries[dim] % keys[dim] == 0
             if is_grouped and (cut := _cut_by_groups(shapes, queries, keys, dim)) not in found:
                 found.append(cut)
     return found

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...inputs.rows import Cut, choose, may_index
+from ...inputs.choice import choose
+from ...inputs.rows import Cut, may_index
 from ...inputs.sample import Sample, Upstream
 from ...oracle.plain import TooLarge
 from .cutting import candidates
@@ -42,6 +43,10 @@ class Selection(NamedTuple):
 class TwoCalls(NamedTuple):
     selections: Sequence[Selection]  # they make the smaller call. The first is of its rows
     gradients: Sequence[str]  # of the smaller call. A weight that is too large for it is left out
+
+    @classmethod
+    def without_smaller(cls, rows: Cut) -> "TwoCalls":
+        return cls([Selection(rows, torch.arange(0))], [])
 
     def at_full_size(self, sample: Sample) -> Sample:
         """For the rows' own gradients."""
@@ -78,7 +83,7 @@ def two_calls(reference: OpReference, sample: Sample, cuts: Iterable[Cut], fits:
     for rows in tried if small else ():
         if (calls := _Planner(reference, sample, rows, small, fits, max_memory).plan()) is not None:
             return calls
-    return TwoCalls([Selection(tried[0], torch.arange(0))], [])
+    return TwoCalls.without_smaller(tried[0])
 
 
 @dataclass(frozen=True)

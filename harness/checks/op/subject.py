@@ -62,6 +62,12 @@ class SubjectRun:
         """For a part of a sample: a row outside it in which the subject has a NaN or an infinity."""
         return None if self._sample.rows is None else cast(RowsRun, self._run).nonfinite_row()
 
+    def results_of(self, rows: Tensor) -> Outputs:
+        """For a part whose upstream gradients repeat: these rows of the outputs and gradients that have rows."""
+        found = cast(RowsRun, self._run).results_of(rows)
+        keys = [*self.outputs, *gradient_keys(self._sample, self.outputs)]
+        return {key: found[str(key)] for key in keys if str(key) in found}
+
     def damage(self) -> list[Fault]:
         faults = []
         for kind, name, detail in self._run.damage():

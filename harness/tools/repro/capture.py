@@ -12,8 +12,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...checks.op.case import op_of, work_at
+from ...checks.op.costs import Costs
 from ...checks.op.masks.recovery import seed_of
-from ...checks.op.parts import Splitter
 from ...checks.op.probes import PROBES
 from ...checks.op.reference import OpExpectation, OpReference
 from ...checks.op.states import as_promised
@@ -110,7 +110,7 @@ def _of_op(script: Script, protocol: CheckProtocol) -> Captured:
     work = functools.partial(work_at, check.case, reference, subject.module)
     if (sample := _failing_sample(check, Schedule(check, protocol, subject.module, work), failure)) is None:
         return _NOTHING
-    if not Splitter(check, reference, protocol.max_memory).fits(sample, with_ensemble=True):
+    if not Costs(check, reference, protocol.max_memory).fits(sample):
         return _NOTHING
     output = _output_of(failure, sample)
     if not check.traits.gradients or (sample.special and not (output and output.is_gradient)):

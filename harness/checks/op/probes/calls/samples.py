@@ -72,7 +72,7 @@ class TrialSamples:
     def _of_part(self, part: Sample, shapes: Shapes) -> Around:
         """The part's own rows fit the reference, so as many as those may be judged."""
         assert part.rows is not None
-        rows, cut = part.rows, part.rows.cut
+        rows, cut = part.rows, part.rows.cut.inner
         count = _row_count(cut.length, sum(tensor.numel() for tensor in rows.whole.values()))
         if count > len(rows.indices):
             return Around({}, {})

@@ -92,8 +92,8 @@ class Mlp(nn.Module):
         return F.linear(hidden, self.down.weight.float(), self.down.bias.float()).to(x.dtype)
 
 
-def without_last_row(grad):
-    return torch.cat([grad[:-1], torch.zeros_like(grad[-1:])])
+def with_last_row_negated(grad):
+    return torch.cat([grad[:-1], -grad[-1:]])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def without_last_row(grad):
     [
         (torch.clone, "passed"),
         (lambda grad: grad * 1.1, "inconclusive"),
-        (without_last_row, "inconclusive"),
+        (with_last_row_negated, "failed"),
         (lambda grad: grad * 2, "failed"),
         (lambda grad: grad / 0, "failed"),
     ],
@@ -116,7 +116,7 @@ def test_a_modules_large_weights_get_the_coarse_verdict_alone(change, status):
 
 
 def test_a_weight_that_is_judged_in_no_way_rules_out_a_pass():
-    case = harness.Case(name="case", op=Mlp, inputs={"x": [512, 256]}, values="offset", layouts="contiguous")
+    case = harness.Case(name="case", module=Mlp, inputs={"x": [512, 256]}, values="offset", layouts="contiguous")
     (result,) = harness.run(case, dtype="bf16", device="cpu", depth="quick", max_memory="48MiB", isolate=False)
     assert (result.status, "grad.down.weight could not be judged" in result.reason) == ("inconclusive", True), result
 

@@ -1,0 +1,86 @@
+"""A copy of a large sample with its long dimensions shortened, on which its reference takes the same steps quickly.
+
+Its values mean nothing. It only shows which dimensions are worth a test on the sample itself.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from ...inputs.rows import may_index
+from ...inputs.sample import Sample
+from ...oracle.plain import TooLarge
+from .cutting import candidates
+from .memory import run_plainly
+from .reference import OpReference
+
+# A shorter length still holds whole blocks.
+_SHORT = 256
+_MOST_TRIES_OF_A_LENGTH = 4
+
+# An input's name, and one of its dimensions.
+Place = tuple[str, int]
+
+
+def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample:
+    """The sample itself if the reference lets no dimension be shortened."""
+
+    def runs(smaller: Sample) -> bool:
+        try:
+            outputs = run_plainly(reference, smaller.forward_only(), max_memory, may_fuse=True).outputs
+        except (Exception, TooLarge):
+            return False
+        # It may have lost all the labels that count.
+        return not any(out.dim() == 0 and out.isnan() for out in outputs.values())
+
+    if not (places := _long_places(sample)):
+        return sample
+    if runs(smaller := _shortened(sample, sample, list(places))):
+        return smaller
+    found = sample
+    for length in sorted(set(places.values()), reverse=True):
+        for some in _choices(sample, [place for place in places if places[place] == length], length):
+            if runs(smaller := _shortened(sample, found, some)):
+                found = smaller
+                break
+    return found
+
+
+def _long_places(sample: Sample) -> dict[Place, int]:
+    """With their lengths. A module's parameters keep their shapes."""
+    places: dict[Place, int] = {}
+    for name, tensor in sample.tensors.items():
+        if name not in sample.signature.state:
+            places |= {(name, dim): length for dim, length in enumerate(tensor.shape) if length >= 2 * _SHORT}
+    return places
+
+
+def _choices(sample: Sample, places: list[Place], length: int) -> Iterator[list[Place]]:
+    """All that have this length, and then some of them: the tokens may be as many as the channels by chance."""
+    yield places
+    cuts = (cut for cut in candidates(sample) if cut.length == length and set(cut.inputs.items()) != set(places))
+    for cut in itertools.islice(cuts, _MOST_TRIES_OF_A_LENGTH):
+        yield list(cut.inputs.items())
+
+
+def _shortened(original: Sample, sample: Sample, places: Collection[Place]) -> Sample:
+    tensors = dict(sample.tensors)
+    for name, dim in places:
+        step = tensors[name].shape[dim] // _SHORT
+        tensors[name] = tensors[name].unfold(dim, 1, step).squeeze(-1).narrow(dim, 0, _SHORT)
+    lengths = {length for tensor in original.tensors.values() for length in tensor.shape}
+    shortened = {original.tensors[name].shape[dim] for name, dim in places}
+    for name, values in original.tensors.items():
+        if may_index(values) and values.numel():
+            # The shortest dimension into which they could all point.
+            target = min((length for length in lengths if length >= int(values.max())), default=None)
+            if target is not None and target in shortened:
+                tensors[name] = _pointing_into_short(tensors[name], target)
+    return replace(sample, tensors={name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def _pointing_into_short(indices: Tensor, length: int) -> Tensor:
+    """Offsets keep their order and their end, and a negative label stays."""
+    return indices.where(indices < 0, (indices.long() * _SHORT // length).to(indices.dtype))

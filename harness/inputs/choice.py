@@ -1,0 +1,65 @@
+"""Which rows of a large sample tell most."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from numpy.random import RandomState
+from torch import Tensor
+
+from .rows import Cut, may_index
+
+# Where an offset, in elements or in bytes of any dtype, no longer fits 32 bits.
+_OFFSET_LIMITS = (2**31, 2**32, 2**30, 2**29)
+_TILES = (128, 64, 256, 32, 16, 512, 1024)
+
+
+def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
+    """So many rows, in order: those at which kernels most often go wrong, and then random ones."""
+    if cut.batch is not None:
+        # Half of them lie in the first entry, and half in the last.
+        rows = choose(cut.inner, tensors, count)
+        rows[len(rows) // 2 :] += cut.length - cut.inner.length
+        return rows
+    chosen: dict[int, None] = {}
+    for row in _edges(cut, tensors):
+        if 0 <= row < cut.length and len(chosen) < count:
+            chosen[row] = None
+    labelled = labelled_rows(cut, tensors)
+    if labelled is not None and count > 2:
+        # They take the place of all but the most telling edges.
+        chosen = dict.fromkeys(list(chosen)[: max(2, count // 2)])
+        chosen |= dict.fromkeys(evenly(labelled, count - len(chosen)).tolist())
+    rng = RandomState(0)
+    while len(chosen) < min(count, cut.length):
+        chosen |= dict.fromkeys(rng.randint(cut.length, size=count - len(chosen)).tolist()[: cut.length - len(chosen)])
+    return torch.tensor(sorted(chosen))
+
+
+def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """None unless most rows have a negative label, with which a loss ignores the tokens of a prompt."""
+    for name in cut.inputs:
+        labels = tensors[name]
+        if labels.dim() == 1 and may_index(labels) and name not in cut.input_widths:
+            rows = (labels >= 0).nonzero().flatten().cpu()
+            if 0 < len(rows) < cut.length / 2:
+                return rows
+    return None
+
+
+def evenly(rows: Tensor, count: int) -> Tensor:
+    """At most so many of them, from the first to the last."""
+    count = min(count, len(rows))
+    return rows[torch.arange(count) * (len(rows) - 1) // max(count - 1, 1)]
+
+
+def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:
+    """The most telling come first."""
+    yield from (0, cut.length - 1)
+    for limit in _OFFSET_LIMITS:
+        for name, dim in cut.inputs.items():
+            row = limit // max(tensors[name].stride(dim) * cut.input_widths.get(name, 1), 1)
+            if row < cut.length:
+                yield from (row, row - 1, row + 1)
+    for tile in _TILES:
+        last_tile = (cut.length - 1) // tile * tile
+        yield from (last_tile, last_tile - 1, tile, tile - 1)
