@@ -14,6 +14,7 @@ from .scenarios import SCENARIOS
 
 _SIZES = {"quick": (7, 130), "standard": (1, 2, 7, 16, 67, 130, 4099), "full": (1, 2, 7, 16, 67, 130, 4099, 70001)}
 _MAX_ELEMENTS = {"quick": 2**20, "standard": 2**20, "full": 2**24}
+_MAX_STEPS = {"quick": 2**12, "standard": 2**12, "full": 2**16}
 _DISPATCH_SIZES = {
     "quick": (),
     "standard": (257, 513, 1024, 2049),
@@ -36,6 +37,7 @@ class CheckProtocol(Record):
     dispatch_sizes: tuple[int, ...] = ()  # each free size takes these too, with one suite
     paired_sizes: tuple[int, ...] = ()  # any two free sizes take about these together, with one suite
     takes_turns: bool = False  # whether the other suites and layouts take turns at those two kinds of point
+    max_steps: int = 2**63  # of the reference, at a size that gets the suites of unusual values
 
 
 def latest_protocol(depth: str, probes: Iterable[str], max_memory: int) -> CheckProtocol:
@@ -52,6 +54,7 @@ def latest_protocol(depth: str, probes: Iterable[str], max_memory: int) -> Check
         dispatch_sizes=_DISPATCH_SIZES[depth],
         paired_sizes=_PAIRED_SIZES[depth],
         takes_turns=depth == "full",
+        max_steps=_MAX_STEPS[depth],
     )
 
 

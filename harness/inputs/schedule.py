@@ -37,8 +37,16 @@ _TURNS = 3
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
 
-# The largest tensor that the reference makes at a point, and whether it ran to its end there.
-Work = Callable[[grid.Point], tuple[int, bool]]
+
+class Work(NamedTuple):
+    """Of the reference's forward at a point."""
+
+    elements: int  # of the largest tensor that it takes or makes
+    completed: bool = True  # whether it could be followed to its end without values
+    steps: int = 0
+
+
+WorkAt = Callable[[grid.Point], Work]
 # The values that an earlier check drew under that key, or else those of the function.
 Recall = Callable[[object, Callable[[], Value]], Value]
 
@@ -53,11 +61,17 @@ class _Edge(NamedTuple):
 
 class Schedule:
     def __init__(
-        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: Work, recall: Recall | None = None
+        self, check: CaseCheck, protocol: CheckProtocol, module_at: ModuleAt, work: WorkAt, recall: Recall | None = None
     ) -> None:
         self._check, self._case, self._protocol = check, check.case, protocol
-        self._module_at, self._work, self._recall = module_at, work, recall
+        self._module_at, self._work_at, self._recall = module_at, work, recall
         self._dtype = torch_dtype(check.dtype)
+        self._works: dict[str, Work] = {}
+
+    def _work(self, point: grid.Point) -> Work:
+        if (key := repr(dict(point.names))) not in self._works:
+            self._works[key] = self._work_at(point)
+        return self._works[key]
 
     def samples(self) -> Iterator[Sample]:
         """Samples that share their values are neighbours, so that one run of the reference serves them all."""
@@ -71,8 +85,10 @@ class Schedule:
         seen = []
         for point, is_for_layouts, is_for_tiles in self._points():
             seen.append(point.names)
+            is_long_loop = not is_for_tiles and self._is_long_loop(point)
             for suite in suites:
-                if SUITES[suite].for_tiles and not is_for_tiles and suite not in named:
+                is_left_out = SUITES[suite].for_tiles or (is_long_loop and not SUITES[suite].typical)
+                if is_left_out and not is_for_tiles and suite not in named:
                     continue
                 for part in range(SUITES[suite].parts):
                     drawn = self._draw(point, suite, part)
@@ -83,6 +99,10 @@ class Schedule:
                 yield from self._edge_cases(point, suites[0])
         for turn, point in enumerate(self._covering_points(seen)):
             yield from self._covering_samples(point, suites, turn)
+
+    def _is_long_loop(self, point: grid.Point) -> bool:
+        is_long = point.focus is not None and point.names[point.focus] > _TILES_LENGTH
+        return is_long and self._work(point).steps > self._protocol.max_steps
 
     def _edge_cases(self, point: grid.Point, suite: str) -> Iterator[Sample]:
         for name, spec in self._case.inputs.items():
@@ -348,7 +368,7 @@ def _with_layouts(sample: Sample, layouts: Mapping[str, str]) -> Sample:
     return replace(sample, tensors=tensors, layouts=arranged)
 
 
-def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, limit: int) -> grid.Point | None:
+def affordable(case: Case, point: grid.Point, short: grid.Point, work: WorkAt, limit: int) -> grid.Point | None:
     """The point with its other sizes dropped to 3 or 2, then its long size halved, until the work is within `limit`.
 
     None if it cannot stay longer than the short point.
@@ -371,14 +391,14 @@ def affordable(case: Case, point: grid.Point, short: grid.Point, work: Work, lim
 class _Shrinking:
     """The smallest point so far, and the size of the reference's largest tensor there."""
 
-    def __init__(self, case: Case, point: grid.Point, work: Work) -> None:
+    def __init__(self, case: Case, point: grid.Point, work: WorkAt) -> None:
         self._case, self._work, self.point = case, work, point
-        self.elements, self._completed = work(point)
+        self.elements, self._completed, _ = work(point)
 
     def attempt(self, candidate: grid.Point | None) -> None:
         if candidate is None or candidate == self.point or grid.violations(self._case, candidate):
             return
-        elements, ran = self._work(candidate)
+        elements, ran, _ = self._work(candidate)
         # A reference that stops working, say on an image smaller than its kernel, rules that size out.
         if elements < self.elements and (ran or not self._completed):
             self.point, self.elements = candidate, elements

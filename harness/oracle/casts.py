@@ -94,10 +94,11 @@ class _Readers(OpMode):
         return result
 
 
-def find_casts(run: Callable[[], object], *, in_loops: bool, with_steps: bool) -> Casts:
+def find_casts(run: Callable[[], Mapping[Key, Tensor]], *, in_loops: bool, with_steps: bool) -> Casts:
     """`run` runs the reference in the tested dtype. A cast in a loop may be a 16-bit accumulator.
 
     `with_steps` adds the elementwise steps in 16 bits of a reference that has others in fp32, outside its loops.
+    Such a step always counts if its result is returned and is one of the largest, as a residual stream is.
     """
     readers = _Readers()
     dtypes: dict[Site, torch.dtype] = {}
@@ -121,11 +122,15 @@ def find_casts(run: Callable[[], object], *, in_loops: bool, with_steps: bool) -
 
     def is_allowed(site: Site) -> bool:
         if site in steps:
-            return with_steps and readers.has_fp32_step and counts[site] <= FEW_TERMS
+            return (site in streams or (with_steps and readers.has_fp32_step)) and counts[site] <= FEW_TERMS
         return in_loops or counts[site] <= FEW_TERMS
 
     with _AfterCalls(found), readers:
-        run()
+        results = list(run().values())
+    streams: set[Site] = set()
+    for result in results:
+        if result.numel() == max(other.numel() for other in results):
+            streams |= readers.holders.get(result.untyped_storage(), set())
     return {site: dtypes[site] for site in sorted(readers.read) if is_allowed(site)}
 
 

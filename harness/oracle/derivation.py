@@ -49,6 +49,7 @@ class Derivation(Generic[Key]):
     wraps_integers = False
     # Whether its kernels carry the state of a recurrence in fp32, even under `low`.
     has_wide_states = False
+    _has_leaning_inputs = False  # the harness has drawn them all with one sign
     _order_cancels = False  # that in which it sorts equal integers
     findings: Findings  # replaced by another record if a bound that is computed later adds a note
     _tracer: Tracer[Key]
@@ -103,6 +104,9 @@ class Derivation(Generic[Key]):
                 self._tracer.start_again()
                 first = follow(self._roundoff("fp32"), self._first_observer())
         self.findings = first.findings
+        if self._typical and self._has_leaning_inputs and self.findings.loops_over_state and not self.carries_state:
+            # The delta rule. Keys that all point one way make a chunk's terms cancel, as a loop's never do.
+            self._typical = False
         # Twins share these.
         self._quick = QuickValues[Key](is_usable=self._may_suit_float32())
         self._outputs, self._values = first.outputs, dict[Key, Tensor]()
@@ -260,4 +264,9 @@ class Derivation(Generic[Key]):
     @property
     def marked_casts(self) -> Casts:
         """Those of them that a run in float64 may reach. If it calls none, that spares the run which finds them."""
-        return self.casts if self.findings.calls_casts else {}
+        return self.casts if self.findings.calls_casts or self._may_return_a_step else {}
+
+    @property
+    def _may_return_a_step(self) -> bool:
+        """One from which it computes another result, for a subclass that can tell."""
+        return False

@@ -77,6 +77,11 @@ class Findings:
         return self.has_decisions or self.selected_dim is not None
 
     @property
+    def loops_over_state(self) -> bool:
+        """One of outer products, which it reads with sums or with matmuls."""
+        return self.reads_state or (self.has_outer_product and self.matmuls > MOST_BRANCHES)
+
+    @property
     def is_attention(self) -> bool:
         return self.matmuls == 2 and self.exponentiates_first_matmul
 

@@ -13,7 +13,7 @@ from .expectation import float64_by_default
 class _Largest(private.OpMode):
     """Runs every op on the meta device, which has shapes and no values."""
 
-    elements = 0
+    elements = steps = 0
 
     def handle(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name == "_local_scalar_dense" and args[0].is_meta:
@@ -22,16 +22,17 @@ class _Largest(private.OpMode):
             args, kwargs = map_tensors(lambda tensor: tensor.to("meta"), (args, kwargs))
         result = op.run(*args, **kwargs)
         if not op.is_view:
+            self.steps += 1
             self.elements = max([self.elements, *(tensor.numel() for tensor in tensors_in(result))])
         return result
 
 
-def largest_tensor(run: Callable[[], object]) -> tuple[int, bool]:
-    """How large the tensors in `run` get, as far as it can be followed without values."""
+def work_of(run: Callable[[], object]) -> tuple[int, bool, int]:
+    """Its largest tensor, whether it can be followed to its end without values, and its steps up to there."""
     mode = _Largest()
     try:
         with float64_by_default(), torch.no_grad(), mode:
             run()
     except Exception:
-        return mode.elements, False
-    return mode.elements, True
+        return mode.elements, False, mode.steps
+    return mode.elements, True, mode.steps

@@ -36,6 +36,7 @@ _ROUNDING = (*_COSTLY, linear.matmul, linear.reduction)
 _AROUND_GATES = recurrences.OPS | segment_sums.OPS
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
+_MOST_NEEDLESS_BYTES = 2**15
 # Views between real and complex numbers, which the reference has written for float32.
 _AS_PAIRS = {(torch.float64, torch.complex64): torch.complex128, (torch.complex128, torch.float32): torch.float64}
 
@@ -174,6 +175,9 @@ class Tracker(private.OpMode):
         # `out[i] += x` ends by copying that slice to itself.
         if op.name == "copy_" and _is_same_memory(args[0], args[1]):
             return args[0]
+        if op.name == "copy_" and args[0].untyped_storage().nbytes() > args[0].nbytes + _MOST_NEEDLESS_BYTES:
+            # The functional form copies all the memory around a slice, which makes `out[:, t] = ...` quadratic.
+            args = (args[0].new_zeros(args[0].shape), *args[1:])
         results = tensors_in(self.handle(functional, args, {k: v for k, v in kwargs.items() if k not in op.written}))
         for target, result in zip(targets, results, strict=True):
             if not op.name.endswith("_") and target.shape != result.shape:

@@ -15,6 +15,7 @@ _WEAK_ABOVE_UNVERIFIED, _WEAK_ABOVE_RESOLUTION = 0.5, 0.05
 _ROUNDINGS = {"tf32": "use TF32 in a matmul", "low": "round to 16 bits on the way"}
 # How a note ends that names the roundings which were allowed.
 _FORBID = "write intermediates: fp32"
+_WRONG_FORMULA = "a wrong formula, constant or index"
 _LOOK_FOR = {
     "nonfinite": "Look for an overflow, a division by zero, or memory that was never written.",
     "bias": "Round to nearest, and keep constants in fp32.",
@@ -166,15 +167,24 @@ def _what_would_fail(result: ResultFields) -> str:
 def _what_to_do(result: ResultFields, failure: Failure) -> str:
     if failure.known:
         return "The case lists this failure as known, so it does not fail the run."
+    if failure.probe == "unused_elements":
+        return "A plain call does not show this. If such elements are always finite, write padding: finite."
     if failure.probe:
         return "A plain call does not show this. Mend it, or list it under known."
     if failure.control == "passes":
         cause = "overflows" if failure.kind == "nonfinite" else "is rounded or accumulated"
         return f"It passes in fp32, so the formula is right. Look for a value that {cause} in {result.dtype}."
     if failure.control == "fails" and failure.kind in ("accuracy", "bias"):
-        return f"It fails in fp32 too, so {result.dtype} is not the cause. Look for a wrong formula, constant or index."
+        cause = (
+            "an epsilon or a step that loses digits on such values" if _spares_usual_values(failure) else _WRONG_FORMULA
+        )
+        return f"It fails in fp32 too, so {result.dtype} is not the cause. Look for {cause}."
     if failure.kind != "accuracy":
         return _LOOK_FOR.get(failure.kind, "Mend it, or list it under known.")
     if result.comparison == Comparison.DEVICE:
         return "The two checks against float64 say which side is wrong."
-    return "Look for a wrong formula, constant or index, or for a step that loses digits."
+    return f"Look for {_WRONG_FORMULA}, or for a step that loses digits."
+
+
+def _spares_usual_values(failure: Failure) -> bool:
+    return "with values" in failure.pattern and "normal" not in failure.pattern and "zeros" not in failure.pattern

@@ -8,7 +8,7 @@ from support import run_one
 
 import harness
 from harness.inputs.protocol import latest_protocol
-from harness.inputs.schedule import Schedule
+from harness.inputs.schedule import Schedule, Work
 from harness.plan.planning import plan
 from harness.spec import grid
 from harness.spec.option_text import parse_options
@@ -22,7 +22,7 @@ def places(depth, work=None, **keys):
     protocol = latest_protocol(depth, (), 2**32).model_copy(update={"sizes": (7, 130)})
 
     def elements(point):
-        return (work(**point.names) if work else max(grid.input_elements(case, point.names))), True
+        return Work(work(**point.names) if work else max(grid.input_elements(case, point.names)))
 
     return [sample.where for sample in Schedule(check, protocol, lambda names: None, elements).samples()]
 
@@ -79,3 +79,21 @@ def test_limits_and_conditions_hold_at_the_further_sizes():
     sizes = {(where.sizes["A"], where.sizes["B"]) for where in found}
     assert all(a % 8 == 0 and a <= min(b, 600) for a, b in sizes)
     assert {(264, 512), (136, 136), (8, 2049)} <= sizes
+
+
+@pytest.mark.parametrize(
+    ("keys", "at_length"), [({}, {"normal", "positive"}), ({"values": ["normal", "large"]}, {"normal", "large"})]
+)
+def test_a_reference_that_loops_gets_fewer_suites_at_a_long_size(keys, at_length):
+    case = harness.Case(name="c", op=torch.neg, inputs={"x": ["T"]}, **keys)
+    (check,) = plan(case, parse_options(dtype="fp32", device="cpu"))
+    protocol = latest_protocol("standard", (), 2**32)
+
+    def suites(protocol, length):
+        schedule = Schedule(check, protocol, lambda names: None, lambda point: Work(1, steps=8 * point.names["T"]))
+        return {sample.where.values for sample in schedule.samples() if sample.names["T"] == length}
+
+    assert suites(protocol, 4099) == at_length
+    assert "large" in suites(protocol, 130)
+    stored_without_the_limit = type(protocol)(**protocol.model_dump(exclude={"max_steps"}))
+    assert "large" in suites(stored_without_the_limit, 4099)

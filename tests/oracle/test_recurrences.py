@@ -109,3 +109,29 @@ def test_a_weighted_sum_is_no_recurrence():
     _, _, x, gate = inputs(torch.bfloat16)
     result = harness.check(rounds_products, gate[:, 0], x, reference=lambda w, x: pooled(w.float(), x.float()))
     assert faults(result) == {("out", "accuracy")}
+
+
+def delta_rule(q, k, v, rate):
+    q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
+    state, rows = q.new_zeros(k.shape[1], v.shape[1]), []
+    for t in range(len(q)):
+        state = state + k[t, :, None] * (v[t] - k[t] @ state) * rate[t]
+        rows.append(q[t] @ state)
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_a_chunked_delta_rule_is_not_failed_for_keys_that_all_point_one_way(gain, status):
+    def one_chunk(q, k, v, rate):
+        def operand(tensor):
+            return tensor.bfloat16().float()
+
+        q, k = (operand(F.normalize(one.float(), dim=-1)) for one in (q, k))
+        mixed = operand(k * rate[:, None]) @ k.T
+        inverse = torch.linalg.inv(torch.eye(len(q)) + mixed.tril(-1))
+        terms = operand(inverse) @ operand(v.float() * rate[:, None] * gain)
+        return (operand((q @ k.T).tril()) @ operand(terms)).to(v.dtype)
+
+    inputs = {"q": [96, 64], "k": [96, 64], "v": [96, 64], "rate": {"shape": [96], "range": [0, 1]}}
+    result = run_one("bf16", op=one_chunk, reference=delta_rule, inputs=inputs, layouts="contiguous")
+    assert result.status == status, result

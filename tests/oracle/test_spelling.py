@@ -202,3 +202,18 @@ def test_a_count_that_ties_leave_without_a_bound_passes_only_if_it_is_the_refere
 
     logits = (4 * randn(256, 8)).round()
     assert harness.check(lambda logits: route(logits) + extra, logits, reference=route).status == status
+
+
+@each_half
+@pytest.mark.parametrize(("returns_it", "status"), [(True, "passed"), (False, "failed")])
+def test_a_kernel_may_go_on_with_the_rounded_residual_that_it_returns(returns_it, status, dtype):
+    def op(x, residual):
+        total = x + residual
+        return (F.rms_norm(total.float(), (130,), eps=1e-6).to(dtype), total)[: 1 + returns_it]
+
+    def spelled(x, residual):
+        total = x + residual
+        return (total * (total.square().mean(-1, True) + 1e-6).rsqrt(), total)[: 1 + returns_it]
+
+    inputs = randn(64, 130, dtype=dtype), randn(64, 130, dtype=dtype, seed=1)
+    assert harness.check(op, *inputs, reference=spelled, backward=False).status == status

@@ -9,10 +9,10 @@ from torch import Tensor
 from ...inputs.draw import takes_suite
 from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Sample, Where, assemble
-from ...inputs.schedule import ModuleAt, Schedule, as_given
+from ...inputs.schedule import ModuleAt, Schedule, Work, as_given
 from ...inputs.upstream import upstream_for
 from ...numerics.formats import torch_dtype
-from ...oracle.sizing import largest_tensor
+from ...oracle.sizing import work_of
 from ...plan.check import GRADIENTS, CaseCheck
 from ...plan.execution import Actor
 from ...spec import grid, resolve
@@ -69,7 +69,7 @@ class OpCaseCheck:
         with self._running(Actor.SUBJECT), default_device("cpu"):
             return self.loop.subject.module(names)
 
-    def work_at(self, point: grid.Point) -> tuple[int, bool]:
+    def work_at(self, point: grid.Point) -> Work:
         self._context.stages.where = Where(sizes=point.names)
         with self._running(Actor.REFERENCE if self._check.case.reference else Actor.SUBJECT), default_device("cpu"):
             return work_at(self._check.case, self.loop.reference, self.loop.subject.module, point)
@@ -183,8 +183,7 @@ class CaseCaller(Caller):
         return found | super()._state_arguments(sample, state)
 
 
-def work_at(case: Case, reference: OpReference, module_at: ModuleAt, point: grid.Point) -> tuple[int, bool]:
-    """The size of the largest tensor that the reference takes or makes at `point`, and whether it ran to its end."""
+def work_at(case: Case, reference: OpReference, module_at: ModuleAt, point: grid.Point) -> Work:
     values: dict[str, Tensor | list[Tensor]] = {}
     for name, spec in case.inputs.items():
         is_float = takes_suite(spec) or spec.quantisation or (spec.integers is None and spec.dtype is None)
@@ -201,8 +200,8 @@ def work_at(case: Case, reference: OpReference, module_at: ModuleAt, point: grid
         sample = assemble(case, Where(), names, as_given(case.inputs, values), module, _on_meta)
         reference(sample, sample.tensors)
 
-    elements, completed = largest_tensor(run)
-    return max([elements, *grid.input_elements(case, point.names)]), completed
+    elements, completed, steps = work_of(run)
+    return Work(max([elements, *grid.input_elements(case, point.names)]), completed, steps)
 
 
 def _on_meta(name: str, tensor: Tensor, is_parameter: bool) -> Tensor:

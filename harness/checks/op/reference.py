@@ -170,6 +170,7 @@ class OpExpectation(Expectation[OutputKey]):
         # The lazy device would raise only once a value is read.
         self._subject_device = "cpu" if device_type(check.device) == "lazy" else check.device
         self.undefined = Undefined(check, sample)
+        self._has_leaning_inputs = sample.where.values == "positive" and torch_dtype(check.float_dtype).itemsize == 2
         program = Program(reference, sample, returned, upstream, self.undefined)
         # For runs of the reference on other values, which need no bounds.
         self.unbounded_forward, self.prepare = program.forward_only, program.prepare
@@ -276,6 +277,11 @@ class OpExpectation(Expectation[OutputKey]):
         with_steps = not self._reference.is_the_subject and not self.findings.is_attention
         return find_casts(lambda: self.eager(self._sample.forward_only()), in_loops=is_separate, with_steps=with_steps)
 
+    @cached_property
+    def _may_return_a_step(self) -> bool:
+        sizes = [out.numel() for out in self.forward.values() if out.is_floating_point()]
+        return self.dtype.itemsize == 2 and sizes.count(max(sizes, default=0)) > 1 and not self.findings.is_attention
+
     def _adjusted(self, level: str, bounds: dict[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
         """Where a gradient is zero by mathematics, another algorithm leaves the noise of a sum that cancels.
 
@@ -323,7 +329,7 @@ class OpExpectation(Expectation[OutputKey]):
 
     @property
     def _has_odd_values(self) -> bool:
-        return not (self._sample.where.typical or self.special)
+        return not (self._typical or self.special)
 
     def noise_of_any_size(self, key: OutputKey) -> float:
         """What a sum that cancels may leave in a gradient, however small the gradient is."""

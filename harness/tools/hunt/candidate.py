@@ -13,7 +13,7 @@ from ...checks.common.execute import Context
 from ...checks.op.case import OpCaseCheck, work_at
 from ...checks.result.builder import ResultBuilder
 from ...checks.result.faults import StageError
-from ...inputs.schedule import Schedule
+from ...inputs.schedule import Schedule, Work
 from ...numerics.formats import widened
 from ...plan.check import CaseCheck
 from ...plan.execution import Actor, Execution
@@ -84,7 +84,7 @@ class OpHunt(Hunt):
         self._subject, self._reference = first.loop.subject, first.loop.reference
         self._schedule = Schedule(check, context.protocol, self._subject.module, self.work)
 
-    def work(self, point: grid.Point) -> tuple[int, bool]:
+    def work(self, point: grid.Point) -> Work:
         return work_at(self.check.case, self._reference, self._subject.module, point)
 
     def run(self, candidate: Candidate) -> Result | None:

@@ -42,7 +42,7 @@ def candidates(pick: st.DrawFn, hunt: OpHunt, is_long: bool) -> Candidate:
     point = grid.Point(names, free)
     hypothesis.assume(not grid.violations(case, point))
     if any(names[name] > 64 for name in free):
-        hypothesis.assume(hunt.work(point)[0] <= _MOST_WORK)
+        hypothesis.assume(hunt.work(point).elements <= _MOST_WORK)
     allows_extremes = case.values is None or {"extreme", "nonfinite"} & set(case.values)
     suite = pick(st.sampled_from(("positive", "normal", "extreme") if allows_extremes else ("positive", "normal")))
     values = {name: _input(pick, check, spec, names, suite) for name, spec in case.inputs.items()}

@@ -66,7 +66,11 @@ class UnusedElements(OnFewSamples):
                     f"padding: finite; a NaN there reaches {faults[0].output}"
                 )
                 setup = {"inputs": list(names)}
-                self.context.builder.fail(replace(faults[0], detail=detail, probe=UNUSED_ELEMENTS, setup=setup))
+                first = masks[names[0]].nonzero()[0].tolist()
+                hint = f"the reference does not use {names[0]}{first}, for example"
+                self.context.builder.fail(
+                    replace(faults[0], detail=detail, hint=hint, probe=UNUSED_ELEMENTS, setup=setup)
+                )
                 return
 
     def _faults(self, judged: Judged, masks: Masks, watched: Mapping[OutputKey, Tensor]) -> list[Fault]:

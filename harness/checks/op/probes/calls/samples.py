@@ -12,7 +12,7 @@ from torch import Tensor
 from .....inputs.protocol import CheckProtocol
 from .....inputs.rows import Cut, may_index
 from .....inputs.sample import GIVEN, Sample
-from .....inputs.schedule import ModuleAt, Schedule
+from .....inputs.schedule import ModuleAt, Schedule, Work
 from .....numerics.formats import has_fractions
 from .....plan.check import CaseCheck, Check, OutputKey
 from .....spec import grid
@@ -66,7 +66,7 @@ class TrialSamples:
         """Of a case: other values of the same suite at these sizes, for the sample's module."""
         assert isinstance(self._check, CaseCheck)
         module = self._module_at(sample.names)
-        schedule = Schedule(self._check, self._protocol, lambda names: module, lambda point: (0, True))
+        schedule = Schedule(self._check, self._protocol, lambda names: module, lambda point: Work(0))
         return schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
 
     def _of_part(self, part: Sample, shapes: Shapes) -> Around:
