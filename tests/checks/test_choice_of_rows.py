@@ -32,7 +32,7 @@ def in_fp32(q, k, v, sinks):
 def test_grouped_query_attention_is_judged_by_groups_of_heads(keys):
     result = check_grouped(in_fp32, **keys)
     assert result.status == "passed", result
-    assert any("its 4 rows (dimension 0 of k) were judged in parts" in note for note in result.notes)
+    assert any("2 of its 4 rows (dimension 0 of k) were judged" in note for note in result.notes)
 
 
 @pytest.mark.parametrize("factor", [-1.0, torch.nan])

@@ -164,8 +164,10 @@ def _first_that_fits(runner: RowRunner, counts: Sequence[int]) -> Cut | None:
 
 
 def _holds_in_a_crowd(runner: RowRunner) -> bool:
+    # A loss takes several runs for each row, and its rows are as long as a vocabulary.
+    counts = _MANY[1:] if runner.cut.losses else _MANY
     try:
-        return runner.cut.length <= _FEW[0] or _first_that_fits(runner, _MANY) is not None
+        return runner.cut.length <= _FEW[0] or _first_that_fits(runner, counts) is not None
     except TooLarge:
         return True
     except Exception:

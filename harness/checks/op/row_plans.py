@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...inputs.choice import choose
@@ -15,13 +14,13 @@ from .costs import Costs
 from .row_search import RowSearch
 from .smaller_call import LEAST_ROWS, TwoCalls, two_calls
 
-# Every row is judged if so many parts hold them all.
-_PARTS_FOR_ALL = 4
-# Otherwise this many parts hold a choice of them: so many rows, or more if those have fewer elements than this.
-_PARTS_FOR_SOME = 2
+# A row's bounds take many times as long as its values, so at most one row in so many gets them.
+_ONE_IN = 8
+# No more than so many rows do, unless those have fewer elements than this.
 _SOME_ROWS = 128
 _SOME_ELEMENTS = 2**20
-_SCANTY_ONE_IN = 8
+# Each part takes a run of the subject at full size.
+_MOST_PARTS = 2
 # Of the cuts that are tried as a batch, within whose entries the rows lie.
 _MOST_BATCHES = 2
 
@@ -47,7 +46,7 @@ class RowPlan(NamedTuple):
     @property
     def is_scanty(self) -> bool:
         """Whether it judges so little that other dimensions are worth a try."""
-        return self.rows < min(LEAST_ROWS, self.cut.length / _SCANTY_ONE_IN)
+        return self.rows < min(LEAST_ROWS, self.cut.length / _ONE_IN)
 
 
 class RowPlanner:
@@ -109,16 +108,13 @@ class RowPlanner:
         # Where the rows share most of the work, each trial below would take nearly a whole run of the reference.
         if not fit(1):
             return None
-        count = math.ceil(cut.length / _PARTS_FOR_ALL)
-        if count <= cut.inner.length and fit(count):
-            groups = cut.in_groups(torch.arange(cut.length), count)
-            return RowPlan(cut, groups, count, with_ensemble)
         in_a_row = sum(self._sample.tensors[name].numel() for name in cut.inputs) // cut.length
         wanted = max(_SOME_ROWS, _SOME_ELEMENTS // max(in_a_row, 1))
-        count = max(min(wanted, count // 2, cut.inner.length // 2), 1)
+        wanted = max(2, min(wanted, math.ceil(cut.length / _ONE_IN), cut.inner.length))
+        count = wanted if cut.batch is None else math.ceil(wanted / _MOST_PARTS)
         while not fit(count):
-            count //= 2
-        chosen = choose(cut, self._sample.tensors, min(wanted, _PARTS_FOR_SOME * count))
+            count = math.ceil(count / 2)
+        chosen = choose(cut, self._sample.tensors, min(wanted, _MOST_PARTS * count))
         return RowPlan(cut, cut.in_groups(chosen, count), count, with_ensemble)
 
     def _without_rows(self) -> TwoCalls:
