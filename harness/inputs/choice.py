@@ -10,6 +10,7 @@ from .rows import Cut, may_index
 
 # Where an offset, in elements or in bytes of any dtype, no longer fits 32 bits.
 _OFFSET_LIMITS = (2**31, 2**32, 2**30, 2**29)
+_MOST_TOKENS = 2**22
 _TILES = (128, 64, 256, 32, 16, 512, 1024)
 
 
@@ -25,7 +26,7 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
         if 0 <= row < cut.length and len(chosen) < count:
             chosen[row] = None
     labelled = labelled_rows(cut, tensors)
-    if labelled is not None and count > 2:
+    if labelled is not None and len(labelled) < cut.length / 2 and count > 2:
         # They take the place of all but the most telling edges.
         chosen = dict.fromkeys(list(chosen)[: max(2, count // 2)])
         chosen |= dict.fromkeys(evenly(labelled, count - len(chosen)).tolist())
@@ -36,14 +37,27 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
 
 
 def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """None unless most rows have a negative label, with which a loss ignores the tokens of a prompt."""
-    for name in cut.inputs:
-        labels = tensors[name]
-        if labels.dim() == 1 and may_index(labels) and name not in cut.input_widths:
-            rows = (labels >= 0).nonzero().flatten().cpu()
-            if 0 < len(rows) < cut.length / 2:
+    """Those that count in a loss. None unless it ignores some, by a negative label or by a mask."""
+    for name, dim in cut.inputs.items():
+        if (counts := counted(tensors[name])) is not None:
+            rows = counts.movedim(dim, 0).reshape(cut.length, -1).any(1).nonzero().flatten().cpu()
+            if 0 < len(rows) < cut.length:
                 return rows
     return None
+
+
+def counted(tensor: Tensor) -> Tensor | None:
+    """Where labels or a mask of tokens count. None for a tensor that looks like neither."""
+    if not (1 <= tensor.dim() <= 2 and tensor.numel()) or tensor.numel() > _MOST_TOKENS or tensor.is_complex():
+        return None
+    if tensor.dtype == torch.bool:
+        return tensor
+    if may_index(tensor) and tensor.amin() < 0:
+        return tensor >= 0
+    is_mask = (may_index(tensor) or (tensor.is_floating_point() and tensor.element_size() > 1)) and bool(
+        ((tensor == 0) | (tensor == 1)).all()
+    )
+    return tensor == 1 if is_mask else None
 
 
 def evenly(rows: Tensor, count: int) -> Tensor:

@@ -35,7 +35,10 @@ def upstream_for(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tenso
 def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) -> dict[OutputKey, Tensor]:
     keys, wanted, found = takes_upstream(check, outputs), sample.upstream, {}
     if wanted.own is not None:
-        return _callers(wanted.own, sample.rows, {key: outputs[key] for key in keys})
+        given = _callers(wanted.own, sample.rows, {key: outputs[key] for key in keys})
+        # It may be zero in these rows, as it is in all but a last token's. Those then get drawn values.
+        if sample.rows is None or any(values.any() for values in given.values()):
+            return given
     if wanted.literal is not None:
         literals = by_output(wanted.literal, list(map(str, keys)))
         for key in keys:

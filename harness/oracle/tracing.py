@@ -82,10 +82,10 @@ class Tracer(Generic[Key]):
         dtype: torch.dtype,
         device: torch.device,
         *,
-        hyper: Collection[str],
-        scalar_slack: float,
-        prepare: Callable[[], None] | None,
-        keeps_forward: bool,
+        hyper: Collection[str] = (),
+        scalar_slack: float = 0.0,
+        prepare: Callable[[], None] | None = None,
+        keeps_forward: bool = False,
     ) -> None:
         self.inputs, self.device, self.scalar_slack = inputs, device, scalar_slack
         self._program, self._dtype, self._hyper, self._prepare = program, dtype, hyper, prepare

@@ -7,29 +7,30 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from ..numerics.pieces import Extent, in_blocks
+from ..numerics.pieces import Extent
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 from ..results.figures import number, percent
 
-# A sum may err so many times as much as is expected.
-_MARGIN = 3.0
-# In epsilons. That allows for an accumulator in 16 bits over some dozens of chunks.
-_LEAST_TOLERANCE = 4.0
+# In epsilons. The first allows for an accumulator in 16 bits over some dozens of chunks. In a wider dtype, the
+# roundings inside a matmul count too, and an emulated kernel makes none of those.
+_LEAST_IN_16_BITS, _LEAST_IN_WIDER = 4.0, 256.0
+# Times the error of an emulated kernel.
+_MARGIN_IN_16_BITS, _MARGIN_IN_WIDER = 4.5, 128.0
 # One row or column is noisier than all of them.
-_MARGIN_OF_A_SLICE, _LEAST_OF_A_SLICE = 8.0, 0.25
+_LEAST_OF_A_SLICE, _MARGIN_OF_A_SLICE = 0.25, 2.0
 _FP32_ROUNDOFF = 2.0**-24
-# In tolerances, and as a share of a slice's values.
-_GROSS, _GROSS_IN_A_SLICE = 8.0, 0.7
+# A kernel may take a decision the other way in so many rows, though the emulated one does in none.
+_MOST_UNSEEN_JUMPS = 16
+# Of its tolerance. A gradient that is smaller is zero by mathematics.
 _VANISHES = 1e-6
 
 
 class Sum:
-    """Of a reference's gradients for groups of rows. It is in fp32, unless their input is in float64."""
+    """Of gradients for groups of rows. It is in fp32, unless their input is in float64."""
 
     def __init__(self, like: Tensor) -> None:
-        self.values = torch.zeros(
-            like.shape, dtype=torch.float64 if like.dtype == torch.float64 else torch.float32, device=like.device
-        )
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        self.values = torch.zeros(like.shape, dtype=dtype, device=like.device)
         self.norms: list[float] = []  # of each group's
 
     def add(self, gradient: Tensor, view: Tensor, place: tuple[int, Tensor] | None = None) -> None:
@@ -41,74 +42,90 @@ class Sum:
             view.index_add_(place[0], place[1].to(view.device), gradient.to(view.dtype))
 
 
-class Comparison(NamedTuple):
-    share: float  # the tolerance, as a share of the rms
-    ratio: float  # of the error to that
-    flaw: str  # in words, for a ratio over 1
-    is_gross: bool = False  # it is wrong even if this gradient is far noisier than the subject's others
+class Sizes(NamedTuple):
+    """Of a tensor that need not be kept."""
+
+    rms: float
+    peak: float
+    slices: list[Tensor]  # the norm of each, along each dimension
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Sizes":
+        extent, slices = Extent.of(values), []
+        for dim in range(values.dim()):
+            others = [other for other in range(values.dim()) if other != dim]
+            slices.append((torch.linalg.vector_norm(values, dim=others) if others else values.abs()).double())
+        return cls(extent.rms, extent.peak, slices)
 
 
-def noise_of(got: Tensor, want: Tensor) -> float:
-    """The rms error of an output that has passed, as a share of its rms. Infinite if it is nothing but noise."""
-    error = Extent.of_blocks(ours - theirs for ours, theirs in in_blocks(want, got)).rms
-    size = Extent.of(want).rms
-    return error / size if error < size else math.inf if error else 0.0
+def noise_of(errors: Sum) -> Sizes:
+    """Of an emulated kernel. Its groups' errors may cancel by chance, the more so if they have few elements."""
+    sizes, count = Sizes.of(errors.values), max(errors.values.numel(), 1)
+    independent = math.hypot(*errors.norms) / math.sqrt(count)
+    return sizes._replace(rms=max(sizes.rms, independent) * (1 + 4 / math.sqrt(count)))
 
 
-def compare(got: Tensor, want: Sum, noise: float, terms: int, *, may_have_ties: bool) -> Comparison | None:
-    """None if the sum is not a number, or may overflow. Or if its tolerance says nothing.
+class Finding(NamedTuple):
+    share: float  # the tolerance, as a share of the rms. Zero for a gradient that is zero by mathematics
+    ratio: float  # of the error to the tolerance
+    flaw: str = ""  # in words, for a ratio over 1
 
-    It uses up `want`, whose elements have up to so many `terms`.
-    """
-    fmt, extent = Format.of(got.dtype), Extent.of(want.values)
-    if got.shape != want.values.shape or not got.numel() or not extent.peak < fmt.max / 2:
+
+class Comparison:
+    """Of the subject's sum over so many `rows` with the reference's, which it uses up. Its steps round to `fmt`."""
+
+    def __init__(self, got: Tensor, want: Sum, fmt: Format, rows: int) -> None:
+        self._fmt, self._rows, stored = fmt, rows, Format.of(got.dtype)
+        self._values = Sizes.of(want.values)
+        # The reference's may be no number, or may overflow.
+        self.is_possible = got.shape == want.values.shape and self._values.peak < stored.max / 2
+        self._errors = Sizes.of(want.values.sub_(got)) if self.is_possible else self._values
+        epsilons = _LEAST_IN_16_BITS if fmt.bits <= 16 else _LEAST_IN_WIDER
+        accumulated = (math.sqrt(rows) / 2 + rows / 32) * min(fmt.eps / 2, _FP32_ROUNDOFF)
+        share = max(epsilons * fmt.eps, stored.eps) + accumulated
+        self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms)
+
+    def plain_pass(self) -> Finding | None:
+        """None unless it is within the least tolerance, which needs no emulated kernel."""
+        found = self._held_to(self._least, None, tests_slices=True)
+        return found if found is not None and found.ratio <= 1 else None
+
+    def beside(self, noise: Sizes, *, may_have_ties: bool) -> Finding | None:
+        """None if a correct kernel may be as far off as it is, and that is too far for a pass."""
+        if not math.isfinite(noise.peak):
+            return None
+        allowed = max(self._least, self._margin * noise.rms)
+        if may_have_ties:
+            allowed = max(allowed, self._values.rms * math.sqrt(_MOST_UNSEEN_JUMPS / self._rows))
+        return self._held_to(allowed, noise, tests_slices=not may_have_ties)
+
+    @property
+    def _margin(self) -> float:
+        return _MARGIN_IN_16_BITS if self._fmt.bits <= 16 else _MARGIN_IN_WIDER
+
+    def _held_to(self, allowed: float, noise: Sizes | None, *, tests_slices: bool) -> Finding | None:
+        error, rms = self._errors.rms, self._values.rms
+        if not math.isfinite(self._errors.peak):
+            return Finding(0.0, math.inf, "it holds NaN or infinity, and the reference's does not")
+        if error > allowed:
+            return Finding(0.0, error / allowed, f"its rms error is {number(error)}, where its rms is {number(rms)}")
+        if rms <= _VANISHES * allowed:
+            return Finding(0.0, error / allowed)
+        if tests_slices and (found := self._wrong_slice(noise)) is not None:
+            return found
+        return (
+            Finding(min(allowed / rms, UNVERIFIED_ABOVE), error / allowed) if error <= UNVERIFIED_ABOVE * rms else None
+        )
+
+    def _wrong_slice(self, noise: Sizes | None) -> Finding | None:
+        for dim, (norms, errors) in enumerate(zip(self._values.slices, self._errors.slices, strict=True)):
+            # Where few slices hold nearly all, as the labels do in a vocabulary, those set the scale.
+            allowed = norms.clamp(min=float(norms.square().norm() / norms.norm())) * _LEAST_OF_A_SLICE
+            if noise is not None:
+                usual = noise.slices[dim].square().mean().sqrt()
+                allowed = allowed.maximum(noise.slices[dim].maximum(usual) * (_MARGIN_OF_A_SLICE * self._margin))
+            worst, at = (errors / allowed).max(0)
+            if worst > 1:
+                share = percent(float(errors[at] / norms[at].clamp(min=allowed[at])))
+                return Finding(0.0, float(worst), f"its rms error is {share} at index {int(at)} of dimension {dim}")
         return None
-    if may_have_ties:
-        # A decision that goes the other way may lie in any row, and none need lie in those that were judged.
-        noise = max(noise, math.sqrt(fmt.eps) / 4)
-    roundoff = min(fmt.eps / 2, _FP32_ROUNDOFF)
-    noise = max(noise, fmt.eps / 4) + (math.sqrt(terms) / 2 + terms / 32) * roundoff
-    expected = noise * _scale(want, extent.rms) if any(want.norms) else 0.0
-    underflow = fmt.tiny * fmt.eps * len(want.norms)
-    allowed = max(_MARGIN * expected, _LEAST_TOLERANCE * fmt.eps * extent.rms) + underflow
-    share = allowed / extent.rms if extent.rms else 0.0 if math.isfinite(noise) else math.inf
-    sizes = [_norms_along(want.values, dim) for dim in range(got.dim())]
-    errors = want.values.sub_(got)
-    if not math.isfinite((error := Extent.of(errors)).peak):
-        return Comparison(share, math.inf, "it holds NaN or infinity, and the reference's does not", is_gross=True)
-    if math.isinf(share):
-        return None
-    in_a_slice = _wrong_slice(errors, sizes, share) if extent.rms and not may_have_ties else None
-    if error.rms > allowed:
-        flaw = f"its rms error is {number(error.rms)}, where its rms is {number(extent.rms)}"
-        # What is zero by mathematics leaves far more noise in a kernel than in float64.
-        is_gross = error.rms > _GROSS * allowed or (in_a_slice is not None and in_a_slice.is_gross)
-        is_gross &= extent.rms > _VANISHES * error.rms
-        return Comparison(share, error.rms / allowed, flaw, is_gross)
-    if in_a_slice is not None:
-        return in_a_slice
-    return Comparison(share, error.rms / allowed, "") if share <= UNVERIFIED_ABOVE else None
-
-
-def _scale(want: Sum, rms: float) -> float:
-    """What the sum's error grows with. That lies halfway between errors that are independent and ones that add up."""
-    sizes = [norm / math.sqrt(want.values.numel()) for norm in want.norms]
-    return min(math.fsum(sizes), max(rms, math.hypot(*sizes)) * len(sizes) ** 0.25)
-
-
-def _wrong_slice(errors: Tensor, sizes: list[Tensor], share: float) -> Comparison | None:
-    """`sizes` has the norms of the reference's slices, along each dimension."""
-    limit = max(_MARGIN_OF_A_SLICE * share, _LEAST_OF_A_SLICE)
-    for dim, norms in enumerate(sizes):
-        # Where few slices hold nearly all, as the labels do in a vocabulary, those set the scale.
-        usual = float(norms.square().norm() / norms.norm())
-        worst, at = (_norms_along(errors, dim) / norms.clamp(min=usual)).max(0)
-        if worst > limit:
-            flaw = f"its rms error is {percent(float(worst))} at index {int(at)} of dimension {dim}"
-            return Comparison(share, float(worst) / limit, flaw, is_gross=float(worst) > _GROSS_IN_A_SLICE)
-    return None
-
-
-def _norms_along(values: Tensor, dim: int) -> Tensor:
-    others = [other for other in range(values.dim()) if other != dim]
-    return (torch.linalg.vector_norm(values, dim=others) if others else values.abs()).double()

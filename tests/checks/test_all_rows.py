@@ -100,7 +100,7 @@ def with_last_row_negated(grad):
     ("change", "status"),
     [
         (torch.clone, "passed"),
-        (lambda grad: grad * 1.1, "inconclusive"),
+        (lambda grad: grad * 1.1, "failed"),
         (with_last_row_negated, "failed"),
         (lambda grad: grad * 2, "failed"),
         (lambda grad: grad / 0, "failed"),
@@ -112,7 +112,47 @@ def test_a_modules_large_weights_get_the_coarse_verdict_alone(change, status):
     result = harness.check(Mlp(change).bfloat16(), x, reference=Mlp(), max_memory="48MiB")
     assert result.status == status, result
     assert "grad.up.bias, grad.down.bias came from a smaller call" in notes(result)
-    assert "so only the rms error of grad.up.weight, grad.down.weight was judged" in notes(result)
+    assert f"so only the rms error of {'grad.up.weight, ' * (status == 'passed')}grad.down.weight was" in notes(result)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v = (nn.Linear(256, 256) for _ in range(3))
+
+    def forward(self, x):
+        q, k, v = (layer(x).unflatten(-1, (4, 64)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(("spread", "offset", "status"), [(1, 0, "passed"), (0.1, 3, "inconclusive")])
+def test_a_gradient_whose_terms_cancel_is_not_failed_for_its_noise(spread, offset, status):
+    x = (spread * randn(16, 32, 256) + offset).bfloat16()
+    result = harness.check(Attention().bfloat16(), x, max_memory="20MiB")
+    assert (result.status, "grad.v.weight" in notes(result).partition("too large for a tolerance")[2]) == (status, True)
+
+
+def test_class_weights_get_no_gradient_in_a_large_loss_either():
+    def loss(logits, labels, weight):
+        return F.cross_entropy(logits.float(), labels, weight.float())
+
+    inputs = randn(2048, 200, dtype=BF16), torch.arange(2048) % 200, 1 + randn(200, dtype=BF16).abs()
+    result = harness.check(loss, *inputs, max_memory="16MiB")
+    assert (result.status, "does not differentiate by weight" in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_an_upstream_gradient_may_be_zero_in_all_the_judged_rows(gain, status):
+    def op(x):
+        return with_gradient(x, lambda grad: grad * gain).tanh()
+
+    upstream = torch.zeros(3000, 130, dtype=BF16)
+    upstream[1501] = 1
+    result = harness.check(
+        op, randn(3000, 130, dtype=BF16), reference=torch.tanh, upstream=upstream, max_memory="16MiB"
+    )
+    assert result.status == status, result
 
 
 def test_a_weight_that_is_judged_in_no_way_rules_out_a_pass():

@@ -132,6 +132,28 @@ def test_labels_may_be_flattened_with_their_batch():
     assert (result.status, "32 rows (dimension 0 of logits)" in " ".join(result.notes)) == ("passed", True), result
 
 
+@pytest.mark.parametrize("kept", [slice(1500, 1700), slice(3, None, 200)], ids=["an_answer", "one_in_200"])
+@pytest.mark.parametrize("eps", [0, 1e-8])
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_a_mean_may_ignore_tokens_by_a_mask(factor, status, eps, kept):
+    def loss(logits, labels, mask, factor=1.0):
+        return factor * (F.cross_entropy(logits.float(), labels, reduction="none") * mask).sum() / (mask.sum() + eps)
+
+    mask = torch.zeros(2048, dtype=torch.bool)
+    mask[kept] = True
+    inputs = randn(2048, 200, dtype=BF16), torch.arange(2048) % 200, mask
+    result = harness.check(lambda *inputs: loss(*inputs, factor), *inputs, reference=loss, max_memory="16MiB")
+    assert result.status == status, result
+
+
+def test_a_refusal_names_the_gradient_that_joins_the_rows():
+    def loss(x, weights):
+        return (x.float().logsumexp(1) * weights).sum() / weights.float().sum()
+
+    result = harness.check(loss, randn(3000, 200, dtype=BF16), randn(3000, dtype=BF16).abs(), max_memory="16MiB")
+    assert (result.status, "because of grad.weights; leave that out with grad" in result.reason) == ("error", True)
+
+
 def test_a_refusal_names_the_output_that_joins_the_rows():
     def loss(logits, labels):
         mean = F.cross_entropy(logits.float(), labels)

@@ -386,7 +386,11 @@ def test_a_dimension_that_indices_may_point_into_keeps_its_length():
     assert "input1 of shape [512, 128]" in notes(result), result
 
 
-def test_a_weight_that_cannot_be_narrower_is_named_if_it_has_the_only_gradient():
-    result = check(linear_loss, *head_inputs(classes=4000), grad=["w"])
-    assert result.status == "error"
-    assert "because of the gradient of w" in result.reason
+@pytest.mark.parametrize("grad", [None, ["w"]], ids=str)
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.1, "failed")])
+def test_a_weight_that_cannot_be_narrower_gets_the_coarse_verdict(gain, status, grad):
+    def op(x, w, targets):
+        return linear_loss(x, w, targets, w_gain=gain)
+
+    result = check(op, *head_inputs(classes=4000), reference=linear_loss, grad=grad, max_memory="24MiB")
+    assert (result.status, "smaller call" in notes(result)) == (status, False), result

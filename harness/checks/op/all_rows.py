@@ -1,19 +1,13 @@
-"""What a large sample's parts leave out: its other rows, and the gradients that sum over all of them.
-
-Those gradients have no bounds, which would take too long. So their tolerance is a coarse one, from the errors that the
-subject has shown wherever it has passed.
-"""
+"""What a large sample's parts leave out: its other rows, and the gradients that sum over all of them."""
 
 import math
-from dataclasses import dataclass, field
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from ...inputs.sample import Sample
 from ...plan.check import OutputKey, gradient_key
 from ...plan.execution import Actor
 from ...results.figures import percent
-from ...verdict import sums
+from ...verdict.sums import Finding
 from ..common.execute import Context
 from ..result.faults import Fault
 from .full_pass import FullPass, has_unjudged_rows
@@ -22,6 +16,7 @@ from .reference import OpReference
 from .subject import OpSubject
 
 _OTHER_ROWS = "the other rows were compared with the reference too, and any that stood out were judged"
+_IF_RIGHT_ON_FEW = "that gradient is right on few rows, so look at how the chunks are added up, and at the later tiles"
 
 
 @dataclass
@@ -33,8 +28,6 @@ class _Seen:
     is_comparable: bool
     may_have_ties: bool = False
     differentiable: list[OutputKey] | None = None  # of the reference's outputs, once a backward has run
-    noise_of_rows: list[float] = field(default_factory=list)
-    noise_of_sums: dict[str, float] = field(default_factory=dict)
 
 
 class AllRows:
@@ -68,22 +61,13 @@ class AllRows:
         seen.is_comparable &= not (findings.random_note or judged.is_random or judged.overflow)
         if part.signature.gradients:
             seen.differentiable = list(judged.upstream)
-        for key in judged.sound if seen.is_comparable and seen.names else ():
-            if not (got := judged.found.outputs[key]).is_floating_point():
-                continue
-            noise = sums.noise_of(got, judged.found.expected.values[key])
-            if key.is_gradient and key.path in seen.names:
-                seen.noise_of_sums[key.path] = max(noise, seen.noise_of_sums.get(key.path, 0.0))
-            elif got.numel() > 1 and not part.cut_inputs and math.isfinite(noise):
-                seen.noise_of_rows.append(noise)
 
     @property
     def is_due(self) -> bool:
         seen = self._seen
         if seen is None or self._context.builder.has_faults:
             return False
-        has_noise = bool(seen.noise_of_rows or seen.noise_of_sums)
-        return seen.is_comparable and (has_noise or has_unjudged_rows(self._context, seen.part))
+        return seen.is_comparable and (bool(seen.names) or has_unjudged_rows(self._context, seen.part))
 
     def compare(self, sample: Sample) -> list[int]:
         """Judges the sums, and gives the rows that look worse than those which have been judged."""
@@ -91,16 +75,19 @@ class AllRows:
         assert seen is not None
         self._shapes.add(_shapes(sample))
         summed = [name for name in seen.names if sample.tensors[name].is_floating_point()]
-        if not (seen.noise_of_rows or seen.noise_of_sums):
-            summed = []
-        found = None
+        full_pass, found = FullPass(self._context, self._subject, self._reference, seen.part, summed), None
         with self._context.log.optional():
-            found = FullPass(self._context, self._subject, self._reference, seen.part, summed).run(seen.differentiable)
+            found = full_pass.run(seen.differentiable)
         if found is None:
             return []
         with self._context.stages.running(Actor.REFERENCE):
-            for key, (got, want) in found.sums.items():
-                self._judge(seen, key, got, want)
+            findings = {key: comparison.plain_pass() for key, comparison in found.sums.items()}
+            doubtful = [key for key in findings if findings[key] is None]
+            for key, noise in full_pass.emulated_noise(doubtful).items():
+                findings[key] = found.sums[key].beside(noise, may_have_ties=seen.may_have_ties)
+        for key, finding in findings.items():
+            if finding is not None:
+                self._add(key, finding)
         if found.suspects is not None:
             self._context.builder.note(_OTHER_ROWS)
         return found.suspects or []
@@ -125,21 +112,16 @@ class AllRows:
         tolerance = max(self._tolerances[name] for name in names)
         return f"only the rms error of {_listed(names)} was judged, with a tolerance of {percent(tolerance)}"
 
-    def _judge(self, seen: _Seen, key: OutputKey, got: Tensor, want: sums.Sum) -> None:
-        builder, own_noise = self._context.builder, seen.noise_of_sums.get(key.path)
-        noise = max([*seen.noise_of_rows, own_noise or 0.0])
-        found = sums.compare(got, want, noise, _most_rows(seen.part), may_have_ties=seen.may_have_ties)
-        if found is None:
-            return
+    def _add(self, key: OutputKey, finding: Finding) -> None:
+        builder = self._context.builder
         builder.covers(key)
-        self._tolerances[key.path] = max(found.share, self._tolerances.get(key.path, 0.0))
-        if found.ratio <= 1:
+        if finding.ratio <= 1:
+            self._tolerances[key.path] = max(finding.share, self._tolerances.get(key.path, 0.0))
             return
-        if own_noise is None and not found.is_gross:
-            builder.cannot_pass(f"{key} may be wrong over all rows: {found.flaw}; raise the limit on memory to be sure")
-        else:
-            kind = "accuracy" if math.isfinite(found.ratio) else "nonfinite"
-            builder.admit(key, Fault(kind, key, f"{key} is wrong over all rows: {found.flaw}", ratio=found.ratio))
+        kind = "accuracy" if math.isfinite(finding.ratio) else "nonfinite"
+        detail = f"{key} is wrong over all rows: {finding.flaw}"
+        hint = _IF_RIGHT_ON_FEW if key.path in self._bounded else ""
+        builder.admit(key, Fault(kind, key, detail, ratio=finding.ratio, hint=hint))
 
 
 def _shapes(sample: Sample) -> object:
@@ -157,9 +139,3 @@ def _summed(sample: Sample, part: Sample) -> list[str]:
         if name not in part.signature.gradients or (part.rows and not part.rows.cut.separates(gradient_key(name))):
             names.append(name)
     return names
-
-
-def _most_rows(part: Sample) -> int:
-    """Of any input, if all its dimensions but the last are rows."""
-    whole = part.tensors if part.rows is None else part.rows.whole
-    return max(math.prod(tensor.shape[:-1]) for tensor in whole.values())

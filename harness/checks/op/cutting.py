@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +25,8 @@ _GROUPS = 3
 # that meet only in a crowd, as tokens do at an expert's capacity.
 _FEW = (12, _GROUPS)
 _MANY = (1024, 256, 64)
-_TOLERANCE = 1e-9
+_TOLERANCE, _TOLERANCE_OF_A_MEAN = 1e-9, 1e-4
 _NUDGE = 2.0**-30
-_is_same = partial(are_alike, tolerance=_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,12 @@ class RowRunner:
     def run(self, rows: Tensor) -> PlainResult:
         result = self._run(rows).with_mutated()
         return result if self.only is None else result._replace(outputs={self.only: result.outputs[self.only]})
+
+    @property
+    def tolerance(self) -> float:
+        """A mean may add an epsilon to its divisor, and then is one only to within what 16 bits cannot show."""
+        has_16_bits = any(one.is_floating_point() and one.element_size() == 2 for one in self.sample.tensors.values())
+        return _TOLERANCE_OF_A_MEAN if self.cut.losses and has_16_bits else _TOLERANCE
 
     def returned(self, rows: Tensor) -> dict[str, Tensor]:
         """Without the inputs that the op overwrites."""
@@ -81,7 +87,9 @@ class RowRunner:
             return {}
         for name, dim in cut.outputs.items():
             out = together[name]
-            if out.shape[dim] != cut.length or not _is_same(alone[name], out.index_select(dim, rows.to(out.device))):
+            if out.shape[dim] != cut.length or not are_alike(
+                alone[name], out.index_select(dim, rows.to(out.device)), _TOLERANCE
+            ):
                 return {}
         return dict(cut.outputs)
 
@@ -104,13 +112,19 @@ def if_independent_among_few(reference: OpReference, sample: Sample, candidate: 
 
 
 def obstacle(reference: OpReference, sample: Sample, candidate: Cut, max_memory: int) -> list[str]:
-    """The outputs whose rows are not independent, if those of the first one are."""
-    runner = RowRunner(reference, sample, candidate, max_memory)
+    """The outputs, or else the gradients, whose rows are not independent, if those of the first output are."""
+    runner = RowRunner(reference, sample.forward_only(), candidate, max_memory)
+
+    def holds(**changes: Any) -> bool:
+        return _first_that_fits(replace(runner, **changes), _FEW) is not None
+
     try:
         first, *others = runner.returned(torch.arange(min(candidate.length, _GROUPS)))
-        if not others or _first_that_fits(replace(runner, only=first), _FEW) is None:
+        if not holds(only=first):
             return []
-        return [name for name in others if _first_that_fits(replace(runner, only=name), _FEW) is None]
+        outputs = [name for name in others if not holds(only=name)]
+        inputs = [name for name in sample.signature.gradients if name in candidate.inputs]
+        return outputs or [f"grad.{name}" for name in inputs if not holds(sample=sample.with_gradients([name]))]
     except (Exception, TooLarge):
         return []
 
@@ -195,7 +209,7 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
     if related is None:
         return None
     for name, loss in related[0].items():
-        if not math.isclose(loss.total, float(together.outputs[name].detach()), rel_tol=_TOLERANCE):
+        if not math.isclose(loss.total, float(together.outputs[name].detach()), rel_tol=runner.tolerance):
             return None
     shares = [{name: loss.share for name, loss in losses.items()} for losses in related]
     has_more = bool(cut.outputs or runner.sample.signature.gradients)
@@ -227,6 +241,7 @@ def _groups_agree(
 ) -> bool:
     """In their outputs and gradients. `groups` are positions in `rows`, and each has its share of each loss."""
     cut, generator = runner.cut, torch.Generator().manual_seed(0)
+    is_same = partial(are_alike, tolerance=runner.tolerance)
     for name, dim in cut.outputs.items():
         if together.outputs[name].shape[dim] != len(rows) * cut.output_widths.get(name, 1):
             return False
@@ -243,7 +258,7 @@ def _groups_agree(
     for group, share in zip(groups, shares, strict=True):
         alone = runner.run(rows[group])
         for name in cut.outputs:
-            if not _is_same(alone.outputs[name], of_output(name, together.outputs[name], group)):
+            if not is_same(alone.outputs[name], of_output(name, together.outputs[name], group)):
                 return False
         own_upstream = {}
         for name, values in upstream.items():
@@ -251,6 +266,6 @@ def _groups_agree(
         for name, grad in alone.gradients(own_upstream).items():
             if name in sums:
                 sums[name] += grad
-            elif not _is_same(grad, take_rows(grads[name], cut.inputs[name], group, cut.input_widths.get(name, 1))):
+            elif not is_same(grad, take_rows(grads[name], cut.inputs[name], group, cut.input_widths.get(name, 1))):
                 return False
-    return all(_is_same(total, grads[name]) for name, total in sums.items())
+    return all(is_same(total, grads[name]) for name, total in sums.items())

@@ -3,7 +3,8 @@
 That is what a hand-written test does. It gives the gradients that sum over the rows, and the rows that look worst.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,25 +13,37 @@ from torch import Tensor
 
 from ...inputs.rows import Group, Rows
 from ...inputs.sample import Sample, Upstream
+from ...inputs.undefined import Undefined
 from ...inputs.upstream import upstream_for
-from ...numerics.formats import widened
-from ...oracle.plain import TooLarge
-from ...plan.check import OutputKey, gradient_key
+from ...numerics.formats import Format, torch_dtype, widened
+from ...oracle.emulators import Rounder
+from ...oracle.plain import TooLarge, Unbounded
+from ...oracle.roundoff import Roundoff
+from ...oracle.tracing import Tracer
+from ...oracle.tracker import Tracker
+from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...subjects.settings import default_device
-from ...verdict.sums import Sum
+from ...verdict.sums import Comparison, Sizes, Sum, noise_of
 from ...verdict.suspects import Suspects
 from ..common.execute import Context
-from .memory import PlainResult, run_plainly
-from .reference import OpReference
+from .memory import run_plainly
+from .reference import OpReference, Program
 from .subject import OpSubject, Outputs, SubjectRun
 
 _MOST_SUSPECTS = 3
+_SEED = 0
 
 
 class Found(NamedTuple):
-    sums: dict[OutputKey, tuple[Tensor, Sum]]  # the subject's, and the reference's
+    sums: dict[OutputKey, Comparison]
     suspects: list[int] | None  # None if no rows were compared
+
+
+class _Group(NamedTuple):
+    indices: Tensor | None  # None for all of a sample that has no rows
+    sample: Sample
+    upstream: Outputs
 
 
 class FullPass:
@@ -41,55 +54,103 @@ class FullPass:
     ) -> None:
         self._context, self._subject, self._reference, self._summed = context, subject, reference, summed
         self._rows = None if part.rows is None else replace(part.rows, repeats_upstream=True)
-        names = dict.fromkeys([*part.signature.gradients, *summed] if has_unjudged_rows(context, part) else summed)
+        self._suspects = Suspects(part.rows.cut.length) if part.rows and has_unjudged_rows(context, part) else None
+        names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
         # A table of values takes no float64 copy of a large output.
         upstream = Upstream("normal", is_tabulated=True)
         self._part = replace(part.with_gradients(names), upstream=upstream, rows=self._rows)
         self._whole = part.tensors if self._rows is None else self._rows.whole
-        self._suspects = Suspects(part.rows.cut.length) if part.rows and has_unjudged_rows(context, part) else None
+        self._returned: list[OutputKey] = []
+        self._upstream: Outputs = {}
 
     def run(self, differentiable: Sequence[OutputKey] | None) -> Found | None:
         """None if it is too large. Only the `differentiable` outputs get an upstream gradient, if those are known."""
         running = self._context.stages.running
         with running(Actor.SUBJECT):
             run = self._subject.start(self._part, "all rows")
+            self._returned = list(run.outputs)
             keys = run.differentiable() if differentiable is None else differentiable
-            upstream = upstream_for(self._context.check, self._part, {key: run.outputs[key] for key in keys})
-            gradients = self._subject.backward(run, upstream) if upstream else {}
-        totals = {name: Sum(self._whole[name]) for name in self._summed if upstream}
+            self._upstream = upstream_for(self._context.check, self._part, {key: run.outputs[key] for key in keys})
+            gradients = self._subject.backward(run, self._upstream) if self._upstream else {}
+        totals = {key: Sum(self._whole[key.path]) for key in gradients if key.path in self._summed}
         with running(Actor.REFERENCE), default_device("cpu"):
             try:
-                for group in [None] if self._rows is None else self._rows.groups:
-                    self._add(group, run, upstream, totals)
+                for group in self._groups():
+                    self._compare(group, run, totals)
             except TooLarge:
                 return None
-        sums = {key: (got, totals[key.path]) for key, got in gradients.items() if key.path in totals}
+            fmt = Format.of(self._rounds_to)
+            sums = {key: Comparison(gradients[key], total, fmt, self._tokens) for key, total in totals.items()}
+        sums = {key: comparison for key, comparison in sums.items() if comparison.is_possible}
         if self._rows is None or self._suspects is None:
             return Found(sums, None)
         return Found(sums, self._suspects.worst(self._rows.chosen, _MOST_SUSPECTS))
 
-    def _add(self, group: Group | None, run: SubjectRun, upstream: Outputs, totals: dict[str, Sum]) -> None:
-        """Those rows, or all where the sample has none."""
-        if self._rows is None or group is None:
-            weights = {key.path: widened(values, values.device) for key, values in upstream.items()}
-            for name, gradient in self._plain(self._part).gradients(weights).items():
-                totals[name].add(gradient, totals[name].values)
-            return
-        cut, rows = self._rows.cut, group.indices
-        plain = self._plain(replace(self._part, tensors=cut.take(self._whole, rows), rows=None))
-        gradients = plain.gradients(_upstream_of(group, self._rows, upstream))
-        for name, total in totals.items():
-            key = gradient_key(name)
-            place = None if (dim := cut.dim_of(key)) is None else (dim, cut.positions(key, rows))
-            total.add(gradients[name], cut.entry_of(key, total.values, int(rows[0])), place)
-        if self._suspects is not None:
-            for key, got in run.results_of(rows).items():
-                want = (gradients if key.is_gradient else plain.outputs).get(key.path)
-                if want is not None and want.shape == got.shape and (dim := cut.dim_of(key)) is not None:
-                    self._suspects.add(key, rows, got, want, dim)
+    def emulated_noise(self, keys: Sequence[OutputKey]) -> dict[OutputKey, Sizes]:
+        """After `run`: how far off a kernel that rounds every step would be in those sums, if that is known."""
+        totals = {key: Sum(self._whole[key.path]) for key in keys}
+        # float64 is emulated by fp32, whose errors are then scaled down.
+        dtype = torch.float32 if self._rounds_to == torch.float64 else self._rounds_to
+        scale = torch.finfo(self._rounds_to).eps / torch.finfo(dtype).eps / Rounder.magnified
+        with default_device("cpu"):
+            for group in self._groups() if keys else ():
+                sample = group.sample.with_gradients(key.path for key in keys)
+                exact = self._results(sample, group.upstream, Unbounded(Roundoff.at("fp32", dtype)))
+                # With the same seed, all groups round a weight's products alike, as a real kernel does.
+                rounder = Rounder(Roundoff.at("low", dtype), 0.0, _SEED, None, is_alone=True)
+                rounded = self._results(sample, group.upstream, rounder)
+                if not rounder.is_faithful:
+                    return {}
+                for key in totals.keys() & exact.keys():
+                    self._add(totals[key], key, group, rounded.pop(key).sub(exact.pop(key)).mul_(scale))
+        return {key: noise_of(total) for key, total in totals.items()}
 
-    def _plain(self, sample: Sample) -> PlainResult:
-        return run_plainly(self._reference, sample, self._context.protocol.max_memory, may_fuse=True).with_mutated()
+    @property
+    def _rounds_to(self) -> torch.dtype:
+        check = self._context.check
+        return torch.float16 if check.tf32 and check.float_dtype == "fp32" else torch_dtype(check.float_dtype)
+
+    @property
+    def _tokens(self) -> int:
+        """Of the first input, if all its dimensions but the last count them."""
+        in_first = math.prod(next(iter(self._whole.values())).shape[:-1])
+        return max(in_first, 1 if self._rows is None else self._rows.cut.length)
+
+    def _groups(self) -> Iterator[_Group]:
+        if (rows := self._rows) is None:
+            yield _Group(None, self._part, self._upstream)
+            return
+        for group in rows.groups:
+            sample = replace(self._part, tensors=rows.cut.take(self._whole, group.indices), rows=None)
+            yield _Group(group.indices, sample, _upstream_of(group, rows, self._upstream))
+
+    def _compare(self, group: _Group, run: SubjectRun, totals: dict[OutputKey, Sum]) -> None:
+        limit = self._context.protocol.max_memory
+        plain = run_plainly(self._reference, group.sample, limit, may_fuse=True).with_mutated()
+        gradients = plain.gradients({key.path: widened(one, one.device) for key, one in group.upstream.items()})
+        for key, total in totals.items():
+            self._add(total, key, group, gradients[key.path])
+        if self._suspects is None or self._rows is None or group.indices is None:
+            return
+        for key, got in run.results_of(group.indices).items():
+            want = (gradients if key.is_gradient else plain.outputs).get(key.path)
+            if want is not None and want.shape == got.shape and (dim := self._rows.cut.dim_of(key)) is not None:
+                self._suspects.add(key, group.indices, got, want, dim)
+
+    def _add(self, total: Sum, key: OutputKey, group: _Group, gradient: Tensor) -> None:
+        if self._rows is None or group.indices is None:
+            total.add(gradient, total.values)
+            return
+        cut = self._rows.cut
+        place = None if (dim := cut.dim_of(key)) is None else (dim, cut.positions(key, group.indices))
+        total.add(gradient, cut.entry_of(key, total.values, int(group.indices[0])), place)
+
+    def _results(self, sample: Sample, upstream: Outputs, tracker: Tracker) -> Outputs:
+        check, device = self._context.check, torch.device(self._context.reference_device)
+        program = Program(self._reference, sample, self._returned, upstream, Undefined(check, sample))
+        return Tracer(program, sample.tensors, torch_dtype(check.float_dtype), device, prepare=program.prepare).run(
+            tracker
+        )
 
 
 def has_unjudged_rows(context: Context, part: Sample) -> bool:
@@ -97,12 +158,12 @@ def has_unjudged_rows(context: Context, part: Sample) -> bool:
     return part.rows is not None and len(part.rows.chosen) < part.rows.cut.length and not context.log.is_stored
 
 
-def _upstream_of(group: Group, rows: Rows, upstream: Outputs) -> dict[str, Tensor]:
+def _upstream_of(group: Group, rows: Rows, upstream: Outputs) -> Outputs:
     """A group that adds nothing to a loss may have NaN for it."""
     found = {}
     for key, values in upstream.items():
         if key.path not in group.losses:
-            found[key.path] = widened(rows.repeated(key, values, group.indices), values.device)
+            found[key] = rows.repeated(key, values, group.indices)
         elif share := group.losses[key.path].share:
-            found[key.path] = values.to(torch.float64) * share
+            found[key] = values.double() * share
     return found

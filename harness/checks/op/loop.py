@@ -110,6 +110,7 @@ class OpCheck:
             self._builder.leave_out(str(why))
         # Its plans were made for the old outputs and gradients.
         self._splitter = self._new_splitter()
+        self._all_rows = AllRows(self._context, self.subject, self.reference)
         return self.run_sample(drawn)
 
     def _run_sample(self, sample: Sample) -> Outputs | None:
@@ -220,6 +221,7 @@ class OpCheck:
         except StageError as error:
             if not error.actor.is_subject or is_fatal(error.cause):
                 raise
+            self._undifferentiable.look_into(error, part)
             how = f"raised {error.summary}"
         else:
             return []

@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from ...inputs.choice import counted
 from ...inputs.rows import may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
@@ -29,11 +31,10 @@ def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample
 
     def runs(smaller: Sample) -> bool:
         try:
-            outputs = run_plainly(reference, smaller.forward_only(), max_memory, may_fuse=True).outputs
+            run_plainly(reference, smaller.forward_only(), max_memory, may_fuse=True)
         except (Exception, TooLarge):
             return False
-        # It may have lost all the labels that count.
-        return not any(out.dim() == 0 and out.isnan() for out in outputs.values())
+        return True
 
     if not (places := _long_places(sample)):
         return sample
@@ -78,7 +79,15 @@ def _shortened(original: Sample, sample: Sample, places: Collection[Place]) -> S
             target = min((length for length in lengths if length >= int(values.max())), default=None)
             if target is not None and target in shortened:
                 tensors[name] = _pointing_into_short(tensors[name], target)
+    for name, values in original.tensors.items():
+        if counted(values) is not None and values.shape != tensors[name].shape:
+            # Or it might keep no token that counts.
+            tensors[name] = _all_counted(tensors[name], is_labels=may_index(values) and bool(values.amin() < 0))
     return replace(sample, tensors={name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def _all_counted(tensor: Tensor, *, is_labels: bool) -> Tensor:
+    return tensor.clamp(min=0) if is_labels else torch.ones_like(tensor)
 
 
 def _pointing_into_short(indices: Tensor, length: int) -> Tensor:

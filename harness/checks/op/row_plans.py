@@ -122,7 +122,9 @@ class RowPlanner:
         cuts = sorted(self._coarse, key=lambda cut: next(iter(self._sample.tensors)) not in cut.inputs)
         if (calls := self._two_calls(cuts or self._search.cuts_of_forward())) is not None:
             return calls
-        raise self._refusal("even for one row" if cuts else f"and {self._search.why_none()}")
+        raise self._refusal(
+            "even for one row beside the subject's run at full size" if cuts else f"and {self._search.why_none()}"
+        )
 
     def _refusal(self, why: str) -> Unaffordable:
         needed = [self._costs.of_rows(self._sample, cut, 1, beyond=True) for cut in self._nested or self._coarse]
@@ -140,9 +142,4 @@ class RowPlanner:
             return None
         # The tokens of one batch entry may be too many.
         alike = (cut for cut in with_sums if gradients - cut.inputs.keys() == gradients - first.inputs.keys())
-        calls = two_calls(costs.reference, sample, itertools.chain([first], alike), costs.fits, costs.max_memory)
-        if not calls.gradients and first.losses and gradients.isdisjoint(first.inputs):
-            # Nothing would show how much its gradients may err.
-            summed = " and ".join(sample.signature.gradients)
-            raise self._refusal(f"even for {min(LEAST_ROWS, first.length)} rows, because of the gradient of {summed}")
-        return calls
+        return two_calls(costs.reference, sample, itertools.chain([first], alike), costs.fits, costs.max_memory)

@@ -52,11 +52,11 @@ class RowSearch:
     def why_none(self) -> str:
         """In words, where no cut is likely."""
         for _, small in self._candidates():
-            if names := obstacle(self._reference, self._miniature.forward_only(), small, self._max_memory):
-                return (
-                    f"its rows cannot be judged on their own, because of {' and '.join(names)}; "
-                    "a reference that leaves that out may do"
+            if names := obstacle(self._reference, self._miniature, small, self._max_memory):
+                way_out = (
+                    "leave that out with grad" if names[0].startswith("grad.") else "leave that out of the reference"
                 )
+                return f"its rows cannot be judged on their own, because of {' and '.join(names)}; {way_out}"
         return "no rows were found that can be judged on their own"
 
     @cached_property
