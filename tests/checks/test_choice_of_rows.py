@@ -146,6 +146,17 @@ def test_a_mean_may_ignore_tokens_by_a_mask(factor, status, eps, kept):
     assert result.status == status, result
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("scale", [1e-4, 1.0])
+def test_two_means_with_different_divisors_are_not_taken_for_one(scale, dtype):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.float(), labels) + scale * logits.float().logsumexp(1).square().mean()
+
+    labels = (torch.arange(2048) % 200).masked_fill(randn(2048) > 0.5, -100)
+    result = harness.check(loss, randn(2048, 200, dtype=dtype), labels, max_memory="24MiB")
+    assert (result.status, "no rows were found" in result.reason) == ("error", True), result
+
+
 def test_a_refusal_names_the_gradient_that_joins_the_rows():
     def loss(x, weights):
         return (x.float().logsumexp(1) * weights).sum() / weights.float().sum()

@@ -25,7 +25,7 @@ _GROUPS = 3
 # that meet only in a crowd, as tokens do at an expert's capacity.
 _FEW = (12, _GROUPS)
 _MANY = (1024, 256, 64)
-_TOLERANCE, _TOLERANCE_OF_A_MEAN = 1e-9, 1e-4
+_TOLERANCE, _TOLERANCE_OF_A_MEAN = 1e-9, 2e-6
 _NUDGE = 2.0**-30
 
 
@@ -190,16 +190,12 @@ def _holds_in_a_crowd(runner: RowRunner) -> bool:
 
 def _tested(runner: RowRunner, count: int) -> Cut | None:
     """The cut with its outputs filled in, if so many rows are independent."""
-    count = min(count, runner.cut.length)
-    labelled = labelled_rows(runner.cut, runner.sample.tensors)
-    rows = evenly(torch.arange(runner.cut.length) if labelled is None or len(labelled) < _GROUPS else labelled, count)
-    count = len(rows)
-    groups = [torch.arange(first, count, _GROUPS) for first in range(min(_GROUPS, count))]
+    rows, groups = _rows_to_try(runner, count)
     together = runner.run(rows)
     cut = _with_outputs(runner.cut, together.outputs, runner.run(rows[groups[-1]]).outputs)
     if cut is None:
         return None
-    widths = {name: together.outputs[name].shape[dim] // count for name, dim in cut.outputs.items()}
+    widths = {name: together.outputs[name].shape[dim] // len(rows) for name, dim in cut.outputs.items()}
     cut = replace(cut, output_widths={name: width for name, width in widths.items() if width > 1})
     # The other rows are kept out of a summed gradient by an upstream gradient of zero, which a loss does not allow.
     if cut.losses and any(name not in cut.inputs for name in runner.sample.signature.gradients):
@@ -216,6 +212,19 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
     if has_more and not _groups_agree(runner, rows, together, groups, shares):
         return None
     return replace(cut, counts=runner.counts(rows)) if len(cut.losses) > 1 else cut
+
+
+def _rows_to_try(runner: RowRunner, count: int) -> tuple[Tensor, list[Tensor]]:
+    """About so many, and groups of positions among them. Each group gets some that count in a loss."""
+    every, labelled = torch.arange(runner.cut.length), labelled_rows(runner.cut, runner.sample.tensors)
+    if labelled is None or len(labelled) < _GROUPS:
+        labelled = every
+    rows = evenly(labelled, count)
+    groups = [torch.arange(first, len(rows), _GROUPS) for first in range(min(_GROUPS, len(rows)))]
+    # A second term of the loss may count the ignored rows too. That shows if only one group has them.
+    ignored = evenly(every[~torch.isin(every, labelled)], math.ceil(count / 4))
+    groups[0] = torch.cat([groups[0], len(rows) + torch.arange(len(ignored))])
+    return torch.cat([rows, ignored]), groups
 
 
 def _with_outputs(cut: Cut, of_more: Mapping[str, Tensor], of_fewer: Mapping[str, Tensor]) -> Cut | None:

@@ -163,13 +163,11 @@ class OpCheck:
             self._note_rows(outcomes[0].part)
             stray = next((outcome for outcome in outcomes if outcome.stray_row is not None), None)
             if stray is not None and stray.stray_row is not None and sample.where.typical:
-                for part in self._splitter.around(sample, stray.part, [stray.stray_row]):
-                    outcomes.append(self._run_part(sample, part))
+                outcomes += self._run_more_rows(sample, stray.part, [stray.stray_row])
             if self._all_rows.is_due:
                 self._sample_check.forget()
                 if suspects := self._all_rows.compare(sample):
-                    for part in self._splitter.around(sample, outcomes[0].part, suspects):
-                        outcomes.append(self._run_part(sample, part))
+                    outcomes += self._run_more_rows(sample, outcomes[0].part, suspects)
             self._run_scaled_down(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
             return outcomes[0].forward
         except StageError as error:
@@ -183,6 +181,17 @@ class OpCheck:
                 self._builder.hint(*self._hints_after(error, sample))
                 raise
         return None
+
+    def _run_more_rows(self, sample: Sample, like: Sample, rows: list[int]) -> list[_Outcome]:
+        try:
+            with self._running(Actor.REFERENCE), default_device("cpu"):
+                parts = self._splitter.around(sample, like, rows)
+        except StageError as error:
+            if not isinstance(error.cause, Unaffordable):
+                raise
+            self._builder.cannot_pass(f"row {rows[0]} looks wrong, and cannot be judged; raise the limit on memory")
+            return []
+        return [self._run_part(sample, part) for part in parts]
 
     def _run_scaled_down(self, sample: Sample, overflows: list[Overflow]) -> None:
         """In place of a sample that overflows in eager torch too."""

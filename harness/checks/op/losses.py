@@ -16,6 +16,8 @@ LossesOf = Callable[[Tensor], Mapping[str, float]]
 # A count of an argmax's hits may be in doubt in other rows, though it is in none of a group. As a share of the rows,
 # that is seldom more than so many of the group's.
 _UNSEEN_TIES = 3
+# A mean may add an epsilon to its divisor.
+_ERROR_OF_A_WEIGHT = 1e-5
 
 
 def relate(groups: Sequence[Tensor], losses_of: LossesOf, counts: Collection[str] = ()) -> list[dict[str, Loss]] | None:
@@ -38,6 +40,7 @@ def relate(groups: Sequence[Tensor], losses_of: LossesOf, counts: Collection[str
     known_weights.append([len(group) / len(groups[anchor]) for group in groups])
     rows = sum(map(len, groups))
     related: list[dict[str, Loss]] = [{} for _ in groups]
+    means = []
     for name, one in series.items():
         if is_sum := one.is_sum():
             shares, spreads = [1.0] * len(groups), [rows / len(group) for group in groups]
@@ -49,7 +52,20 @@ def relate(groups: Sequence[Tensor], losses_of: LossesOf, counts: Collection[str
         for at, found in enumerate(related):
             one_row = 0.0 if name not in counts else 1.0 if is_sum else 1 / len(groups[at])
             found[name] = Loss(total, one.own[at], shares[at], spreads[at], one_row)
+        if not is_sum:
+            means.append(name)
+    others = [at for at in joined if means and all(related[at][name].share for name in means)][-2:]
+    if len(others) == 2:
+        # Any two losses give some weight. Only a third shows that the loss is a mean with those weights.
+        both = losses_of(torch.cat([groups[at] for at in others]))
+        if not all(_is_mean_of(related[others[0]][name], related[others[1]][name], both[name]) for name in means):
+            return None
     return related
+
+
+def _is_mean_of(first: Loss, second: Loss, both: float) -> bool:
+    mean = (first.share * first.own + second.share * second.own) / (first.share + second.share)
+    return math.isclose(mean, both, rel_tol=1e-7, abs_tol=_ERROR_OF_A_WEIGHT * abs(first.own - second.own))
 
 
 class _Series(NamedTuple):
