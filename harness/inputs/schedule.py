@@ -13,7 +13,7 @@ from torch import Tensor
 from ..numerics.formats import torch_dtype
 from ..plan.check import GRADIENTS, CaseCheck, gradient_key, result_names
 from ..spec import covering, grid
-from ..spec.case import Case, folder
+from ..spec.case import folder
 from ..spec.expressions import substitute
 from ..spec.fields import listed
 from ..spec.layouts import CONTIGUOUS, LAYOUTS, fitted, layout_of
@@ -25,6 +25,7 @@ from .draw import stream
 from .protocol import CheckProtocol
 from .quantised import decoded
 from .sample import GIVEN, UPSTREAM, Given, Sample, Upstream, Value, Where, assemble, upstream_name
+from .work import Shrinking, Work, WorkAt, affordable
 
 # Long enough for a vector body, so that a layout meets more than a kernel's scalar tail.
 _LAYOUT_LENGTH = 67
@@ -36,17 +37,6 @@ _COVERING_SHARE = 0.25
 _TURNS = 3
 # The module that is built for these names, or None for a function.
 ModuleAt = Callable[[Mapping[str, Any]], torch.nn.Module | None]
-
-
-class Work(NamedTuple):
-    """Of the reference's forward at a point."""
-
-    elements: int  # of the largest tensor that it takes or makes
-    completed: bool = True  # whether it could be followed to its end without values
-    steps: int = 0
-
-
-WorkAt = Callable[[grid.Point], Work]
 # The values that an earlier check drew under that key, or else those of the function.
 Recall = Callable[[object, Callable[[], Value]], Value]
 
@@ -128,7 +118,7 @@ class Schedule:
 
     def _unhalved(self, point: grid.Point, long: Sequence[str]) -> grid.Point | None:
         limit = int(self._protocol.max_elements * _COVERING_SHARE)
-        shrinking = _Shrinking(self._case, point, self._work)
+        shrinking = Shrinking(self._case, point, self._work)
         shrinking.drop_others(long, limit)
         return shrinking.point if shrinking.elements <= limit else None
 
@@ -366,45 +356,3 @@ def _with_layouts(sample: Sample, layouts: Mapping[str, str]) -> Sample:
             tensors[key] = fitted(tensors[key], layout)
             arranged[key] = layout_of(layout, tensors[key].shape)
     return replace(sample, tensors=tensors, layouts=arranged)
-
-
-def affordable(case: Case, point: grid.Point, short: grid.Point, work: WorkAt, limit: int) -> grid.Point | None:
-    """The point with its other sizes dropped to 3 or 2, then its long size halved, until the work is within `limit`.
-
-    None if it cannot stay longer than the short point.
-    """
-    focus = point.focus
-    if focus is None or point.names[focus] <= short.names[focus]:
-        return point
-    shrinking = _Shrinking(case, point, work)
-    shrinking.drop_others([focus], limit)
-    length = shrinking.point.names[focus]
-    while shrinking.elements > limit:
-        # An odd length keeps a tail after the vector body.
-        length = length // 2 | 1
-        if length <= short.names[focus]:
-            return None
-        shrinking.attempt(grid.with_size(case, shrinking.point, focus, length))
-    return shrinking.point
-
-
-class _Shrinking:
-    """The smallest point so far, and the size of the reference's largest tensor there."""
-
-    def __init__(self, case: Case, point: grid.Point, work: WorkAt) -> None:
-        self._case, self._work, self.point = case, work, point
-        self.elements, self._completed, _ = work(point)
-
-    def attempt(self, candidate: grid.Point | None) -> None:
-        if candidate is None or candidate == self.point or grid.violations(self._case, candidate):
-            return
-        elements, ran, _ = self._work(candidate)
-        # A reference that stops working, say on an image smaller than its kernel, rules that size out.
-        if elements < self.elements and (ran or not self._completed):
-            self.point, self.elements = candidate, elements
-
-    def drop_others(self, long: Collection[str], limit: int) -> None:
-        """The free sizes that are not `long` go to 3, and then to 2, while the work is over `limit`."""
-        for size, name in itertools.product((3, 2), self.point.free):
-            if self.elements > limit and name not in long:
-                self.attempt(self.point.resized({name: grid.limits(self._case, name).fit(size)}))

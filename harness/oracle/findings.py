@@ -50,6 +50,8 @@ class Findings:
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
+    doubt: str = ""  # the first step of its forward whose integers or booleans are in doubt, and where that is
+    hints: tuple[str, ...] = ()  # why a correct kernel may differ from it
     sorts_equal_integers: bool = False  # and a kernel may order those another way
     has_opaque: bool = False  # one of its ops has no rule and no formula
     has_complex: bool = False
@@ -158,6 +160,25 @@ class Observer:
     def saw_decision(self) -> None:
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
+
+    def saw_doubt(self, op_name: str) -> None:
+        if not self.findings.doubt:
+            name = "a cast to an integer" if op_name == "_to_copy" else op_name
+            self.findings = replace(self.findings, doubt=f"{name}{_calling_line()}")
+
+    def saw_unsorted(self) -> None:
+        self._hint("the reference calls topk with sorted=False{}, so a kernel may give another order; sort both")
+
+    def saw_float64_epsilon(self) -> None:
+        self._hint(
+            "the reference uses a limit of float64{}, as torch.finfo(x.dtype) gives in its run; "
+            "write the number that the kernel uses"
+        )
+
+    def _hint(self, text: str) -> None:
+        """Its `{}` stands for the calling line."""
+        if (text := text.format(_calling_line())) not in self.findings.hints:
+            self.findings = replace(self.findings, hints=(*self.findings.hints, text))
 
     def saw_opaque(self) -> None:
         self.findings = replace(self.findings, has_opaque=True, only_moves=False)

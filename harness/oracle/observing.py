@@ -1,5 +1,7 @@
 """Tells an observer what kind of step the reference has just taken."""
 
+import sys
+
 from .call import Call
 from .findings import Observer, Tie
 from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
@@ -8,6 +10,8 @@ _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen,
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
+_GUARDS = ("add", "clamp", "clamp_min")
+_OF_FLOAT64 = (sys.float_info.epsilon, sys.float_info.min)
 
 
 def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: bool) -> None:
@@ -19,6 +23,12 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
         observer.saw_decision()
     if call.backward:
         return
+    if observer.findings.has_decisions and not call.outputs[-1].is_floating_point() and not call.exact(call.outputs):
+        observer.saw_doubt(call.within or op.name)
+    if op.name == "topk" and not call.named["sorted"]:
+        observer.saw_unsorted()
+    if op.name in _GUARDS and any(isinstance(arg, float) and arg in _OF_FLOAT64 for arg in call.args):
+        observer.saw_float64_epsilon()
     if rule in _DEPTHS:
         observer.saw_depth(_DEPTHS[rule])
     if rule in MATMULS:

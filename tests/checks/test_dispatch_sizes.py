@@ -8,7 +8,8 @@ from support import run_one
 
 import harness
 from harness.inputs.protocol import latest_protocol
-from harness.inputs.schedule import Schedule, Work
+from harness.inputs.schedule import Schedule
+from harness.inputs.work import Work
 from harness.plan.planning import plan
 from harness.spec import grid
 from harness.spec.option_text import parse_options

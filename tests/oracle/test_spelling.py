@@ -217,3 +217,26 @@ def test_a_kernel_may_go_on_with_the_rounded_residual_that_it_returns(returns_it
 
     inputs = randn(64, 130, dtype=dtype), randn(64, 130, dtype=dtype, seed=1)
     assert harness.check(op, *inputs, reference=spelled, backward=False).status == status
+
+
+def test_an_inconclusive_result_names_the_step_that_is_in_doubt():
+    def bucketed(table):
+        distances = 2.0 ** torch.arange(1, 9)
+        return table[(distances.log() / math.log(2)).long()] * 2
+
+    result = harness.check(lambda table: table[1:9] * 3, randn(10, 16), reference=bucketed, backward=False)
+    assert result.status == "inconclusive"
+    assert any("a cast to an integer in bucketed, at test_spelling.py:" in note for note in result.notes), result.notes
+
+
+@pytest.mark.parametrize(
+    ("op", "reference", "hint"),
+    [
+        (lambda x: x.topk(20).values.flip(-1), lambda x: x.topk(20, sorted=False).values, "sorted=False in <lambda>"),
+        (lambda x: x / (x.abs() + 2.0**-23), lambda x: x / (x.abs() + torch.finfo(x.dtype).eps), "a limit of float64"),
+    ],
+    ids=["topk", "finfo"],
+)
+def test_a_failure_says_what_the_reference_leaves_open(op, reference, hint):
+    result = harness.check(op, randn(8, 64) / 1e6, reference=reference, backward=False)
+    assert (result.status, hint in " ".join(result.notes)) == ("failed", True), result.notes

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...inputs.draw import takes_suite
 from ...inputs.protocol import CheckProtocol
 from ...inputs.sample import Sample, Where, assemble
-from ...inputs.schedule import ModuleAt, Schedule, Work, as_given
+from ...inputs.schedule import ModuleAt, Schedule, as_given
 from ...inputs.upstream import upstream_for
+from ...inputs.work import Work
 from ...numerics.formats import torch_dtype
 from ...oracle.sizing import work_of
 from ...plan.check import GRADIENTS, CaseCheck

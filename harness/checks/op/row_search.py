@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from ...inputs.rows import Cut
+from ...inputs.rows import Cut, may_index
 from ...inputs.sample import Sample
 from .cutting import candidates, if_independent, if_independent_among_few, obstacle
 from .miniature import miniature
@@ -57,7 +57,10 @@ class RowSearch:
                     "leave that out with grad" if names[0].startswith("grad.") else "leave that out of the reference"
                 )
                 return f"its rows cannot be judged on their own, because of {' and '.join(names)}; {way_out}"
-        return "no rows were found that can be judged on their own"
+        first, *others = self._sample.tensors.values()
+        has_labels = any(may_index(other) and other.dim() == 2 and other.shape == first.shape[:2] for other in others)
+        if_shifted = " (if it shifts the labels, do that before the call)" if has_labels else ""
+        return f"no rows were found that can be judged on their own{if_shifted}"
 
     @cached_property
     def _miniature(self) -> Sample:

@@ -51,7 +51,7 @@ class ResultBuilder:
         self._has_outputs = False  # of the current sample
         self._notes: dict[str, None] = {}
         self._hints: dict[str, None] = {}
-        self._narrowing = ""
+        self._narrowing = self._doubt = ""
         self.random_note: str | None = None  # if the reference draws numbers that cannot be followed
         self._varying: dict[OutputKey, Where] = {}
         self._missing_kernel: str | None = None
@@ -204,6 +204,8 @@ class ResultBuilder:
         findings = expected.findings
         self.note(*findings.notes)
         self.random_note = self.random_note or findings.random_note
+        self._doubt = self._doubt or findings.doubt
+        self.hint(*findings.hints)
         if findings.overridden_cast:
             self.hint(
                 f"the reference's cast to {findings.overridden_cast} ran in float64; "
@@ -349,6 +351,11 @@ class ResultBuilder:
             places = self._groups.places()
             if places and all(where.edge for where in places) and EDGE_HINT not in self._hints:
                 notes.append(EDGE_HINT)
+        if standing.status == "inconclusive" and self._doubt and self._blind_spot is None:
+            notes.append(
+                f"rounding or a tie may change the result of {self._doubt}, which widens the tolerance of all that "
+                "follows from it; if you can, pass that result to both sides as an input"
+            )
         failing = [summary for summary in self._summaries.values() if summary.failed]
         meets_low = all(summary.grade == "low" and summary.misses_a_bound for summary in failing)
         if standing.status == "failed" and failing and meets_low and not self._fails_in_fp32:

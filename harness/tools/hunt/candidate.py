@@ -13,7 +13,8 @@ from ...checks.common.execute import Context
 from ...checks.op.case import OpCaseCheck, work_at
 from ...checks.result.builder import ResultBuilder
 from ...checks.result.faults import StageError
-from ...inputs.schedule import Schedule, Work
+from ...inputs.schedule import Schedule
+from ...inputs.work import Work
 from ...numerics.formats import widened
 from ...plan.check import CaseCheck
 from ...plan.execution import Actor, Execution

@@ -12,7 +12,8 @@ from torch import Tensor
 from .....inputs.protocol import CheckProtocol
 from .....inputs.rows import Cut, may_index
 from .....inputs.sample import GIVEN, Sample
-from .....inputs.schedule import ModuleAt, Schedule, Work
+from .....inputs.schedule import ModuleAt, Schedule
+from .....inputs.work import Work
 from .....numerics.formats import has_fractions
 from .....plan.check import CaseCheck, Check, OutputKey
 from .....spec import grid
