@@ -100,11 +100,11 @@ def linear_attention_tensors():
 
 def guessed(op, inputs, reference=None):
     """Its tolerance is so wide that it passes, since a failing `assert_close` also pays for its message."""
-    low = [tensor.clone().requires_grad_() for tensor in inputs]
-    high = [tensor.double().requires_grad_() for tensor in inputs]
+    low = [tensor.clone().requires_grad_() if tensor.is_floating_point() else tensor for tensor in inputs]
+    high = [tensor.double().requires_grad_() if tensor.is_floating_point() else tensor for tensor in inputs]
     got, want = op(*low), (reference or op)(*high)
     upstream = torch.randn_like(got)
     got.backward(upstream)
     want.backward(upstream.double())
-    for ours, theirs in [(got, want), *((a.grad, b.grad) for a, b in zip(low, high, strict=True))]:
+    for ours, theirs in [(got, want), *((a.grad, b.grad) for a, b in zip(low, high, strict=True) if a.requires_grad)]:
         torch.testing.assert_close(ours.detach().double(), theirs.detach(), rtol=0.1, atol=1e3)

@@ -2,8 +2,9 @@
 
 import time
 
+import baseline
 import torch
-from checks import alone, more_memory
+from checks import alone, more_memory, seconds
 from torch.nn import functional as F
 
 import harness
@@ -89,6 +90,64 @@ def _cost(name):
 
 def large():
     for name in KERNELS:
-        peak, seconds, result = alone(_cost, name)
+        peak, took, result = alone(_cost, name)
         assert result.status == "passed", str(result)
-        yield f"{name}, GB", peak / 1e9, GB, f"passed in {seconds:.0f} s"
+        yield f"{name}, GB", peak / 1e9, GB, f"passed in {took:.0f} s"
+
+
+def grouped_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+def linear_cross_entropy(x, weight, targets):
+    return F.cross_entropy(F.linear(x, weight), targets)
+
+
+def gated_mlp(x, gate, up, down):
+    return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def rms_norm(x, weight):
+    return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+# Each is too large for the default limit, and small enough for the baseline. The reference, its inputs, and the target.
+TOO_LARGE = {
+    "RMSNorm, 4 x 2048 x 4096": (rms_norm, lambda: [randn(4, 2048, 4096), randn(4096)], 4),
+    "A gated MLP, 4096 tokens, 1024 x 2816": (
+        gated_mlp,
+        lambda: [randn(4096, 1024), randn(2816, 1024) / 32, randn(2816, 1024) / 32, randn(1024, 2816) / 53],
+        10,
+    ),
+    "Linear cross entropy, 4096 tokens, 512 x 32,000": (
+        linear_cross_entropy,
+        lambda: [randn(4096, 512), randn(32_000, 512) / 23, torch.randint(32_000, (4096,))],
+        10,
+    ),
+    "Grouped attention, 4 x 16 heads of length 2048": (
+        grouped_attention,
+        lambda: [randn(4, heads, 2048, 64) for heads in (16, 8, 8)],
+        10,
+    ),
+}
+
+
+def _over_baseline(name):
+    torch.manual_seed(0)
+    reference, make, _ = TOO_LARGE[name]
+    inputs = make()
+
+    def op(*inputs):
+        return reference(*(one.float() if one.is_floating_point() else one for one in inputs)).bfloat16()
+
+    start = time.perf_counter()
+    result = harness.check(op, *inputs, reference=reference)
+    ours = time.perf_counter() - start
+    assert result.status == "passed", str(result)
+    return ours, seconds(lambda: baseline.guessed(op, inputs, reference))
+
+
+def by_rows():
+    for name, (_, _, target) in TOO_LARGE.items():
+        ours, theirs = alone(_over_baseline, name)
+        yield f"`harness.check` by rows: {name}", ours / theirs, target, f"{ours:.0f} s beside {theirs:.1f} s"

@@ -24,6 +24,7 @@ PARTS = {
             checks.memory,
             checks.elements,
             large.large,
+            large.by_rows,
         ),
         *(commands.cases, commands.start, commands.unrelated, commands.workers),
     )

@@ -236,6 +236,14 @@ def test_the_command_verifies_a_recording_of_format_1(tmp_path):
     assert all(result["replay"].endswith(" --timeout 300") for result in stored(tmp_path)["results"])
 
 
+def test_a_recording_of_samples_that_are_judged_by_rows_still_verifies():
+    folder = ROOT / "tests/stored/recording_by_rows"
+    results = verified(folder, folder / "cases.yaml")
+    assert [result.status for result in results.values()] == ["passed"] * 4, results
+    assert all("250 of its 2,000 rows" in " ".join(result.notes) for result in results.values())
+    assert "only the rms error of grad.w was judged" in " ".join(results["scaled[fp32-cpu]"].notes)
+
+
 def test_a_recording_of_protocol_2_still_verifies():
     folder = ROOT / "tests/stored/recording_2"
     results = verified(folder, folder / "cases.yaml")

@@ -56,8 +56,7 @@ class FullPass:
         self._rows = None if part.rows is None else replace(part.rows, repeats_upstream=True)
         self._suspects = Suspects(part.rows.cut.length) if part.rows and has_unjudged_rows(context, part) else None
         names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
-        # A table of values takes no float64 copy of a large output.
-        upstream = Upstream("normal", is_tabulated=True)
+        upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
         self._part = replace(part.with_gradients(names), upstream=upstream, rows=self._rows)
         self._whole = part.tensors if self._rows is None else self._rows.whole
         self._returned: list[OutputKey] = []
