@@ -29,7 +29,7 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
     if labelled is not None and len(labelled) < cut.length / 2 and count > 2:
         # They take the place of all but the most telling edges.
         chosen = dict.fromkeys(list(chosen)[: max(2, count // 2)])
-        chosen |= dict.fromkeys(evenly(labelled, count - len(chosen)).tolist())
+        chosen |= dict.fromkeys(labelled[evenly(len(labelled), count - len(chosen))].tolist())
     rng = RandomState(0)
     while len(chosen) < min(count, cut.length):
         chosen |= dict.fromkeys(rng.randint(cut.length, size=count - len(chosen)).tolist()[: cut.length - len(chosen)])
@@ -60,10 +60,10 @@ def counted(tensor: Tensor) -> Tensor | None:
     return tensor == 1 if is_mask else None
 
 
-def evenly(rows: Tensor, count: int) -> Tensor:
-    """At most so many of them, from the first to the last."""
-    count = min(count, len(rows))
-    return rows[torch.arange(count) * (len(rows) - 1) // max(count - 1, 1)]
+def evenly(length: int, count: int) -> Tensor:
+    """At most so many positions in that length, from the first to the last."""
+    count = min(count, length)
+    return torch.arange(count) * (length - 1) // max(count - 1, 1)
 
 
 def _edges(cut: Cut, tensors: Mapping[str, Tensor]) -> Iterator[int]:

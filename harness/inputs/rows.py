@@ -1,7 +1,7 @@
 """Some rows of a sample that is too large for its reference. A row is one position along the dimension that is cut."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -139,13 +139,23 @@ class Rows:
     whole: Mapping[str, Tensor]
     layouts: Mapping[str, Layout | None]
     losses: Mapping[str, Loss]
-    groups: Sequence[Group]  # they hold every row once
+    groups_of_losses: Sequence[Group]  # they hold every row once, if there is a loss
     repeats_upstream: bool = False  # the other rows get these rows' upstream gradients in turn, and not zeros
 
     @property
     def can_change(self) -> bool:
         """Whether other values may take the place of these rows, with no effect on the rest."""
         return not self.losses and not any(self.layouts.values())
+
+    def groups(self) -> Iterator[Group]:
+        """They hold every row once. A flat tensor has so many rows that their indices must not all exist together."""
+        if self.losses:
+            yield from self.groups_of_losses
+            return
+        length, size = self.cut.inner.length, len(self.indices)
+        for first in range(0, self.cut.length, length):
+            for start in range(first, first + length, size):
+                yield Group(torch.arange(start, min(start + size, first + length), device="cpu"), {})
 
     def put_back(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The whole inputs, with these values in these rows."""

@@ -1,5 +1,6 @@
 """A run of an op's subject at full size, of which only some rows are judged."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -28,11 +29,12 @@ class RowsRun(OpRun):
 
     def _for_all_rows(self, name: str, values: Tensor) -> Tensor:
         key, rows, cut = output_key(name), self._rows, self._rows.cut
-        if cut.dim_of(key) is None:
+        if (dim := cut.dim_of(key)) is None:
             return values
         if not rows.repeats_upstream:
             return cut.put(key, values.new_zeros(self._live[name].shape), rows.indices, values)
-        entry = rows.repeated(key, values, torch.arange(cut.inner.length))
+        repeats = math.ceil(cut.inner.length / len(rows.indices))
+        entry = torch.cat([values] * repeats, dim).narrow(dim, 0, cut.inner.length * cut.width_of(key))
         return entry if cut.batch is None else torch.cat([entry] * cut.batch.length, cut.batch.outputs[name])
 
     def results_of(self, indices: Tensor) -> dict[str, Tensor]:

@@ -1,5 +1,9 @@
 """Finds the rows that are furthest from their reference. It judges nothing: those rows then get their bounds."""
 
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -11,12 +15,25 @@ _STANDS_OUT = 1.5
 _LEAST_SCALE = 0.25
 
 
-class Suspects:
-    """Among so many rows."""
+@dataclass
+class _Measure:
+    """One way to measure the errors of one output's rows."""
 
-    def __init__(self, length: int) -> None:
-        self._length = length
-        self._scores: dict[OutputKey, Tensor] = {}  # each row's rms error and its largest, as shares of its values
+    of_passed: float = 0.0  # the largest
+    worst: float = 0.0
+    row: int = 0
+
+    @property
+    def ratio(self) -> float:
+        return self.worst / self.of_passed if self.of_passed else math.inf if self.worst else 0.0
+
+
+class Suspects:
+    """Beside the rows that have `passed`."""
+
+    def __init__(self, passed: Tensor) -> None:
+        self._passed = passed
+        self._measures: defaultdict[tuple[OutputKey, str], _Measure] = defaultdict(_Measure)
 
     def add(self, key: OutputKey, rows: Tensor, got: Tensor, want: Tensor, dim: int) -> None:
         """`got` and `want` have these rows along `dim`."""
@@ -32,15 +49,15 @@ class Suspects:
         norms = norms.clamp(min=_LEAST_SCALE * norms.square().mean().sqrt())
         in_rms = torch.linalg.vector_norm(errors, dim=1) / norms
         at_worst = errors.div_(sizes.add_(norms[:, None], alpha=want.shape[1] ** -0.5)).amax(1)
-        scores = self._scores.setdefault(key, torch.zeros(self._length, 2, dtype=torch.float64, device="cpu"))
-        scores[rows] = torch.stack([in_rms, at_worst], 1).nan_to_num(nan=0.0).cpu().double()
+        has_passed = torch.isin(rows, self._passed)
+        for name, scores in (("rms", in_rms), ("element", at_worst)):
+            measure, scores = self._measures[key, name], scores.nan_to_num(nan=0.0).cpu()
+            measure.of_passed = max(measure.of_passed, float(scores.mul(has_passed).max()))
+            worst, at = scores.max(0)
+            if worst > measure.worst:
+                measure.worst, measure.row = float(worst), int(rows[at])
 
-    def worst(self, passed: Tensor, most: int) -> list[int]:
-        """Up to so many of those that stand out from the rows that have `passed`."""
-        if not self._scores:
-            return []
-        scores = torch.cat(list(self._scores.values()), 1)
-        ratios = (scores / scores[passed].amax(0)).nan_to_num(nan=0.0)
-        ratios, rows = ratios.max(0)
-        order = ratios.argsort(descending=True, stable=True)
-        return list(dict.fromkeys(rows[order][ratios[order] > _STANDS_OUT].tolist()))[:most]
+    def worst(self, most: int) -> list[int]:
+        """Up to so many of the rows that stand out."""
+        measures = sorted(self._measures.values(), key=lambda measure: -measure.ratio)
+        return list(dict.fromkeys(measure.row for measure in measures if measure.ratio > _STANDS_OUT))[:most]

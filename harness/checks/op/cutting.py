@@ -216,13 +216,14 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
 
 def _rows_to_try(runner: RowRunner, count: int) -> tuple[Tensor, list[Tensor]]:
     """About so many, and groups of positions among them. Each group gets some that count in a loss."""
-    every, labelled = torch.arange(runner.cut.length), labelled_rows(runner.cut, runner.sample.tensors)
+    length, labelled = runner.cut.length, labelled_rows(runner.cut, runner.sample.tensors)
     if labelled is None or len(labelled) < _GROUPS:
-        labelled = every
-    rows = evenly(labelled, count)
+        rows, ignored = evenly(length, count), torch.arange(0)
+    else:
+        others = torch.ones(length, dtype=torch.bool).index_fill(0, labelled, False).nonzero().flatten()
+        rows, ignored = labelled[evenly(len(labelled), count)], others[evenly(len(others), math.ceil(count / 4))]
     groups = [torch.arange(first, len(rows), _GROUPS) for first in range(min(_GROUPS, len(rows)))]
     # A second term of the loss may count the ignored rows too. That shows if only one group has them.
-    ignored = evenly(every[~torch.isin(every, labelled)], math.ceil(count / 4))
     groups[0] = torch.cat([groups[0], len(rows) + torch.arange(len(ignored))])
     return torch.cat([rows, ignored]), groups
 

@@ -54,7 +54,7 @@ class FullPass:
     ) -> None:
         self._context, self._subject, self._reference, self._summed = context, subject, reference, summed
         self._rows = None if part.rows is None else replace(part.rows, repeats_upstream=True)
-        self._suspects = Suspects(part.rows.cut.length) if part.rows and has_unjudged_rows(context, part) else None
+        self._suspects = Suspects(part.rows.chosen) if part.rows and has_unjudged_rows(context, part) else None
         names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
         upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
         self._part = replace(part.with_gradients(names), upstream=upstream, rows=self._rows)
@@ -81,9 +81,7 @@ class FullPass:
             fmt = Format.of(self._rounds_to)
             sums = {key: Comparison(gradients[key], total, fmt, self._tokens) for key, total in totals.items()}
         sums = {key: comparison for key, comparison in sums.items() if comparison.is_possible}
-        if self._rows is None or self._suspects is None:
-            return Found(sums, None)
-        return Found(sums, self._suspects.worst(self._rows.chosen, _MOST_SUSPECTS))
+        return Found(sums, None if self._suspects is None else self._suspects.worst(_MOST_SUSPECTS))
 
     def emulated_noise(self, keys: Sequence[OutputKey]) -> dict[OutputKey, Sizes]:
         """After `run`: how far off a kernel that rounds every step would be in those sums, if that is known."""
@@ -119,7 +117,7 @@ class FullPass:
         if (rows := self._rows) is None:
             yield _Group(None, self._part, self._upstream)
             return
-        for group in rows.groups:
+        for group in rows.groups():
             sample = replace(self._part, tensors=rows.cut.take(self._whole, group.indices), rows=None)
             yield _Group(group.indices, sample, _upstream_of(group, rows, self._upstream))
 

@@ -65,10 +65,11 @@ class Splitter:
     def _made(self, sample: Sample, plan: RowPlan) -> Iterator[Sample]:
         sample = self._placed(sample)
         chosen = torch.cat(list(plan.groups))
-        is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, chosen, False)
-        indices = [*plan.groups, *plan.cut.in_groups(is_left.nonzero().flatten(), plan.size)]
-        losses = self._related(sample, plan.cut, indices) if plan.cut.losses else [{} for _ in indices]
-        groups = list(map(Group, indices, losses))
+        groups = [Group(indices, {}) for indices in plan.groups]
+        if plan.cut.losses:
+            is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, chosen, False)
+            indices = [*plan.groups, *plan.cut.in_groups(is_left.nonzero().flatten(), plan.size)]
+            groups = list(map(Group, indices, self._related(sample, plan.cut, indices)))
         all_rows = []
         for own in groups[: len(plan.groups)]:
             all_rows.append(Rows(plan.cut, own.indices, chosen, sample.tensors, sample.layouts, own.losses, groups))
