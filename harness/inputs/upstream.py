@@ -1,6 +1,7 @@
 """The gradients that flow into an op's outputs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) ->
         # It may be zero in these rows, as it is in all but a last token's. Those then get drawn values.
         if sample.rows is None or any(values.any() for values in given.values()):
             return given
+        named = {key: outputs[key] for key in named_in(wanted.own, keys)}
+        return given | _drawn(check, replace(sample, upstream=replace(wanted, own=None)), named)
     if wanted.literal is not None:
         literals = by_output(wanted.literal, list(map(str, keys)))
         for key in keys:
@@ -62,6 +65,11 @@ def _drawn(check: Check, sample: Sample, outputs: Mapping[OutputKey, Tensor]) ->
             values = wanted.given[key]
         found[key] = fitted(values.to(out.device, out.dtype), wanted.layout)
     return found
+
+
+def named_in(own: Mapping[str, Tensor], keys: list[OutputKey]) -> list[OutputKey]:
+    """Those of the outputs that take an upstream gradient for which the caller gave one."""
+    return keys[:1] if FIRST_OUTPUT in own else [key for key in keys if key.path in own]
 
 
 def _callers(

@@ -56,10 +56,11 @@ class RowsRun(OpRun):
         self._require_rows(key, tensor)
         if not cut.separates(key):
             return super()._fetched(key, cut.of_result(key, tensor, self._rows.indices))
-        if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
+        is_small_float = tensor.is_floating_point() and tensor.element_size() == 1
+        if tensor.is_floating_point() and not is_small_float and tensor.numel():
             self._is_nonfinite |= ~self._finite_rows(key, tensor).to(self._judged_on)
-            if self._rows.repeats_upstream:
-                self._kept[str(key)] = key, tensor
+        if self._rows.repeats_upstream and not is_small_float and tensor.numel():
+            self._kept[str(key)] = key, tensor
         return cut.of_result(key, tensor, self._rows.indices).to(self._judged_on)
 
     def _require_rows(self, key: OutputKey, tensor: Tensor) -> None:

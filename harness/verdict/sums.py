@@ -10,6 +10,7 @@ from ..numerics.formats import Format
 from ..numerics.pieces import Extent
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 from ..results.figures import number, percent
+from ..spec.parts import Tolerance
 
 # In epsilons. The first allows for an accumulator in 16 bits over some dozens of chunks. In a wider dtype, the
 # roundings inside a matmul count too, and an emulated kernel makes none of those.
@@ -74,7 +75,7 @@ class Finding(NamedTuple):
 class Comparison:
     """Of the subject's sum over so many `rows` with the reference's, which it uses up. Its steps round to `fmt`."""
 
-    def __init__(self, got: Tensor, want: Sum, fmt: Format, rows: int) -> None:
+    def __init__(self, got: Tensor, want: Sum, fmt: Format, rows: int, tolerance: Tolerance) -> None:
         self._fmt, self._rows, stored = fmt, rows, Format.of(got.dtype)
         self._values = Sizes.of(want.values)
         # The reference's may be no number, or may overflow.
@@ -83,17 +84,17 @@ class Comparison:
         epsilons = _LEAST_IN_16_BITS if fmt.bits <= 16 else _LEAST_IN_WIDER
         accumulated = (math.sqrt(rows) / 2 + rows / 32) * min(fmt.eps / 2, _FP32_ROUNDOFF)
         share = max(epsilons * fmt.eps, stored.eps) + accumulated
-        self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms)
+        share = max(share, tolerance.rtol or 0.0, (tolerance.ulp or 0.0) * stored.eps)
+        self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms) + (tolerance.atol or 0.0)
+        self._elements = got.numel()
 
-    def plain_pass(self) -> Finding | None:
-        """None unless it is within the least tolerance, which needs no emulated kernel."""
+    def plain_finding(self) -> Finding | None:
+        """None if it takes an emulated kernel to tell."""
         found = self._held_to(self._least, None, tests_slices=True)
-        return found if found is not None and found.ratio <= 1 else None
+        return found if found is not None and not 1 < found.ratio < math.inf else None
 
     def beside(self, noise: Sizes, *, may_have_ties: bool) -> Finding | None:
         """None if a correct kernel may be as far off as it is, and that is too far for a pass."""
-        if not math.isfinite(noise.peak):
-            return None
         allowed = max(self._least, self._margin * noise.rms)
         if may_have_ties:
             allowed = max(allowed, self._values.rms * math.sqrt(_MOST_UNSEEN_JUMPS / self._rows))
@@ -121,6 +122,7 @@ class Comparison:
         for dim, (norms, errors) in enumerate(zip(self._values.slices, self._errors.slices, strict=True)):
             # Where few slices hold nearly all, as the labels do in a vocabulary, those set the scale.
             allowed = norms.clamp(min=float(norms.square().norm() / norms.norm())) * _LEAST_OF_A_SLICE
+            allowed.clamp_(min=self._least * math.sqrt(self._elements / len(norms)))
             if noise is not None:
                 usual = noise.slices[dim].square().mean().sqrt()
                 allowed = allowed.maximum(noise.slices[dim].maximum(usual) * (_MARGIN_OF_A_SLICE * self._margin))

@@ -1,8 +1,9 @@
 """Finds the rows that are furthest from their reference. It judges nothing: those rows then get their bounds."""
 
+import heapq
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,19 +14,27 @@ from ..plan.check import OutputKey
 _STANDS_OUT = 1.5
 # Of the rms of its group. A row that is all but zero may be nothing but noise.
 _LEAST_SCALE = 0.25
+# The worst rows may be right, as at a tie.
+_KEPT_ROWS = 16
 
 
 @dataclass
 class _Measure:
     """One way to measure the errors of one output's rows."""
 
-    of_passed: float = 0.0  # the largest
-    worst: float = 0.0
-    row: int = 0
+    of_passed: float = 0.0  # the largest that is finite
+    worst: list[tuple[float, int]] = field(default_factory=list)  # errors, with their rows
 
-    @property
-    def ratio(self) -> float:
-        return self.worst / self.of_passed if self.of_passed else math.inf if self.worst else 0.0
+    def add(self, errors: Tensor, rows: Tensor, has_passed: Tensor) -> None:
+        errors = errors.nan_to_num(nan=0.0, posinf=math.inf).cpu()
+        self.of_passed = max(self.of_passed, float(errors.masked_fill(~has_passed | errors.isinf(), 0.0).max()))
+        largest, at = errors.masked_fill(has_passed, 0.0).topk(min(_KEPT_ROWS, len(rows)))
+        self.worst = heapq.nlargest(_KEPT_ROWS, [*self.worst, *zip(largest.tolist(), rows[at].tolist(), strict=True)])
+
+    def suspects(self) -> list[tuple[float, int]]:
+        """By how many times they stand out."""
+        found = [(error, row) for error, row in self.worst if error > _STANDS_OUT * self.of_passed]
+        return [(error / self.of_passed if self.of_passed else math.inf, row) for error, row in found]
 
 
 class Suspects:
@@ -35,29 +44,27 @@ class Suspects:
         self._passed = passed
         self._measures: defaultdict[tuple[OutputKey, str], _Measure] = defaultdict(_Measure)
 
+    @property
+    def compared(self) -> list[OutputKey]:
+        return list(dict.fromkeys(key for key, _ in self._measures))
+
     def add(self, key: OutputKey, rows: Tensor, got: Tensor, want: Tensor, dim: int) -> None:
         """`got` and `want` have these rows along `dim`."""
-        want = want.detach().movedim(dim, 0).reshape(len(rows), -1)
-        errors = got.movedim(dim, 0).reshape(len(rows), -1).sub(want).abs_()
-        sizes = want.abs()
-        if not sizes.amax().isfinite():
-            # The search for NaN and infinity is another one.
-            is_unknown = ~sizes.isfinite()
-            errors.masked_fill_(is_unknown, 0.0)
-            sizes.masked_fill_(is_unknown, 0.0)
+        got, want = (tensor.detach().movedim(dim, 0).reshape(len(rows), -1) for tensor in (got, want))
+        if not (want.is_floating_point() or want.is_complex()):
+            got, want = got.double(), want.double()
+        errors, sizes = got.sub(want).abs(), want.abs()
+        if not errors.amax().isfinite():
+            errors.nan_to_num_(math.inf, math.inf).masked_fill_(want.isnan() | (got == want), 0.0)
+            sizes.nan_to_num_(0.0, 0.0)
         norms = torch.linalg.vector_norm(sizes, dim=1)
         norms = norms.clamp(min=_LEAST_SCALE * norms.square().mean().sqrt())
-        in_rms = torch.linalg.vector_norm(errors, dim=1) / norms
-        at_worst = errors.div_(sizes.add_(norms[:, None], alpha=want.shape[1] ** -0.5)).amax(1)
         has_passed = torch.isin(rows, self._passed)
-        for name, scores in (("rms", in_rms), ("element", at_worst)):
-            measure, scores = self._measures[key, name], scores.nan_to_num(nan=0.0).cpu()
-            measure.of_passed = max(measure.of_passed, float(scores.mul(has_passed).max()))
-            worst, at = scores.max(0)
-            if worst > measure.worst:
-                measure.worst, measure.row = float(worst), int(rows[at])
+        self._measures[key, "rms"].add(torch.linalg.vector_norm(errors, dim=1) / norms, rows, has_passed)
+        sizes.add_(norms[:, None], alpha=want.shape[1] ** -0.5)
+        self._measures[key, "element"].add(errors.div_(sizes).amax(1), rows, has_passed)
 
     def worst(self, most: int) -> list[int]:
         """Up to so many of the rows that stand out."""
-        measures = sorted(self._measures.values(), key=lambda measure: -measure.ratio)
-        return list(dict.fromkeys(measure.row for measure in measures if measure.ratio > _STANDS_OUT))[:most]
+        found = [suspect for measure in self._measures.values() for suspect in measure.suspects()]
+        return list(dict.fromkeys(row for _, row in sorted(found, key=lambda suspect: -suspect[0])))[:most]

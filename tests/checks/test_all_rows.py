@@ -155,6 +155,107 @@ def test_an_upstream_gradient_may_be_zero_in_all_the_judged_rows(gain, status):
     assert result.status == status, result
 
 
+class TwoHeads(nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.gain = nn.Linear(256, 512), nn.Linear(256, 512, bias=False), gain
+
+    def forward(self, x):
+        return self.first(x), F.linear(x, with_gradient(self.second.weight, lambda grad: grad * self.gain))
+
+
+@pytest.mark.parametrize("keys", [{}, {"grad": ["first", "second"]}], ids=["all", "only_weights"])
+@pytest.mark.parametrize(("gain", "wanted"), [(1.0, set()), (2.0, {("grad.second.weight", "accuracy")})])
+def test_an_output_that_no_small_weight_reaches_gets_an_upstream_gradient(gain, wanted, keys):
+    result = harness.check(TwoHeads(gain), randn(256, 256), reference=TwoHeads(), max_memory="40MiB", **keys)
+    assert "too large for a tolerance of each element" in notes(result)
+    assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
+
+
+def scaled_rows(x, w):
+    return x * w
+
+
+def test_an_input_that_a_kernel_overwrites_behind_autograds_back_gets_no_upstream_gradient():
+    def op(x, w):
+        out = x.clone() * w
+        x.data.copy_(out)
+        return out
+
+    inputs = randn(3000, 64), randn(64, seed=1)
+    result = harness.check(op, *inputs, reference=scaled_rows, mutates="x", max_memory="24MiB")
+    assert (result.status, "over all rows, only the rms error of grad.w" in notes(result)) == ("passed", True), result
+
+
+def test_a_stated_tolerance_holds_over_all_rows_too():
+    def op(x, w):
+        return x.bfloat16().float() * w
+
+    inputs, tolerance = (randn(3000, 64), randn(64, seed=1)), {"rtol": 0.01, "atol": 0.5}
+    result = harness.check(op, *inputs, reference=scaled_rows, tolerance=tolerance, max_memory="16MiB")
+    assert (result.status, "over all rows, only the rms error of grad.w" in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1501, 1502)], ids=["dense", "sparse"])
+def test_an_output_that_the_callers_upstream_leaves_out_gets_none_in_any_row(rows):
+    def reference(x, w):
+        return x * w, (x * w).sum(1)
+
+    def op(x, w):
+        out, total = reference(x, w)
+        return out, with_gradient(total, torch.zeros_like)
+
+    upstream = torch.zeros(3000, 64)
+    upstream[rows] = randn(3000, 64, seed=2)[rows]
+    inputs = randn(3000, 64), randn(64, seed=1)
+    result = harness.check(op, *inputs, reference=reference, upstream=upstream, max_memory="16MiB")
+    assert (result.status, "over all rows, only the rms error of grad.w" in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.5, "inconclusive"), (torch.nan, "failed")])
+def test_a_sum_that_is_far_off_is_no_pass_where_no_kernel_can_be_emulated(factor, status):
+    def reference(x, w):
+        return F.interpolate(x, scale_factor=2, mode="linear") * w
+
+    def op(x, w):
+        out = reference(x, w.detach())
+        is_dense = []
+        by_weight = with_gradient(
+            reference(x.detach(), with_gradient(w, lambda grad: grad * (factor if is_dense[-1] else 1))),
+            lambda grad: is_dense.append(len(grad) == 1000 and bool(grad.flatten(1).any(1).all())),
+        )
+        return out + (by_weight - by_weight.detach())
+
+    result = harness.check(op, randn(1000, 4, 16), randn(4, 1, seed=1), reference=reference, max_memory="12MiB")
+    assert result.status == status, result
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, -1.0])
+def test_a_wrong_row_is_found_among_rows_that_hold_infinities(wrong):
+    def reference(x):
+        return x.masked_fill(torch.arange(130) < 5, -torch.inf).log_softmax(-1)
+
+    def op(x):
+        out = reference(x)
+        out[1501:1502, 2] = wrong
+        return out
+
+    result = harness.check(op, randn(3000, 130), reference=reference, backward=False, max_memory="24MiB")
+    assert [failure.index for failure in result.failures] == [[1501, 2]], result
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.argmax(-1), lambda x: torch.complex(x, x)], ids=["index", "complex"])
+def test_the_other_rows_of_integers_and_complex_numbers_are_compared(reference):
+    def op(x):
+        out = reference(x)
+        out[1501:1502] += 1
+        return out
+
+    result = harness.check(op, randn(3000, 130), reference=reference, backward=False, max_memory="24MiB")
+    assert [failure.index[0] for failure in result.failures] == [1501], result
+
+
 def test_a_weight_that_is_judged_in_no_way_rules_out_a_pass():
     case = harness.Case(name="case", module=Mlp, inputs={"x": [512, 256]}, values="offset", layouts="contiguous")
     (result,) = harness.run(case, dtype="bf16", device="cpu", depth="quick", max_memory="48MiB", isolate=False)

@@ -1,6 +1,7 @@
 """What a large sample's parts leave out: its other rows, and the gradients that sum over all of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...inputs.sample import Sample
@@ -10,12 +11,11 @@ from ...results.figures import percent
 from ...verdict.sums import Finding
 from ..common.execute import Context
 from ..result.faults import Fault
-from .full_pass import FullPass, has_unjudged_rows
+from .full_pass import Found, FullPass, has_unjudged_rows
 from .probes.base import Judged
 from .reference import OpReference
 from .subject import OpSubject
 
-_OTHER_ROWS = "the other rows were compared with the reference too, and any that stood out were judged"
 _IF_RIGHT_ON_FEW = "that gradient is right on few rows, so look at how the chunks are added up, and at the later tiles"
 
 
@@ -27,7 +27,6 @@ class _Seen:
     names: list[str]  # of the inputs whose gradients no part has in full
     is_comparable: bool
     may_have_ties: bool = False
-    differentiable: list[OutputKey] | None = None  # of the reference's outputs, once a backward has run
 
 
 class AllRows:
@@ -41,6 +40,7 @@ class AllRows:
         self._names: dict[str, None] = {}
         self._bounded: set[str] = set()  # in some part, or in a smaller call
         self._tolerances: dict[str, float] = {}
+        self._unclear: set[str] = set()  # at some shape
 
     def begin(self) -> None:
         """A sample."""
@@ -59,52 +59,57 @@ class AllRows:
         self._bounded.update(key.path for key in judged.sound if key.is_gradient and key.path in seen.names)
         seen.may_have_ties |= findings.may_have_ties
         seen.is_comparable &= not (findings.random_note or judged.is_random or judged.overflow)
-        if part.signature.gradients:
-            seen.differentiable = list(judged.upstream)
 
     @property
     def is_due(self) -> bool:
         seen = self._seen
-        if seen is None or self._context.builder.has_faults:
+        if seen is None or self._context.builder.will_fail:
             return False
         return seen.is_comparable and (bool(seen.names) or has_unjudged_rows(self._context, seen.part))
 
-    def compare(self, sample: Sample) -> list[int]:
-        """Judges the sums, and gives the rows that look worse than those which have been judged."""
-        seen = self._seen
+    def compare(self, sample: Sample, judge_rows: Callable[[list[int]], object]) -> None:
+        """Judges the sums, and hands on the rows that look worse than those which have been judged."""
+        seen, found = self._seen, None
         assert seen is not None
-        self._shapes.add(_shapes(sample))
         summed = [name for name in seen.names if sample.tensors[name].is_floating_point()]
-        full_pass, found = FullPass(self._context, self._subject, self._reference, seen.part, summed), None
+        full_pass = FullPass(self._context, self._subject, self._reference, seen.part, summed)
         with self._context.log.optional():
-            found = full_pass.run(seen.differentiable)
-        if found is None:
-            return []
+            found = full_pass.run()
+        if found is not None:
+            self._judge_sums(full_pass, found, may_have_ties=seen.may_have_ties)
+            if found.suspects:
+                judge_rows(found.suspects)
+            if names := ", ".join(map(str, found.compared)):
+                self._context.builder.note(f"the other rows of {names} were compared too, and the worst were judged")
+        # Only now, since a suspect row may make the sample start again.
+        self._shapes.add(_shapes(sample))
+
+    def _judge_sums(self, full_pass: FullPass, found: Found, *, may_have_ties: bool) -> None:
         with self._context.stages.running(Actor.REFERENCE):
-            findings = {key: comparison.plain_pass() for key, comparison in found.sums.items()}
-            doubtful = [key for key in findings if findings[key] is None]
-            for key, noise in full_pass.emulated_noise(doubtful).items():
-                findings[key] = found.sums[key].beside(noise, may_have_ties=seen.may_have_ties)
+            findings = {key: comparison.plain_finding() for key, comparison in found.sums.items()}
+            noises = full_pass.emulated_noise([key for key in findings if findings[key] is None])
         for key, finding in findings.items():
-            if finding is not None:
+            if finding is None and key not in noises:
+                self._context.builder.cannot_pass(f"{key} may be wrong over all rows; raise the limit on memory")
+            elif finding := finding or found.sums[key].beside(noises[key], may_have_ties=may_have_ties):
                 self._add(key, finding)
-        if found.suspects is not None:
-            self._context.builder.note(_OTHER_ROWS)
-        return found.suspects or []
+            else:
+                self._unclear.add(key.path)
 
     def finish(self) -> None:
         """Says how far each was judged. One that was not judged at all rules out a pass."""
         builder = self._context.builder
         self._seen = None
+        self._tolerances = {name: share for name, share in self._tolerances.items() if name not in self._unclear}
         if both := [name for name in self._tolerances if name in self._bounded]:
             builder.note(f"over all rows, {self._held_to(both)}")
         if coarse := [name for name in self._tolerances if name not in self._bounded]:
             builder.note(f"some gradients are too large for a tolerance of each element, so {self._held_to(coarse)}")
-        if builder.has_faults:
+        if builder.will_fail:
             return
         left = [name for name in self._names if name not in self._tolerances]
         if in_part := [name for name in left if name in self._bounded]:
-            builder.note(f"no sum over all rows was tried in {_listed(in_part)}")
+            builder.note(f"no sum over all rows was judged in {_listed(in_part)}")
         if never := [name for name in left if name not in self._bounded]:
             builder.cannot_pass(f"{_listed(never)} could not be judged at this size; raise the limit on memory")
 

@@ -14,30 +14,33 @@ from torch import Tensor
 from ...inputs.rows import Group, Rows
 from ...inputs.sample import Sample, Upstream
 from ...inputs.undefined import Undefined
-from ...inputs.upstream import upstream_for
+from ...inputs.upstream import named_in, takes_upstream, upstream_for
 from ...numerics.formats import Format, torch_dtype, widened
 from ...oracle.emulators import Rounder
 from ...oracle.plain import TooLarge, Unbounded
 from ...oracle.roundoff import Roundoff
 from ...oracle.tracing import Tracer
 from ...oracle.tracker import Tracker
-from ...plan.check import OutputKey
+from ...plan.check import OutputKey, output_key
 from ...plan.execution import Actor
 from ...subjects.settings import default_device
 from ...verdict.sums import Comparison, Sizes, Sum, noise_of
 from ...verdict.suspects import Suspects
 from ..common.execute import Context
+from ..result.faults import StageError
 from .memory import run_plainly
-from .reference import OpReference, Program
+from .reference import OpReference, Program, differentiable
 from .subject import OpSubject, Outputs, SubjectRun
 
-_MOST_SUSPECTS = 3
+# Of the suspect rows that are judged: as many as one part holds, within these limits.
+_FEWEST_SUSPECTS, _MOST_SUSPECTS = 3, 16
 _SEED = 0
 
 
 class Found(NamedTuple):
     sums: dict[OutputKey, Comparison]
-    suspects: list[int] | None  # None if no rows were compared
+    compared: list[OutputKey]  # in all their rows
+    suspects: list[int]
 
 
 class _Group(NamedTuple):
@@ -59,29 +62,52 @@ class FullPass:
         upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
         self._part = replace(part.with_gradients(names), upstream=upstream, rows=self._rows)
         self._whole = part.tensors if self._rows is None else self._rows.whole
+        self._own_upstream = part.upstream.own
         self._returned: list[OutputKey] = []
         self._upstream: Outputs = {}
 
-    def run(self, differentiable: Sequence[OutputKey] | None) -> Found | None:
-        """None if it is too large. Only the `differentiable` outputs get an upstream gradient, if those are known."""
+    def run(self) -> Found | None:
+        """None if it is too large."""
+        try:
+            return self._run()
+        except StageError as error:
+            if isinstance(error.cause, TooLarge):
+                return None
+            raise
+
+    def _run(self) -> Found:
         running = self._context.stages.running
         with running(Actor.SUBJECT):
             run = self._subject.start(self._part, "all rows")
             self._returned = list(run.outputs)
-            keys = run.differentiable() if differentiable is None else differentiable
-            self._upstream = upstream_for(self._context.check, self._part, {key: run.outputs[key] for key in keys})
+        with running(Actor.REFERENCE), default_device("cpu"):
+            outputs = {key: run.outputs[key] for key in self._differentiable(run.outputs)}
+            self._upstream = upstream_for(self._context.check, self._part, outputs)
+        with running(Actor.SUBJECT):
             gradients = self._subject.backward(run, self._upstream) if self._upstream else {}
         totals = {key: Sum(self._whole[key.path]) for key in gradients if key.path in self._summed}
         with running(Actor.REFERENCE), default_device("cpu"):
-            try:
-                for group in self._groups():
-                    self._compare(group, run, totals)
-            except TooLarge:
-                return None
-            fmt = Format.of(self._rounds_to)
-            sums = {key: Comparison(gradients[key], total, fmt, self._tokens) for key, total in totals.items()}
+            for group in self._groups():
+                self._compare(group, run, totals)
+            sums, fmt = {}, Format.of(self._rounds_to)
+            for key, total in totals.items():
+                sums[key] = Comparison(gradients[key], total, fmt, self._tokens, self._context.check.tolerance(key))
         sums = {key: comparison for key, comparison in sums.items() if comparison.is_possible}
-        return Found(sums, None if self._suspects is None else self._suspects.worst(_MOST_SUSPECTS))
+        if self._rows is None or self._suspects is None:
+            return Found(sums, [], [])
+        count = min(max(len(self._rows.indices), _FEWEST_SUSPECTS), _MOST_SUSPECTS)
+        return Found(sums, self._suspects.compared, self._suspects.worst(count))
+
+    def _differentiable(self, returned: Outputs) -> list[OutputKey]:
+        """Those of the subject's outputs that get an upstream gradient."""
+        if not self._part.signature.gradients:
+            return []
+        keys = takes_upstream(self._context.check, returned)
+        if self._own_upstream is not None:
+            keys = named_in(self._own_upstream, keys)
+        plain = run_plainly(self._reference, self._part, self._context.protocol.max_memory, may_fuse=True)
+        outputs = {output_key(name): out for name, out in plain.with_mutated().outputs.items()}
+        return list(differentiable({key: out for key, out in outputs.items() if key in keys}, self._part))
 
     def emulated_noise(self, keys: Sequence[OutputKey]) -> dict[OutputKey, Sizes]:
         """After `run`: how far off a kernel that rounds every step would be in those sums, if that is known."""
@@ -100,7 +126,8 @@ class FullPass:
                     return {}
                 for key in totals.keys() & exact.keys():
                     self._add(totals[key], key, group, rounded.pop(key).sub(exact.pop(key)).mul_(scale))
-        return {key: noise_of(total) for key, total in totals.items()}
+        noises = {key: noise_of(total) for key, total in totals.items()}
+        return {key: noise for key, noise in noises.items() if math.isfinite(noise.peak)}
 
     @property
     def _rounds_to(self) -> torch.dtype:
@@ -130,9 +157,10 @@ class FullPass:
         if self._suspects is None or self._rows is None or group.indices is None:
             return
         for key, got in run.results_of(group.indices).items():
-            want = (gradients if key.is_gradient else plain.outputs).get(key.path)
-            if want is not None and want.shape == got.shape and (dim := self._rows.cut.dim_of(key)) is not None:
-                self._suspects.add(key, group.indices, got, want, dim)
+            want, dim = (gradients if key.is_gradient else plain.outputs).get(key.path), self._rows.cut.dim_of(key)
+            if want is None or dim is None or want.shape != got.shape or self._context.check.output(key).quantisation:
+                continue
+            self._suspects.add(key, group.indices, got, want, dim)
 
     def _add(self, total: Sum, key: OutputKey, group: _Group, gradient: Tensor) -> None:
         if self._rows is None or group.indices is None:

@@ -1,6 +1,7 @@
 """The check of an op or a module: draw a sample, run the subject, ask the oracle, judge, and probe."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from ...errors import CaseError, Problem, show
@@ -166,8 +167,7 @@ class OpCheck:
                 outcomes += self._run_more_rows(sample, stray.part, [stray.stray_row])
             if self._all_rows.is_due:
                 self._sample_check.forget()
-                if suspects := self._all_rows.compare(sample):
-                    outcomes += self._run_more_rows(sample, outcomes[0].part, suspects)
+                self._all_rows.compare(sample, partial(self._run_more_rows, sample, outcomes[0].part))
             self._run_scaled_down(sample, [outcome.overflow for outcome in outcomes if outcome.overflow is not None])
             return outcomes[0].forward
         except StageError as error:

@@ -102,11 +102,10 @@ class Program:
         signature = self._sample.signature
         leaves = {name: attach(inputs[name]) for name in signature.gradients}
         outputs = {output_key(name): out for name, out in self._forward(inputs).items()}
-        live: dict[OutputKey, Tensor] = {}
-        for key, out in outputs.items():
-            is_repeat = key.path in signature.mutable and any(out is other for other in live.values())
-            if out.requires_grad and not is_repeat and key in self._offered and is_alike(self._offered[key], out):
-                live[key] = out
+        offered = {
+            key: out for key, out in outputs.items() if key in self._offered and is_alike(self._offered[key], out)
+        }
+        live = differentiable(offered, self._sample)
         self.upstream = {key: self._offered[key] for key in live}
         outputs = {key: self._undefined.cleared(key, out) for key, out in outputs.items()}
         live = {key: outputs[key] for key in live}
@@ -139,6 +138,16 @@ class Program:
             if output_key(name) not in self._returned:
                 del outputs[name]
         return outputs
+
+
+def differentiable(outputs: Mapping[OutputKey, Tensor], sample: Sample) -> dict[OutputKey, Tensor]:
+    """Of a reference. An input that it overwrites and returns counts once."""
+    live: dict[OutputKey, Tensor] = {}
+    for key, out in outputs.items():
+        is_repeat = key.path in sample.signature.mutable and any(out is other for other in live.values())
+        if out.requires_grad and not is_repeat:
+            live[key] = out
+    return live
 
 
 def is_alike(first: Tensor, second: Tensor) -> bool:

@@ -240,6 +240,11 @@ class ResultBuilder:
     def has_faults(self) -> bool:
         return bool(self._groups.places())
 
+    @property
+    def will_fail(self) -> bool:
+        """Whether it has a fault that no `known` entry accepts."""
+        return self._groups.has_unaccepted
+
     def withdraw_faults(self, reason: str) -> None:
         """The reference has turned out to be nothing to compare with."""
         self._groups, self._summaries = FaultGroups(self._known.entries), {}

@@ -62,6 +62,10 @@ class FaultGroups:
     def kinds(self) -> set[str]:
         return {group.worst.kind for group in self._groups.values()}
 
+    @property
+    def has_unaccepted(self) -> bool:
+        return any(entry is None for *_, entry in self._groups)
+
     def places(self) -> list[Where]:
         return [where for group in self._groups.values() for where in group.places]
 
