@@ -54,6 +54,8 @@ class RowsRun(OpRun):
     def _fetched(self, key: OutputKey, tensor: Tensor) -> Tensor:
         cut, tensor = self._rows.cut, tensor.detach()
         self._require_rows(key, tensor)
+        if not cut.separates(key) and self._rows.repeats_upstream:
+            return super()._fetched(key, tensor)
         if not cut.separates(key):
             return super()._fetched(key, cut.of_result(key, tensor, self._rows.indices))
         is_small_float = tensor.is_floating_point() and tensor.element_size() == 1

@@ -48,6 +48,7 @@ def test_a_chunked_loss_must_add_up_its_weights_gradient(chunks, wanted, dtype):
 
     result = harness.check(op, *head_inputs(dtype=dtype), reference=linear_loss, max_memory="32MiB")
     assert "grad.w came from a smaller call" in notes(result)
+    assert not any(failure.pattern for failure in result.failures)
     assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
 
 

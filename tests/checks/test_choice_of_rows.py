@@ -88,6 +88,23 @@ def test_a_batch_of_sequences_is_judged_by_the_heads_of_single_ones(keys):
     assert any("2 of its 24 rows (dimensions 0 and 1 of k) were judged" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(("gain", "wanted"), [(1.0, set()), (-1.0, {("grad.bias", "accuracy")})])
+def test_a_bias_of_each_head_is_compared_over_all_sequences(gain, wanted):
+    def biased(q, k, v, bias):
+        return attention(q, k + bias[:, None].sin() * k, v)
+
+    def op(q, k, v, bias):
+        if bias.requires_grad and len(bias) == 6:
+            bias = bias.view_as(bias)
+            bias.register_hook(lambda grad: torch.cat([grad[:2], gain * grad[2:3], grad[3:]]))
+        return biased(q.float(), k.float(), v.float(), bias.float()).to(q.dtype)
+
+    inputs = [*(randn(6, 6, 192, 16, dtype=BF16, seed=seed) for seed in range(3)), randn(6, 16, dtype=BF16) / 2]
+    result = harness.check(op, *inputs, reference=biased, max_memory="32MiB")
+    assert any("(dimensions 0 and 1 of q)" in note for note in result.notes), result
+    assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
+
+
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 @pytest.mark.parametrize("place", [(0, 0), (3, 5), (5, 7)], ids=str)
 @pytest.mark.parametrize(("in_backward", "name"), [(False, "out"), (True, "grad.v")])

@@ -44,6 +44,16 @@ def labels(rows, classes):
     return torch.arange(rows) % classes
 
 
+def linear_loss(x, w, targets, gain=1.0):
+    wide = w.float()
+    return F.cross_entropy(x.float() @ (gain * wide + (1 - gain) * wide.detach()).T, targets)
+
+
+def causal_attention(q, k, v):
+    is_later = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
+    return (q @ k.mT / 3).masked_fill(is_later, -torch.inf).softmax(-1) @ v
+
+
 def spoilt_tail(x):
     out = x.tanh().clone()
     out[-1, -1] += 0.5
@@ -100,6 +110,24 @@ CHECKS = {
     "rows": lambda: ("passed", lambda x: x.softmax(-1), bf16((3000, 130)), {"max_memory": "16MiB"}),
     "wrong rows": lambda: ("failed", spoilt_tail, bf16((3000, 130)), {"reference": torch.tanh, "max_memory": "16MiB"}),
     "loss by rows": lambda: ("passed", F.cross_entropy, [randn(3000, 130), labels(3000, 130)], {"max_memory": "32MiB"}),
+    "a row between": lambda: (
+        "failed",
+        lambda x: x.tanh() + (torch.arange(len(x), device=x.device) == 1501)[:, None],
+        bf16((3000, 130)),
+        {"reference": torch.tanh, "max_memory": "16MiB"},
+    ),
+    "heads of a batch": lambda: (
+        "passed",
+        lambda q, k, v: causal_attention(q.float(), k.float(), v.float()).to(q.dtype),
+        bf16(*[(4, 4, 512, 8)] * 3),
+        {"reference": causal_attention, "max_memory": "128MiB"},
+    ),
+    "sum over all rows": lambda: (
+        "failed",
+        lambda x, w, targets: linear_loss(x, w, targets, gain=1.5 if len(x) == 2048 else 1.0),
+        [*bf16((2048, 16), (300, 16)), labels(2048, 300).masked_fill(torch.arange(2048) < 200, -100)],
+        {"reference": linear_loss, "max_memory": "24MiB"},
+    ),
 }
 
 

@@ -126,7 +126,7 @@ class AllRows:
         kind = "accuracy" if math.isfinite(finding.ratio) else "nonfinite"
         detail = f"{key} is wrong over all rows: {finding.flaw}"
         hint = _IF_RIGHT_ON_FEW if key.path in self._bounded else ""
-        builder.admit(key, Fault(kind, key, detail, ratio=finding.ratio, hint=hint))
+        builder.admit(key, Fault(kind, key, detail, ratio=finding.ratio, pooled="rms", hint=hint))
 
 
 def _shapes(sample: Sample) -> object:
