@@ -48,6 +48,9 @@ class Cut:
         """Whether each element of that output or gradient belongs to one row."""
         return self.dim_of(key) is not None and (self.batch is None or self.batch.separates(key))
 
+    def other_rows(self, rows: Tensor) -> Tensor:
+        return torch.ones(self.length, dtype=torch.bool).index_fill(0, rows, False).nonzero().flatten()
+
     def in_groups(self, rows: Tensor, size: int) -> list[Tensor]:
         """Of about equal lengths, and of at most that `size`. The rows are in order."""
         counts = (rows // self.inner.length).unique_consecutive(return_counts=True)[1]
@@ -63,7 +66,8 @@ class Cut:
 
     def positions(self, key: OutputKey, rows: Tensor) -> Tensor:
         """Those that these rows take in their entry."""
-        return _positions(rows % self.inner.length, self.width_of(key))
+        rows, width = rows % self.inner.length, self.width_of(key)
+        return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
 
     def of_result(self, key: OutputKey, tensor: Tensor, rows: Tensor) -> Tensor:
         """These rows of an output or a gradient, or all of one that has none."""
@@ -98,14 +102,6 @@ class Cut:
     def names(self) -> list[str]:
         """Of the inputs that it cuts."""
         return list({**self.inputs, **(self.batch.inputs if self.batch else {})})
-
-
-def _positions(rows: Tensor, width: int) -> Tensor:
-    return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
-
-
-def take_rows(tensor: Tensor, dim: int, rows: Tensor, width: int) -> Tensor:
-    return tensor.index_select(dim, _positions(rows, width).to(tensor.device))
 
 
 def may_index(tensor: Tensor) -> bool:

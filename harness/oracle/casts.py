@@ -128,8 +128,9 @@ def find_casts(run: Callable[[], Mapping[Key, Tensor]], *, in_loops: bool, with_
     with _AfterCalls(found), readers:
         results = list(run().values())
     streams: set[Site] = set()
+    largest = max((result.numel() for result in results), default=0)
     for result in results:
-        if result.numel() == max(other.numel() for other in results):
+        if result.numel() == largest:
             streams |= readers.holders.get(result.untyped_storage(), set())
     return {site: dtypes[site] for site in sorted(readers.read) if is_allowed(site)}
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from ...inputs.choice import evenly, labelled_rows
-from ...inputs.rows import Cut, take_rows
+from ...inputs.rows import Cut
 from ...inputs.sample import Sample
 from ...numerics.pieces import are_alike
 from ...oracle.plain import TooLarge
+from ...plan.check import gradient_key, output_key
 from .losses import relate
 from .memory import PlainResult, run_plainly
 from .reference import OpReference
@@ -87,9 +88,9 @@ class RowRunner:
             return {}
         for name, dim in cut.outputs.items():
             out = together[name]
-            if out.shape[dim] != cut.length or not are_alike(
-                alone[name], out.index_select(dim, rows.to(out.device)), _TOLERANCE
-            ):
+            if out.shape[dim] != cut.length:
+                return {}
+            if not are_alike(alone[name], cut.of_result(output_key(name), out, rows), _TOLERANCE):
                 return {}
         return dict(cut.outputs)
 
@@ -149,9 +150,14 @@ def likely_cuts(
             yield cut
 
 
+def cuttable_shapes(sample: Sample) -> dict[str, torch.Size]:
+    """A module's parameters keep theirs."""
+    return {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+
+
 def candidates(sample: Sample) -> list[Cut]:
-    """A module's parameters keep their shapes. A last dimension is seldom a batch, so those come last."""
-    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    """A last dimension is seldom a batch, so those come last."""
+    shapes = cuttable_shapes(sample)
     found = []
     for length in {size for shape in shapes.values() for size in shape if size > 1}:
         choices = []
@@ -220,7 +226,7 @@ def _rows_to_try(runner: RowRunner, count: int) -> tuple[Tensor, list[Tensor]]:
     if labelled is None or len(labelled) < _GROUPS:
         rows, ignored = evenly(length, count), torch.arange(0)
     else:
-        others = torch.ones(length, dtype=torch.bool).index_fill(0, labelled, False).nonzero().flatten()
+        others = runner.cut.other_rows(labelled)
         rows, ignored = labelled[evenly(len(labelled), count)], others[evenly(len(others), math.ceil(count / 4))]
     groups = [torch.arange(first, len(rows), _GROUPS) for first in range(min(_GROUPS, len(rows)))]
     # A second term of the loss may count the ignored rows too. That shows if only one group has them.
@@ -257,7 +263,7 @@ def _groups_agree(
             return False
 
     def of_output(name: str, values: Tensor, group: Tensor) -> Tensor:
-        return take_rows(values, cut.outputs[name], group, cut.output_widths.get(name, 1))
+        return cut.of_result(output_key(name), values, group)
 
     upstream = {}
     for name, out in together.outputs.items():
@@ -276,6 +282,6 @@ def _groups_agree(
         for name, grad in alone.gradients(own_upstream).items():
             if name in sums:
                 sums[name] += grad
-            elif not is_same(grad, take_rows(grads[name], cut.inputs[name], group, cut.input_widths.get(name, 1))):
+            elif not is_same(grad, cut.of_result(gradient_key(name), grads[name], group)):
                 return False
     return all(is_same(total, grads[name]) for name, total in sums.items())

@@ -14,7 +14,7 @@ from ...inputs.choice import counted
 from ...inputs.rows import may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
-from .cutting import candidates
+from .cutting import candidates, cuttable_shapes
 from .memory import run_plainly
 from .reference import OpReference
 
@@ -50,11 +50,10 @@ def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample
 
 
 def _long_places(sample: Sample) -> dict[Place, int]:
-    """With their lengths. A module's parameters keep their shapes."""
+    """With their lengths."""
     places: dict[Place, int] = {}
-    for name, tensor in sample.tensors.items():
-        if name not in sample.signature.state:
-            places |= {(name, dim): length for dim, length in enumerate(tensor.shape) if length >= 2 * _SHORT}
+    for name, shape in cuttable_shapes(sample).items():
+        places |= {(name, dim): length for dim, length in enumerate(shape) if length >= 2 * _SHORT}
     return places
 
 

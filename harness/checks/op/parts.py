@@ -67,8 +67,7 @@ class Splitter:
         chosen = torch.cat(list(plan.groups))
         groups = [Group(indices, {}) for indices in plan.groups]
         if plan.cut.losses:
-            is_left = torch.ones(plan.cut.length, dtype=torch.bool).index_fill(0, chosen, False)
-            indices = [*plan.groups, *plan.cut.in_groups(is_left.nonzero().flatten(), plan.size)]
+            indices = [*plan.groups, *plan.cut.in_groups(plan.cut.other_rows(chosen), plan.size)]
             groups = list(map(Group, indices, self._related(sample, plan.cut, indices)))
         all_rows = []
         for own in groups[: len(plan.groups)]:

@@ -1,7 +1,7 @@
 """Searches a large sample for independent rows. Each cut is first tried on a miniature, which rules out most."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,11 +9,12 @@ import torch
 
 from ...inputs.rows import Cut, may_index
 from ...inputs.sample import Sample
-from .cutting import candidates, if_independent, if_independent_among_few, obstacle
+from .cutting import candidates, cuttable_shapes, if_independent, if_independent_among_few, obstacle
 from .miniature import miniature
 from .reference import OpReference
 
 _MOST_HEADS = 256
+_Test = Callable[[OpReference, Sample, Cut, int], Cut | None]
 
 
 class RowSearch:
@@ -22,9 +23,7 @@ class RowSearch:
 
     def likely_cuts(self) -> Iterator[Cut]:
         """Those whose rows are independent in the miniature."""
-        for candidate, small in self._candidates():
-            if cut := if_independent(self._reference, self._miniature, small, self._max_memory):
-                yield replace(cut, length=candidate.length, input_widths=candidate.input_widths)
+        yield from self._cuts_that_pass(if_independent, self._miniature)
 
     def likely_cuts_within(self, batch: Cut) -> Iterator[Cut]:
         """Of the rows within each entry of one of the likely cuts."""
@@ -43,10 +42,11 @@ class RowSearch:
 
     def cuts_of_forward(self) -> Iterator[Cut]:
         """Those at which a few rows are likely to have independent outputs. Many may still meet."""
+        yield from self._cuts_that_pass(if_independent_among_few, self._miniature.forward_only())
+
+    def _cuts_that_pass(self, test: _Test, small_sample: Sample) -> Iterator[Cut]:
         for candidate, small in self._candidates():
-            if cut := if_independent_among_few(
-                self._reference, self._miniature.forward_only(), small, self._max_memory
-            ):
+            if cut := test(self._reference, small_sample, small, self._max_memory):
                 yield replace(cut, length=candidate.length, input_widths=candidate.input_widths)
 
     def why_none(self) -> str:
@@ -82,7 +82,7 @@ class RowSearch:
 
 def _flattened_batches(sample: Sample) -> list[Cut]:
     """Where the first input has a batch and tokens, and another has both in one dimension, as labels may."""
-    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    shapes = cuttable_shapes(sample)
     first = next(iter(shapes.values()), ())
     if len(first) < 3 or min(first[:2]) < 2:
         return []
@@ -93,7 +93,7 @@ def _flattened_batches(sample: Sample) -> list[Cut]:
 
 def _groups_of_heads(sample: Sample) -> list[Cut]:
     """Where one input has several heads for each of another's, along the same dimension."""
-    shapes = {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+    shapes = cuttable_shapes(sample)
     found: list[Cut] = []
     for queries, keys in itertools.permutations(shapes.values(), 2):
         if not len(queries) == len(keys) > 2:
