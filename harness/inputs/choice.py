@@ -6,6 +6,7 @@ import torch
 from numpy.random import RandomState
 from torch import Tensor
 
+from ..plan.check import gradient_key
 from .rows import Cut, may_index
 
 # Where an offset, in elements or in bytes of any dtype, no longer fits 32 bits.
@@ -39,7 +40,7 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
 def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
     """Those that count in a loss. None unless it ignores some, by a negative label or by a mask."""
     for name, dim in cut.inputs.items():
-        if (counts := counted(tensors[name])) is not None:
+        if (counts := counted(cut.without_spare(gradient_key(name), tensors[name]))) is not None:
             rows = counts.movedim(dim, 0).reshape(cut.length, -1).any(1).nonzero().flatten().cpu()
             if 0 < len(rows) < cut.length:
                 return rows

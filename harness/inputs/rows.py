@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..plan.check import OutputKey, gradient_key
 from ..spec.layouts import Layout
+
+# Which position of an input belongs to no row.
+End = Literal["first", "last"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class Cut:
     input_widths: Mapping[str, int] = field(default_factory=dict)
     output_widths: Mapping[str, int] = field(default_factory=dict)
     batch: "Cut | None" = None
+    # By name, for the inputs with one position more than there are rows. A loss that predicts the next token has no
+    # use for the first label, nor for the last logits. Any choice of rows takes that position along.
+    spares: Mapping[str, End] = field(default_factory=dict)
 
     def within(self, batch: "Cut") -> "Cut":
         return replace(self, length=batch.length * self.length, batch=batch)
@@ -43,6 +49,20 @@ class Cut:
 
     def width_of(self, key: OutputKey) -> int:
         return (self.input_widths if key.is_gradient else self.output_widths).get(key.path, 1)
+
+    def spare_of(self, key: OutputKey) -> End | None:
+        return self.spares.get(key.path) if key.is_gradient else None
+
+    def span_of(self, key: OutputKey) -> int:
+        """The length of that tensor's dimension of rows, in one entry."""
+        return self.inner.length * self.width_of(key) + (self.spare_of(key) is not None)
+
+    def without_spare(self, key: OutputKey, tensor: Tensor) -> Tensor:
+        """A view of all rows, or of some, that holds nothing else."""
+        if (spare := self.spare_of(key)) is None:
+            return tensor
+        dim = self.inputs[key.path]
+        return tensor.narrow(dim, int(spare == "first"), tensor.shape[dim] - 1)
 
     def separates(self, key: OutputKey) -> bool:
         """Whether each element of that output or gradient belongs to one row."""
@@ -67,6 +87,10 @@ class Cut:
     def positions(self, key: OutputKey, rows: Tensor) -> Tensor:
         """Those that these rows take in their entry."""
         rows, width = rows % self.inner.length, self.width_of(key)
+        if self.spare_of(key) == "first":
+            return torch.cat([rows.new_zeros(1), rows + 1])
+        if self.spare_of(key) == "last":
+            return torch.cat([rows, rows.new_full((1,), self.inner.length)])
         return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
 
     def of_result(self, key: OutputKey, tensor: Tensor, rows: Tensor) -> Tensor:
@@ -95,7 +119,7 @@ class Cut:
         """Views of the inputs."""
         taken = dict(tensors) if self.batch is None else self.batch.first_rows(tensors, 1)
         for name, dim in self.inputs.items():
-            taken[name] = taken[name].narrow(dim, 0, count * self.input_widths.get(name, 1))
+            taken[name] = taken[name].narrow(dim, 0, count * self.input_widths.get(name, 1) + (name in self.spares))
         return taken
 
     @property
@@ -138,6 +162,12 @@ class Rows:
     groups_of_losses: Sequence[Group]  # they hold every row once, if there is a loss
     repeats_upstream: bool = False  # the other rows get these rows' upstream gradients in turn, and not zeros
 
+    @classmethod
+    def as_one(cls, tensors: Mapping[str, Tensor]) -> "Rows":
+        """Of a sample that is not cut: one row that is all of it."""
+        only = torch.zeros(1, dtype=torch.long, device="cpu")
+        return cls(Cut(1, {}), only, only, tensors, {}, {}, [])
+
     @property
     def can_change(self) -> bool:
         """Whether other values may take the place of these rows, with no effect on the rest."""
@@ -166,6 +196,13 @@ class Rows:
         """The upstream gradient of other `rows`, where these have those `values`."""
         return self.cut.inner.of_result(key, values, rows % self.cut.inner.length % len(self.indices))
 
+    def repeated_for_all(self, key: OutputKey, values: Tensor) -> Tensor:
+        """What `repeated` gives for all rows, without their indices."""
+        cut, dim = self.cut, self.cut.outputs[key.path]
+        repeats = math.ceil(cut.inner.length / len(self.indices))
+        entry = torch.cat([values] * repeats, dim).narrow(dim, 0, cut.span_of(key))
+        return entry if cut.batch is None else torch.cat([entry] * cut.batch.length, cut.batch.outputs[key.path])
+
     def note(self) -> str:
         """What was judged."""
         cut = self.cut
@@ -186,7 +223,7 @@ class Rows:
         lengths = list(shape)
         if (dim := cut.dim_of(key)) is not None:
             index[dim] = int(cut.positions(key, self.indices)[index[dim]])
-            lengths[dim] = cut.inner.length * cut.width_of(key)
+            lengths[dim] = cut.span_of(key)
         if cut.batch is not None and (dim := cut.batch.dim_of(key)) is not None:
             index[dim] += int(self.indices[0]) // cut.inner.length * lengths[dim]
         return index

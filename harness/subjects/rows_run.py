@@ -1,6 +1,5 @@
 """A run of an op's subject at full size, of which only some rows are judged."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -29,13 +28,11 @@ class RowsRun(OpRun):
 
     def _for_all_rows(self, name: str, values: Tensor) -> Tensor:
         key, rows, cut = output_key(name), self._rows, self._rows.cut
-        if (dim := cut.dim_of(key)) is None:
+        if cut.dim_of(key) is None:
             return values
-        if not rows.repeats_upstream:
-            return cut.put(key, values.new_zeros(self._live[name].shape), rows.indices, values)
-        repeats = math.ceil(cut.inner.length / len(rows.indices))
-        entry = torch.cat([values] * repeats, dim).narrow(dim, 0, cut.inner.length * cut.width_of(key))
-        return entry if cut.batch is None else torch.cat([entry] * cut.batch.length, cut.batch.outputs[name])
+        if rows.repeats_upstream:
+            return rows.repeated_for_all(key, values)
+        return cut.put(key, values.new_zeros(self._live[name].shape), rows.indices, values)
 
     def results_of(self, indices: Tensor) -> dict[str, Tensor]:
         """Other rows of the outputs and gradients that it has returned, if every row had an upstream gradient."""
@@ -69,7 +66,7 @@ class RowsRun(OpRun):
         cut = self._rows.cut
         lengths: dict[int, int] = {}
         if (dim := cut.dim_of(key)) is not None:
-            lengths[dim] = cut.inner.length * cut.width_of(key)
+            lengths[dim] = cut.span_of(key)
         if cut.batch is not None and (dim := cut.batch.dim_of(key)) is not None:
             lengths[dim] = cut.batch.length * lengths.get(dim, cut.batch.width_of(key))
         for dim, length in lengths.items():
@@ -81,6 +78,6 @@ class RowsRun(OpRun):
         cut, found = self._rows.cut, []
         others = [dim for dim in range(tensor.dim()) if dim != cut.dim_of(key)]
         for first_row in range(0, cut.length, cut.inner.length):
-            entry = cut.entry_of(key, tensor, first_row)
+            entry = cut.without_spare(key, cut.entry_of(key, tensor, first_row))
             found.append(entry.amax(others).isfinite() & entry.amin(others).isfinite() if others else entry.isfinite())
         return torch.cat(found).view(cut.length, -1).all(1)

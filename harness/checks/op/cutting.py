@@ -68,7 +68,7 @@ class RowRunner:
         for name, values in tensors.items():
             if values.is_floating_point() and values.element_size() > 1:
                 tensors[name] = values.double() * (1 + _NUDGE) + _NUDGE
-        nudged = replace(self, sample=replace(self.sample, tensors=tensors))
+        nudged = replace(self, sample=replace(self.sample, tensors=tensors), cut=replace(self.cut, length=len(rows)))
         before = self.losses(rows)
         try:
             after = nudged.losses(torch.arange(len(rows)))
@@ -256,7 +256,7 @@ def _groups_agree(
     shares: Sequence[Mapping[str, float]],
 ) -> bool:
     """In their outputs and gradients. `groups` are positions in `rows`, and each has its share of each loss."""
-    cut, generator = runner.cut, torch.Generator().manual_seed(0)
+    cut, generator = replace(runner.cut, length=len(rows)), torch.Generator().manual_seed(0)
     is_same = partial(are_alike, tolerance=runner.tolerance)
     for name, dim in cut.outputs.items():
         if together.outputs[name].shape[dim] != len(rows) * cut.output_widths.get(name, 1):

@@ -44,7 +44,7 @@ class Found(NamedTuple):
 
 
 class _Group(NamedTuple):
-    indices: Tensor | None  # None for all of a sample that has no rows
+    indices: Tensor
     sample: Sample
     upstream: Outputs
 
@@ -56,12 +56,12 @@ class FullPass:
         self, context: Context, subject: OpSubject, reference: OpReference, part: Sample, summed: Sequence[str]
     ) -> None:
         self._context, self._subject, self._reference, self._summed = context, subject, reference, summed
-        self._rows = None if part.rows is None else replace(part.rows, repeats_upstream=True)
-        self._suspects = Suspects(part.rows.chosen) if part.rows and has_unjudged_rows(context, part) else None
+        rows = None if part.rows is None else replace(part.rows, repeats_upstream=True)
+        self._rows = rows or Rows.as_one(part.tensors)
+        self._suspects = Suspects(self._rows.chosen) if has_unjudged_rows(context, part) else None
         names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
         upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
-        self._part = replace(part.with_gradients(names), upstream=upstream, rows=self._rows)
-        self._whole = part.tensors if self._rows is None else self._rows.whole
+        self._part = replace(part.with_gradients(names), upstream=upstream, rows=rows)
         self._own_upstream = part.upstream.own
         self._returned: list[OutputKey] = []
         self._upstream: Outputs = {}
@@ -85,7 +85,7 @@ class FullPass:
             self._upstream = upstream_for(self._context.check, self._part, outputs)
         with running(Actor.SUBJECT):
             gradients = self._subject.backward(run, self._upstream) if self._upstream else {}
-        totals = {key: Sum(self._whole[key.path]) for key in gradients if key.path in self._summed}
+        totals = {key: Sum(self._rows.whole[key.path]) for key in gradients if key.path in self._summed}
         with running(Actor.REFERENCE), default_device("cpu"):
             for group in self._groups():
                 self._compare(group, run, totals)
@@ -93,7 +93,7 @@ class FullPass:
             for key, total in totals.items():
                 sums[key] = Comparison(gradients[key], total, fmt, self._tokens, self._context.check.tolerance(key))
         sums = {key: comparison for key, comparison in sums.items() if comparison.is_possible}
-        if self._rows is None or self._suspects is None:
+        if self._suspects is None:
             return Found(sums, [], [])
         count = min(max(len(self._rows.indices), _FEWEST_SUSPECTS), _MOST_SUSPECTS)
         return Found(sums, self._suspects.compared, self._suspects.worst(count))
@@ -111,7 +111,7 @@ class FullPass:
 
     def emulated_noise(self, keys: Sequence[OutputKey]) -> dict[OutputKey, Sizes]:
         """After `run`: how far off a kernel that rounds every step would be in those sums, if that is known."""
-        totals = {key: Sum(self._whole[key.path]) for key in keys}
+        totals = {key: Sum(self._rows.whole[key.path]) for key in keys}
         # float64 is emulated by fp32, whose errors are then scaled down.
         dtype = torch.float32 if self._rounds_to == torch.float64 else self._rounds_to
         scale = torch.finfo(self._rounds_to).eps / torch.finfo(dtype).eps / Rounder.magnified
@@ -137,15 +137,13 @@ class FullPass:
     @property
     def _tokens(self) -> int:
         """Of the first input, if all its dimensions but the last count them."""
-        in_first = math.prod(next(iter(self._whole.values())).shape[:-1])
-        return max(in_first, 1 if self._rows is None else self._rows.cut.length)
+        in_first = math.prod(next(iter(self._rows.whole.values())).shape[:-1])
+        return max(in_first, self._rows.cut.length)
 
     def _groups(self) -> Iterator[_Group]:
-        if (rows := self._rows) is None:
-            yield _Group(None, self._part, self._upstream)
-            return
+        rows = self._rows
         for group in rows.groups():
-            sample = replace(self._part, tensors=rows.cut.take(self._whole, group.indices), rows=None)
+            sample = replace(self._part, tensors=rows.cut.take(rows.whole, group.indices), rows=None)
             yield _Group(group.indices, sample, _upstream_of(group, rows, self._upstream))
 
     def _compare(self, group: _Group, run: SubjectRun, totals: dict[OutputKey, Sum]) -> None:
@@ -154,18 +152,16 @@ class FullPass:
         gradients = plain.gradients({key.path: widened(one, one.device) for key, one in group.upstream.items()})
         for key, total in totals.items():
             self._add(total, key, group, gradients[key.path])
-        if self._suspects is None or self._rows is None or group.indices is None:
+        if self._suspects is None:
             return
+        cut = self._rows.cut
         for key, got in run.results_of(group.indices).items():
-            want, dim = (gradients if key.is_gradient else plain.outputs).get(key.path), self._rows.cut.dim_of(key)
+            want, dim = (gradients if key.is_gradient else plain.outputs).get(key.path), cut.dim_of(key)
             if want is None or dim is None or want.shape != got.shape or self._context.check.output(key).quantisation:
                 continue
-            self._suspects.add(key, group.indices, got, want, dim)
+            self._suspects.add(key, group.indices, cut.without_spare(key, got), cut.without_spare(key, want), dim)
 
     def _add(self, total: Sum, key: OutputKey, group: _Group, gradient: Tensor) -> None:
-        if self._rows is None or group.indices is None:
-            total.add(gradient, total.values)
-            return
         cut = self._rows.cut
         place = None if (dim := cut.dim_of(key)) is None else (dim, cut.positions(key, group.indices))
         total.add(gradient, cut.entry_of(key, total.values, int(group.indices[0])), place)

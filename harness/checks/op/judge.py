@@ -191,8 +191,7 @@ class OpJudge:
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
             if (dim := rows.cut.dim_of(key)) is not None:
-                length = rows.cut.inner.length * rows.cut.width_of(key)
-                some = SomeRows(dim, length, rows.cut.positions(key, rows.indices))
+                some = SomeRows(dim, rows.cut.span_of(key), rows.cut.positions(key, rows.indices))
                 judgement = replace(judgement, rows=some)
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from ...inputs.rows import Cut, may_index
+from ...inputs.rows import Cut, End, may_index
 from ...inputs.sample import Sample
 from .cutting import candidates, cuttable_shapes, if_independent, if_independent_among_few, obstacle
 from .miniature import miniature
@@ -57,10 +57,7 @@ class RowSearch:
                     "leave that out with grad" if names[0].startswith("grad.") else "leave that out of the reference"
                 )
                 return f"its rows cannot be judged on their own, because of {' and '.join(names)}; {way_out}"
-        first, *others = self._sample.tensors.values()
-        has_labels = any(may_index(other) and other.dim() == 2 and other.shape == first.shape[:2] for other in others)
-        if_shifted = " (if it shifts the labels, do that before the call)" if has_labels else ""
-        return f"no rows were found that can be judged on their own{if_shifted}"
+        return "no rows were found that can be judged on their own"
 
     @cached_property
     def _miniature(self) -> Sample:
@@ -72,8 +69,10 @@ class RowSearch:
     def _candidates(self) -> Iterator[tuple[Cut, Cut]]:
         """Each with its like in the miniature."""
         sample = self._sample
-        for cut in (*candidates(sample), *_groups_of_heads(sample), *_flattened_batches(sample)):
-            lengths = {name: self._miniature.tensors[name].shape[dim] for name, dim in cut.inputs.items()}
+        for cut in (*candidates(sample), *_groups_of_heads(sample), *_flattened_batches(sample), *_next_tokens(sample)):
+            lengths = {}
+            for name, dim in cut.inputs.items():
+                lengths[name] = self._miniature.tensors[name].shape[dim] - (name in cut.spares)
             length = min(lengths.values())
             widths = {name: lengths[name] // length for name in cut.input_widths}
             if all(lengths[name] == length * widths.get(name, 1) for name in lengths):
@@ -89,6 +88,30 @@ def _flattened_batches(sample: Sample) -> list[Cut]:
     widths = {name: first[1] for name, shape in shapes.items() if shape[:1] == (first[0] * first[1],)}
     with_batch = [name for name, shape in shapes.items() if shape[:2] == first[:2]]
     return [Cut(first[0], dict.fromkeys([*with_batch, *widths], 0), input_widths=widths)] if widths else []
+
+
+def _next_tokens(sample: Sample) -> list[Cut]:
+    """Where each token's logits go with the next token's label. The labels may come shifted, and so be one fewer."""
+    shapes = cuttable_shapes(sample)
+    labels = [name for name, shape in shapes.items() if may_index(sample.tensors[name]) and 1 <= len(shape) <= 2]
+    if not labels or shapes[labels[0]][-1] < 3:
+        return []
+    of_labels = shapes[labels[0]]
+    dim, length = len(of_labels) - 1, of_labels[-1]
+    like_labels = [name for name in shapes if shapes[name] == of_labels]
+
+    def with_features(tokens: int) -> dict[str, End]:
+        return {name: "last" for name, shape in shapes.items() if shape[:-1] == (*of_labels[:-1], tokens)}
+
+    found = []
+    if spares := with_features(length + 1):
+        found.append(Cut(length, dict.fromkeys([*spares, *like_labels], dim), spares=spares))
+    # A mask may be shifted with the labels, or with the logits.
+    for shifted in (like_labels, labels[:1]) if with_features(length) else ():
+        spares = with_features(length) | {name: "first" if name in shifted else "last" for name in like_labels}
+        if (cut := Cut(length - 1, dict.fromkeys(spares, dim), spares=spares)) not in found:
+            found.append(cut)
+    return found
 
 
 def _groups_of_heads(sample: Sample) -> list[Cut]:
