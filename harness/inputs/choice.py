@@ -53,12 +53,16 @@ def counted(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.dtype == torch.bool:
         return tensor
-    if may_index(tensor) and tensor.amin() < 0:
+    if has_ignored_labels(tensor):
         return tensor >= 0
     is_mask = (may_index(tensor) or (tensor.is_floating_point() and tensor.element_size() > 1)) and bool(
         ((tensor == 0) | (tensor == 1)).all()
     )
     return tensor == 1 if is_mask else None
+
+
+def has_ignored_labels(tensor: Tensor) -> bool:
+    return may_index(tensor) and bool(tensor.amin() < 0)
 
 
 def evenly(length: int, count: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ OPERANDS = "operands"
 BEYOND_FP32 = "beyond fp32"
 # So small a share of an error is not worth a pass.
 _NEGLIGIBLE = 2.0**-20
+
+Terms = TypeVar("Terms", bound=float | Tensor)
+
+
+def drift_of_sum(terms: Terms) -> Terms:
+    """How far a sum of so many terms may be off, in roundoffs of its result."""
+    return cast(Terms, terms**0.5 / 2 + terms / 32)
 
 
 @dataclass(frozen=True)

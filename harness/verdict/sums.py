@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..numerics.formats import Format
 from ..numerics.pieces import Extent
-from ..oracle.roundoff import UNVERIFIED_ABOVE
+from ..oracle.roundoff import UNVERIFIED_ABOVE, drift_of_sum
 from ..results.figures import number, percent
 from ..spec.parts import Tolerance
 
@@ -82,7 +82,7 @@ class Comparison:
         self.is_possible = got.shape == want.values.shape and self._values.peak < stored.max / 2
         self._errors = Sizes.of(want.values.sub_(got)) if self.is_possible else self._values
         epsilons = _LEAST_IN_16_BITS if fmt.bits <= 16 else _LEAST_IN_WIDER
-        accumulated = (math.sqrt(rows) / 2 + rows / 32) * min(fmt.eps / 2, _FP32_ROUNDOFF)
+        accumulated = drift_of_sum(rows) * min(fmt.eps / 2, _FP32_ROUNDOFF)
         share = max(epsilons * fmt.eps, stored.eps) + accumulated
         share = max(share, tolerance.rtol or 0.0, (tolerance.ulp or 0.0) * stored.eps)
         self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms) + (tolerance.atol or 0.0)

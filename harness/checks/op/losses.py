@@ -10,6 +10,7 @@ from torch import Tensor
 from ...inputs.rows import Loss
 from ...oracle import private
 from ...oracle.marker import ACTIVE
+from ...oracle.roundoff import drift_of_sum
 
 # The reference's losses, by name, for the given rows alone.
 LossesOf = Callable[[Tensor], Mapping[str, float]]
@@ -127,7 +128,7 @@ class _OfAllRows(torch.autograd.Function):
 def of_all_rows(own: Tensor, loss: Loss, rows: int) -> Tensor:
     """The reference's loss for all `rows`, as a function of its loss for some. The others are taken to err alike."""
     total: Tensor = _OfAllRows.apply(own, loss)  # type: ignore[no-untyped-call]
-    roundoffs = math.sqrt(rows) / 2 + rows / 32 if own.is_floating_point() else 0.0
+    roundoffs = drift_of_sum(rows) if own.is_floating_point() else 0.0
     _carry_error(own, total, loss.spread, roundoffs, loss.one_row)
     return total
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...inputs.choice import counted
+from ...inputs.choice import counted, has_ignored_labels
 from ...inputs.rows import may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
@@ -81,7 +81,7 @@ def _shortened(original: Sample, sample: Sample, places: Collection[Place]) -> S
     for name, values in original.tensors.items():
         if counted(values) is not None and values.shape != tensors[name].shape:
             # Or it might keep no token that counts.
-            tensors[name] = _all_counted(tensors[name], is_labels=may_index(values) and bool(values.amin() < 0))
+            tensors[name] = _all_counted(tensors[name], is_labels=has_ignored_labels(values))
     return replace(sample, tensors={name: tensor.contiguous() for name, tensor in tensors.items()})
 
 

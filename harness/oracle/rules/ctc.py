@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..call import Call, Errors
+from ..roundoff import drift_of_sum
 from .registry import rule
 
 
@@ -10,7 +11,7 @@ def _error_of_logarithms(call: Call, loss: Tensor) -> Tensor:
     """For each sequence. A step adds an absolute error, and later steps never magnify it."""
     log_probs, roundoff = call.named["log_probs"], call.roundoff
     steps = log_probs.shape[0]
-    own = (loss.abs() + 1) * (roundoff.u * (2 + steps**0.5 / 2 + steps / 32) + roundoff.us)
+    own = (loss.abs() + 1) * (roundoff.u * (2 + drift_of_sum(steps)) + roundoff.us)
     error: Tensor = own + call.shadow.wide(log_probs).amax(-1).sum(0)
     return error
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
-from ..roundoff import Roundoff, add_product, rounding_to
+from ..roundoff import Roundoff, add_product, drift_of_sum, rounding_to
 from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of, square_root_
 from .movement import misplaced, moved
 from .ordering import change
@@ -165,7 +165,7 @@ def running_logsumexp(call: Call) -> Errors:
     """Each step adds an absolute error, and later steps never magnify it."""
     source, out, roundoff = call.args[0], call.out, call.roundoff
     terms = source.shape[call.named["dim"]] if source.dim() else 1
-    error = (call.shadow.size(out).values + 1) * (roundoff.u * (2 + terms**0.5 / 2 + terms / 32) + roundoff.us)
+    error = (call.shadow.size(out).values + 1) * (roundoff.u * (2 + drift_of_sum(terms)) + roundoff.us)
     if not call.exact([source]):
         error += change(call.rerun(lambda t: t + call.shadow.wide(t))[0], out)
     return [error]
@@ -205,7 +205,7 @@ def error_of_sum(roundoff: Roundoff, out: Size, n: float | Tensor, total: Tensor
     """What adding `n` exact terms may lose. `total` is the sum of their sizes, and `spread` their 2-norm."""
     root = n**0.5
     error = total * _share_of_total(roundoff, n)
-    drift = roundoff.u * (root / 2 + n / 32)
+    drift = roundoff.u * drift_of_sum(n)
     if roundoff.textbook:
         add_product(error, out.values, drift)
         error = torch.maximum(error, total * (roundoff.u * (1 + n / 16) + _share_of_few(roundoff, n)))
