@@ -49,7 +49,6 @@ class Derivation(Generic[Key]):
     wraps_integers = False
     # Whether its kernels carry the state of a recurrence in fp32, even under `low`.
     has_wide_states = False
-    _has_leaning_inputs = False  # the harness has drawn them all with one sign
     _order_cancels = False  # that in which it sorts equal integers
     findings: Findings  # replaced by another record if a bound that is computed later adds a note
     _tracer: Tracer[Key]
@@ -104,9 +103,6 @@ class Derivation(Generic[Key]):
                 self._tracer.start_again()
                 first = follow(self._roundoff("fp32"), self._first_observer())
         self.findings = first.findings
-        if self._typical and self._has_leaning_inputs and self.findings.loops_over_state and not self.carries_state:
-            # The delta rule. Keys that all point one way make a chunk's terms cancel, as a loop's never do.
-            self._typical = False
         # Twins share these.
         self._quick = QuickValues[Key](is_usable=self._may_suit_float32())
         self._outputs, self._values = first.outputs, dict[Key, Tensor]()

@@ -58,11 +58,13 @@ def emulate(
     earlier: Mapping[Key, Spread],
     *,
     is_mirrored: bool = True,
+    excess: float = 1.0,
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
     `run` runs the reference under a tracker, and `exact` is what it gave. The `earlier` spreads, of fewer pairs, spare
-    the runs of those. Unless it `is_mirrored`, the second run of each pair is left out.
+    the runs of those. Unless it `is_mirrored`, the second run of each pair is left out. A kernel with another
+    algorithm may err `excess` times as much as these do.
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
     wanted = {key: _real(out).double() for key, out in floats.items() if out.numel()}
@@ -97,7 +99,7 @@ def emulate(
         for key in wanted:
             error = up.pop(key)
             jumps[key] = _split(error, down.pop(key), jumps[key]) if down else _with_unknown(error, jumps[key])
-            errors[key].append(error.div_(kind.magnified))
+            errors[key].append(error.div_(kind.magnified / excess))
             if error.dtype == torch.float64 and not error.abs().amax() <= _LARGEST_ERROR:
                 jumps[key] = _infinite_at(error.abs() > _LARGEST_ERROR, error, jumps[key])
     stored_as = roundoff.tested if kind is Rounder else None

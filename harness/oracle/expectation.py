@@ -269,9 +269,10 @@ class Expectation(Derivation[Key]):
         exact = self._exact(keys)
 
         def emulated(roundoff: Roundoff) -> dict[Key, Spread]:
-            is_mirrored = self._is_mirrored(pairs)
+            is_mirrored, slack = self._is_mirrored(pairs), tracer.scalar_slack
+            excess = self.excess_of_chunks if kind is Rounder else 1.0
             return emulate(
-                tracer.run, exact, kind, roundoff, tracer.scalar_slack, pairs, earlier, is_mirrored=is_mirrored
+                tracer.run, exact, kind, roundoff, slack, pairs, earlier, is_mirrored=is_mirrored, excess=excess
             )
 
         spreads = None
@@ -280,6 +281,12 @@ class Expectation(Derivation[Key]):
         if spreads is None:
             spreads = emulated(roundoff)
         return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
+
+    @property
+    def excess_of_chunks(self) -> float:
+        """Nothing cancels in a recurrence whose terms do not depend on its state."""
+        excess = self.findings.excess_of_chunks
+        return 1.0 if excess == 1 or self.carries_state else excess
 
     def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """For a subclass that knows what the outputs are."""

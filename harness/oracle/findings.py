@@ -64,6 +64,7 @@ class Findings:
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
     has_outer_product: bool = False  # as the state of linear attention takes
     reads_state: bool = False  # as linear attention does, though it spells no matmul
+    excess_of_chunks: float = 1.0  # if it is a delta rule, a chunked kernel may err so many times as much as its loop
     has_joined: bool = False  # its forward stacks or concatenates values that it has computed
     computes_with_joined: bool = False  # and goes on after that, as a gate does after a recurrence
     kernels: int = 0  # how many of its forward's calls to torch round. Eager torch runs a kernel for each
@@ -207,6 +208,9 @@ class Observer:
     def saw_outer_product(self, *, reads_state: bool) -> None:
         if not self.findings.has_outer_product or reads_state != self.findings.reads_state:
             self.findings = replace(self.findings, has_outer_product=True, reads_state=reads_state)
+
+    def saw_overlap(self, excess: float) -> None:
+        self.findings = replace(self.findings, excess_of_chunks=excess)
 
     def saw_join(self) -> None:
         self.findings = replace(self.findings, has_joined=True)

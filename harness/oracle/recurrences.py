@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .overlap import Overlap
 from .private import Op
 
 # The running sum starts anew in each chunk, and this is the usual length of one.
@@ -34,6 +35,7 @@ class Recurrence:
     def __init__(self) -> None:
         self.reads_state = False  # it has spelled a product of a matrix and a vector, after an outer product
         self.states: set[int] = set()  # the elements of each outer product
+        self.overlap = Overlap()
         self._steps = 0
         self._exponentials: weakref.WeakKeyDictionary[torch.UntypedStorage, _Exponential] = weakref.WeakKeyDictionary()
         # Of each product in which one factor was broadcast: the dimensions along which it was.
@@ -50,6 +52,7 @@ class Recurrence:
             self._follow_product(args[0], args[1], out)
         elif op.name in ("bmm", "mm") and args[0].shape[-1] == 1:
             self.states.add(out.numel())
+            self.overlap.add((args[0], [-2]), (args[1], [-1]))
         elif op.name == "sum" and len(args) > 1 and args[1]:
             broadcast = self._broadcast.get(args[0].untyped_storage())
             summed = {dim % max(args[0].dim(), 1) for dim in args[1]}
@@ -61,6 +64,9 @@ class Recurrence:
         of_left, of_right = _broadcast_dims(left, out), _broadcast_dims(right, out)
         if of_left - of_right and of_right - of_left:
             self.states.add(out.numel())
+            along_left = [dim - out.dim() for dim in of_right - of_left]
+            along_right = [dim - out.dim() for dim in of_left - of_right]
+            self.overlap.add((left, along_left), (right, along_right))
             return
         if self.states and of_left != of_right:
             self._broadcast[out.untyped_storage()] = of_left | of_right

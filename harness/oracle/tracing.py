@@ -234,6 +234,8 @@ class Tracer(Generic[Key]):
             # Hardware may flush any subnormal result to zero.
             _raise_inexact(bound, underflow, roundoff.tiny / 16)
             bounds[key] = bound.repeat_interleave(2) if outputs[key].is_complex() else bound
+        if observer.findings.loops_over_state:
+            observer.saw_overlap(tracker.recurrence.overlap.excess())
         observer.finish()
         return Trace({key: out.to(self.device) for key, out in outputs.items()}, bounds, observer.findings)
 

@@ -93,13 +93,7 @@ def judge(
             ]
 
     findings = expected.findings
-    if (
-        bias
-        and got.is_floating_point()
-        and got.element_size() <= 2
-        and other is None
-        and not findings.has_fixed_weights
-    ):
+    if bias and got.is_floating_point() and got.element_size() <= 2 and other is None and _can_show_bias(expected):
         fewest = findings.fewest_with_backward if gradient else findings.fewest_roundings
         # Only under `low` can outputs share the rounding of a step before the last.
         is_independent = stochastic and promise != "low"
@@ -108,6 +102,11 @@ def judge(
             test = test._replace(bound=expected.bound(key, "fp32"))
         details.bias_test = test
     return found
+
+
+def _can_show_bias(expected: Expectation[Key]) -> bool:
+    """Rounded weights make a right kernel lean, and so do the few factors with which a chunk's terms cancel."""
+    return not expected.findings.has_fixed_weights and expected.excess_of_chunks == 1
 
 
 def _is_beyond_fp32(output: Output, key: Key, expected: Expectation[Key]) -> bool:

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, run_one
+from support import faults, randn, run_one
 
 import harness
+from harness.oracle.overlap import Overlap
 
 CHUNK = 8
 
@@ -120,18 +121,39 @@ def delta_rule(q, k, v, rate):
     return torch.stack(rows)
 
 
-@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
-def test_a_chunked_delta_rule_is_not_failed_for_keys_that_all_point_one_way(gain, status):
-    def one_chunk(q, k, v, rate):
-        def operand(tensor):
-            return tensor.bfloat16().float()
+def in_one_chunk(gain):
+    def operand(tensor):
+        return tensor.bfloat16().float()
 
+    def op(q, k, v, rate):
         q, k = (operand(F.normalize(one.float(), dim=-1)) for one in (q, k))
         mixed = operand(k * rate[:, None]) @ k.T
         inverse = torch.linalg.inv(torch.eye(len(q)) + mixed.tril(-1))
         terms = operand(inverse) @ operand(v.float() * rate[:, None] * gain)
         return (operand((q @ k.T).tril()) @ operand(terms)).to(v.dtype)
 
+    return op
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_a_chunked_delta_rule_is_not_failed_for_keys_that_all_point_one_way(gain, status):
     inputs = {"q": [96, 64], "k": [96, 64], "v": [96, 64], "rate": {"shape": [96], "range": [0, 1]}}
-    result = run_one("bf16", op=one_chunk, reference=delta_rule, inputs=inputs, layouts="contiguous")
+    result = run_one("bf16", op=in_one_chunk(gain), reference=delta_rule, inputs=inputs, layouts="contiguous")
     assert result.status == status, result
+
+
+@pytest.mark.parametrize("offset", [1.2, 2, 5])
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_nor_is_it_for_such_keys_of_the_callers_own(offset, gain, status):
+    q, k, v = randn(3, 64, 64) + offset
+    inputs = [tensor.bfloat16() for tensor in (q, k, v, randn(64, seed=1).sigmoid())]
+    result = harness.check(in_one_chunk(gain), *inputs, reference=delta_rule)
+    assert result.status == status, result
+
+
+@pytest.mark.parametrize(("offset", "wanted"), [(0, 1.0), (1, 3.0), (100, 6.0)])
+def test_the_allowance_for_a_chunk_follows_the_mean_cosine_of_the_keys(offset, wanted):
+    overlap = Overlap()
+    for key, value in zip(randn(30, 8, 64, 1) + offset, randn(30, 8, 1, 64, seed=1), strict=True):
+        overlap.add((key, [-2]), (value, [-1]))
+    assert overlap.excess() == pytest.approx(wanted, rel=0.05)

@@ -179,7 +179,6 @@ class OpExpectation(Expectation[OutputKey]):
         # The lazy device would raise only once a value is read.
         self._subject_device = "cpu" if device_type(check.device) == "lazy" else check.device
         self.undefined = Undefined(check, sample)
-        self._has_leaning_inputs = sample.where.values == "positive" and torch_dtype(check.float_dtype).itemsize == 2
         program = Program(reference, sample, returned, upstream, self.undefined)
         # For runs of the reference on other values, which need no bounds.
         self.unbounded_forward, self.prepare = program.forward_only, program.prepare

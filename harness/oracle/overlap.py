@@ -1,0 +1,50 @@
+"""How much more than its loop a chunked delta rule may err, where the keys of neighbouring tokens overlap.
+
+The loop takes out of the state what each key already finds there. A chunked kernel first adds up a whole chunk's terms,
+rounds that sum, and takes the overlap out afterwards. The more the keys overlap, the more of the rounded sum cancels.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+# So many of the first outer products are looked at.
+_KEPT = 24
+# A step of the loop may have up to so many outer products.
+_MOST_IN_A_STEP = 3
+# A correct kernel's excess grows with the mean cosine of its keys. In chunks of 64, it has been up to 4.5 times that.
+_PER_COSINE = 6.0
+
+
+class Overlap:
+    """Of the factors of the outer products in one run. Which of the two is the key is not known."""
+
+    def __init__(self) -> None:
+        self._products = 0
+        # By the side, and by the shape and the dimensions of a vector.
+        self._factors: defaultdict[tuple[int, torch.Size, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+
+    def add(self, *factors: tuple[Tensor, Collection[int]]) -> None:
+        """Each comes with the dimensions along which its vectors lie, counted from the end."""
+        self._products += 1
+        if self._products > _KEPT:
+            return
+        for side, (values, dims) in enumerate(factors):
+            if values.is_floating_point() and values.numel():
+                self._factors[side, values.shape, tuple(dims)].append(values.detach().clone())
+
+    def excess(self) -> float:
+        """The factor on the errors of the emulated kernels. It is 1 for random keys."""
+        most = 0.0
+        for (_, _, dims), factors in self._factors.items():
+            if len(factors) <= _MOST_IN_A_STEP:
+                continue
+            vectors = torch.stack(factors)
+            lengths = torch.linalg.vector_norm(vectors, dim=dims, keepdim=True)
+            directions = (vectors / lengths).nan_to_num_(0.0, 0.0, 0.0)
+            for lag in range(1, _MOST_IN_A_STEP + 1):
+                cosines = (directions[lag:] * directions[:-lag]).sum(dims)
+                most = max(most, float(cosines.mean()))
+        return max(1.0, _PER_COSINE * most)
