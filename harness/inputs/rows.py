@@ -105,7 +105,9 @@ class Cut:
         if (dim := self.dim_of(key)) is None:
             entry.copy_(values)
         else:
-            entry.index_copy_(dim, self.positions(key, rows).to(tensor.device), values)
+            # torch has no such copy for fp8.
+            dtype = torch.uint8 if tensor.element_size() == 1 else tensor.dtype
+            entry.view(dtype).index_copy_(dim, self.positions(key, rows).to(tensor.device), values.view(dtype))
         return tensor
 
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ from .roundoff import Roundoff, rounding_to
 from .rules import Rule, decisions, linear, movement, ordering, pointwise
 from .rules.registry import rule_for
 from .shadow import Shadow, place
+from .wholes import Wholes
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -54,7 +55,7 @@ class Tracker(private.OpMode):
         self._decomposing: list[Op] = []
         self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
         self.recurrence, self._segments = recurrences.Recurrence(), segment_sums.SegmentSums()
-        self._counts = Counts()
+        self._counts, self._wholes = Counts(), Wholes()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -191,6 +192,7 @@ class Tracker(private.OpMode):
             self.shadow.forget_size(target)
             self._slices.forget(target)
             self._counts.overwritten(target, result)
+            self._wholes.overwritten(target, result)
             self._sums.copied(result, target)
         if not op.returns:
             return None
@@ -235,6 +237,7 @@ class Tracker(private.OpMode):
         else:
             errors = self._tiled_errors(call, rule, formula) or self._errors(call, rule, formula, result)
             self._undo_spelling(call, operands, errors)
+            self._wholes.follow(call)
         for position, out in enumerate(outputs):
             self._keep(call, out, errors[position] if position < len(errors) else None)
             if is_hyper:
@@ -303,7 +306,7 @@ class Tracker(private.OpMode):
             error = rule(call)[0]
             return [error if error is None else narrow_steps.kept_or_rounded(call.out, error, call.roundoff.tested)]
         if rule is not None:
-            return rule(call)
+            return self._wholes.errors_of_cast(call) or rule(call)
         if formula is not None and (errors := self._closed_errors(call)) is not None:
             return errors
         if formula is not None:

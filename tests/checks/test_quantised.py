@@ -262,3 +262,17 @@ def test_failures_record_replay_and_show_in_plain_torch(tmp_path, monkeypatch):
         assert invoke("replay", folder, "--no-isolate").exit_code == 1
         monkeypatch.setenv("MENDED", "1")
         runpy.run_path(str(folder / "repro.py"))
+
+
+def per_token_fp8(x):
+    scale = x.float().abs().amax(-1, keepdim=True) / 448
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+@pytest.mark.parametrize("rows", [7, 3000], ids=["with the probes of small samples", "by rows"])
+@pytest.mark.parametrize("gradient", ["none", "drawn", "given"])
+def test_a_reference_may_return_fp8(rows, gradient):
+    x = torch.randn(rows, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    keys = {"none": {"backward": False}, "drawn": {}, "given": {"upstream": x.flip(0).to(torch.float8_e4m3fn)}}
+    result = harness.check(per_token_fp8, x, reference=per_token_fp8, max_memory="40MiB", **keys[gradient])
+    assert result.status == "passed", result

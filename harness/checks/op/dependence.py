@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...inputs.altered import has_structure, is_data, shuffled
 from ...inputs.sample import Sample
-from ...numerics.formats import widened
+from ...numerics.formats import is_narrow, widened
 from ...oracle.plain import PlainRun
 from ...oracle.private import steps_of_backward
 from ...oracle.tracing import on, plainly
@@ -85,7 +85,9 @@ class Dependence:
 
     def _forward(self, tensors: Mapping[str, Tensor]) -> Outputs:
         # A reference may write to any of its inputs.
-        return self.expected.unbounded_forward({name: values.clone() for name, values in tensors.items()})
+        outputs = self.expected.unbounded_forward({name: values.clone() for name, values in tensors.items()})
+        # Its casts are kept here, and torch has hardly any ops for fp8.
+        return {key: out.double() if is_narrow(out.dtype) else out for key, out in outputs.items()}
 
     def _attempt(self, work: Callable[[], T]) -> T:
         """A reference that mixes dtypes runs only under a tracker, which widens them and is much slower."""

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...inputs.sample import Sample, Upstream
 from ...inputs.upstream import upstream_for
+from ...numerics.formats import widened
 from ...plan.check import gradient_key
 from ..common.execute import Context
 from .losses import of_all_rows
@@ -27,7 +28,9 @@ def doubt_upstream(context: Context, reference: OpReference, sample: Sample, exp
     outputs = {key: expected.outputs[key] for key in expected.upstream if key.path in plain.outputs}
     drawn = upstream_for(context.check, replace(sample, upstream=Upstream("normal")), outputs)
     largest = max(map(_peak, expected.upstream.values())) or 1.0
-    scaled = {key.path: values * (_peak(expected.upstream[key]) or largest) for key, values in drawn.items()}
+    scaled = {}
+    for key, values in drawn.items():
+        scaled[key.path] = widened(values, values.device) * (_peak(expected.upstream[key]) or largest)
     hidden = []
     for name, usual in plain.gradients(scaled).items():
         key = gradient_key(name, expected.forward)
@@ -41,4 +44,4 @@ def doubt_upstream(context: Context, reference: OpReference, sample: Sample, exp
 
 
 def _peak(values: Tensor) -> float:
-    return float(values.abs().max()) if values.numel() else 0.0
+    return float(widened(values, values.device).abs().max()) if values.numel() else 0.0

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...numerics.formats import has_fractions
 from ..call import Call, Errors
 from .registry import rule
 
@@ -44,6 +45,8 @@ def progression(call: Call) -> Errors:
 def moved(call: Call) -> Errors:
     if call.exact(call.data):
         return misplaced(call, [])
+    if (source := source_of_cast(call)) is not None:
+        return _truncated(call, source)
     constants = {"value": 0} if isinstance(call.named.get("value"), int | float) else {}
     return misplaced(call, list(call.rerun(call.shadow.dense, **constants)))
 
@@ -56,11 +59,23 @@ def same_error(call: Call) -> Errors:
 
 @rule("_to_copy", exact=True)
 def cast(call: Call) -> Errors:
-    source, error = call.args[0], call.shadow.get(call.args[0])
-    if error is None or call.out.is_floating_point() or not source.is_floating_point():
+    if call.exact(call.args[:1]) or (source := source_of_cast(call)) is None:
         return same_error(call)
+    return _truncated(call, source)
+
+
+def source_of_cast(call: Call) -> Tensor | None:
+    """The floats that an op turns into integers or booleans, if it is such a cast."""
+    if call.op.name not in ("_to_copy", "copy") or has_fractions(call.out):
+        return None
+    source = call.args[call.op.name == "copy"]
+    return source if isinstance(source, Tensor) and source.is_floating_point() else None
+
+
+def _truncated(call: Call, source: Tensor) -> Errors:
+    error = call.shadow.dense(source)
     if call.out.dtype == torch.bool:
-        return [(source.abs() < error).double()]
+        return [(source.abs() < error).double().expand(call.out.shape).contiguous()]
     return [torch.maximum((source + error).trunc() - call.out, call.out - (source - error).trunc())]
 
 

@@ -12,6 +12,8 @@ from .registry import rule
 
 # Too small to matter in any bound, but it puts a later comparison with zero in doubt.
 _ON_THE_KINK = {torch.float32: 2.0**-126, torch.float64: 1e-300}
+# A quantiser may add its zero point before it rounds, and this is an ulp of fp32 in a sum of up to 256.
+_OF_A_ZERO_POINT = 2.0**-16
 
 
 def change(moved: Tensor, value: Tensor) -> Tensor:
@@ -43,7 +45,11 @@ def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor
 def monotone(call: Call) -> Errors:
     if call.exact(call.data):
         return []
-    wide = call.shadow.wide
+
+    def wide(operand: Tensor) -> Tensor:
+        error = call.shadow.wide(operand)
+        return error + _OF_A_ZERO_POINT * error.sign() if call.op.name == "round" else error
+
     raised, lowered = call.rerun(lambda t: t + wide(t)), call.rerun(lambda t: t - wide(t))
     return [
         torch.maximum(change(high, out), change(low, out)).double()
