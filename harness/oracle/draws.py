@@ -135,6 +135,28 @@ class DrawWatch(OpMode):
                 del self._uniform[operand.untyped_storage()]
 
 
+def same_everywhere(op: Op, args: Args, kwargs: Kwargs, *, is_high: bool) -> Any:
+    """What an op that draws a mask gives if all its elements are high, or all low. None for another op."""
+    if _kind(op, args, kwargs) != "mask":
+        return None
+    return _with_mask(op, args, kwargs, torch.full(_shape_of(args), is_high, device="cpu"))
+
+
+def _shape_of(args: Args) -> tuple[int, ...]:
+    return tuple(args[0].shape if isinstance(args[0], Tensor) else args[0])
+
+
+def _with_mask(op: Op, args: Args, kwargs: Kwargs, high: Tensor, *, scales: bool = True) -> Any:
+    if op.name == _DROPOUT:
+        high = high.to(args[0].device)
+        scale = 1 / (1 - args[1]) if args[1] < 1 and scales else 1.0
+        return args[0] * high * scale, high.clone()
+    if op.written:
+        return op.bind(args, kwargs)[op.written[0]].copy_(high)
+    like = args[0] if isinstance(args[0], Tensor) else torch.empty((), device="cpu")
+    return high.to(kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype, copy=True)
+
+
 class GivenDraws(OpMode):
     """Gives each draw in turn the elements that are `high`. A backward that draws again gets its forward's.
 
@@ -155,19 +177,11 @@ class GivenDraws(OpMode):
                 return op.run(*args, **kwargs)
         if kind != "mask":
             return op.run(*self._without_scale(op, args), **kwargs)
-        shape = tuple(args[0].shape if isinstance(args[0], Tensor) else args[0])
-        if (high := self._next(shape)) is None:
+        if (high := self._next(_shape_of(args))) is None:
             return op.run(*args, **kwargs)
         if (active := ACTIVE.get()) is not None:
             active[0].observer.saw_mask()
-        if op.name == _DROPOUT:
-            high = high.to(args[0].device)
-            scale = 1 / (1 - args[1]) if args[1] < 1 and not self._unscaled else 1.0
-            return args[0] * high * scale, high.clone()
-        if op.written:
-            return op.bind(args, kwargs)[op.written[0]].copy_(high)
-        like = args[0] if isinstance(args[0], Tensor) else torch.empty((), device="cpu")
-        return high.to(kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype, copy=True)
+        return _with_mask(op, args, kwargs, high, scales=not self._unscaled)
 
     def _next(self, shape: tuple[int, ...]) -> Tensor | None:
         if private.in_backward():

@@ -9,6 +9,7 @@ import torch
 
 from ..numerics.formats import CPU
 from .call import map_tensors, tensors_in
+from .draws import same_everywhere
 from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
@@ -42,11 +43,15 @@ class Unbounded(Tracker):
 
 
 class PlainRun(Unbounded):
-    """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`."""
+    """Raises `TooLarge` in place of an op that would take the live elements beyond `limit`.
 
-    def __init__(self, limit: int, device: torch.device = CPU) -> None:
+    Given `masks_are_high`, all elements of a dropout's mask are alike, so that runs on different rows can be compared.
+    """
+
+    def __init__(self, limit: int, device: torch.device = CPU, *, masks_are_high: bool | None = None) -> None:
         super().__init__(Roundoff.at("fp32", torch.float32), device)
-        self._limit = limit
+        self._limit, self._masks_are_high = limit, masks_are_high
+        self.has_masks = False  # it has replaced one
         self._live = 0
         self.peak = 0  # the most elements that were alive at one time, beside the inputs
         self.largest = 0  # of the tensors that it made
@@ -74,6 +79,13 @@ class PlainRun(Unbounded):
         self.peak = max(self.peak, self._live)
         if self._live > self._limit:
             raise TooLarge
+        return result
+
+    def _random(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        is_high = self._masks_are_high
+        if is_high is None or (result := same_everywhere(op, args, kwargs, is_high=is_high)) is None:
+            return super()._random(op, args, kwargs)
+        self.has_masks = True
         return result
 
     def _release(self, elements: int) -> None:

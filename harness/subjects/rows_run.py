@@ -26,6 +26,9 @@ class RowsRun(OpRun):
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return super().backward({name: self._for_all_rows(name, values) for name, values in upstream.items()})
 
+    def trial_backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return super().trial_backward({name: self._for_all_rows(name, values) for name, values in upstream.items()})
+
     def _for_all_rows(self, name: str, values: Tensor) -> Tensor:
         key, rows, cut = output_key(name), self._rows, self._rows.cut
         if cut.dim_of(key) is None:

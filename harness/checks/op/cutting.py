@@ -39,6 +39,7 @@ class RowRunner:
     cut: Cut
     max_memory: int
     only: str | None = None  # the one output that counts
+    masks_are_high: bool = True  # in all elements, if it has a dropout
 
     def run(self, rows: Tensor) -> PlainResult:
         result = self._run(rows).with_mutated()
@@ -56,7 +57,7 @@ class RowRunner:
 
     def _run(self, rows: Tensor) -> PlainResult:
         part = replace(self.sample, tensors=self.cut.take(self.sample.tensors, rows))
-        return run_plainly(self.reference, part, self.max_memory, may_fuse=True)
+        return run_plainly(self.reference, part, self.max_memory, may_fuse=True, masks_are_high=self.masks_are_high)
 
     def losses(self, rows: Tensor) -> dict[str, float]:
         outputs = replace(self, sample=self.sample.forward_only()).run(rows).outputs
@@ -205,6 +206,9 @@ def _tested(runner: RowRunner, count: int) -> Cut | None:
     cut = replace(cut, output_widths={name: width for name, width in widths.items() if width > 1})
     # The other rows are kept out of a summed gradient by an upstream gradient of zero, which a loss does not allow.
     if cut.losses and any(name not in cut.inputs for name in runner.sample.signature.gradients):
+        return None
+    # A mask keeps its high elements or its low ones. The other rows' masks are never known, so neither is their loss.
+    if together.masks_are_high and (cut.losses or _tested(replace(runner, masks_are_high=False), count) is None):
         return None
     runner = replace(runner, cut=cut)
     related = relate([rows[group] for group in groups], runner.losses) if cut.losses else [{} for _ in groups]

@@ -76,6 +76,7 @@ class PlainResult(NamedTuple):
     leaves: dict[str, Tensor]
     footprint: Footprint
     mutated: dict[str, Tensor]
+    masks_are_high: bool | None  # None unless it got such masks in place of those of a dropout
 
     def with_mutated(self) -> "PlainResult":
         """The new values of the inputs that the op overwrites count as outputs too."""
@@ -85,18 +86,25 @@ class PlainResult(NamedTuple):
         names = [name for name in upstream if self.outputs[name].requires_grad]
         device = next((leaf.device for leaf in self.leaves.values()), CPU)
         # A checkpoint or a custom backward runs the reference's code again, with its casts.
-        with plainly(may_fuse=True), on(device), PlainRun(2**62, device):
+        with plainly(may_fuse=True), on(device), PlainRun(2**62, device, masks_are_high=self.masks_are_high):
             return gradients([self.outputs[name] for name in names], self.leaves, [upstream[name] for name in names])
 
 
-def run_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_fuse: bool = False) -> PlainResult:
+def run_plainly(
+    reference: OpReference,
+    sample: Sample,
+    max_memory: int,
+    *,
+    may_fuse: bool = False,
+    masks_are_high: bool | None = None,
+) -> PlainResult:
     """The reference's forward in float64, with no bounds, on the device where the sample lies.
 
     Raises `TooLarge` before it would take more memory. If it `may_fuse` attention, a check takes more than this.
     """
     known = footprint_of_inputs(sample)
     device = next((tensor.device for tensor in sample.tensors.values()), CPU)
-    run = PlainRun(max_memory // _PER_PLAIN - known.inputs, device)
+    run = PlainRun(max_memory // _PER_PLAIN - known.inputs, device, masks_are_high=masks_are_high)
     if known.inputs * _PER_PLAIN > max_memory:
         raise TooLarge
     with torch.random.fork_rng(devices=[]), default_device("cpu"), plainly(may_fuse=may_fuse):
@@ -108,7 +116,7 @@ def run_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_
     elements = sum(out.numel() for out in outputs.values())
     elements += sum(inputs[name].numel() for name in sample.signature.mutable)
     footprint = known._replace(outputs=elements, live=run.peak, largest=run.largest)
-    return PlainResult(outputs, leaves, footprint, mutated)
+    return PlainResult(outputs, leaves, footprint, mutated, masks_are_high if run.has_masks else None)
 
 
 def footprint_of_inputs(sample: Sample) -> Footprint:

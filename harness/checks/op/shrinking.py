@@ -34,7 +34,7 @@ def shrunk(reference: OpReference, sample: Sample, elements: int, wanted: int, m
         count = max(_LEAST_ROWS, min(cut.length * wanted // elements, cut.length // 2))
         smaller = replace(sample, tensors=cut.take(sample.tensors, torch.arange(count)))
         try:
-            outputs, _, footprint, _ = run_plainly(reference, smaller, max_memory)
+            outputs, _, footprint, *_ = run_plainly(reference, smaller, max_memory)
         except (Exception, TooLarge):
             refused.append(cut.inputs)
             continue

@@ -19,10 +19,12 @@ from ....plan.check import OutputKey
 from ....plan.execution import Actor
 from ....subjects.devices import is_fatal
 from ....subjects.guards import guarded_copies
+from ...common.compare import same_bits
 from ...common.execute import Context
 from ...result.faults import StageError
 from ..subject import OpSubject, Outputs, SubjectRun
 from .model import MaskedReference
+from .of_rows import MasksOfRows
 from .showings import Showing, identity, row_carriers, showings_of
 from .windows import Reading, Window, rms, windows_of
 
@@ -43,6 +45,7 @@ class Shapes:
     sample: Sample
     model: MaskedReference
     dtype: torch.dtype
+    of_rows: MasksOfRows | None = None  # for a part of a large sample
     replayed: dict[str, list[Reading] | None] = field(default_factory=dict)  # by the layouts
 
     @cached_property
@@ -66,6 +69,11 @@ class MaskReader:
         self.is_own = is_own_reference
         self._keeps_high: bool | None = None  # once the subject is known to use the masks that it takes from torch
         self.replays: bool | None = None
+
+    def drawn(self, shapes: Shapes) -> list[Tensor]:
+        """The masks that the latest run took from torch."""
+        drawn = self._subject.drawn()
+        return drawn if shapes.of_rows is None else shapes.of_rows.taken_from(drawn)
 
     def watched(self, shapes: Shapes, drawn: Sequence[Tensor]) -> list[Reading] | None:
         """From the masks that a run took from torch, if those can be trusted."""
@@ -156,7 +164,7 @@ class MaskReader:
         if self.is_own or self._keeps_high is not None:
             with self._context.stages.running(Actor.SUBJECT):
                 self._subject.start(sample, "mask")
-            if (watched := self.watched(shapes, self._subject.drawn())) is not None:
+            if (watched := self.watched(shapes, self.drawn(shapes))) is not None:
                 return watched
         plain = replace(sample, layouts={})
         return self.shown(shapes, [_like(showing, plain) for showing in shapes.showings[:1]])
@@ -291,6 +299,9 @@ def _like(showing: Showing, sample: Sample) -> Showing:
 
 def _fits_layouts(sample: Sample) -> bool:
     """Not if some elements share their memory, as those of an expanded tensor do."""
-    laid_out = {name: values for name, values in sample.tensors.items() if sample.layouts.get(name) is not None}
-    copies = guarded_copies(laid_out, sample.layouts, "cpu")
-    return all(torch.equal(copies[name].tensor.double(), values.double()) for name, values in laid_out.items())
+    tensors, layouts = sample.tensors, sample.layouts
+    if sample.rows is not None and any(sample.rows.layouts.values()):
+        tensors, layouts = sample.rows.put_back(tensors), sample.rows.layouts
+    laid_out = {name: values for name, values in tensors.items() if layouts.get(name) is not None}
+    copies = guarded_copies(laid_out, layouts, "cpu")
+    return all(same_bits(copies[name].tensor, values.cpu()) for name, values in laid_out.items())

@@ -15,6 +15,7 @@ from ...result.faults import StageError
 from ..reference import OpReference
 from ..subject import OpSubject, Outputs, SubjectRun
 from .model import MaskedReference
+from .of_rows import MasksOfRows
 from .reader import MaskReader, Shapes, doubt_matters, on_cpu
 from .unseen import draws_unseen_masks
 from .windows import Reading
@@ -72,7 +73,7 @@ class MaskRecovery:
         """The sample has no masks if they were not found."""
         self.latest = self.shapes = None
         # At NaN and infinity, a kernel that selects and one that multiplies by zero differ, and both are right.
-        is_wanted = self.is_random and sample.rows is None and not sample.special
+        is_wanted = self.is_random and not sample.special
         seeded = replace(sample, chance=Chance(seed=seed_of(self._context.check, sample))) if is_wanted else sample
         with self._running(Actor.SUBJECT):
             run = self._subject.start(seeded, junk=junk)
@@ -84,6 +85,7 @@ class MaskRecovery:
             if not shapes.model.shapes or shapes.model.other_use:
                 return sample, run
             self.shapes, self.has_masks = shapes, True
+            drawn = drawn if shapes.of_rows is None else shapes.of_rows.taken_from(drawn)
             try:
                 self.latest, replays = self._recover(shapes, seeded.on("cpu"), run, drawn)
             except _Spoilt:
@@ -102,13 +104,15 @@ class MaskRecovery:
             if not values.is_floating_point() or not values.dim()
         }
         sizes = [values.shape for values in sample.tensors.values()]
-        key = repr((sample.names, sample.args, sizes, sample.signature.gradients, list(run.outputs)))
+        rows = sample.rows and (sample.rows.indices.tolist(), sample.where.layout)
+        key = repr((sample.names, sample.args, sizes, sample.signature.gradients, list(run.outputs), rows))
         if self._kept is not None and self._kept[0] == key:
             earlier = self._kept[1].sample.tensors
             if all(values.equal(earlier[name]) for name, values in whole.items()):
                 return self._kept[1]
-        model = MaskedReference(self._context.check, self._reference, sample, list(run.outputs))
-        self._kept = key, Shapes(sample, model, self._dtype)
+        of_sample = self._context.check, self._reference, sample, list(run.outputs)
+        of_rows = None if sample.rows is None else MasksOfRows(*of_sample)
+        self._kept = key, Shapes(sample, MaskedReference(*of_sample), self._dtype, of_rows)
         return self._kept[1]
 
     def _recover(
@@ -118,7 +122,7 @@ class MaskRecovery:
         reader, outputs = self.reader, on_cpu(run.outputs)
         reader.confirm(shapes, sample, drawn, outputs)
         if (readings := reader.watched(shapes, drawn)) is not None:
-            return Recovered(shapes, readings, False), self._draws_again(sample, drawn)
+            return Recovered(shapes, readings, False), self._draws_again(shapes, sample, drawn)
         if not shapes.model.elements or all(share in (0, 1) for share in shapes.model.shares):
             certain = [Reading(mask.flatten(), mask.flatten() | True) for mask in shapes.model.random()]
             return Recovered(shapes, certain, False), False
@@ -149,12 +153,12 @@ class MaskRecovery:
                 raise
             raise _Spoilt from None
 
-    def _draws_again(self, sample: Sample, drawn: list[Tensor]) -> bool:
+    def _draws_again(self, shapes: Shapes, sample: Sample, drawn: list[Tensor]) -> bool:
         """It is asked once, of masks that are too large to agree by chance."""
         if self._watched_replays is None and sum(min(int(mask.sum()), int((~mask).sum())) for mask in drawn) >= 16:
             with self._running(Actor.SUBJECT):
                 self._subject.start(sample, "mask")
-            again = self._subject.drawn()
+            again = self.reader.drawn(shapes)
             self._watched_replays = len(again) == len(drawn) and all(map(Tensor.equal, drawn, again))
         return bool(self._watched_replays)
 
