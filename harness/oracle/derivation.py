@@ -159,7 +159,7 @@ class Derivation(Generic[Key]):
     @cached_property
     def _wide_tape(self) -> Tape | None:
         tape = self._tracer.tape
-        return with_wide_states(tape) if tape is not None else None
+        return None if tape is None or self.findings.has_complex else with_wide_states(tape)
 
     @property
     def has_recurrence(self) -> bool:

@@ -23,7 +23,7 @@ from .private import Function, Op
 from .rounding import Roundings
 from .roundoff import Roundoff
 from .row_sums import RowSums
-from .rules import Rule, movement, ordering, resampling, scattering
+from .rules import Rule, linear, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
 from .tracker import Args, Kwargs, Tracker
@@ -134,9 +134,12 @@ class Rounder(Emulator):
         is_exact = rule in EXACT or scattering.only_picks(rule, args)
         if is_exact or not any(out.dtype == self.precision for out in outputs):
             return result
+        if linear.adds_into(op, rule):
+            return self._rounded_where_changed(result, args[0])
         if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
             self._round_without(outputs[0], bias)
         is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
+        is_opaque = is_opaque and not _is_triangular_system(op, args)
         if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
             self.is_faithful = False
         stepwise = NotImplemented if formula is None else self._decompose(op, formula, args, kwargs)
@@ -192,6 +195,13 @@ class Rounder(Emulator):
         """A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU."""
         out.data.add_(self._change_by_rounding(out.detach() - bias.detach()))
 
+    def _rounded_where_changed(self, out: Tensor, before: Tensor) -> Tensor:
+        """A loop over experts adds to a few rows at a time, and does not round the others again."""
+        change = torch.empty_like(out)
+        self._roundings.apply(out.detach().clone(), self.roundoff.tested, change)
+        out.data.add_(change.masked_fill_(out == before, 0.0))
+        return out
+
     def _change_by_rounding(self, out: Tensor) -> Tensor:
         """Rounds `out` to the tested dtype, and gives what that added to it."""
         change = torch.empty_like(out)
@@ -202,6 +212,13 @@ class Rounder(Emulator):
         # Through `data`, so that autograd sees no write.
         self._roundings.apply(out.data, self.roundoff.tested)
         return out
+
+
+def _is_triangular_system(op: Op, args: Args) -> bool:
+    """A chunked delta rule solves one. Its kernels do that in fp32, and round only the result."""
+    if op.name in ("linalg_inv_ex", "_linalg_solve_ex"):
+        return not (args[0].triu(1).any() and args[0].tril(-1).any())
+    return op.name in ("linalg_solve_triangular", "triangular_solve")
 
 
 def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:

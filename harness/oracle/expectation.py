@@ -1,6 +1,7 @@
 """What a subject is held to on one sample: derived bounds, and the emulated kernels where those say too little."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..numerics.pieces import spread_over
 from .branches import slopes_of
 from .derivation import Derivation, Forward
 from .emulators import Emulator, Rounder, Shaker
@@ -16,7 +18,7 @@ from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
-from .roundoff import BEYOND_FP32, OPERANDS, UNVERIFIED_ABOVE, Roundoff
+from .roundoff import BEYOND_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .sizes import LARGEST
 from .tape import Tape
 from .tracing import Key, Program, Tracer, float64_by_default
@@ -37,6 +39,9 @@ _LOOSE_IN_FP32 = 2e-3
 _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
 # The sampled bound of `fp32` has been up to 5,000 times the deviation of 16-bit kernels, for equal roundoffs.
 _FP32_OVER_16_BITS = 2.0**13
+# In eps of the tested dtype. A step in fp16 or tf32 is off by more.
+_NEARLY_EXACT = 2.0**-7
+_MOST_FOR_MEDIAN = 2**12
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
 
 
@@ -126,11 +131,27 @@ class Expectation(Derivation[Key]):
         bounds = self._bounds.setdefault(level, {})
         if key not in bounds and level == BEYOND_FP32:
             bounds |= self._adjusted(level, self._beyond_fp32())
+        elif key not in bounds and level == NEARLY_EXACT:
+            bounds[key] = self._nearly_exact(key)
         elif key not in bounds:
             keys = self._bounded_with(key, level)
             found = self._sampled_alone(keys) if level == "low" else None
             bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
         return bounds[key]
+
+    @property
+    def may_be_nearly_exact(self) -> bool:
+        """Whether the bound of `fp32` needs a run of its own, which an output inside `NEARLY_EXACT` can do without."""
+        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype.itemsize == 2 and self._typical
+        return is_worth_it and not self.findings.has_marker and self._needs_sampling_in_fp32
+
+    def _nearly_exact(self, key: Key) -> Tensor:
+        """An element may be small because its terms cancel, so it may be off by as much as the median one."""
+        derived = self._derive("fp32", [key])[key]
+        sizes = self.values[key].to(derived.dtype).abs().nan_to_num_(0.0, 0.0)
+        some = sizes[spread_over(len(sizes), _MOST_FOR_MEDIAN)]
+        median = some.masked_fill(some == 0, math.nan).nanmedian().nan_to_num_(0.0)
+        return torch.minimum(derived, sizes.clamp_(min=median).mul_(_NEARLY_EXACT * torch.finfo(self.dtype).eps))
 
     def can_spare_fp32(self, key: Key) -> bool:
         """Whether the bound of `fp32` needs a run of its own, and a miss of `BEYOND_FP32` may stand for a miss of it.

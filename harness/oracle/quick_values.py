@@ -28,7 +28,8 @@ _MOST_APART = 1 / 16
 
 def may_suit_float32(tape: Tape, findings: Findings) -> bool:
     """A decision might fall the other way, and a sampled bound would take the noise for the reference's own."""
-    return tape.work >= LEAST_WORK and not (findings.has_decisions or findings.has_marker or findings.has_opaque)
+    is_plain = not (findings.has_decisions or findings.has_marker or findings.has_opaque or findings.has_complex)
+    return tape.work >= LEAST_WORK and is_plain
 
 
 class QuickValues(Generic[Key]):

@@ -16,12 +16,12 @@ from .shadow import place
 from .shortening import shortened
 from .slices import Region
 from .steering import Steering
-from .tape import Operand, Place, Read, Slots, Step, Tape, touched, written
+from .tape import Operand, Place, Read, Slots, Step, Tape, touched, view_at, written
 from .tracker import Args, Kwargs, Tracker, expansion_of
 
 # These give a tensor other memory, or another meaning to its bits. The last one's shape depends on values.
 _UNRECORDABLE = frozenset(
-    {"resize_", "resize_as_", "set_", "_neg_view", "_conj", "_efficientzerotensor", "_pack_padded_sequence"}
+    {"resize_", "resize_as_", "set_", "_neg_view", "_efficientzerotensor", "_pack_padded_sequence"}
 )
 # Of the tensors that a reference brings along, which a tape must copy.
 _MOST_CONSTANT_ELEMENTS = 2**22
@@ -115,14 +115,14 @@ class Recorder(Tracker):
         reads = [self._read(tensor) for tensor in tensors.values()]
         for read, tensor in zip(reads, tensors.values(), strict=True):
             if self._saved is not None and read.slot in self._by_forward and not self._is_spoilt:
-                offset, shape, strides = self._fillers[read.slot][0]
-                self._saved[read.slot] = tensor.detach().as_strided(shape, strides, offset)
+                where, dtype = self._fillers[read.slot]
+                self._saved[read.slot] = view_at(tensor.detach(), where, is_complex=dtype.is_complex)
         keywords = {name: blanked(value) for name, value in kwargs.items()}
         return Step(op, tuple(map(blanked, args)), keywords, reads, private.in_backward(), self.marker)
 
     def _keep_step(self, step: Step, results: list[Tensor]) -> None:
         for position, result in enumerate(results):
-            if result.layout != torch.strided:
+            if result.layout != torch.strided or result.is_conj():
                 self._is_spoilt = True
             elif result.untyped_storage() not in self._slots:
                 step.fills.append((position, self._new_slot(result, result), place(result)))
@@ -137,13 +137,14 @@ class Recorder(Tracker):
         if (slot := self._slots.get(tensor.untyped_storage())) is None:
             slot = self._constant(tensor)
         (filler_place, dtype), own = self._fillers[slot], place(tensor)
-        self._is_spoilt |= dtype != tensor.dtype
-        return Read(slot, None if own == filler_place else own, tensor.requires_grad)
+        self._is_spoilt |= dtype.to_real() != tensor.dtype.to_real() or tensor.is_neg()
+        is_filler = own == filler_place and dtype == tensor.dtype
+        return Read(slot, None if is_filler else own, tensor.requires_grad, tensor.is_complex(), tensor.is_conj())
 
     def _constant(self, tensor: Tensor) -> int:
         length = tensor.untyped_storage().nbytes() // tensor.element_size()
         self._constant_elements += length
-        self._is_spoilt |= self._constant_elements > _MOST_CONSTANT_ELEMENTS
+        self._is_spoilt |= self._constant_elements > _MOST_CONSTANT_ELEMENTS or tensor.is_conj()
         whole = tensor if self._is_spoilt else tensor.detach().as_strided((length,), (1,), 0).clone()
         slot = self._new_slot(tensor, whole)
         self._constants[slot] = whole
@@ -151,7 +152,7 @@ class Recorder(Tracker):
 
     def tape(self, outputs: Mapping[Any, Tensor]) -> Tape | None:
         """None if the run cannot be played again."""
-        if self._is_spoilt or self.observer.findings.has_complex:
+        if self._is_spoilt:
             return None
         reads = {key: self._read(out) for key, out in outputs.items()}
         if self._is_spoilt:

@@ -20,6 +20,8 @@ LOW_WITHOUT_UNDERFLOW = "low without underflow"
 OPERANDS = "operands"
 # Wider than the sampled bound of `fp32`, and had without the emulated kernels that this needs. It can only be missed.
 BEYOND_FP32 = "beyond fp32"
+# Far inside an ulp of 16 bits, and so tighter than the sampled bound of `fp32` needs to be. It can only be met.
+NEARLY_EXACT = "nearly exact"
 # So small a share of an error is not worth a pass.
 _NEGLIGIBLE = 2.0**-20
 

@@ -32,6 +32,8 @@ class Read(NamedTuple):
     slot: int
     place: Place | None  # None if it is that of the tensor which filled the slot
     requires_grad: bool
+    is_complex: bool = False  # its slot may hold pairs of real numbers, or the other way round
+    is_conj: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +103,8 @@ class Tape:
             if (tensor := slots.get(read.slot)) is None:
                 tensor = slots[read.slot] = self._source(read.slot, wide_input, tracker)
             if read.place is not None:
-                offset, shape, strides = read.place
-                tensor = tensor.as_strided(shape, strides, offset)
+                tensor = view_at(tensor, read.place, is_complex=read.is_complex)
+            tensor = tensor.conj() if read.is_conj else tensor
             return tensor.detach().requires_grad_() if read.requires_grad else tensor
 
         def play_steps(steps: list[Step]) -> None:
@@ -127,6 +129,17 @@ class Tape:
         if slot not in self.written:
             return constant
         return constant.to(tracker.precision if constant.dtype == torch.float64 else constant.dtype, copy=True)
+
+
+def view_at(tensor: Tensor, where: Place, *, is_complex: bool) -> Tensor:
+    """Of the same memory. The place counts complex numbers if the view `is_complex`."""
+    offset, shape, strides = where
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    if is_complex and not tensor.is_complex():
+        pairs = tensor.as_strided((*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset)
+        return torch.view_as_complex(pairs)
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() and not is_complex else tensor
+    return tensor.as_strided(shape, strides, offset)
 
 
 def _filled(value: Any, operands: list[Tensor]) -> Any:

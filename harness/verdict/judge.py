@@ -10,7 +10,7 @@ from ..numerics.formats import Format, dtype_name
 from ..numerics.pieces import Extent, in_blocks
 from ..numerics.spacing import ulp
 from ..oracle.expectation import Expectation, Key
-from ..oracle.roundoff import BEYOND_FP32, OPERANDS
+from ..oracle.roundoff import BEYOND_FP32, NEARLY_EXACT, OPERANDS
 from ..spec.parts import Tolerance
 from .limits import Derived, Explicit, Limit
 from .means import BiasTest, may_lean
@@ -49,9 +49,9 @@ def judge(
 
     sweeps: dict[str, _Sweep] = {}
     grade = "outside"
-    is_beyond_fp32 = graded and _is_beyond_fp32(output, key, expected)
+    for_fp32 = _stand_in_for_fp32(output, key, expected) if graded else "fp32"
     for level in levels:
-        widest = Derived(output, key, expected, BEYOND_FP32 if is_beyond_fp32 and level == "fp32" else level)
+        widest = Derived(output, key, expected, for_fp32 if level == "fp32" else level)
         sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised, graded=graded)
         if not sweep.failing:
             grade = "exact" if sweep.is_exact else level
@@ -73,7 +73,7 @@ def judge(
     details.has_shares = not found.misses and other is None and output.fmt is not None and limit.level != OPERANDS
     # Nearly equal values err alike on the grid of a small format.
     details.has_shares &= not expected.findings.marked_eps
-    if found.level == BEYOND_FP32:
+    if found.level == for_fp32:
         found.level = "fp32"
     if found.level == OPERANDS:
         # Results know only the three promises.
@@ -98,7 +98,9 @@ def judge(
         # Only under `low` can outputs share the rounding of a step before the last.
         is_independent = stochastic and promise != "low"
         test = BiasTest(expected.values[key], None, math.inf if is_independent else fewest, expected.is_deep)
-        if not is_beyond_fp32 or may_lean(output, test):
+        if for_fp32 == NEARLY_EXACT:
+            test = test._replace(bound=widest.bound)
+        elif for_fp32 == "fp32" or may_lean(output, test):
             test = test._replace(bound=expected.bound(key, "fp32"))
         details.bias_test = test
     return found
@@ -109,11 +111,19 @@ def _can_show_bias(expected: Expectation[Key]) -> bool:
     return not expected.findings.has_fixed_weights and expected.excess_of_chunks == 1
 
 
-def _is_beyond_fp32(output: Output, key: Key, expected: Expectation[Key]) -> bool:
-    """Whether it is known to miss that bound. Most kernels for tensor cores do by far, and need not pay for it."""
-    if not expected.can_spare_fp32(key):
-        return False
-    return bool(_sweep(Derived(output, key, expected, BEYOND_FP32), to_the_end=False, graded=False).failing)
+def _stand_in_for_fp32(output: Output, key: Key, expected: Expectation[Key]) -> str:
+    """The level of a cheaper bound that settles whether it meets that one, or else `fp32`.
+
+    A kernel that rounds only its result is mostly far inside it, and one for tensor cores far outside.
+    """
+
+    def misses(level: str) -> bool:
+        return bool(_sweep(Derived(output, key, expected, level), to_the_end=False, graded=False).failing)
+
+    is_16_bit_float = output.got.is_floating_point() and output.got.element_size() == 2
+    if is_16_bit_float and output.got.numel() and expected.may_be_nearly_exact and not misses(NEARLY_EXACT):
+        return NEARLY_EXACT
+    return BEYOND_FP32 if expected.can_spare_fp32(key) and misses(BEYOND_FP32) else "fp32"
 
 
 @dataclass

@@ -54,6 +54,16 @@ class Dependence:
         self.names = names
         return self.unread(changes, *upstreams)
 
+    def gradients(self, changes: Mapping[str, Tensor], upstream: Mapping[OutputKey, Tensor]) -> dict[str, Tensor]:
+        """Those that the sample asks for."""
+        tensors = self.tensors | dict(changes)
+
+        def work() -> dict[str, Tensor]:
+            leaves = {name: tensors[name].detach().requires_grad_() for name in self.sample.signature.gradients}
+            return _gradients(self._forward(tensors | leaves), leaves, upstream)
+
+        return self._attempt(work)
+
     def unchanged(self, outputs: Outputs, before: Outputs) -> dict[OutputKey, Tensor]:
         """Up to the order of a sum in float64, which may change with the other rows."""
         if {key: out.shape for key, out in outputs.items()} != {key: out.shape for key, out in before.items()}:
@@ -74,12 +84,7 @@ class Dependence:
         unused = _unused(leaves, outputs)
         found = []
         for upstream in upstreams:
-            if not (live := [key for key in upstream if outputs[key].requires_grad]):
-                raise Unknowable
-            weights = [upstream[key].to(outputs[key].dtype) for key in live]
-            ends = [outputs[key] for key in live]
-            grads = torch.autograd.grad(ends, list(leaves.values()), weights, retain_graph=True, materialize_grads=True)
-            masks = {name: grad.to_dense() == 0 for name, grad in zip(leaves, grads, strict=True)}
+            masks = {name: grad == 0 for name, grad in _gradients(outputs, leaves, upstream).items()}
             found.append(masks | {name: torch.zeros_like(masks[name]) for name in unused})
         return found
 
@@ -105,6 +110,15 @@ class Dependence:
                 self._is_tracked = is_tracked
                 return result
         raise Unknowable
+
+
+def _gradients(outputs: Outputs, leaves: Masks, upstream: Mapping[OutputKey, Tensor]) -> dict[str, Tensor]:
+    if not (live := [key for key in upstream if outputs[key].requires_grad]):
+        raise Unknowable
+    weights = [upstream[key].to(outputs[key]) for key in live]
+    ends = [outputs[key] for key in live]
+    grads = torch.autograd.grad(ends, list(leaves.values()), weights, retain_graph=True, materialize_grads=True)
+    return {name: grad.to_dense() for name, grad in zip(leaves, grads, strict=True)}
 
 
 def _unused(leaves: Mapping[str, Tensor], outputs: Outputs) -> list[str]:

@@ -55,6 +55,15 @@ class Padding:
             return True
         return not self._keeps(masks, math.nan)
 
+    def spoils_gradients(self, masks: Masks, upstream: Mapping[OutputKey, Tensor]) -> bool:
+        """Autograd multiplies by a mask's zeros, so a reference's backward often reads what its forward does not."""
+        changes = {name: self._dependence.tensors[name].masked_fill(mask, math.nan) for name, mask in masks.items()}
+        for name, gradient in self._dependence.gradients(changes, upstream).items():
+            # The gradient of an element that is NaN may be anything.
+            if (gradient.isnan() & ~masks[name] if name in masks else gradient.isnan()).any():
+                return True
+        return False
+
     @cached_property
     def _cut_off(self) -> Masks:
         return self._cut_off_with({})

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
+from ..private import Op
 from ..roundoff import Roundoff, add_product, drift_of_sum, rounding_to
 from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of, square_root_
 from .movement import misplaced, moved
 from .ordering import change
-from .registry import rule
+from .registry import Rule, rule, rule_for
 
 Terms = Sequence[float | Tensor]
 # From about this length on, an FFT is quicker than a direct convolution.
@@ -154,10 +155,44 @@ def adaptive_average_pool(call: Call) -> Errors:
 )
 def accumulation(call: Call) -> Errors:
     """The number of terms differs from element to element, so the op itself counts them."""
-    terms = call.rerun(
-        lambda t: torch.ones(t.shape, dtype=torch.float64, device=t.device), **_factors(call, lambda factor: 1)
-    )
-    return misplaced(call, summed(call, terms))
+    roundoff, factors = call.roundoff, _factors(call, lambda factor: 1)
+    is_plain = call.out.dtype == roundoff.precision and factors == _factors(call, abs) and "dtype" not in call.kwargs
+    is_plain = is_plain and all(_is_ordinary_or_zero(call, operand) for operand in call.data)
+    dtype = roundoff.dtype if is_plain else torch.float64
+    terms = call.rerun(lambda t: torch.ones(t.shape, dtype=dtype, device=t.device), **factors)
+    if is_plain:
+        return misplaced(call, [_error_of_accumulation(call, terms[0])])
+    errors = summed(call, terms)
+    if errors and errors[0] is not None and adds_into(call.op, rule_for(call.op)):
+        errors = [torch.where(terms[0] > 1, errors[0], call.shadow.wide(call.args[0]))]
+    return misplaced(call, errors)
+
+
+def adds_into(op: Op, rule: Rule | None) -> bool:
+    """Whether the op adds to some elements of its first operand, or sets them, and leaves the others as they are."""
+    return op.name in ("scatter_add", "index_add") or rule is put
+
+
+def _is_ordinary_or_zero(call: Call, operand: Tensor) -> bool:
+    if operand.dtype != call.roundoff.precision:
+        return False
+    size = call.shadow.size(operand)
+    return _is_ordinary(call, size) or not operand.any()
+
+
+def _error_of_accumulation(call: Call, terms: Tensor) -> Tensor:
+    """What `summed` gives, in the errors' own dtype, and with no work on the elements to which nothing is added."""
+    shadow, roundoff = call.shadow, call.roundoff
+    error = torch.zeros_like(terms) if call.exact(call.data) else call.rerun(shadow.dense)[0]
+    reached = (terms.flatten() > 1).nonzero().flatten() if adds_into(call.op, rule_for(call.op)) else None
+
+    def taken(values: Tensor) -> Tensor:
+        return values if reached is None else values.take(reached)
+
+    total = taken(call.rerun(lambda t: shadow.size(t).values)[0])
+    spread = square_root_(taken(call.rerun(lambda t: shadow.size(t).values.square())[0])) if roundoff.us else None
+    own = error_of_sum(roundoff, roundoff.size(taken(call.out.detach())), taken(terms), total, spread)
+    return error.add_(own) if reached is None else error.put_(reached, own, accumulate=True)
 
 
 @rule("logcumsumexp")
@@ -203,7 +238,6 @@ def _share_of_few(roundoff: Roundoff, n: float | Tensor) -> float | Tensor:
 
 def error_of_sum(roundoff: Roundoff, out: Size, n: float | Tensor, total: Tensor, spread: Tensor | None) -> Tensor:
     """What adding `n` exact terms may lose. `total` is the sum of their sizes, and `spread` their 2-norm."""
-    root = n**0.5
     error = total * _share_of_total(roundoff, n)
     drift = roundoff.u * drift_of_sum(n)
     if roundoff.textbook:
@@ -213,7 +247,7 @@ def error_of_sum(roundoff: Roundoff, out: Size, n: float | Tensor, total: Tensor
     add_product(error, out.values, drift + roundoff.us)
     roundoff.add_underflow(error, out)
     if not out.least >= ORDINARY_LEAST:
-        error.add_(total.clamp(max=roundoff.tiny * root / 16), alpha=16)
+        error.add_(total.clamp(max=roundoff.tiny * n**0.5 / 16), alpha=16)
     if spread is not None:
         error.add_(spread, alpha=roundoff.us)
     return error

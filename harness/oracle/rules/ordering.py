@@ -1,6 +1,7 @@
 """Exact ops that rise with their operands, such as max, clamp and sort, and the indices that they pick."""
 
 import math
+import sys
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .registry import rule
 
 # Too small to matter in any bound, but it puts a later comparison with zero in doubt.
 _ON_THE_KINK = {torch.float32: 2.0**-126, torch.float64: 1e-300}
+_AT_ONE_END = ("max", "min", "argmax", "argmin", "topk")
 # A quantiser may add its zero point before it rounds, and this is an ulp of fp32 in a sum of up to 256.
 _OF_A_ZERO_POINT = 2.0**-16
 
@@ -98,8 +100,14 @@ def selection(call: Call) -> Errors:
     data = data.nan_to_num(nan=math.inf, posinf=math.inf, neginf=-math.inf)
     # A rival overlaps the chosen element's interval unless it ends below it or starts above it.
     lows, highs = (data - errors).nan_to_num(-math.inf), (data + errors).nan_to_num(math.inf)
-    below = torch.searchsorted(highs.sort().values, lows.gather(-1, picks))
-    not_above = torch.searchsorted(lows.sort().values, highs.gather(-1, picks), right=True)
+    own_lows, own_highs = lows.gather(-1, picks), highs.gather(-1, picks)
+    if call.op.name in _AT_ONE_END and picks.shape[-1] < data.shape[-1]:
+        # All others lie on one side. If any of them is a rival, so is the one that reaches furthest towards the picks.
+        reach = highs if call.named.get("largest", "max" in call.op.name) else -lows
+        nearest = reach.clamp(min=-sys.float_info.max).scatter_(-1, picks, -math.inf).argmax(-1, keepdim=True)
+        lows, highs = (ends.gather(-1, torch.cat([picks, nearest], -1)) for ends in (lows, highs))
+    below = torch.searchsorted(highs.sort().values, own_lows)
+    not_above = torch.searchsorted(lows.sort().values, own_highs, right=True)
     tied = not_above - below > 1
     return [*values, _in_doubt((tied if dim is None else tied.movedim(-1, dim)).reshape(indices.shape))]
 

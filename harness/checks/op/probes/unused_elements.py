@@ -1,19 +1,19 @@
 """Puts NaN in the elements on which the reference does not depend, as an unused cache slot may hold."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from ....inputs.altered import with_nan
-from ....plan.check import OutputKey, gradient_key
+from ....plan.check import gradient_key
 from ....plan.execution import Actor
 from ....subjects.devices import is_fatal
-from ...result.faults import Fault, StageError
+from ...common.compare import identical
+from ...result.faults import StageError
 from ..dependence import Dependence, Masks, Unknowable
 from ..padding import Padding
+from ..subject import Outputs
 from .base import Judged, OnFewSamples
 
 UNUSED_ELEMENTS = "unused_elements"
@@ -42,7 +42,7 @@ class UnusedElements(OnFewSamples):
         with running(Actor.REFERENCE), suppress(Unknowable):
             candidates = padding.candidates()
         # The closer look at the reference costs more than the subject does, and few kernels need it.
-        if not candidates or not self._faults(judged, candidates, padding.watched):
+        if not candidates or not self._is_suspect(judged, self._changed(judged, candidates, padding)):
             return
         with running(Actor.REFERENCE):
             try:
@@ -55,12 +55,13 @@ class UnusedElements(OnFewSamples):
         elif masks and self.subject.hands_nonfinite_to_attention(with_nan(judged.found.sample, masks)):
             builder.note("padding must be finite: torch's attention reads masked keys and values")
         elif masks:
-            self._blame(judged, masks, padding.watched)
+            self._blame(judged, masks, padding)
 
-    def _blame(self, judged: Judged, masks: Masks, watched: Mapping[OutputKey, Tensor]) -> None:
+    def _blame(self, judged: Judged, masks: Masks, padding: Padding) -> None:
         """One input, if one is enough."""
         for names in dict.fromkeys([*((name,) for name in masks), tuple(masks)]):
-            if faults := self._faults(judged, {name: masks[name] for name in names}, watched):
+            changed = self._changed(judged, {name: masks[name] for name in names}, padding)
+            if faults := self.newly_wrong(judged, changed):
                 detail = (
                     f"the kernel reads unused elements of {' and '.join(names)}, and the case does not say "
                     f"padding: finite; a NaN there reaches {faults[0].output}"
@@ -73,28 +74,32 @@ class UnusedElements(OnFewSamples):
                 )
                 return
 
-    def _faults(self, judged: Judged, masks: Masks, watched: Mapping[OutputKey, Tensor]) -> list[Fault]:
+    def _changed(self, judged: Judged, masks: Masks, padding: Padding) -> Outputs:
+        """The outputs and gradients whose bits change under NaN in those elements, though the reference's may not."""
         first, running = judged.found, self.context.stages.running
-        poisoned = with_nan(first.sample, masks)
         with running(Actor.SUBJECT):
-            run = self.subject.start(poisoned, UNUSED_ELEMENTS)
+            run = self.subject.start(with_nan(first.sample, masks), UNUSED_ELEMENTS)
             outputs = dict(run.outputs)
             if judged.upstream:
                 outputs |= self.subject.backward(run, judged.upstream)
         # The gradient of an element that is NaN may be anything.
-        counted = {**watched, **{gradient_key(name): ~mask for name, mask in masks.items()}}
+        counted = {**padding.watched, **{gradient_key(name): ~mask for name, mask in masks.items()}}
         for key, mask in counted.items():
             if key in judged.sound and key in outputs and outputs[key].shape == mask.shape and not mask.all():
                 outputs[key] = torch.where(mask, outputs[key], first.outputs[key])
-        faults = self.newly_wrong(judged, outputs)
-        in_forward = [fault for fault in faults if fault.output and not fault.output.is_gradient]
-        if in_forward or not faults:
-            return in_forward
-        # Autograd multiplies by the zeros of a mask, so a reference's backward often reads what its forward does not.
-        with running(Actor.REFERENCE):
-            own = first.expected.for_sample(self.context.check, poisoned).outputs
-        is_clean = all(not (out.isnan() & counted.get(key, True)).any() for key, out in own.items() if key.is_gradient)
-        return faults if is_clean else []
+        keys = [key for key in judged.sound if key in outputs and not identical(outputs[key], first.outputs[key])]
+        of_forward = {key: outputs[key] for key in keys if not key.is_gradient}
+        with running(Actor.REFERENCE), suppress(Unknowable):
+            if len(of_forward) < len(keys) and not padding.spoils_gradients(masks, judged.upstream):
+                return {key: outputs[key] for key in keys}
+        return of_forward
+
+    def _is_suspect(self, judged: Judged, changed: Outputs) -> bool:
+        """To fail a NaN takes the whole ensemble, and it mostly turns out to be allowed."""
+        passed = [key for key in changed if self.judge.has_passed(key, judged.found.outputs[key])]
+        if any(changed[key].isnan().sum() > judged.found.outputs[key].isnan().sum() for key in passed):
+            return True
+        return bool(self.newly_wrong(judged, changed))
 
 
 def _may_have_padding(judged: Judged) -> bool:

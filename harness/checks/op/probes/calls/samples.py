@@ -31,7 +31,7 @@ RESIZED = "resized"
 _MOST_CUTS = 12
 # A kernel may count on whole tiles, so fewer rows keep the factors that the length shares with this, or with less.
 _TILE, _SHORT_TILE = 128, 16
-_LEAST_ROWS = 4
+_LEAST_ROWS, _LEAST_MATRICES = 4, 2
 
 Shapes = Mapping[OutputKey, tuple[int, ...]]
 
@@ -59,7 +59,7 @@ class TrialSamples:
             if (elements := _elements(own, shapes)) <= SMALL:
                 break
             cut = self._cut(own, shapes, is_first=False) if turn else rows
-            if cut is not None and _may_shorten(cut, own) and (count := _row_count(cut.length, elements)) < cut.length:
+            if cut is not None and _may_shorten(cut, own) and (count := _row_count(cut, own, elements)) < cut.length:
                 own, shapes = _taken(own, cut, count), _shapes_at(shapes, cut, count)
         return Around(_resized_too(own, rows), shapes)
 
@@ -74,7 +74,7 @@ class TrialSamples:
         """The part's own rows fit the reference, so as many as those may be judged."""
         assert part.rows is not None
         rows, cut = part.rows, part.rows.cut.inner
-        count = _row_count(cut.length, sum(tensor.numel() for tensor in rows.whole.values()))
+        count = _row_count(cut, part, sum(tensor.numel() for tensor in rows.whole.values()))
         if count > len(rows.indices):
             return Around({}, {})
         own = _taken(replace(part, rows=None), replace(cut, length=len(rows.indices)), count)
@@ -143,9 +143,14 @@ def _may_shorten(cut: Cut, sample: Sample) -> bool:
     return not any(may_index(tensor) and name not in cut.inputs for name, tensor in sample.tensors.items())
 
 
-def _row_count(length: int, elements: int) -> int:
+def _row_count(cut: Cut, sample: Sample, elements: int) -> int:
+    length, wanted = cut.length, cut.length * SMALL / elements
+    name, dim = next(iter(cut.inputs.items()))
+    if length < _TILE and wanted < _LEAST_ROWS and dim < sample.tensors[name].dim() - 2:
+        # A few large matrices are batch entries or heads, and no tile spans those.
+        return max(_LEAST_MATRICES, math.ceil(wanted))
     unit = math.gcd(length, _TILE if length >= _TILE else _SHORT_TILE)
-    return unit * math.ceil(max(_LEAST_ROWS, length * SMALL / elements) / unit)
+    return unit * math.ceil(max(_LEAST_ROWS, wanted) / unit)
 
 
 def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
