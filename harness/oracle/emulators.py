@@ -216,7 +216,7 @@ class Rounder(Emulator):
 
 def _is_triangular_system(op: Op, args: Args) -> bool:
     """A chunked delta rule solves one. Its kernels do that in fp32, and round only the result."""
-    if op.name in ("linalg_inv_ex", "_linalg_solve_ex"):
+    if op.name == "linalg_inv_ex":
         return not (args[0].triu(1).any() and args[0].tril(-1).any())
     return op.name in ("linalg_solve_triangular", "triangular_solve")
 

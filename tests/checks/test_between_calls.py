@@ -179,6 +179,19 @@ def test_a_large_sample_is_tried_on_whole_tiles_of_its_rows():
     assert set(lengths) == {1024, 256, 512}
 
 
+def test_a_few_large_matrices_are_tried_two_at_a_time():
+    # The table has a row for each token, so only the batch can be shortened.
+    lengths, table = [], randn(256, 1)
+
+    def product(x, w):
+        lengths.append(len(x))
+        return kernels.product(x + table, w, "reuses what it saved")
+
+    result = harness.check(product, randn(8, 256, 160), randn(160), reference=lambda x, w: (x + table) * w)
+    assert cause(result) == ("state", "second_backward", "grad.w")
+    assert min(lengths) == 2
+
+
 def test_a_subject_that_refuses_fewer_rows_gets_them_all():
     def product(x, w):
         assert len(x) == 1024

@@ -124,6 +124,19 @@ def test_a_cache_that_is_appended_to_has_padding_too():
     assert causes(result) == {"unused_elements"}
 
 
+@pytest.mark.parametrize(("masks_first", "wanted"), [(True, {"unused_elements"}), (False, set())])
+def test_a_backward_may_read_padding_only_if_that_of_the_reference_does(masks_first, wanted):
+    def masked_last(x, w, lengths):
+        return torch.where(torch.arange(8) < lengths[:, None], x * w, 0).sum(1)
+
+    def masked_first(x, w, lengths):
+        return (torch.where(torch.arange(8) < lengths[:, None], x, 0) * w).sum(1)
+
+    reference = masked_first if masks_first else masked_last
+    result = harness.check(masked_last, randn(3, 8), randn(8, seed=1), LENGTHS, reference=reference)
+    assert (result.status, causes(result)) == ("failed" if wanted else "passed", wanted)
+
+
 def routed(x, w):
     return (w[x.argmax(1)] * x).sum(1)
 

@@ -228,3 +228,42 @@ def test_a_leak_in_a_large_attention_is_found_without_its_scores():
     keys = {"reference": attention, "backward": False, "tolerance": {"rtol": 0.02, "atol": 0.02}}
     assert [failure.probe for failure in harness.check(leaking, *tensors, **keys).failures] == ["leaks"]
     assert harness.check(attention, *tensors, **keys).status == "passed"
+
+
+def two_blocks(x, up, down):
+    return F.gelu(F.gelu(x @ up) @ down @ up) @ down
+
+
+def with_hidden_in(dtype, gain=1.0):
+    def op(x, up, down):
+        up, down = up.float(), down.float()
+        hidden = F.gelu(F.gelu(x.float() @ up) @ down @ up).to(dtype).float()
+        return (hidden @ down * gain).to(x.dtype)
+
+    return op
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("op", "status"),
+    [
+        (with_hidden_in(torch.float32), "passed"),
+        (with_hidden_in(torch.float16), "failed"),
+        (with_hidden_in(torch.bfloat16), "failed"),
+        (with_hidden_in(torch.float32, gain=1.002), "failed"),
+    ],
+)
+def test_a_nearly_exact_output_gets_the_verdict_of_the_sampled_bound(op, status, dtype, monkeypatch):
+    tensors = [randn(*shape, dtype=dtype, seed=at) / 8 for at, shape in enumerate([(64, 128), (128, 256), (256, 128)])]
+    tried, nearly_exact = [], Expectation._nearly_exact
+    monkeypatch.setattr(Expectation, "_nearly_exact", lambda self, key: tried.append(key) or nearly_exact(self, key))
+
+    def verdict():
+        result = harness.check(op, *tensors, reference=two_blocks, intermediates="fp32", backward=False)
+        return result.status, [output.grade for output in result.outputs]
+
+    quick = verdict()
+    monkeypatch.setattr(Expectation, "may_be_nearly_exact", False)
+    assert tried
+    assert quick == verdict()
+    assert quick[0] == status

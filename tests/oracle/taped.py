@@ -39,6 +39,11 @@ def by_offsets(x, w):
     return torch.cat([(x[end - length : end] * w).softmax(0) for end, length in zip(ends, LENGTHS, strict=True)])
 
 
+def rotated(x, w):
+    pairs = torch.view_as_complex((x * 2).reshape(6, 20, 2))
+    return torch.view_as_real(pairs * torch.polar(w[:20].abs(), w[20:])).flatten(1)
+
+
 STRAIGHT = {
     "given experts": by_experts,
     "given offsets": by_offsets,
@@ -55,6 +60,9 @@ STRAIGHT = {
     "a kink": lambda x, w: (x.round() * w).relu(),
     "a mask": lambda x, w: (x * w).masked_fill(TABLE[0] > 0, -torch.inf).softmax(-1),
     "a block": lambda x, w: F.layer_norm(F.scaled_dot_product_attention(x, x, x, is_causal=True), w.shape, w),
+    "complex pairs": rotated,
+    "an FFT": lambda x, w: torch.fft.irfft(torch.fft.rfft(x, 80) * torch.fft.rfft(w, 80))[:, :40],
+    "a conjugate": lambda x, w: (torch.fft.fft(x) * torch.fft.fft(w).conj()).imag,
     "a loss": lambda x, w: F.cross_entropy(x * w, torch.arange(6)),
 }
 

@@ -10,7 +10,8 @@ import harness
 from harness.oracle import quick_values, tape, tracing
 from harness.oracle.ensemble import PAIRS
 
-SMOOTH = {name: op for name, op in STRAIGHT.items() if name not in ("in place", "a marker", "a kink")}
+COMPLEX = ("complex pairs", "an FFT", "a conjugate")
+SMOOTH = {name: op for name, op in STRAIGHT.items() if name not in ("in place", "a marker", "a kink", *COMPLEX)}
 SMOOTH["a write to a constant"] = lambda x, w: torch.tensor([0.3] * 40).mul_(w).add(x)
 SMOOTH["casts"] = lambda x, w: (x.float() @ x.double().mT.float() / 16).softmax(-1).double() * w[:6]
 BEYOND_FLOAT32 = {
@@ -107,6 +108,7 @@ def test_a_fault_of_torchs_float32_kernel_does_not_widen_a_sampled_bound(rough, 
     [
         (STRAIGHT["a kink"], {}),
         (STRAIGHT["a marker"], {}),
+        *((STRAIGHT[name], {}) for name in COMPLEX),
         (lambda x, w: torch.linalg.inv(x[:, :6].detach() + 8 * torch.eye(6)) * w[:6], {}),
         (STRAIGHT["a block"], {"typical": False}),
         (STRAIGHT["a block"], {"tf32": True}),

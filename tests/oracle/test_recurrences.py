@@ -157,3 +157,22 @@ def test_the_allowance_for_a_chunk_follows_the_mean_cosine_of_the_keys(offset, w
     for key, value in zip(randn(30, 8, 64, 1) + offset, randn(30, 8, 1, 64, seed=1), strict=True):
         overlap.add((key, [-2]), (value, [-1]))
     assert overlap.excess() == pytest.approx(wanted, rel=0.05)
+
+
+SOLVERS = {
+    "solve_triangular": lambda matrix, terms: torch.linalg.solve_triangular(matrix, terms, upper=False),
+    "inv": lambda matrix, terms: torch.linalg.inv(matrix) @ terms,
+}
+
+
+@pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_a_reference_that_solves_a_triangular_system_gives_a_firm_verdict(solve, gain, status):
+    def reference(q, k, v, rate):
+        q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
+        mixed = (k * rate[:, None]) @ k.T
+        return (q @ k.T).tril() @ solve(torch.eye(len(q)) + mixed.tril(-1), v * rate[:, None])
+
+    inputs = [tensor.bfloat16() for tensor in (*randn(3, 64, 64), randn(64, seed=1).sigmoid())]
+    result = harness.check(in_one_chunk(gain), *inputs, reference=reference)
+    assert result.status == status, result

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import ROOT, randn, result, truncated
+from support import ROOT, randn, result, run_one, truncated
 
 import harness
 from harness.results.opening import opening, weaknesses
@@ -104,6 +104,16 @@ def test_a_bias_that_fp32_shows_too_is_not_blamed_on_rounding():
     assert (found.status, found.kind, found.failures[0].control) == ("failed", "bias", "fails")
     assert "Look for a wrong formula" in str(found)
     assert "round" not in str(found)
+
+
+def test_a_failure_that_spares_normal_values_is_not_blamed_on_the_formula():
+    def normalised(eps):
+        return lambda x: (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype)
+
+    keys = {"inputs": {"x": [8, 64]}, "values": ["normal", "tiny"], "backward": False}
+    found = run_one("bf16", op=normalised(1e-5), reference=normalised(1e-12), **keys)
+    assert (found.status, found.failures[0].control) == ("failed", "fails")
+    assert "Look for an epsilon or a step that loses digits on such values." in str(found)
 
 
 @pytest.mark.parametrize(("factor", "is_told"), [(0.7089, False), (0.7092, True)])
