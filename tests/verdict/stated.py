@@ -34,6 +34,8 @@ def expectation(want, bound=0.0, *, bounds=None, tested=torch.float16, sigma=Non
         bound=lambda key, level: flat(by_level.get(level, bound), torch.float32).expand_as(reference).clone(),
         bound_dtype=torch.float32,
         can_spare_fp32=lambda key: False,
+        may_be_nearly_exact=False,
+        excess_of_chunks=1.0,
         thorough_for=lambda level: expected,
         spreads={},
         slopes=lambda key: None,

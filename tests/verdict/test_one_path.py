@@ -21,8 +21,8 @@ from harness.verdict.judge import judge
 class Stated:
     """An expectation whose values and bounds are given."""
 
-    tf32 = special = is_deep = False
-    spreads_nan, input_elements = True, 100
+    tf32 = special = is_deep = may_be_nearly_exact = False
+    spreads_nan, input_elements, excess_of_chunks = True, 100, 1.0
 
     def __init__(self, r, dtype, precision=torch.float32):
         self.dtype, self.outputs, self.values = dtype, {"out": r}, {"out": r.flatten()}
