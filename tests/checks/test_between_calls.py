@@ -192,6 +192,43 @@ def test_a_few_large_matrices_are_tried_two_at_a_time():
     assert min(lengths) == 2
 
 
+@pytest.mark.parametrize(
+    ("shape", "limit", "fewest"),
+    [
+        pytest.param((3, 100, 160), "14MiB", 1, id="one batch entry"),
+        pytest.param((64, 1024), "16MiB", 16, id="a tile that is more than the judged rows"),
+        pytest.param((2048, 40), "6MiB", 128, id="fewer tiles than a small sample has"),
+    ],
+)
+@pytest.mark.parametrize(("how", "status"), [("reuses what it saved", "failed"), ("plain", "passed")])
+def test_a_sample_that_is_judged_by_rows_is_tried_on_those_that_fit(shape, limit, fewest, how, status):
+    # The table has all dimensions but the first, so only that can be cut.
+    lengths, table = [], randn(*shape[1:], seed=2)
+
+    def product(x, w):
+        lengths.append(len(x))
+        return kernels.product(x + table, w, how)
+
+    inputs = randn(*shape), randn(shape[-1], seed=1)
+    result = harness.check(product, *inputs, reference=lambda x, w: (x + table) * w, max_memory=limit)
+    assert (result.status, min(lengths)) == (status, fewest), result
+    assert any("the subject ran at full size" in note for note in result.notes)
+    if status == "failed":
+        assert cause(result) == ("state", "second_backward", "grad.w")
+
+
+def test_a_tile_of_tokens_that_does_not_fit_is_not_tried():
+    lengths = []
+
+    def softmax(x):
+        lengths.append(len(x))
+        return x.softmax(-1)
+
+    result = harness.check(softmax, randn(256, 2000), reference=lambda x: x.softmax(-1), max_memory="40MiB")
+    assert (result.status, set(lengths)) == ("passed", {256})
+    assert "a sample is too large to try what the subject keeps between calls" in result.notes
+
+
 def test_a_subject_that_refuses_fewer_rows_gets_them_all():
     def product(x, w):
         assert len(x) == 1024

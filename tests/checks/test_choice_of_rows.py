@@ -172,6 +172,18 @@ def test_two_means_with_different_divisors_are_not_taken_for_one(scale, dtype):
     labels = (torch.arange(2048) % 200).masked_fill(randn(2048) > 0.5, -100)
     result = harness.check(loss, randn(2048, 200, dtype=dtype), labels, max_memory="24MiB")
     assert (result.status, "no rows were found" in result.reason) == ("error", True), result
+    assert "return each as an output" in result.reason
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_two_such_means_get_a_verdict_as_two_outputs(factor, status):
+    def losses(logits, labels, factor=1.0):
+        return F.cross_entropy(logits.float(), labels), factor * logits.float().logsumexp(1).square().mean()
+
+    labels = (torch.arange(2048) % 200).masked_fill(randn(2048) > 0.5, -100)
+    inputs = randn(2048, 200, dtype=BF16), labels
+    result = harness.check(lambda *inputs: losses(*inputs, factor), *inputs, reference=losses, max_memory="24MiB")
+    assert result.status == status, result
 
 
 def test_a_refusal_names_the_gradient_that_joins_the_rows():

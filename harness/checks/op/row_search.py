@@ -7,9 +7,12 @@ from functools import cached_property
 
 import torch
 
+from ...inputs.choice import counted
 from ...inputs.rows import Cut, End, may_index
 from ...inputs.sample import Sample
+from ...oracle.plain import TooLarge
 from .cutting import candidates, cuttable_shapes, if_independent, if_independent_among_few, obstacle
+from .memory import run_plainly
 from .miniature import miniature
 from .reference import OpReference
 
@@ -57,7 +60,20 @@ class RowSearch:
                     "leave that out with grad" if names[0].startswith("grad.") else "leave that out of the reference"
                 )
                 return f"its rows cannot be judged on their own, because of {' and '.join(names)}; {way_out}"
-        return "no rows were found that can be judged on their own"
+        why = "no rows were found that can be judged on their own"
+        if self._may_add_up_means():
+            return f"{why} (if its loss adds up means with different divisors, return each as an output)"
+        return why
+
+    def _may_add_up_means(self) -> bool:
+        """Whether it is a loss that ignores some tokens. A second term, such as a z-loss, may count them."""
+        if all(counted(tensor) is None for tensor in self._sample.tensors.values()):
+            return False
+        try:
+            plain = run_plainly(self._reference, self._miniature.forward_only(), self._max_memory, may_fuse=True)
+        except (Exception, TooLarge):
+            return False
+        return any(out.dim() == 0 for out in plain.outputs.values())
 
     @cached_property
     def _miniature(self) -> Sample:

@@ -20,6 +20,7 @@ from .....spec import grid
 from .....spec.layouts import Layout
 from .....subjects.call_sequence import OWN
 from ....common.arguments import arguments
+from ...costs import Costs
 from ...cutting import candidates, likely_cuts
 from ...reference import OpReference
 from ..base import SMALL
@@ -71,13 +72,19 @@ class TrialSamples:
         return schedule.another(grid.Point(names, sample.where.free), str(sample.where.values))
 
     def _of_part(self, part: Sample, shapes: Shapes) -> Around:
-        """The part's own rows fit the reference, so as many as those may be judged."""
+        """With no more rows than the reference has room for, since a call that differs is judged."""
         assert part.rows is not None
-        rows, cut = part.rows, part.rows.cut.inner
-        count = _row_count(cut, part, sum(tensor.numel() for tensor in rows.whole.values()))
-        if count > len(rows.indices):
+        cut, known_to_fit = part.rows.cut.inner, len(part.rows.indices)
+        count = _row_count(cut, part, sum(tensor.numel() for tensor in part.rows.whole.values()))
+        if cut.length < _TILE and any(part.tensors[name].dim() > 2 for name in cut.inputs):
+            # These are mostly batch entries or heads, and no tile spans those.
+            count = min(count, known_to_fit)
+        else:
+            tile = _tile_of(cut.length)
+            count = min(count, max(known_to_fit // tile, 1) * tile)
+        own = _taken(replace(part, rows=None), replace(cut, length=known_to_fit), count)
+        if count > known_to_fit and not Costs(self._check, self._reference, self._max_memory).fits(own):
             return Around({}, {})
-        own = _taken(replace(part, rows=None), replace(cut, length=len(rows.indices)), count)
         return Around(_resized_too(own, cut), _shapes_at(shapes, cut, count))
 
     def _of_case(self, sample: Sample) -> dict[str, Sample]:
@@ -149,8 +156,12 @@ def _row_count(cut: Cut, sample: Sample, elements: int) -> int:
     if length < _TILE and wanted < _LEAST_ROWS and dim < sample.tensors[name].dim() - 2:
         # A few large matrices are batch entries or heads, and no tile spans those.
         return max(_LEAST_MATRICES, math.ceil(wanted))
-    unit = math.gcd(length, _TILE if length >= _TILE else _SHORT_TILE)
-    return unit * math.ceil(max(_LEAST_ROWS, wanted) / unit)
+    tile = _tile_of(length)
+    return tile * math.ceil(max(_LEAST_ROWS, wanted) / tile)
+
+
+def _tile_of(length: int) -> int:
+    return math.gcd(length, _TILE if length >= _TILE else _SHORT_TILE)
 
 
 def _resized_too(sample: Sample, cut: Cut | None) -> dict[str, Sample]:
