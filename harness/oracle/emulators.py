@@ -136,8 +136,9 @@ class Rounder(Emulator):
             return result
         if linear.adds_into(op, rule):
             return self._rounded_where_changed(result, args[0])
-        if (bias := _bias_of(op, args, kwargs, outputs[0])) is not None:
-            self._round_without(outputs[0], bias)
+        if (product := linear.without_bias(op, args, kwargs, outputs[0])) is not None:
+            # A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU.
+            outputs[0].data.add_(self._change_by_rounding(product))
         is_opaque = rule is None and decomposition(op) is None and not op.is_pointwise
         is_opaque = is_opaque and not _is_triangular_system(op, args)
         if is_opaque or (rule is not None and rule.__module__ == resampling.__name__):
@@ -191,10 +192,6 @@ class Rounder(Emulator):
         nudged = source + nudge if self._opposite is None else source - nudge
         indices.copy_(tensors_in(op.run(nudged, *args[1:], **kwargs))[-1])
 
-    def _round_without(self, out: Tensor, bias: Tensor) -> None:
-        """A kernel may store a product before it adds the bias. Where the two cancel, that can flip a ReLU."""
-        out.data.add_(self._change_by_rounding(out.detach() - bias.detach()))
-
     def _rounded_where_changed(self, out: Tensor, before: Tensor) -> Tensor:
         """A loop over experts adds to a few rows at a time, and does not round the others again."""
         change = torch.empty_like(out)
@@ -219,16 +216,6 @@ def _is_triangular_system(op: Op, args: Args) -> bool:
     if op.name == "linalg_inv_ex":
         return not (args[0].triu(1).any() and args[0].tril(-1).any())
     return op.name in ("linalg_solve_triangular", "triangular_solve")
-
-
-def _bias_of(op: Op, args: Args, kwargs: Kwargs, out: Tensor) -> Tensor | None:
-    """What a matmul or a convolution adds to its product, in a shape that broadcasts."""
-    bias: Tensor | None = None
-    if op.name in ("addmm", "addmv", "baddbmm", "addbmm") and kwargs.get("beta", 1) == 1:
-        bias = args[0]
-    elif op.name == "convolution" and args[2] is not None:
-        bias = args[2].reshape(-1, *[1] * (out.dim() - 2))
-    return bias
 
 
 class Shaker(Emulator):

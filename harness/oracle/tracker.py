@@ -24,6 +24,7 @@ from .roundoff import Roundoff, rounding_to
 from .rules import Rule, decisions, linear, movement, ordering, pointwise
 from .rules.registry import rule_for
 from .shadow import Shadow, place
+from .stored_products import StoredProducts
 from .wholes import Wholes
 
 Args = tuple[Any, ...]
@@ -55,7 +56,7 @@ class Tracker(private.OpMode):
         self._decomposing: list[Op] = []
         self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
         self.recurrence, self._segments = recurrences.Recurrence(), segment_sums.SegmentSums()
-        self._counts, self._wholes = Counts(), Wholes()
+        self._counts, self._wholes, self._products = Counts(), Wholes(), StoredProducts()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -263,6 +264,8 @@ class Tracker(private.OpMode):
         """The allowance follows the mathematics, where a reference can write the same thing in several ways."""
         if call.op.name in gates.OPS and call.out.is_floating_point():
             self._gates.follow(call, errors)
+        if call.roundoff.stored_matmuls:
+            self._products.follow(call, operands, errors)
         noise = self._gate_noise(call.op, call.args, call.out)
         if noise is not None and errors and errors[0] is not None:
             errors[0] += noise * (_MOST_DEVIATIONS * (call.roundoff.u + call.roundoff.us))
@@ -301,7 +304,7 @@ class Tracker(private.OpMode):
         if self.marker is not None and call.op.name == "clone":
             return [narrow_steps.marked_error(call.args[0], self.marker, self.shadow, self.roundoff)]
         if rule in MATMULS and not call.backward and self.observer.findings.matmuls < call.roundoff.stored_matmuls:
-            return linear.stored(call, rule(call))
+            return self._products.store(call, rule(call))
         if rule is not None and call.roundoff.stored_joins and joins_results(call):
             error = rule(call)[0]
             return [error if error is None else narrow_steps.kept_or_rounded(call.out, error, call.roundoff.tested)]

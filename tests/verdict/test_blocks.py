@@ -103,6 +103,62 @@ def test_a_matmul_may_store_its_result_and_the_activation_must_still_be_right(dt
     assert harness.check(two_kernels("none"), *rows(dtype), intermediates="fp32", **keys).status == "failed"
 
 
+def stored_then_bias(x, w, b):
+    return (x.float() @ w.float().T).to(x.dtype).float() + b.float()
+
+
+def bias_then_stored(x, w, b):
+    return F.linear(x.float(), w.float(), b.float()).to(x.dtype).float()
+
+
+def stored_twice(x, w, b):
+    return stored_then_bias(x, w, b).to(x.dtype).float()
+
+
+SPELLINGS_OF_A_BIAS = {
+    "linear": F.linear,
+    "added": lambda x, w, b: x @ w.T + b,
+    "in place": lambda x, w, b: (x @ w.T).add_(b),
+    "batched": lambda x, w, b: (x.unflatten(0, (4, -1)) @ w.T + b).flatten(0, 1),
+    "scaled": lambda x, w, b: x @ (w / 4).T * 4 + b,
+    "beta": lambda x, w, b: torch.addmm(b / 2, x, w.T, beta=2),
+    "convolution": lambda x, w, b: F.conv1d(x.T, w[..., None], b).T,
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS_OF_A_BIAS)
+@pytest.mark.parametrize("matmul", [stored_then_bias, bias_then_stored, stored_twice])
+def test_a_matmul_may_store_its_result_on_either_side_of_the_bias(matmul, spelling):
+    def block(approximate):
+        return lambda x, w, b: F.gelu(matmul(x, w, b), approximate=approximate).to(x.dtype)
+
+    def reference(x, w, b):
+        return F.gelu(SPELLINGS_OF_A_BIAS[spelling](x, w, b))
+
+    keys = {"reference": reference, "backward": False}
+    assert harness.check(block("none"), *rows(), **keys).status == "passed"
+    assert faults(harness.check(block("tanh"), *rows(), **keys)) == {("out", "accuracy")}
+
+
+def test_a_result_that_no_activation_follows_may_not_be_stored_before_its_bias():
+    result = harness.check(lambda *inputs: stored_then_bias(*inputs).bfloat16(), *rows(), reference=F.linear)
+    assert faults(result) == {("out", "accuracy")}
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_attention_whose_matmul_adds_an_infinite_mask_gets_a_verdict(gain, status):
+    mask = torch.full((64, 64), -torch.inf).triu(1)
+
+    def reference(q, k, v):
+        return torch.baddbmm(mask.to(q.dtype), q, k.mT, alpha=32**-0.5).softmax(-1) @ v
+
+    def kernel(q, k, v):
+        weights = (q.float() @ k.float().mT * 32**-0.5 + mask).softmax(-1).to(v.dtype)
+        return (weights.float() @ with_gradient(v, lambda grad: grad * gain).float()).to(v.dtype)
+
+    assert harness.check(kernel, *drawn(*[((4, 64, 32), 1)] * 3), reference=reference).status == status
+
+
 @pytest.mark.parametrize(
     "build",
     [lambda: torch.nn.Sequential(torch.nn.RMSNorm(64, 1e-6), torch.nn.GELU()), lambda: torch.nn.LSTMCell(64, 8)],

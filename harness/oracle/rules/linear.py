@@ -1,8 +1,9 @@
 """Sums of terms, and sums of products: reductions, matmuls, convolutions, average pools, scatters that add."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -211,12 +212,15 @@ def put(call: Call) -> Errors:
     return accumulation(call) if call.named["accumulate"] else moved(call)
 
 
-def stored(call: Call, errors: Errors) -> Errors:
-    """With the rounding of a matmul's result to the tested dtype."""
-    error = errors[0]
-    if error is None or not call.out.is_floating_point():
-        return errors
-    return [error + rounding_to(call.roundoff.tested, call.shadow.size(call.out).values)]
+def without_bias(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], out: Tensor) -> Tensor | None:
+    """The product alone, if the op is a matmul or a convolution that adds a bias. It is zero under an infinite mask."""
+    if op.name in ("addmm", "addmv", "baddbmm", "addbmm") and (beta := kwargs.get("beta", 1)) != 0:
+        product = out.detach().sub(args[0].detach(), alpha=beta)
+    elif op.name == "convolution" and args[2] is not None:
+        product = out.detach() - args[2].detach().reshape(-1, *[1] * (out.dim() - 2))
+    else:
+        return None
+    return product.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _factors(call: Call, change: Callable[[float], float]) -> dict[str, float]:
