@@ -23,7 +23,7 @@ _LOOK_FOR = {
     "shape": "Make the two return the same outputs, in the same shapes.",
 }
 _AFTER_ERROR = {
-    "case": "Mend the case, and run it again.",
+    "case": "Mend this, and run it again.",
     "timeout": "Look for a loop that does not end. If it is only slow, raise --timeout.",
     "recording": "Make the recording again with this code and this release.",
 }

@@ -8,6 +8,7 @@ from support import cli, faults, randn, scaled, write
 from torch.nn import functional as F
 
 import harness
+from harness.checks.op.probes import PROBES
 from harness.inputs.choice import choose
 from harness.inputs.rows import Cut
 
@@ -52,13 +53,15 @@ def in_fp32(loss):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_the_subject_runs_at_full_size_and_the_result_says_what_was_judged(dtype):
+def test_the_subject_runs_at_full_size_and_the_result_says_what_was_judged(dtype, monkeypatch):
     shapes = set()
 
     def op(x):
         shapes.add(tuple(x.shape))
         return softmax(x)
 
+    # That probe takes only the first rows of a large sample.
+    monkeypatch.delitem(PROBES, "between_calls")
     result = check(op, randn(ROWS, 130, dtype=dtype), reference=softmax)
     assert result.status == "passed"
     assert shapes == {(ROWS, 130)}
