@@ -212,8 +212,18 @@ def _each_by_the_others(spread: Spread) -> list[Scores]:
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
     """A branch's gain stands for the rms or a slice if it explains them, since it says where to look."""
     first = _first_failing(found, fresh)
+    if first is None:
+        return None
+    if first.name == GAIN:
+        return _at_its_full_size(first, found)
     is_explained = found.follows_branch and found.branch.ratio > 1
-    return found.branch if first is not None and first.name != GAIN and is_explained else first
+    return found.branch if is_explained else first
+
+
+def _at_its_full_size(gain: Statistic, found: Evidence) -> Statistic:
+    """The tests count no error for more than `CLIP`, which understates a gain that is far over the noise."""
+    unclipped = found.scale * found.subject.unclipped_gain
+    return replace(gain, value=unclipped) if 1 < unclipped / gain.value < math.inf else gain
 
 
 def _first_failing(found: Evidence, fresh: Fresh) -> Statistic | None:

@@ -109,6 +109,21 @@ def test_a_gain_in_one_gradient_is_named():
     assert "too large as a whole" in failure.detail
 
 
+@pytest.mark.parametrize(("factor", "words"), [(1.05, "too large"), (0.95, "too small")])
+def test_a_gain_far_over_the_noise_is_given_at_its_true_size(factor, words):
+    def contrastive(a, b):
+        logits, labels = F.normalize(a) @ F.normalize(b).T * 14, torch.arange(len(a))
+        return (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+
+    def kernel(a, b):
+        return (contrastive(a.float(), b.float()) * factor).to(a.dtype)
+
+    inputs = [randn(512, 256, dtype=torch.bfloat16, seed=seed) for seed in range(2)]
+    true_gain = float(kernel(*inputs) / contrastive(*(one.double() for one in inputs))) - 1
+    (failure,) = harness.check(kernel, *inputs, reference=contrastive, backward=False).failures
+    assert f"out is {abs(true_gain):.2%} {words} as a whole" in failure.detail
+
+
 @each_half
 def test_attention_may_round_its_weights_and_not_its_scores(dtype):
     def rounds_scores(q, k, v):
