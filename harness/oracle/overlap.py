@@ -1,4 +1,4 @@
-"""How much more than its loop a chunked delta rule may err, where the keys of neighbouring tokens overlap.
+"""How much more than its loop a chunked delta rule may err, where the keys of nearby tokens overlap.
 
 The loop takes out of the state what each key already finds there. A chunked kernel first adds up a whole chunk's terms,
 rounds that sum, and takes the overlap out afterwards. The more the keys overlap, the more of the rounded sum cancels.
@@ -12,8 +12,9 @@ from torch import Tensor
 
 # So many of the first outer products are looked at.
 _KEPT = 24
-# A step of the loop may have up to so many outer products.
-_MOST_IN_A_STEP = 3
+# A step of the loop may have up to three outer products, and the same key in several of them. Products that are so far
+# apart belong to different steps, and for one of these distances they have the same role there.
+_LAGS = (3, 4)
 # A correct kernel's excess grows with the mean cosine of its keys. In chunks of 64, it has been up to 4.5 times that.
 _PER_COSINE = 6.0
 
@@ -39,12 +40,12 @@ class Overlap:
         """The factor on the errors of the emulated kernels. It is 1 for random keys."""
         most = 0.0
         for (_, _, dims), factors in self._factors.items():
-            if len(factors) <= _MOST_IN_A_STEP:
+            if len(factors) <= max(_LAGS):
                 continue
             vectors = torch.stack(factors)
             lengths = torch.linalg.vector_norm(vectors, dim=dims, keepdim=True)
             directions = (vectors / lengths).nan_to_num_(0.0, 0.0, 0.0)
-            for lag in range(1, _MOST_IN_A_STEP + 1):
+            for lag in _LAGS:
                 cosines = (directions[lag:] * directions[:-lag]).sum(dims)
                 most = max(most, float(cosines.mean()))
         return max(1.0, _PER_COSINE * most)

@@ -152,10 +152,12 @@ def test_nor_is_it_for_such_keys_of_the_callers_own(offset, gain, status):
 
 
 @pytest.mark.parametrize(("offset", "wanted"), [(0, 1.0), (1, 3.0), (100, 6.0)])
-def test_the_allowance_for_a_chunk_follows_the_mean_cosine_of_the_keys(offset, wanted):
+@pytest.mark.parametrize("in_a_step", [1, 2, 3])
+def test_the_allowance_for_a_chunk_follows_the_mean_cosine_of_the_keys(offset, wanted, in_a_step):
     overlap = Overlap()
     for key, value in zip(randn(30, 8, 64, 1) + offset, randn(30, 8, 1, 64, seed=1), strict=True):
-        overlap.add((key, [-2]), (value, [-1]))
+        for _ in range(in_a_step):
+            overlap.add((key, [-2]), (value, [-1]))
     assert overlap.excess() == pytest.approx(wanted, rel=0.05)
 
 
