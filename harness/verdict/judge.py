@@ -18,7 +18,7 @@ from .misses import Miss, find_misses
 from .output import Output
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
-from .statistics import Fresh, evidence_of, failing_statistic, no_fresh_samples
+from .statistics import Fresh, at_full_size, evidence_of, failing_statistic, no_fresh_samples
 
 
 def judge(
@@ -86,6 +86,7 @@ def judge(
     if found.evidence is not None:
         bias = bias and not _is_noisy(key, expected)
         if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
+            worst = at_full_size(worst, got, other, expected.spreads[key])
             found.grade, found.ratio = "outside", worst.ratio
             detail = worst.describe(key)
             found.misses = [

@@ -21,7 +21,6 @@ class Scores(NamedTuple):
     gain: float  # the factor that best explains the error, less 1
     gain_error: float  # the standard error of the gain, if all elements err independently
     noise: float = 0.0  # an element's standard deviation, as a share of its value
-    unclipped_gain: float = 0.0  # a few elements can sway it, so it only says how large a confirmed gain is
 
 
 class Scorer:
@@ -35,16 +34,15 @@ class Scorer:
     def add(self, index: Index, errors: Tensor, sigmas: Tensor) -> None:
         """The errors are finite. An element with an infinite sigma counts as right, and has no weight in the gain."""
         rows = len(errors)
-        z = errors / sigmas
+        z = (errors / sigmas).clamp_(-CLIP, CLIP)
         weights = (part_of(self._reference, index) / sigmas).nan_to_num_(0.0)
         # All rows may share their sigmas.
         weights = weights.reshape(-1, z.numel() // rows)
-        unclipped = torch.linalg.vecdot(z.reshape(rows, -1), weights)
-        along = torch.linalg.vecdot(z.clamp_(-CLIP, CLIP).reshape(rows, -1), weights)
+        along = torch.linalg.vecdot(z.reshape(rows, -1), weights)
         weighted = weights[0].count_nonzero().double().expand(rows)
         power = weights.mul_(weights).sum(1).expand(rows)
         self._slices.add(index, z.mul_(z))
-        self._sums.append(torch.stack([z.reshape(rows, -1).sum(1), along, unclipped, power, weighted], 1))
+        self._sums.append(torch.stack([z.reshape(rows, -1).sum(1), along, power, weighted], 1))
 
     def scores(self) -> list[Scores]:
         shape, elements = self._reference.shape, self._reference.numel()
@@ -52,12 +50,11 @@ class Scorer:
         sizes = [elements // shape[dim] for dim in self._slices.by_dim]
         summary = torch.cat([reduce(torch.add, self._sums), *worst], 1)
         found = []
-        for squares, along, unclipped, power, weighted, *slices in summary.tolist():
+        for squares, along, power, weighted, *slices in summary.tolist():
             rms = math.sqrt(squares / elements)
             worst_slice = math.sqrt(max(map(truediv, slices, sizes), default=0.0))
             if power:
-                noise = math.sqrt(weighted / power)
-                found.append(Scores(rms, worst_slice, along / power, power**-0.5, noise, unclipped / power))
+                found.append(Scores(rms, worst_slice, along / power, power**-0.5, math.sqrt(weighted / power)))
             else:
                 found.append(Scores(rms, worst_slice, 0.0, math.inf))
         return found

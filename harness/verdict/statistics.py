@@ -6,7 +6,7 @@ kernel scores on this very input. docs/fused-kernels.md gives the limits and the
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
-from ..oracle.blocks import block_indices, part_of
+from ..oracle.blocks import Index, block_indices, part_of
 from ..oracle.branches import thinned
 from ..oracle.expectation import Expectation, Key
 from ..oracle.spread import Spread
@@ -30,6 +30,7 @@ __all__ = [
     "SLICE",
     "Evidence",
     "Fresh",
+    "at_full_size",
     "branches_of",
     "evidence_of",
     "failing_statistic",
@@ -186,18 +187,22 @@ def branches_of(key: Key, expected: Expectation[Key]) -> Branches | None:
 def _scores(got: Tensor, other: Tensor | None, scale: float, spread: Spread) -> list[Scores]:
     """The subject's, and then each emulated kernel's. A lone one has no others to be judged by."""
     reference, is_lone = spread.reference, len(spread.errors) == 1
-    got = got.detach().reshape(reference.shape)
-    target = reference if other is None else other.detach().reshape(reference.shape)
     scorer = Scorer(reference)
-    for index in block_indices(reference, copies=2):
-        error = part_of(got, index).to(reference) - part_of(target, index).to(reference)
-        # The bound judges whatever is not finite.
-        error.nan_to_num_(0.0, 0.0, 0.0)
+    for index, error in _errors(got, other, reference):
         rows = [error if other is None else error / scale]
         if is_lone:
             rows.append(part_of(spread.errors[0], index).to(reference))
         scorer.add(index, torch.stack(rows), part_of(spread.sigma, index).double())
     return scorer.scores() if is_lone else scorer.scores() + _each_by_the_others(spread)
+
+
+def _errors(got: Tensor, other: Tensor | None, reference: Tensor) -> Iterator[tuple[Index, Tensor]]:
+    """A block at a time. The bound judges whatever is not finite, so that counts as right here."""
+    got = got.detach().reshape(reference.shape)
+    target = reference if other is None else other.detach().reshape(reference.shape)
+    for index in block_indices(reference, copies=2):
+        error = part_of(got, index).to(reference) - part_of(target, index).to(reference)
+        yield index, error.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _each_by_the_others(spread: Spread) -> list[Scores]:
@@ -212,18 +217,22 @@ def _each_by_the_others(spread: Spread) -> list[Scores]:
 def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
     """A branch's gain stands for the rms or a slice if it explains them, since it says where to look."""
     first = _first_failing(found, fresh)
-    if first is None:
-        return None
-    if first.name == GAIN:
-        return _at_its_full_size(first, found)
     is_explained = found.follows_branch and found.branch.ratio > 1
-    return found.branch if is_explained else first
+    return found.branch if first is not None and first.name != GAIN and is_explained else first
 
 
-def _at_its_full_size(gain: Statistic, found: Evidence) -> Statistic:
+def at_full_size(failing: Statistic, got: Tensor, other: Tensor | None, spread: Spread) -> Statistic:
     """The tests count no error for more than `CLIP`, which understates a gain that is far over the noise."""
-    unclipped = found.scale * found.subject.unclipped_gain
-    return replace(gain, value=unclipped) if 1 < unclipped / gain.value < math.inf else gain
+    if failing.name != GAIN:
+        return failing
+    along = power = spread.reference.new_zeros((), dtype=torch.float64)
+    for index, error in _errors(got, other, spread.reference):
+        sigma = part_of(spread.sigma, index).double()
+        weights = (part_of(spread.reference, index) / sigma).nan_to_num_(0.0)
+        along = along + (error / sigma * weights).sum()
+        power = power + weights.square().sum()
+    gain = float(along / power)
+    return replace(failing, value=gain) if 1 < gain / failing.value < math.inf else failing
 
 
 def _first_failing(found: Evidence, fresh: Fresh) -> Statistic | None:
