@@ -26,15 +26,15 @@ class Scores(NamedTuple):
 class Scorer:
     """Scores a stack of errors in one output, a block at a time. Only the scores leave the device."""
 
-    def __init__(self, reference: Tensor) -> None:
-        self._reference = reference
+    def __init__(self, reference: Tensor, clip: float = CLIP) -> None:
+        self._reference, self._clip = reference, clip
         self._sums: list[Tensor] = []  # of each block
         self._slices = SliceSums(reference.shape, LEAST_SLICE)
 
     def add(self, index: Index, errors: Tensor, sigmas: Tensor) -> None:
         """The errors are finite. An element with an infinite sigma counts as right, and has no weight in the gain."""
         rows = len(errors)
-        z = (errors / sigmas).clamp_(-CLIP, CLIP)
+        z = (errors / sigmas).clamp_(-self._clip, self._clip)
         weights = (part_of(self._reference, index) / sigmas).nan_to_num_(0.0)
         # All rows may share their sigmas.
         weights = weights.reshape(-1, z.numel() // rows)

@@ -225,13 +225,10 @@ def at_full_size(failing: Statistic, got: Tensor, other: Tensor | None, spread: 
     """The tests count no error for more than `CLIP`, which understates a gain that is far over the noise."""
     if failing.name != GAIN:
         return failing
-    along = power = spread.reference.new_zeros((), dtype=torch.float64)
+    scorer = Scorer(spread.reference, clip=math.inf)
     for index, error in _errors(got, other, spread.reference):
-        sigma = part_of(spread.sigma, index).double()
-        weights = (part_of(spread.reference, index) / sigma).nan_to_num_(0.0)
-        along = along + (error / sigma * weights).sum()
-        power = power + weights.square().sum()
-    gain = float(along / power)
+        scorer.add(index, error[None], part_of(spread.sigma, index).double())
+    gain = scorer.scores()[0].gain
     return replace(failing, value=gain) if 1 < gain / failing.value < math.inf else failing
 
 
