@@ -3,6 +3,9 @@
 import torch
 from torch.nn import functional as F
 
+# Of every input. `run.py` sets it, and each measure's process takes it over.
+device = "cpu"
+
 
 def softmax(x):
     return torch.softmax(x, -1)
@@ -37,7 +40,7 @@ def shapes(rows, width):
 
 def tensors(op, rows, width):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes(rows, width)[op]]
+    return [torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes(rows, width)[op]]
 
 
 def attention(q, k, v):
@@ -63,7 +66,7 @@ def block_tensors(op):
     if op is transformer_block:
         for weight in inputs[1:]:
             weight /= weight.shape[1] ** 0.5
-    return [tensor.bfloat16() for tensor in inputs]
+    return [tensor.to(device, torch.bfloat16) for tensor in inputs]
 
 
 def linear_attention_by_steps(q, k, v, log_gate):
@@ -83,7 +86,7 @@ def linear_attention(q, k, v, log_gate):
     def operand(tensor):
         return tensor.to(q.dtype).float()
 
-    state, rows = torch.zeros(len(q), k.shape[-1], v.shape[-1]), []
+    state, rows = torch.zeros(len(q), k.shape[-1], v.shape[-1], device=q.device), []
     for query, key, value, log in zip(*(one.float().split(16, 1) for one in (q, k, v, log_gate)), strict=True):
         summed = log.cumsum(1)
         query = operand(query * summed.exp())
@@ -95,7 +98,7 @@ def linear_attention(q, k, v, log_gate):
 
 def linear_attention_tensors():
     q, k, v, gate = torch.randn(4, 4, 256, 64, generator=torch.Generator().manual_seed(0))
-    return [tensor.bfloat16() for tensor in (q, k, v, F.logsigmoid(gate) / 16)]
+    return [tensor.to(device, torch.bfloat16) for tensor in (q, k, v, F.logsigmoid(gate) / 16)]
 
 
 def guessed(op, inputs, reference=None):

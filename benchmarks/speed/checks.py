@@ -23,13 +23,18 @@ LARGE = (256, 65536)
 WHOLE = "16GiB"
 
 
+def _start(device):
+    torch.set_num_threads(1)
+    baseline.device = device
+
+
 def alone(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1, torch.set_num_threads, (1,)) as pool:
+    with multiprocessing.get_context("spawn").Pool(1, _start, (baseline.device,)) as pool:
         return pool.apply(function, args)
 
 
 def seconds(run, budget=1.0):
-    """The quickest of at least three runs."""
+    """The quickest of at least three runs. Each ends by reading a verdict, which waits for a GPU."""
     times = []
     while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()
@@ -39,7 +44,12 @@ def seconds(run, budget=1.0):
 
 
 def more_memory(run):
-    """By how many bytes the peak of resident memory exceeds what was there before. Only on Linux."""
+    """By how many bytes the peak of resident memory exceeds what was there before. Only on Linux, or on a GPU."""
+    if baseline.device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
 
     def resident(field):
         return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -69,7 +79,7 @@ def _explained(op, size):
 
 def _variants(op, size, *, is_read=False):
     shapes = {f"x{at}": list(shape) for at, shape in enumerate(baseline.shapes(*size)[op])}
-    keys = {"values": "normal", "layouts": "contiguous", "dtypes": "bf16", "devices": "cpu"}
+    keys = {"values": "normal", "layouts": "contiguous", "dtypes": "bf16", "devices": baseline.device}
     case = harness.Case(name="four", op=op, inputs=shapes, variants={name: {} for name in "abcd"}, **keys)
     inputs = baseline.tensors(op, *size)
 

@@ -15,7 +15,11 @@ MAX_MEMORY = "7GiB"
 
 
 def randn(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
+    return torch.randn(shape, dtype=torch.bfloat16, device=baseline.device)
+
+
+def labels(count, classes):
+    return torch.randint(classes, (count,), device=baseline.device)
 
 
 def matmul(a, b):
@@ -39,9 +43,9 @@ class FusedCrossEntropy(torch.autograd.Function):
     def backward(ctx, upstream):
         logits, targets, normalisers = ctx.saved_tensors
         grad = torch.empty_like(logits)
-        for rows in torch.arange(len(logits)).split(64):
+        for rows in torch.arange(len(logits), device=logits.device).split(64):
             shares = (logits[rows].float() - normalisers[rows, None]).exp()
-            shares[torch.arange(len(rows)), targets[rows]] -= 1
+            shares[rows - rows[0], targets[rows]] -= 1
             grad[rows] = (shares * (upstream / len(logits))).to(grad.dtype)
         return grad, None
 
@@ -65,7 +69,7 @@ KERNELS = {
     "Cross entropy over 4096 x 128,256": (
         fused_cross_entropy,
         cross_entropy,
-        lambda: [randn(4096, 128_256), torch.randint(128_256, (4096,))],
+        lambda: [randn(4096, 128_256), labels(4096, 128_256)],
     ),
     "Causal attention, 8 heads of length 4096": (
         flash_attention,
@@ -121,7 +125,7 @@ TOO_LARGE = {
     ),
     "Linear cross entropy, 4096 tokens, 512 x 32,000": (
         linear_cross_entropy,
-        lambda: [randn(4096, 512), randn(32_000, 512) / 23, torch.randint(32_000, (4096,))],
+        lambda: [randn(4096, 512), randn(32_000, 512) / 23, labels(4096, 32_000)],
         10,
     ),
     "Grouped attention, 4 x 16 heads of length 2048": (

@@ -1,11 +1,12 @@
 """Times the harness beside a baseline, in one run. Lower is better for every figure.
 
-Run: python benchmarks/speed/run.py [PART...]
+Run: python benchmarks/speed/run.py [--device cuda] [PART...]
 """
 
 import argparse
 import sys
 
+import baseline
 import checks
 import commands
 import large
@@ -33,7 +34,10 @@ PARTS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    names = parser.parse_args().parts or list(PARTS)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="of the checks and their baselines")
+    arguments = parser.parse_args()
+    baseline.device = arguments.device
+    names = arguments.parts or list(PARTS)
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"there is no part {unknown[0]}")
     rows = []
