@@ -16,6 +16,7 @@ from ...numerics.pieces import Extent
 from ...numerics.spacing import flat
 from ...oracle import private
 from ...oracle.casts import Casts, find_casts, results_cast_up
+from ...oracle.contraction import Contracted
 from ...oracle.draws import GivenDraws
 from ...oracle.expectation import Expectation, Forward, float64_by_default
 from ...oracle.gradients import attach, before_backward, wide_upstream
@@ -267,6 +268,17 @@ class OpExpectation(Expectation[OutputKey]):
     @cached_property
     def eager_forward(self) -> dict[OutputKey, Tensor]:
         return self.eager(self._sample.forward_only())
+
+    @cached_property
+    def contracted_forwards(self) -> list[dict[OutputKey, Tensor]]:
+        """Like `eager_forward`, with products fused into sums in both of the ways. Empty if it has no such sum."""
+        forwards = []
+        for prefers_second in (False, True):
+            with Contracted(prefers_second=prefers_second) as mode:
+                forwards.append(self.eager(self._sample.forward_only()))
+            if not mode.has_fused:
+                return []
+        return forwards
 
     @cached_property
     def eager_outputs(self) -> dict[OutputKey, Tensor]:

@@ -1,8 +1,9 @@
 """The roundings to 16 bits that good kernels make, which a case that states no promise is allowed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...numerics.pieces import in_blocks
@@ -44,15 +45,25 @@ def usual_roundings(
     if (rounding := in_any_kernel(expected, is_own_reference=is_own_reference)) is not None:
         yield rounding
     eager = expected.eager_forward.get(key) if expected.has_separate_reference else None
-    if eager is not None and has_bits_of(eager, got):
+    if eager is None:
+        return
+    if has_bits_of(got, [eager]):
         yield Rounding("low", "as the reference does in this dtype")
+        return
+    contracted = [forward[key] for forward in expected.contracted_forwards if key in forward]
+    if contracted and has_bits_of(got, [eager, *contracted]):
+        yield Rounding("low", "as the reference does in this dtype once its products are fused into its sums")
 
 
-def has_bits_of(eager: Tensor, got: Tensor) -> bool:
-    if eager.shape != got.shape:
+def has_bits_of(got: Tensor, candidates: Sequence[Tensor]) -> bool:
+    """Whether nearly every element is that of one of the candidates."""
+    if any(candidate.shape != got.shape for candidate in candidates):
         return False
-    is_same = (same(ours, theirs) for ours, theirs in in_blocks(got, eager.to(got.dtype)))
-    return sum(int(block.count_nonzero()) for block in is_same) >= _SAME_SHARE * elements(got).numel()
+    count = 0
+    for ours, *theirs in in_blocks(got, *(candidate.to(got.dtype) for candidate in candidates)):
+        is_same = torch.stack([same(ours, block) for block in theirs]).any(0)
+        count += int(is_same.count_nonzero())
+    return count >= _SAME_SHARE * elements(got).numel()
 
 
 def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpectation) -> bool:
@@ -67,7 +78,7 @@ def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpec
     # A cast may be of the scores, and so may a step of the reference that the kernel reproduces.
     if expected.marked_casts or (eager := expected.eager_forward.get(key)) is None:
         return False
-    return not has_bits_of(eager, got)
+    return not has_bits_of(got, [eager])
 
 
 def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:

@@ -25,7 +25,7 @@ def as_promised(
     if expected.has_wide_states or not expected.has_recurrence:
         return expected
     for key, eager in expected.eager_forward.items():
-        if key in outputs and eager.is_floating_point() and has_bits_of(eager, outputs[key]):
+        if key in outputs and eager.is_floating_point() and has_bits_of(outputs[key], [eager]):
             return expected
         if expected.marked_casts and _is_noisy(eager, key, expected):
             return expected
