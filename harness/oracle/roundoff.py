@@ -24,13 +24,16 @@ BEYOND_FP32 = "beyond fp32"
 NEARLY_EXACT = "nearly exact"
 # So small a share of an error is not worth a pass.
 _NEGLIGIBLE = 2.0**-20
+# No usual order adds more terms one after another. A loss over all logits would otherwise have no useful bound.
+_MOST_IN_A_ROW = 2**18
 
 Terms = TypeVar("Terms", bound=float | Tensor)
 
 
 def drift_of_sum(terms: Terms) -> Terms:
     """How far a sum of so many terms may be off, in roundoffs of its result."""
-    return cast(Terms, terms**0.5 / 2 + terms / 32)
+    in_a_row = terms.clamp(max=_MOST_IN_A_ROW) if isinstance(terms, Tensor) else min(float(terms), _MOST_IN_A_ROW)
+    return cast(Terms, terms**0.5 / 2 + in_a_row / 32)
 
 
 @dataclass(frozen=True)

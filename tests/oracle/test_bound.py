@@ -361,3 +361,15 @@ def test_an_op_without_a_rule_is_named():
     result = harness.check(lambda x: torch.cdist(x, x.flip(0) + 1, p=3), randn(4, 4))
     assert result.status == "passed"
     assert "_cdist_forward has no error rule" in str(result)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.02, "failed")])
+def test_a_loss_over_millions_of_terms_gets_a_firm_verdict(gain, status):
+    def squared_error(x, y):
+        return (x.float() - y.float()).square().mean()
+
+    def by_rows(x, y):
+        return (x.float() - y.float()).square().sum(-1).sum() * (gain / x.numel())
+
+    x, y = (randn(128, 32_000, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
+    assert harness.check(by_rows, x, y, reference=squared_error, backward=False).status == status
