@@ -126,6 +126,7 @@ class Signature:
     keywords: frozenset[str] = frozenset()  # the inputs that are passed by name
     state: tuple[str, ...] = ()  # a module's parameters and buffers
     gradients: tuple[str, ...] = ()
+    unjudged: tuple[str, ...] = ()  # the subject is told that these need gradients too, which another call judges
     mutable: tuple[str, ...] = ()  # may be overwritten, and are then checked as outputs
     scratch: tuple[str, ...] = ()  # may be overwritten, and are not checked. A module's buffers are among them
     scratch_upstream: bool = False  # the backward may overwrite the upstream gradients
@@ -134,6 +135,11 @@ class Signature:
     @property
     def writable(self) -> tuple[str, ...]:
         return (*self.mutable, *self.scratch)
+
+    @property
+    def with_unjudged(self) -> tuple[str, ...]:
+        """All that need a gradient, as far as the subject knows."""
+        return (*self.gradients, *self.unjudged)
 
     def tensors_of(self, name: str) -> list[str]:
         slot = self.slots[name]
@@ -235,7 +241,12 @@ class Sample:
         return self.with_gradients(())
 
     def with_gradients(self, names: Iterable[str]) -> "Sample":
-        return replace(self, signature=replace(self.signature, gradients=tuple(names)))
+        return replace(self, signature=replace(self.signature, gradients=tuple(names), unjudged=()))
+
+    def judging_only(self, names: Collection[str]) -> "Sample":
+        """Of its gradients. A kernel may take another path if fewer inputs need one, so the subject is not told."""
+        unjudged = tuple(name for name in self.signature.with_unjudged if name not in names)
+        return replace(self, signature=replace(self.signature, gradients=tuple(names), unjudged=unjudged))
 
 
 class Given(NamedTuple):

@@ -33,6 +33,7 @@ class _Slot:
 
     inputs: dict[str, Tensor]
     needs_gradient: Sequence[str]
+    unjudged: Sequence[str]
     holds: str = OWN
     is_tainted: bool = False  # it has held other values than the own
     leaves: dict[str, Tensor] = field(default_factory=dict)
@@ -60,13 +61,15 @@ class CallSequence:
         self._generators = _Generators(device)
         self._is_random: bool | None = None
 
-    def place(self, slot: str, values: str, needs_gradient: Sequence[str]) -> None:
-        """A sample's inputs, at addresses that no other slot has."""
+    def place(self, slot: str, values: str, needs_gradient: Sequence[str], unjudged: Sequence[str]) -> None:
+        """A sample's inputs, at addresses that no other slot has. The `unjudged` need a gradient that is not taken."""
         sample = self._samples[values]
         if slot in self._slots and self._slots[slot].is_tainted:
             self._retired.append(self._slots[slot].inputs)
         copies = guarded_copies(sample.tensors, sample.layouts, self._device, sample.kept_on_cpu)
-        self._slots[slot] = _Slot({name: copy.tensor for name, copy in copies.items()}, needs_gradient, values)
+        self._slots[slot] = _Slot(
+            {name: copy.tensor for name, copy in copies.items()}, needs_gradient, unjudged, values
+        )
         self._slots[slot].is_tainted = values != OWN
 
     def refill(self, slot: str, values: str, exceptions: Mapping[str, str]) -> None:
@@ -84,13 +87,15 @@ class CallSequence:
         """The subject gets None for the inputs that are `withheld`."""
         found = self._slots[slot]
         sample, passed = self._samples[found.holds], dict(found.inputs)
-        for name in found.needs_gradient:
+        leaves: dict[str, Tensor] = {}
+        for name in (*found.needs_gradient, *found.unjudged):
             if name in sample.signature.writable:
                 # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
-                found.leaves[name] = passed[name].detach().clone().requires_grad_()
-                passed[name] = passed[name].detach().copy_(found.leaves[name])
+                leaves[name] = passed[name].detach().clone().requires_grad_()
+                passed[name] = passed[name].detach().copy_(leaves[name])
             else:
-                found.leaves[name] = passed[name].requires_grad_()
+                leaves[name] = passed[name].requires_grad_()
+        found.leaves = {name: leaves[name] for name in found.needs_gradient}
         call = partial(self._call, sample, passed | dict.fromkeys(withheld), checkpointing is not None)
         if self._is_random and found.holds == OWN:
             self._generators.restore()

@@ -1,7 +1,7 @@
 """One run of an op's subject, forward and then backward, on private copies of a sample."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..inputs.sample import Sample, upstream_name
 from ..numerics.subclasses import values_of
+from ..oracle.private import steps_of_backward
 from ..plan.check import OutputKey, gradient_key, output_key
 from .guards import Damage, GuardedCopy, fetched, guarded, guarded_copies
 
@@ -35,14 +36,15 @@ class OpRun:
         self._placed = guarded_copies(sample.tensors, sample.layouts, device, sample.kept_on_cpu)
         mutable = sample.signature.mutable
         passed = {name: placed.tensor for name, placed in self._placed.items()}
-        self._leaves: dict[str, Tensor] = {}
-        for name in sample.signature.gradients:
+        leaves: dict[str, Tensor] = {}
+        for name in sample.signature.with_unjudged:
             if name in sample.signature.writable:
                 # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
-                self._leaves[name] = passed[name].clone().requires_grad_()
-                passed[name].copy_(self._leaves[name])
+                leaves[name] = passed[name].clone().requires_grad_()
+                passed[name].copy_(leaves[name])
             else:
-                self._leaves[name] = passed[name].requires_grad_()
+                leaves[name] = passed[name].requires_grad_()
+        self._leaves = {name: leaves[name] for name in sample.signature.gradients}
         with guarded(device, junk):
             self._live = dict(forward(passed))
         for name in mutable:
@@ -57,7 +59,10 @@ class OpRun:
         return fetched(tensor, self._judged_on)
 
     def differentiable(self) -> list[str]:
-        return [name for name, out in self._live.items() if out.requires_grad]
+        names = [name for name, out in self._live.items() if out.requires_grad]
+        if not self._sample.signature.unjudged:
+            return names
+        return [name for name in names if _reaches(self._live[name], self._leaves.values())]
 
     def backward(self, upstream: Mapping[str, Tensor]) -> dict[str, Tensor]:
         outputs = {name: self._live[name] for name in upstream if name in self._live and self._live[name].requires_grad}
@@ -97,6 +102,12 @@ class OpRun:
             elif outside:
                 found.append(Damage("overwrite", name, "the backward wrote outside its upstream gradient"))
         return found
+
+
+def _reaches(out: Tensor, leaves: Iterable[Tensor]) -> bool:
+    """Whether a backward from that output would come to one of these."""
+    reached = [out, *(getattr(step, "variable", None) for step in steps_of_backward([out]))]
+    return any(leaf is tensor for leaf in leaves for tensor in reached)
 
 
 def gradients(

@@ -334,6 +334,26 @@ def test_a_fused_linear_cross_entropy_gets_its_weights_gradient_from_a_smaller_c
     assert "grad.w came from a smaller call" in notes(result)
 
 
+def test_both_calls_tell_the_subject_of_every_gradient_that_is_wanted(two_calls_a_sample):
+    told = set()
+
+    def op(x, w, targets):
+        told.add((len(x) == ROWS, x.requires_grad, w.requires_grad))
+        return linear_loss(x, w, targets)
+
+    assert check(op, *head_inputs(), reference=linear_loss).status == "passed"
+    assert told == {(True, True, True), (False, True, True)}
+
+
+def test_a_weight_that_gets_no_gradient_beside_a_frozen_input_fails_for_just_that():
+    def op(x, w, targets):
+        return linear_loss(x, w, targets, w_gain=1.0 if x.requires_grad else 0.0)
+
+    result = check(op, *head_inputs(), reference=linear_loss)
+    assert (result.status, len(result.failures)) == ("failed", 1), result
+    assert "when w is the only input that needs a gradient" in result.reason, result
+
+
 @pytest.mark.parametrize("name", ["x", "w"])
 def test_a_gain_in_either_gradient_of_a_fused_linear_cross_entropy_fails(name):
     def wrong(x, w, targets):

@@ -61,7 +61,7 @@ class FullPass:
         self._suspects = Suspects(self._rows.chosen) if has_unjudged_rows(context, part) else None
         names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
         upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
-        self._part = replace(part.with_gradients(names), upstream=upstream, rows=rows)
+        self._part = replace(part.judging_only(names), upstream=upstream, rows=rows)
         self._own_upstream = part.upstream.own
         self._returned: list[OutputKey] = []
         self._upstream: Outputs = {}

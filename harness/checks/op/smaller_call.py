@@ -52,14 +52,14 @@ class TwoCalls(NamedTuple):
         """For the rows' own gradients."""
         with_rows = self.selections[0].cut.inputs
         sample = replace(sample, shares_forward=False, repeats_forward=False)
-        return sample.with_gradients(name for name in sample.signature.gradients if name in with_rows)
+        return sample.judging_only([name for name in sample.signature.gradients if name in with_rows])
 
     def smaller(self, sample: Sample) -> Sample:
         tensors = sample.tensors
         for cut, kept in self.selections:
             tensors = cut.take(tensors, kept)
         return replace(
-            sample.with_gradients(self.gradients),
+            sample.judging_only(self.gradients),
             tensors=tensors,
             layouts={},
             upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),

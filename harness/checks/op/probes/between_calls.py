@@ -53,7 +53,7 @@ class BetweenCalls(OnFewSamples):
         self._samples = TrialSamples(context.check, context.protocol, judge.reference, subject.module)
         self._start: _Start | None = None
         self._waiting: _Wanted | None = None
-        self._has_failed = False
+        self._has_failed = self._has_frozen = False
         self._cuts = 0  # along how many dimensions the latest trial's sample could be cut
         # The sizes at which each free size was longest, and under None those of the latest row of the sweep.
         self._longest: dict[str | None, Mapping[str, Any]] = {}
@@ -65,6 +65,20 @@ class BetweenCalls(OnFewSamples):
             if where.focus is None or where.sizes[where.focus] > known[where.focus]:
                 self._longest[where.focus] = where.sizes
         super().after(judged)
+        sample = judged.found.sample
+        if sample.cut_inputs and sample.signature.unjudged and not (self._has_frozen or judged.is_random):
+            self._has_frozen = True
+            with self.context.log.optional(), self._compiling():
+                raised_by(lambda: self._call_with_one_weight(judged))
+
+    def _call_with_one_weight(self, judged: Judged) -> None:
+        """Of a large sample's smaller call. The trial was of the call at full size, which judges no weight."""
+        name = judged.found.sample.signature.gradients[0]
+        with self.context.stages.running(Actor.SUBJECT):
+            run = self.subject.start(judged.found.sample.with_gradients([name]), "one weight")
+            gradients = self.subject.backward(run, judged.upstream)
+        for fault in self.newly_wrong(judged, gradients):
+            self.context.builder.fail(backwards.ONE_INPUT.fault(fault, input=name))
 
     def probe(self, judged: Judged) -> None:
         builder = self.context.builder

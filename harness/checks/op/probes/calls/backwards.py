@@ -135,8 +135,8 @@ def each_input_alone(trial: Trial, slot: str) -> Iterator[Fault]:
         trial.place(slot, needs_gradient=[name])
         return trial.fault_in(trial.call(slot))
 
-    names = trial.own.signature.gradients
-    for name in _some(names) if len(names) > 1 else ():
+    signature = trial.own.signature
+    for name in _some(signature.gradients) if len(signature.with_unjudged) > 1 else ():
         if fault := ONE_INPUT.tried(trial, partial(calls, name), input=name):
             yield fault
 

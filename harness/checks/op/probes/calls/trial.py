@@ -74,7 +74,10 @@ class Trial:
 
     def place(self, slot: str, values: str = OWN, needs_gradient: Sequence[str] | None = None) -> None:
         self._holds[slot] = values
-        self.step("place", slot, values, self.own.signature.gradients if needs_gradient is None else needs_gradient)
+        if needs_gradient is None:
+            self.step("place", slot, values, self.own.signature.gradients, self.own.signature.unjudged)
+        else:
+            self.step("place", slot, values, needs_gradient, ())
 
     def refill(self, slot: str, values: str = OWN, other: Collection[str] = ()) -> None:
         """The inputs in `other` get the other values."""
