@@ -19,8 +19,12 @@ import pytest
 import torch
 from torch.utils import _pytree, backend_registration
 
+from harness.checks.common import reference_device
+
 # Autograd needs the device to have a name. This is the one that torch gives to its own simulated device.
 DEVICE = "openreg"
+# As it is for users. `install` lowers it.
+LEAST_FOR_DEVICE = reference_device.LEAST_FOR_DEVICE
 
 _CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These change only a tensor's header, so the CPU's kernels serve any device.
@@ -102,6 +106,8 @@ def install():
             key = "CompositeExplicitAutograd" if name in _ALLOCATIONS else "PrivateUse1"
             aten.impl(name, functools.partial(_run_by_name, name), key)
     _let_storage_be_copied()
+    # Tests keep their samples small, and still want the reference on the device.
+    reference_device.LEAST_FOR_DEVICE = 0
     return aten, others
 
 

@@ -47,7 +47,7 @@ def check(
     known: Sequence[Mapping[str, Any]] = (),
     name: str | None = None,
     seed: int = 0,
-    max_memory: str | float = "4GiB",
+    max_memory: str | float | None = None,
     reference_device: object = "auto",
 ) -> Result:
     """Judges `op(*inputs, **args)`, and its gradients, against `reference` (by default `op` itself) in float64.
@@ -57,8 +57,9 @@ def check(
     parameters get a gradient, if not every float one. `upstream` is the gradient that flows into the output, or one for
     each output, in place of drawn ones. The other arguments are keys of a case.
     The tensors are copied, with their strides and the memory that they share, and never changed. Where they are too
-    large to be judged whole within `max_memory`, some of their rows are. The reference runs on their device if that has
-    float64, unless `reference_device` names another.
+    large to be judged whole within `max_memory`, some of their rows are. That limit is 4 GiB by default, and rises
+    to half of a GPU's free memory if it is too low even for that. The reference of large tensors runs on their device
+    if that has float64, unless `reference_device` names another.
     """
     keywords = dict(args or {})
     labels = _input_names(op, len(inputs), keywords)
@@ -95,13 +96,14 @@ def check(
         raise CaseError(problem.under(settings.name) for problem in problems)
     chosen = None if grad is None else _named(grad, labels)
     call = DirectCall(op, reference, positional, keywords, given, in_fp4, chosen, _by_output(upstream, settings))
-    tensors = [*(tensor for one in given.values() for tensor in listed(one.value)), *call.encoded.values()]
+    tensors = [*call.tensors, *call.encoded.values()]
     if isinstance(op, torch.nn.Module):
         tensors += op.parameters()
     tensors = tensors or _like_the_results(settings, op, inputs, keywords)
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
     options = parse_options(max_memory=max_memory, reference_device=reference_device)
-    how = Execution(max_memory=options.max_memory, reference_device=options.reference_device)
+    is_default = max_memory is None
+    how = Execution(max_memory=options.max_memory, may_take_more=is_default, reference_device=options.reference_device)
     return run_call(planned, call, how)
 
 
@@ -134,7 +136,7 @@ def check_optimizer(
 
     `factory` is an optimizer class, or a function from parameters to an optimizer. `reference` is a built-in rule's
     name, `{"rule": name, **options}`, or a function. With `against_cpu`, the device is compared with the CPU instead.
-    The reference runs on that device if it has float64, unless `reference_device` names another.
+    The reference of large parameters runs on that device if it has float64, unless `reference_device` names another.
     Other keywords are the keys of a case file, such as `args`, `intermediates` and `params`.
     """
     case = Case(name=name or _name_of(factory), optimizer=factory, reference=reference, **keys)

@@ -1,5 +1,7 @@
 """Runs the check of a case, whatever its subject is."""
 
+from dataclasses import replace
+
 from ..inputs.protocol import CheckProtocol, first_protocol, latest_protocol
 from ..inputs.scenarios import SCENARIOS
 from ..plan.check import CaseCheck
@@ -12,6 +14,7 @@ from ..spec.suites import SUITES
 from ..subjects import private
 from ..subjects.call_log import stored_protocol
 from .common.execute import Body, Context, execute
+from .common.reference_device import largest_sample
 from .op.cache import ReferenceCache
 from .op.case import OpCaseCheck
 from .op.probes import PROBES
@@ -52,6 +55,8 @@ def execute_case(check: CaseCheck, body: Body, how: Execution) -> Result:
             context.builder.note(f"nothing uses the sweep's {name}; to pass it, write args: {{{name}: ${name}}}")
         return body(context)
 
+    if check.device != "cpu":
+        how = replace(how, elements=largest_sample(case))
     needs_subject = how.recorded is None or check.compares_devices or case.reference is None
     with resolve.importing_from(folder(case)), private.compiled_code_dropped():
         return execute(check, with_notes, how, protocol, needs_subject=needs_subject)

@@ -89,7 +89,10 @@ class Execution:
     threads: int | None = None  # None leaves torch's setting alone
     worker: int | None = None  # this process's number among those that share the machine's GPUs
     max_memory: int = Options.max_memory
+    may_take_more: bool = False  # than that, of an accelerator's memory, if a sample would otherwise be refused
     reference_device: str = Options.reference_device
+    may_fall_back: bool = True  # whether the CPU takes over a reference that does not work on an accelerator
+    elements: int = 0  # of the inputs of the largest sample, if the subject is on an accelerator
     listener: Callable[[News], None] | None = None
     control: bool = True  # whether a 16-bit subject also runs in fp32
     explains_later: bool = False  # whether a passing case's result may wait to be read, as that of `harness.check` does

@@ -27,7 +27,7 @@ class Options:
     threads: int = _option(1, "N", "torch threads in each worker (default 1).")
     isolate: bool = _option(True, None, "Run checks in the worker itself, as for a debugger.")
     max_memory: int = _option(4 * 2**30, "SIZE", "The memory that one check may take (default 4GiB).")
-    reference_device: str = _option(AUTOMATIC, "DEVICE", "Where the reference runs. Default: beside the subject.")
+    reference_device: str = _option(AUTOMATIC, "DEVICE", "Where the reference runs. Default: chosen by size.")
 
 
 @dataclass(frozen=True)

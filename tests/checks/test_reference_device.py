@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import accelerator
 import dropouts
@@ -13,9 +14,12 @@ from support import ROOT, faults, invoke, randn, run_all, stored, write
 from torch.nn import functional as F
 
 import harness
+from harness.api import tensors
 from harness.audit.measure import measure
 from harness.audit.watch import Comparison as Compared
+from harness.checks.common import reference_device
 from harness.oracle.emulators import Rounder
+from harness.spec.option_text import parse_options
 
 FELL_BACK = f"the reference ran on the CPU, since on {DEVICE}"
 X = {"inputs": {"x": [7, 16]}, "layouts": "contiguous"}
@@ -221,6 +225,81 @@ def test_the_reference_runs_where_it_is_told_to():
         result = harness.check(torch.tanh, x.to(DEVICE), reference_device=DEVICE)
     assert (result.status, result.kind) == ("error", "case")
     assert f"cannot run where reference_device says, since {DEVICE} has no float64" in result.reason
+
+
+def as_shipped():
+    """With the size from which users get their reference on the device."""
+    return mock.patch.object(reference_device, "LEAST_FOR_DEVICE", accelerator.LEAST_FOR_DEVICE)
+
+
+@simulated
+def test_only_a_large_sample_has_its_reference_on_the_device_unless_that_is_named():
+    small, large = randn(64, 1024).to(DEVICE), randn(256, 1024).to(DEVICE)
+    with as_shipped():
+        assert devices_of_reference(small) == {"cpu"}
+        assert devices_of_reference(large) == {DEVICE, "cpu"}
+        assert devices_of_reference(small, reference_device=DEVICE) == {DEVICE, "cpu"}
+
+
+@pytest.mark.parametrize(("rows", "wanted"), [([3], {"cpu"}), ([3, 256], {DEVICE, "cpu"})])
+@simulated
+def test_a_cases_largest_sample_decides_that(rows, wanted):
+    seen = set()
+
+    def reference(x):
+        seen.add(x.device.type)
+        return x.tanh()
+
+    keys = {"inputs": {"x": ["B", 1024]}, "sweep": {"B": rows}, "values": "normal", "layouts": "contiguous"}
+    with as_shipped():
+        results = run_all(op=torch.tanh, reference=reference, device=DEVICE, **keys)
+    assert ([result.status for result in results], seen - {"meta"}) == (["passed", "passed"], wanted)
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.01, "failed")])
+@simulated
+def test_a_small_sample_gets_the_device_if_its_reference_needs_it(gain, status):
+    def reference(x):
+        assert not x.is_cpu
+        return x.tanh()
+
+    with as_shipped():
+        assert harness.check(lambda x: x.tanh() * gain, randn(130).to(DEVICE), reference=reference).status == status
+
+
+def one_long_head(op=causal_attention, free=2**32, **keys):
+    """Under a usual limit that is too low for it."""
+    inputs = [randn(1, 1, 512, 8, seed=seed).to(DEVICE) for seed in range(3)]
+    with (
+        mock.patch.object(tensors, "parse_options", with_a_low_default),
+        mock.patch.object(accelerator.module, "free_bytes", free),
+    ):
+        return harness.check(op, *inputs, **{"reference": causal_attention, **keys})
+
+
+def with_a_low_default(max_memory, **keys):
+    return parse_options(max_memory=max_memory or "16MiB", **keys)
+
+
+@simulated
+def test_a_sample_that_the_usual_limit_refuses_may_take_half_of_the_devices_free_memory():
+    right, wrong = one_long_head(), one_long_head(lambda *qkv: causal_attention(*qkv) * 1.01)
+    assert (right.status, wrong.status) == ("passed", "failed"), f"{right}\n{wrong}"
+    assert f"could take 2 GiB of {DEVICE}" in right.notes[-1]
+
+
+def only_on_the_cpu(q, k, v):
+    q.detach().numpy()
+    return causal_attention(q, k, v)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"max_memory": "16MiB"}, {"reference_device": "cpu"}, {"free": 2**30}, {"reference": only_on_the_cpu}]
+)
+@simulated
+def test_that_raises_no_limit_that_was_stated_and_none_on_the_host(keys):
+    result = one_long_head(**keys)
+    assert (result.status, "needs more than the limit of 16 MiB" in result.reason) == ("error", True), result
 
 
 @simulated

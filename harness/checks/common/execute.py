@@ -33,7 +33,7 @@ from ...subjects.own_settings import OwnSettings
 from ...subjects.settings import default_device
 from ..result.builder import ResultBuilder
 from ..result.faults import StageError, Stop
-from .reference_device import OffDevice, choose_reference_device
+from .reference_device import NeedsRoom, OffDevice, choose_reference_device, may_run_beside_subject
 
 
 class Stages:
@@ -41,6 +41,7 @@ class Stages:
         self._check, self._device, self._how = check, device, how
         self.where = Where()
         self.reference_device = "cpu"
+        self.culprit: Actor | None = None  # of the exception that ended the check
         self.own_settings = OwnSettings()
         self.interpretation = Interpretation(zero_lanes=check.settings.padding == "zero")
         self._pretends_cuda = pretends_cuda
@@ -60,7 +61,7 @@ class Stages:
         try:
             with self._annotated(stage), surroundings, default_device(device):
                 yield
-        except (KeyboardInterrupt, StageError, StaleRecording, Stop, OffDevice):
+        except (KeyboardInterrupt, StageError, StaleRecording, Stop, OffDevice, NeedsRoom):
             raise
         except BaseException as error:
             if devices.is_fatal(error):
@@ -151,7 +152,12 @@ def execute(check: Check, body: Body, how: Execution, protocol: CheckProtocol, *
     try:
         result = _attempt(check, body, how, protocol, stages, needs_subject)
     except OffDevice as why:
+        if not how.may_fall_back:
+            raise
         result, note = None, note_on_fallback(stages.reference_device, str(why))
+    if stages.culprit is Actor.REFERENCE and stages.reference_device == "cpu" and may_run_beside_subject(check, how):
+        # It was on the CPU only because its samples are small, and it may have no kernel there.
+        return execute(check, body, replace(how, reference_device=device), protocol, needs_subject=needs_subject)
     if stages.reference_device != "cpu" and (result is None or how.worker is not None):
         devices.release_memory(stages.reference_device)
     if result is None:
@@ -197,6 +203,7 @@ def _attempt(
                 stages.reference_device = choose_reference_device(check, how)
                 result = _run(body, Context(check, how, protocol, builder, stages, backend, log))
         except StageError as error:
+            stages.culprit = error.actor
             result = _after_error(check, builder, error, needs_subject)
             result = result.model_copy(update={"flags": stages.own_settings.changed})
         except StaleRecording as error:

@@ -10,6 +10,8 @@ from ...errors import CaseError, Problem
 from ...oracle.expectation import Expectation
 from ...plan.check import CaseCheck, Check
 from ...plan.execution import Execution, on_this_machine
+from ...spec import grid
+from ...spec.case import Case
 from ...spec.options import AUTOMATIC
 from ...subjects import devices
 
@@ -18,6 +20,9 @@ _SHARE_OF_BOUND = 2.0**-10
 _FLOAT64_NOISE = 2.0**-40
 # A sampled bound varies a little between devices.
 _MOST_BOUND_RATIO = 2.0
+# Of a sample's inputs. A smaller one is judged sooner by the CPU, since the oracle waits for a GPU after most ops, and
+# each wait takes a whole time slice if other processes use that GPU.
+LEAST_FOR_DEVICE = 2**18
 
 
 class OffDevice(BaseException):
@@ -27,13 +32,30 @@ class OffDevice(BaseException):
     """
 
 
+class NeedsRoom(BaseException):
+    """The check must start again with a higher limit on memory. It is no `Exception` for the same reason."""
+
+
+def may_run_beside_subject(check: Check, how: Execution) -> bool:
+    """Whether the harness may choose the subject's accelerator for the reference."""
+    own = on_this_machine(check, how.recorded).device
+    # In fp64 the subject and its reference would run the same kernels, and agree even if those are wrong.
+    if how.reference_device != AUTOMATIC or own == "cpu" or check.dtype == "fp64":
+        return False
+    return devices.float64_problem(own) is None
+
+
+def largest_sample(case: Case) -> int:
+    """The elements of its inputs. The sizes that the harness chooses are small, so they count as short."""
+    points = (grid.short_point(case, row) for row in grid.rows(case))
+    return max((sum(grid.input_elements(case, point.names)) for point in points if point is not None), default=0)
+
+
 def choose_reference_device(check: Check, how: Execution) -> str:
     wanted = how.reference_device
     if wanted == AUTOMATIC:
-        own = on_this_machine(check, how.recorded).device
-        # In fp64 the subject and its reference would run the same kernels, and agree even if those are wrong.
-        is_usable = own != "cpu" and check.dtype != "fp64" and devices.float64_problem(own) is None
-        return own if is_usable else "cpu"
+        is_worth_it = how.elements >= LEAST_FOR_DEVICE and may_run_beside_subject(check, how)
+        return check.device if is_worth_it else "cpu"
     if wanted != "cpu" and (problem := devices.problem(wanted) or devices.float64_problem(wanted)):
         option = "--reference-device" if isinstance(check, CaseCheck) else "reference_device"
         raise CaseError([Problem(f"the reference cannot run where {option} says, since {problem}")])

@@ -1,12 +1,15 @@
 """The check of a function on a caller's own tensors."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from ...errors import CaseError, Problem
 from ...inputs.given import given_samples
@@ -20,12 +23,19 @@ from ...results.result import Result
 from ...spec import resolve
 from ...spec.fields import listed
 from ...spec.quantisation import Quantisation
+from ...spec.sizes import size_text
+from ...subjects import devices
 from ..common.execute import Context, execute
+from ..common.reference_device import NeedsRoom, OffDevice, may_run_beside_subject
 from . import memory
 from .calling import Caller, Op, is_module_class
 from .encodings import Encodings
 from .loop import OpCheck
 from .probes import PROBES
+
+# The subject's own allocations come on top of the limit.
+_SHARE_OF_FREE_MEMORY = 0.5
+_GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,10 @@ class DirectCall:
     @property
     def arguments(self) -> dict[str, Any]:
         return {**self.positional, **self.keywords}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for given in self.inputs.values() for tensor in listed(given.value)]
 
     @property
     def encoded(self) -> dict[str, Tensor]:
@@ -75,6 +89,36 @@ class _DirectCaller(Caller):
 
 
 def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
+    if check.device == "cpu":
+        return _run(check, call, replace(how, may_take_more=False))
+    parameters = call.op.parameters() if isinstance(call.op, Module) else ()
+    how = replace(how, elements=sum(tensor.numel() for tensor in (*call.tensors, *parameters)))
+    with suppress(NeedsRoom):
+        return _run(check, call, how)
+    how = replace(how, may_take_more=False)
+    result = _with_more_room(check, call, how)
+    return _run(check, call, how) if result is None else result
+
+
+def _with_more_room(check: Check, call: DirectCall, how: Execution) -> Result | None:
+    """None unless the subject's accelerator has more to spare, and the reference can run there. The host may not."""
+    if not may_run_beside_subject(check, how):
+        return None
+    spare = _SHARE_OF_FREE_MEMORY * devices.free_memory(check.device)
+    if not how.max_memory + _GIB <= spare < math.inf:
+        return None
+    limit = int(spare) // _GIB * _GIB
+    try:
+        result = _run(check, call, replace(how, max_memory=limit, reference_device=check.device, may_fall_back=False))
+    except OffDevice:
+        return None
+    finally:
+        devices.release_memory(check.device)
+    note = f"the usual limit on memory was too low, so the check could take {size_text(limit)} of {check.device}"
+    return result.model_copy(update={"notes": [*result.notes, note]})
+
+
+def _run(check: Check, call: DirectCall, how: Execution) -> Result:
     has_reference = call.reference is not None
     op = Op(
         subject=lambda: _DirectCaller(check, call, is_reference=False),
@@ -88,7 +132,7 @@ def run_call(check: Check, call: DirectCall, how: Execution) -> Result:
     )
 
     def body(context: Context) -> None:
-        _require_room(check, call, how.max_memory)
+        _require_room(check, call, how)
         context.builder.defer_explanations(how.max_memory)
         loop = OpCheck(context, op)
         if not has_reference:
@@ -111,9 +155,10 @@ def _doubt_gradients(context: Context, call: DirectCall) -> None:
         )
 
 
-def _require_room(check: Check, call: DirectCall, max_memory: int) -> None:
+def _require_room(check: Check, call: DirectCall, how: Execution) -> None:
     """Before anything is copied, since an expanded tensor is far larger than its memory."""
-    tensors = [tensor for given in call.inputs.values() for tensor in listed(given.value)]
-    if memory.to_run(tensors) > max_memory:
-        why = memory.refusal(check, max_memory, "even to run the subject")
+    if memory.to_run(call.tensors) > how.max_memory:
+        if how.may_take_more:
+            raise NeedsRoom
+        why = memory.refusal(check, how.max_memory, "even to run the subject")
         raise CaseError([Problem(f"a sample {why}", ("inputs",))])

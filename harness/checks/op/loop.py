@@ -13,7 +13,7 @@ from ...spec import grid, vocabulary
 from ...subjects.devices import is_fatal
 from ...subjects.settings import default_device
 from ..common.execute import Context
-from ..common.reference_device import OffDevice
+from ..common.reference_device import NeedsRoom, OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
 from .all_rows import AllRows
 from .cache import ReferenceCache
@@ -140,6 +140,8 @@ class OpCheck:
             try:
                 return self._splitter.parts(sample, with_ensemble=with_ensemble)
             except Unaffordable as error:
+                if self._context.how.may_take_more:
+                    raise NeedsRoom from None
                 if not all(tensor.is_cpu for tensor in sample.tensors.values()):
                     # The search for rows takes any exception, and so any that the device causes, for a no.
                     raise OffDevice("no rows of a large sample could be judged") from None
