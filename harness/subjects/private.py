@@ -49,6 +49,8 @@ def flag_reader(flag: str) -> Callable[[], Any]:
 
 
 # A getter and a setter in `torch._C`. Some public ones raise once torch's test utilities are loaded.
+# The order of the SDPA kernels is not among them. torch puts cuDNN's first at its first call on a Hopper GPU, and only
+# then, so to restore that order would give all later calls in the process another kernel.
 _SWITCHES = {
     **{
         f"sdpa.{kernel}": (f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}")
@@ -57,7 +59,6 @@ _SWITCHES = {
     **{
         name: (f"_get_{stem}", f"_set_{stem}")
         for name, stem in {
-            "sdpa.priority": "sdp_priority_order",
             "sdpa.math_16_bit_reduction": "math_sdp_allow_fp16_bf16_reduction",
             "cudnn.enabled": "cudnn_enabled",
             "cudnn.benchmark": "cudnn_benchmark",

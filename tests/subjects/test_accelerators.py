@@ -245,3 +245,20 @@ def test_cuda_recovers_from_a_real_assert(tmp_path):
     write(tmp_path, {"k.py": "import torch\ndef op(x): return x[torch.full((3,), 99).cuda()]", "c.yaml": cases})
     results = harness.run(tmp_path, dtype="fp32", device="cuda")
     assert [result.status for result in results] == ["error", "error", "passed", "passed"]
+
+
+FIRST_ATTENTION = """
+import torch, harness
+def op(x):
+    # As torch does at its first attention on a Hopper GPU.
+    torch._C._set_sdp_priority_order([3, 1, 2, 0, 4])
+    return x.tanh()
+result = harness.check(op, torch.randn(9), reference=torch.tanh)
+assert (result.status, result.notes) == ("passed", []), result
+assert torch._C._get_sdp_priority_order() == [3, 1, 2, 0, 4]
+"""
+
+
+def test_the_order_that_torch_chooses_for_its_attention_kernels_outlasts_the_check(tmp_path):
+    done = command(tmp_path, sys.executable, "-c", FIRST_ATTENTION)
+    assert done.returncode == 0, done.output
