@@ -23,6 +23,7 @@ from ...spec.folders import CodeFolders
 from ...spec.options import AUTOMATIC
 from ...spec.vocabulary import BACKENDS
 from ...subjects import devices, flags, settings
+from ...subjects.autotuning import without_tuning
 from ...subjects.backends import load_backend
 from ...subjects.backends.base import Backend, Eager
 from ...subjects.call_log import CallLog, Player, Recorder, StaleRecording, Unrecorded
@@ -80,7 +81,8 @@ class Stages:
         self.interpretation.is_subject = actor not in (Actor.CONTROL, Actor.REFERENCE)
         pretends = self._pretends_cuda and (is_subject or actor is Actor.IMPORT)
         cuda = pretended_cuda(self.interpretation) if pretends else nullcontext()
-        with self.folders.for_stage(is_subject=is_subject), own, cuda:
+        tuning = without_tuning() if actor is Actor.CONTROL else nullcontext()
+        with self.folders.for_stage(is_subject=is_subject), own, cuda, tuning:
             yield
 
     def _may_be_due_to_reference_device(self, actor: Actor, error: BaseException) -> bool:

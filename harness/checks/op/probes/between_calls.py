@@ -1,13 +1,14 @@
 """Calls the subject as training and serving do: again and again, with several calls alive, and for some gradients."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ....inputs.sample import GIVEN, Sample
 from ....plan.check import CaseCheck, OutputKey
 from ....plan.execution import Actor
+from ....subjects.autotuning import without_tuning
 from ....subjects.call_sequence import OWN, without_recompiling
 from ....subjects.settings import default_device
 from ...common.compare import identical
@@ -135,10 +136,12 @@ class BetweenCalls(OnFewSamples):
             if fault := ignored or (fault if sizes else None):
                 builder.fail(replace(fault, setup={**fault.setup, "values": trial.other, "is_late": True}), own.where)
 
-    def _compiling(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
         check = self.context.check
         has_time = isinstance(check, CaseCheck) and check.depth == "full" and check.backend == "compile"
-        return nullcontext() if has_time else without_recompiling()
+        with nullcontext() if has_time else without_recompiling(), without_tuning():
+            yield
 
     def _begin(self, wanted: _Wanted) -> Trial | None:
         """A trial that has made its first call. A subject may refuse a smaller sample, and then gets a larger one."""
