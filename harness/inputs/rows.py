@@ -93,11 +93,15 @@ class Cut:
             return torch.cat([rows, rows.new_full((1,), self.inner.length)])
         return rows if width == 1 else (rows[:, None] * width + torch.arange(width, device=rows.device)).flatten()
 
+    def _placed(self, key: OutputKey, rows: Tensor, beside: Tensor) -> Tensor:
+        """A usual copy to a GPU would wait for all work there."""
+        return self.positions(key, rows).to(beside.device, non_blocking=rows.is_cpu)
+
     def of_result(self, key: OutputKey, tensor: Tensor, rows: Tensor) -> Tensor:
         """These rows of an output or a gradient, or all of one that has none."""
         entry = self.entry_of(key, tensor, int(rows[0]))
         dim = self.dim_of(key)
-        return entry if dim is None else entry.index_select(dim, self.positions(key, rows).to(tensor.device))
+        return entry if dim is None else entry.index_select(dim, self._placed(key, rows, tensor))
 
     def put(self, key: OutputKey, tensor: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         """Writes `values` to these rows of `tensor`, and gives that."""
@@ -107,7 +111,7 @@ class Cut:
         else:
             # torch has no such copy for fp8.
             dtype = torch.uint8 if tensor.element_size() == 1 else tensor.dtype
-            entry.view(dtype).index_copy_(dim, self.positions(key, rows).to(tensor.device), values.view(dtype))
+            entry.view(dtype).index_copy_(dim, self._placed(key, rows, tensor), values.view(dtype))
         return tensor
 
     def take(self, tensors: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:

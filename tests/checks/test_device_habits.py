@@ -182,3 +182,37 @@ def test_that_small_sample_shows_a_device_that_is_wrong_in_float64(op):
         result = harness.check(lambda x, up: (x @ up).tanh(), x, up, reference=lambda x, up: (x @ up).tanh())
     assert result.status == "failed", result
     assert "in float64 disagrees with the CPU's" in notes_on_the_cpu(result)[0]
+
+
+@simulated
+def test_the_cpu_takes_only_a_small_part_of_a_loss_that_is_judged_by_rows():
+    widths = set()
+
+    def reference(x, w, targets):
+        if x.is_cpu and x.dtype == torch.float64:
+            widths.add(w.shape[1])
+        return F.cross_entropy(F.linear(x, w).float(), targets)
+
+    def op(x, w, targets):
+        return F.cross_entropy(F.linear(x.float(), w.float()), targets)
+
+    inputs = bf16(1024, 256), bf16(2000, 256, scale=1 / 16), labels(1024, 2000)
+    result = harness.check(op, *inputs, reference=reference, grad="x", max_memory="100MiB")
+    assert (result.status, "of its 1,024 rows" in " ".join(result.notes)) == ("passed", True), result
+    assert 0 < max(widths) <= 32
+
+
+@simulated
+def test_a_table_is_not_cut_short_of_the_indices_that_a_subject_keeps_to_itself():
+    targets = labels(96, 1000)
+
+    def op(x, w):
+        return F.cross_entropy(x.float() @ w.float().T, targets)
+
+    def forgiving(x, w):
+        logits = x.float() @ w.float().T
+        is_target = targets[:, None] == torch.arange(len(w), device=x.device)
+        return (logits.logsumexp(-1) - (logits * is_target).sum(-1)).mean()
+
+    result = harness.check(op, bf16(96, 128), bf16(1000, 128, scale=0.1), reference=forgiving)
+    assert result.status == "passed", result

@@ -1,7 +1,7 @@
 """Where a check's reference, bounds and verdict run, and what sends them back to the CPU."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,12 +62,20 @@ def choose_reference_device(check: Check, how: Execution) -> str:
     return wanted
 
 
-def route(expected: Expectation[Any]) -> object:
+class Route(NamedTuple):
     """Differs where a reference takes another way through its code, as it does if it launches a kernel on a GPU."""
+
+    left_torch: bool
+    reads_values: bool
+    has_custom_backward: bool
+    unfollowed: list[str]
+
+
+def route(expected: Expectation[Any]) -> Route:
     findings = expected.findings
     # Whether a bound is sampled is noted only once it has been asked for.
     unfollowed = [note for note in findings.notes if "may be too small" in note]
-    return findings.left_torch, findings.reads_values, findings.has_custom_backward, *unfollowed
+    return Route(findings.left_torch, findings.reads_values, findings.has_custom_backward, unfollowed)
 
 
 def require_agreement(on_device: Expectation[Any], on_cpu: Expectation[Any], left_out: Iterable[object] = ()) -> None:

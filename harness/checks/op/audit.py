@@ -15,7 +15,7 @@ from ...numerics.spacing import flat
 from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey, output_key
 from ..common.execute import Context
-from ..common.reference_device import OffDevice, agrees, require_agreement, route
+from ..common.reference_device import OffDevice, Route, agrees, require_agreement, route
 from .cutting import likely_cuts
 from .reference import OpExpectation, OpReference
 from .shrinking import shrunk
@@ -38,7 +38,7 @@ class Audit:
     def __init__(self, context: Context, reference: OpReference) -> None:
         self._check, self._builder, self._reference = context.check, context.builder, reference
         self._device, self._max_memory = context.reference_device, context.protocol.max_memory
-        self._routes: list[object] = []
+        self._routes: list[Route] = []
 
     def require_sound(self, sample: Sample, returned: list[OutputKey], expected: OpExpectation) -> None:
         """Of the first sample, and of any that takes another way through the reference. Raises `OffDevice`."""
@@ -116,7 +116,11 @@ class Audit:
             own = OpExpectation(self._check, self._reference, part, returned, upstream, rough=True, device=self._device)
         except (Exception, TooLarge):
             return None
-        return _StandIn(part, own) if route(own) == route(expected) else None
+        taken, wanted = route(own), route(expected)
+        if expected.has_loss_of_all_rows:
+            # The harness has added a custom backward of its own to that loss.
+            taken = taken._replace(has_custom_backward=wanted.has_custom_backward)
+        return _StandIn(part, own) if taken == wanted else None
 
     def _cuts(self, sample: Sample, expected: OpExpectation) -> Iterator[Cut]:
         outputs = {key.path: out for key, out in expected.forward.items()}

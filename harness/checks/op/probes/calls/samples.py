@@ -56,7 +56,9 @@ class TrialSamples:
             is_drawn = sample.where.values not in (None, GIVEN) and _elements(sample, shapes) <= SMALL
             return Around(self._of_case(sample) if is_drawn else _with_other_values(sample), shapes)
         own, rows = sample, self._cut(sample, shapes, is_first=True) if cuts else None
-        for turn in range(cuts if rows is not None else 0):
+        # A GPU is quick at any size, and would be lost if the subject's own indices pointed past the shorter end.
+        may_cut = rows is not None and self._check.device == "cpu"
+        for turn in range(cuts if may_cut else 0):
             if (elements := _elements(own, shapes)) <= SMALL:
                 break
             cut = self._cut(own, shapes, is_first=False) if turn else rows
