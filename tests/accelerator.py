@@ -199,6 +199,19 @@ def raising_in_float64(error, op=None):
     return _added(hook, _hooks)
 
 
+@contextmanager
+def losable():
+    """Gives a function after whose call every op raises, as on a GPU that has asserted."""
+    losses = []
+
+    def hook(name, results):
+        if losses:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    with _added(hook, _hooks):
+        yield lambda: losses.append(True)
+
+
 def without_float64():
     return raising_in_float64(TypeError("Cannot convert a Tensor to float64, as the framework doesn't support float64"))
 

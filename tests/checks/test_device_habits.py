@@ -216,3 +216,18 @@ def test_a_table_is_not_cut_short_of_the_indices_that_a_subject_keeps_to_itself(
 
     result = harness.check(op, bf16(96, 128), bf16(1000, 128, scale=0.1), reference=forgiving)
     assert result.status == "passed", result
+
+
+@simulated
+def test_a_subject_that_asserts_in_a_later_call_is_an_error_of_the_check():
+    x, calls = bf16(32, 32), []
+
+    def op(x):
+        calls.append(x)
+        if len(calls) > 3:
+            lose_the_device()
+        return x.softmax(-1)
+
+    with accelerator.losable() as lose_the_device:
+        result = harness.check(op, x, reference=lambda x: x.softmax(-1), backward=False)
+    assert (result.status, "device-side assert" in result.reason) == ("error", True), result

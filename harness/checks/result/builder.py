@@ -311,8 +311,14 @@ class ResultBuilder:
         return result.explained_by(partial(self._late_explanations, deferral, standing)) if deferral else result
 
     def _explanations(self, standing: Standing) -> dict[str, Any]:
-        self._explain()
-        outputs = [summary.record() for summary in self._summaries.values()]
+        try:
+            self._explain()
+            outputs = [summary.record() for summary in self._summaries.values()]
+        except RuntimeError as error:
+            # The figures were to come from tensors on a GPU that has since been lost.
+            if not is_fatal(error):
+                raise
+            outputs = []
         return {"outputs": outputs, "notes": plain(self._shown_notes(standing))}
 
     def _late_explanations(self, deferral: Deferral, standing: Standing) -> dict[str, Any]:
