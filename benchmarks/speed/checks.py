@@ -33,10 +33,10 @@ def alone(function, *args):
         return pool.apply(function, args)
 
 
-def seconds(run, budget=1.0):
-    """The quickest of at least three runs. Each ends by reading a verdict, which waits for a GPU."""
+def seconds(run, budget=1.0, least=3):
+    """The quickest of at least so many runs. Each ends by reading a verdict, which waits for a GPU."""
     times = []
-    while len(times) < 3 or sum(times) < budget:
+    while len(times) < least or sum(times) < budget:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

@@ -96,7 +96,7 @@ def large():
     for name in KERNELS:
         peak, took, result = alone(_cost, name)
         assert result.status == "passed", str(result)
-        yield f"{name}, GB", peak / 1e9, GB, f"passed in {took:.0f} s"
+        yield f"{name}, GB", peak / 1e9, GB, f"passed in {took:.3g} s"
 
 
 def grouped_attention(q, k, v):
@@ -144,14 +144,16 @@ def _over_baseline(name):
     def op(*inputs):
         return reference(*(one.float() if one.is_floating_point() else one for one in inputs)).bfloat16()
 
-    start = time.perf_counter()
-    result = harness.check(op, *inputs, reference=reference)
-    ours = time.perf_counter() - start
-    assert result.status == "passed", str(result)
+    def run():
+        result = harness.check(op, *inputs, reference=reference)
+        assert result.status == "passed", str(result)
+
+    # A GPU's first run mostly loads kernels. On a CPU one run is long enough.
+    ours = seconds(run, least=1 if baseline.device == "cpu" else 2)
     return ours, seconds(lambda: baseline.guessed(op, inputs, reference))
 
 
 def by_rows():
     for name, (_, _, target) in TOO_LARGE.items():
         ours, theirs = alone(_over_baseline, name)
-        yield f"`harness.check` by rows: {name}", ours / theirs, target, f"{ours:.0f} s beside {theirs:.1f} s"
+        yield f"`harness.check` by rows: {name}", ours / theirs, target, f"{ours:.3g} s beside {theirs:.2g} s"
