@@ -39,3 +39,8 @@ attention_dropout:
   args: {dropout_p: 0.2, is_causal: true}
   values: [normal, positive]
   layouts: [contiguous]
+  known:
+    - device: cuda
+      dtype: [fp16, bf16]
+      kind: mask
+      reason: cuDNN's attention mostly drops the same keys for queries that are two apart (see docs/findings.md)

@@ -9,6 +9,7 @@ embedding:
       kind: [accuracy, nonfinite]
       device: cpu
       reason: the terms of a repeated index are added in 16 bits (see docs/findings.md)
+    - {<<: *accumulator, device: cuda, kind: accuracy, where: N <= 3072}
 
 embedding_bag:
   op: F.embedding_bag

@@ -55,4 +55,13 @@ cumprod:
   intermediates: low
   known: [{<<: *range, output: grad, torch: <2.13}]
 
-logcumsumexp: {op: torch.logcumsumexp, inputs: *rows, args: *last, known: [{<<: *scan, output: out}]}
+logcumsumexp:
+  op: torch.logcumsumexp
+  inputs: *rows
+  args: *last
+  known:
+    - {<<: *scan, output: out}
+    - <<: *scan
+      output: grad.x
+      kind: accuracy
+      reason: the backward starts from the result of the scan, which keeps its running value in 16 bits (see docs/findings.md)
