@@ -12,6 +12,7 @@ from support import randn, run_all
 from torch.nn import functional as F
 
 import harness
+from harness.checks.common import compare
 from harness.checks.op.costs import Costs
 from harness.checks.op.judge import OpJudge
 from harness.inputs.draw import stream
@@ -267,3 +268,22 @@ def test_a_nearly_exact_output_gets_the_verdict_of_the_sampled_bound(op, status,
     assert tried
     assert quick == verdict()
     assert quick[0] == status
+
+
+def test_a_control_that_errs_as_much_as_a_failing_kernel_needs_no_ensemble_of_its_own(monkeypatch):
+    def attention(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    def wrong(q, k, v):
+        return (attention(q.float(), k.float(), v.float()) * 1.1).to(q.dtype)
+
+    def control(seen, values, expected, missed_by, usual=compare._control):
+        are_rough.append(expected.is_rough)
+        return usual(seen, values, expected, missed_by)
+
+    are_rough = []
+    monkeypatch.setattr(compare, "_control", control)
+    inputs = [randn(2, 64, 16, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    result = harness.check(wrong, *inputs, reference=attention)
+    assert (result.status, {failure.control for failure in result.failures}) == ("failed", {"fails"}), result
+    assert set(are_rough) == {True}

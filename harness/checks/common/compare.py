@@ -125,7 +125,8 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
         want = expected.values[seen.key]
         sides = Sides(device=from_reference(seen.got, want), cpu=from_reference(seen.on_cpu, want))
     elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
-        control = partial(_control, seen, seen.control, expected, explains_miss=bool(verdict.misses))
+        missed_by = _largest_error(verdict) if verdict.misses else None
+        control = partial(_control, seen, seen.control, expected, missed_by)
         may_run_code = not expected.replays and (expected.tf32 or expected.may_sample("fp32"))
         if verdict.misses or may_run_code:
             found = control()
@@ -145,14 +146,22 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
     )
 
 
-def _control(seen: Observed, control: Tensor, expected: Expectation[Any], *, explains_miss: bool) -> Control:
-    """Beside a pass it is only a figure, and not worth the whole ensemble."""
+def _control(seen: Observed, control: Tensor, expected: Expectation[Any], missed_by: float | None) -> Control:
+    """`missed_by` is the largest error of a subject that fails.
+
+    Beside a pass the control is only a figure, and not worth the whole ensemble. Nor is one that errs as 16 bits do.
+    """
     verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
-    if verdict.misses and explains_miss and expected.is_rough and expected.may_sample("fp32"):
-        return _control(seen, control, expected.thorough, explains_miss=True)
+    max_abs = _largest_error(verdict)
+    is_in_doubt = bool(verdict.misses) and missed_by is not None and not 0 < missed_by <= 2 * max_abs
+    if is_in_doubt and expected.is_rough and expected.may_sample("fp32"):
+        return _control(seen, control, expected.thorough, missed_by)
     distance, ulps = furthest(seen.got, control)
-    max_abs = largest_error(verdict.details.widest) if verdict.details else 0.0
     return Control(ratio=verdict.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
+
+
+def _largest_error(verdict: Verdict) -> float:
+    return largest_error(verdict.details.widest) if verdict.details else 0.0
 
 
 def _misses_too(control: Tensor, miss: Miss) -> bool:
