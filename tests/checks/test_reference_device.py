@@ -18,8 +18,10 @@ from harness.api import tensors
 from harness.audit.measure import measure
 from harness.audit.watch import Comparison as Compared
 from harness.checks.common import reference_device
+from harness.checks.op import audit
 from harness.oracle.emulators import Rounder
 from harness.spec.option_text import parse_options
+from harness.spec.options import Options
 
 FELL_BACK = f"the reference ran on the CPU, since on {DEVICE}"
 X = {"inputs": {"x": [7, 16]}, "layouts": "contiguous"}
@@ -286,6 +288,13 @@ def test_a_sample_that_the_usual_limit_refuses_may_take_half_of_the_devices_free
     right, wrong = one_long_head(), one_long_head(lambda *qkv: causal_attention(*qkv) * 1.01)
     assert (right.status, wrong.status) == ("passed", "failed"), f"{right}\n{wrong}"
     assert f"could take 2 GiB of {DEVICE}" in right.notes[-1]
+
+
+@simulated
+def test_the_cpu_does_not_take_such_a_sample_whole_to_compare_with_the_device():
+    with mock.patch.object(audit, "shrunk", lambda *arguments: None), mock.patch.object(Options, "max_memory", 2**24):
+        result = one_long_head()
+    assert (result.status, "needs more than the limit of 16 MiB" in result.reason) == ("error", True), result
 
 
 def only_on_the_cpu(q, k, v):

@@ -14,8 +14,10 @@ from ...inputs.sample import Sample
 from ...numerics.spacing import flat
 from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey, output_key
+from ...spec.options import Options
 from ..common.execute import Context
 from ..common.reference_device import OffDevice, Route, agrees, require_agreement, route
+from .costs import Costs
 from .cutting import likely_cuts
 from .reference import OpExpectation, OpReference
 from .shrinking import shrunk
@@ -38,6 +40,8 @@ class Audit:
     def __init__(self, context: Context, reference: OpReference) -> None:
         self._check, self._builder, self._reference = context.check, context.builder, reference
         self._device, self._max_memory = context.reference_device, context.protocol.max_memory
+        # A limit that was raised for the device alone does not hold for the CPU.
+        self._on_host = None if context.how.may_fall_back else Costs(context.check, reference, Options.max_memory)
         self._routes: list[Route] = []
 
     def require_sound(self, sample: Sample, returned: list[OutputKey], expected: OpExpectation) -> None:
@@ -49,6 +53,8 @@ class Audit:
         if any(out.numel() for out in expected.outputs.values()):
             self._routes.append(route(expected))
         sample, on_device = self._stand_in(sample, returned, expected) or (sample, expected)
+        if self._on_host is not None and not self._on_host.fits(sample):
+            raise OffDevice("no sample that the CPU has room for can show that it is right")
         upstream = {key: values.cpu() for key, values in on_device.upstream.items()}
         try:
             on_cpu = OpExpectation(self._check, self._reference, sample.on("cpu"), returned, upstream, rough=True)
