@@ -142,7 +142,8 @@ def test_a_plain_formula_allows_no_16_bit_step(dtype):
         return (x * y * z + x).to(x.dtype)
 
     def kernel(x, y, z):
-        return ((x * y).float() * z + x).to(x.dtype)
+        """It rounds a product that the reference lacks, so no compiler makes this of the reference."""
+        return (x * (y * z).float() + x).to(x.dtype)
 
     inputs = [randn(30, 64, dtype=dtype, seed=seed) for seed in range(3)]
     assert faults(harness.check(kernel, *inputs, reference=reference, backward=False)) == {("out", "accuracy")}

@@ -409,9 +409,13 @@ def test_a_closer_look_at_a_kernel_that_rounds_does_not_sample_the_fp32_bound_ag
     def block(x, first, second, third):
         return ((x @ first).tanh() @ second).tanh() @ third
 
+    def kernel(x, *weights):
+        """In fp32 it errs far less, so only the thorough bound can say whether it fails there too."""
+        return block(x, *weights) * (1.0005 if x.dtype == torch.float32 else 1.015)
+
     monkeypatch.setattr(expectation, "emulate", counted)
     x, *weights = drawn(((16, 256), 1), *[((256, 256), 1 / 16)] * 3)
-    result = harness.check(lambda *inputs: block(*inputs) * 1.015, x, *weights, reference=block, backward=False)
+    result = harness.check(kernel, x, *weights, reference=block, backward=False)
     assert result.status == "failed"
     assert ensembles[:3] == [("Rounder", ROUGH_PAIRS), ("Shaker", ROUGH_PAIRS), ("Rounder", PAIRS)]
     # The fresh samples need no fp32 bound. The fp32 control, which explains the failure, is held to the thorough one.
