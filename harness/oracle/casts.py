@@ -35,7 +35,7 @@ class Site(NamedTuple):
 
 Casts = Mapping[Site, torch.dtype]
 Key = TypeVar("Key")
-_NARROW = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 _ON_THE_WAY = ("_caller", "__torch_function__", "handle_torch_function")
 
 
@@ -107,7 +107,7 @@ def find_casts(run: Callable[[], Mapping[Key, Tensor]], *, in_loops: bool, with_
 
     def found(site: Site, result: Tensor, is_cast: bool) -> Tensor:
         # A constant in 16 bits errs the same way in every element, and is a fault wherever it is written.
-        if result.dtype not in _NARROW or result.numel() <= 1:
+        if result.dtype not in HALVES or result.numel() <= 1:
             return result
         storage = result.untyped_storage()
         if not is_cast:
@@ -142,7 +142,7 @@ class _CastsUp(OpMode):
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.run(*args, **kwargs)
-        if op.name == "_to_copy" and args[0].dtype in _NARROW:
+        if op.name == "_to_copy" and args[0].dtype in HALVES:
             self.results.add(result.untyped_storage())
         return result
 

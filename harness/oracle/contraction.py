@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .casts import HALVES
 from .private import Op, OpMode
 from .shadow import place
-
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 class Contracted(OpMode):
@@ -23,7 +22,7 @@ class Contracted(OpMode):
 
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.run(*args, **kwargs)
-        if not isinstance(result, Tensor) or result.dtype not in _NARROW:
+        if not isinstance(result, Tensor) or result.dtype not in HALVES:
             return result
         if op.written:
             self._exact.pop(result.untyped_storage(), None)
