@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,8 +52,12 @@ class OpMode(TorchDispatchMode):
     def handle(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def dispatched(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For an op that comes from torch. Others may be handed straight to `handle`."""
+        return self.handle(op, args, kwargs)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(describe(func), args, kwargs or {})
+        return self.dispatched(describe(func), args, kwargs or {})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -202,6 +206,24 @@ def unfused(func: Function) -> Function:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+# Where a gradient goes: in which backward, to which step of the graph, and as which of that step's arguments.
+Edge = tuple[int, object, int]
+
+
+class Edges(NamedTuple):
+    inward: Edge  # of a step's first argument
+    onward: Edge  # of its first result
+
+
+def edges_of_step(name: str) -> Edges | None:
+    """Of the step that a backward is taking. None if that has another name, or is to be differentiated in turn."""
+    step: Any = torch._C._current_autograd_node()
+    if step is None or step.name() != name or torch.is_grad_enabled():
+        return None
+    backward = torch._C._current_graph_task_id()
+    return Edges((backward, step, 0), (backward, *step.next_functions[0]))
 
 
 def write_count(tensor: Tensor) -> int:

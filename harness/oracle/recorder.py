@@ -13,11 +13,9 @@ from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
 from .shadow import place
-from .shortening import shortened
-from .slices import Region
 from .steering import Steering
 from .tape import Operand, Place, Read, Slots, Step, Tape, touched, view_at, written
-from .tracker import Args, Kwargs, Tracker, expansion_of
+from .tracker import Args, Kwargs, Tracker, copies_to_itself, expansion_of
 
 # These give a tensor other memory, or another meaning to its bits. The last one's shape depends on values.
 _UNRECORDABLE = frozenset(
@@ -25,6 +23,7 @@ _UNRECORDABLE = frozenset(
 )
 # Of the tensors that a reference brings along, which a tape must copy.
 _MOST_CONSTANT_ELEMENTS = 2**22
+_ADD_IN_PLACE = private.describe(torch.ops.aten.add_.Tensor)
 
 
 class Recorder(Tracker):
@@ -47,7 +46,6 @@ class Recorder(Tracker):
         self._constant_elements = 0
         self._backward_start: int | None = None
         self._steering = Steering()
-        self._regions: dict[int, Region] = {}  # by the slot of each slice's gradient that was added as such
 
     def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         self._inputs = {self._new_slot(tensor, tensor): name for name, tensor in inputs.items()}
@@ -65,13 +63,18 @@ class Recorder(Tracker):
         self._is_spoilt = True
         super().override_error(tensor, error)
 
-    def add_to_slice(self, op: Op, total: Tensor, part: Tensor, region: Region) -> Tensor:
-        if self.plays_backward is None and (slot := self._slots.get(part.untyped_storage())) is not None:
-            self._regions[slot] = region
-        return super().add_to_slice(op, total, part, region)
+    def add_to_slice(self, target: Tensor, part: Tensor) -> None:
+        if self._is_recording and (step := self._step(_ADD_IN_PLACE, (target, part), {})) is not None:
+            step.adds_to_slice = True
+            self._steps.append(step)
+        super().add_to_slice(target, part)
+
+    @property
+    def _is_recording(self) -> bool:
+        return not (self._is_inside or self._is_spoilt) and self.plays_backward is None
 
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self._is_inside or self._is_spoilt or self.plays_backward is not None:
+        if not self._is_recording or copies_to_itself(op, args):
             return super().handle(op, args, kwargs)
         if op.namespace == "aten" and expansion_of(op) is not None:
             # Its own steps are recorded. In inference mode, even a `reshape` that copies comes here whole.
@@ -89,7 +92,7 @@ class Recorder(Tracker):
             self._is_inside = False
         if step is not None:
             results = tensors_in(result)
-            if step.backward and op.name in cancelling.OPS and not self._slices.is_total(result):
+            if step.backward and op.name in cancelling.OPS:
                 step.cancels = cancelling.cancels(args[0], result, self.shadow)
             self._keep_step(step, results)
             if not self._is_spoilt:
@@ -169,7 +172,6 @@ class Recorder(Tracker):
             if slot not in kept:
                 step.frees.append(slot)
         start = len(steps) if self._backward_start is None else self._backward_start
-        steps = steps[:start] + shortened(steps[start:], self._regions)
         by_backward = touched(steps[start:]) | set(self._upstream_keys)
         return Tape(
             steps=steps,

@@ -19,7 +19,6 @@ from . import private
 from .call import tensors_in
 from .private import Op
 from .shadow import place
-from .slices import Region
 from .tracker import Args, Kwargs, Tracker
 
 Place = tuple[int, torch.Size, tuple[int, ...]]
@@ -56,7 +55,7 @@ class Step:
     is_wide: bool = False  # no good kernel stores its result in 16 bits
     terms: tuple[int, ...] = ()  # the positions of the reads that a kernel may round first
     cancels: bool = False  # it gives a gradient that is zero by mathematics
-    region: Region | None = None  # if it adds its second read, a slice's gradient, to that region of its first
+    adds_to_slice: bool = False  # its first read is a slice of a gradient, to which it adds its second
 
     @property
     def may_write(self) -> bool:
@@ -154,18 +153,15 @@ def _play_step(step: Step, tracker: Tracker, operands: list[Tensor], slots: Slot
     for position in step.terms:
         operands[position] = tracker.stored(operands[position])
     tracker.marker, tracker.is_wide = step.marker, step.is_wide
-    if step.backward and step.op.name == "add":
-        tracker.spent = [tensor for tensor, read in zip(operands, step.reads, strict=True) if read.slot in step.frees]
-    if step.region is None:
+    if step.adds_to_slice:
+        tracker.add_to_slice(*operands)
+        results = []
+    else:
         kwargs = {name: _filled(value, operands) for name, value in step.kwargs.items()}
         results = tensors_in(tracker.handle(step.op, tuple(_filled(step.args, operands)), kwargs))
-    else:
-        total, part = operands
-        part = part if part.dim() == total.dim() else part.unsqueeze(step.region.dim)
-        results = [tracker.add_to_slice(step.op, total, part, step.region)]
     if step.cancels:
         tracker.saw_cancelling(results[0])
-    tracker.marker, tracker.is_wide, tracker.spent = None, False, []
+    tracker.marker, tracker.is_wide = None, False
     for position, slot, recorded in step.fills:
         result = results[position]
         slots[slot] = result if place(result) == recorded else _laid_out(result, recorded, tracker)

@@ -39,6 +39,7 @@ _AROUND_GATES = recurrences.OPS | segment_sums.OPS
 # A bound allows so many of an error's standard deviations.
 _MOST_DEVIATIONS = 16
 _MOST_NEEDLESS_BYTES = 2**15
+_ADD = private.describe(torch.ops.aten.add.Tensor)
 # Views between real and complex numbers, which the reference has written for float32.
 _AS_PAIRS = {(torch.float64, torch.complex64): torch.complex128, (torch.complex128, torch.float32): torch.float64}
 
@@ -61,7 +62,6 @@ class Tracker(private.OpMode):
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
         self.is_wide = False  # while set, no result is stored in 16 bits
-        self.spent: list[Tensor] = []  # while a tape is played: the operands that no later step reads
 
     def in_backward(self) -> bool:
         return private.in_backward() if self.plays_backward is None else self.plays_backward
@@ -90,6 +90,9 @@ class Tracker(private.OpMode):
         self.shadow.put(copy, lost.add_(self.shadow.dense(values)))
         return copy
 
+    def dispatched(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        return self._slices.handle(self, op, args, kwargs)
+
     def handle(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if (expansion := expansion_of(op)) is not None:
             with self:
@@ -112,28 +115,17 @@ class Tracker(private.OpMode):
             return self._write(op, functional, args, kwargs)
         if op.name in indices.OPS and self.device.type != "cpu":
             indices.require_in_range(op, op.bind(args, kwargs))
-        if op.name == "add" and len(args) == 2 and not kwargs and (found := self._slices.sum_of(*args)) is not None:
-            return self.add_to_slice(op, found.total, found.region.of(found.padded), found.region)
         if not widening.must_change((*args, *kwargs.values()), self.precision, self.device):
-            result = self._compute(op, args, kwargs)
-            if op.name in slices.OPS and not kwargs:
-                self._slices.follow(op, args, result)
-            return result
+            return self._compute(op, args, kwargs)
         kept = {id(tensor) for name in op.written for tensor in tensors_in(op.bind(args, kwargs).get(name))}
         args = tuple(self._widened(arg, kept) for arg in args)
         return self._compute(op, args, {name: self._widened(value, kept) for name, value in kwargs.items()})
 
-    def add_to_slice(self, op: Op, total: Tensor, part: Tensor, region: slices.Region) -> Tensor:
-        """`total`, with `part` added to that region of it by `op`."""
-        out = total
-        if not (any(total is tensor for tensor in self.spent) and self._slices.is_total(total)):
-            out, error = total.clone(), self.shadow.get(total)
-            self.shadow.put(out, None if error is None else error.clone())
-            self._sums.copied(total, out)
+    def add_to_slice(self, target: Tensor, part: Tensor) -> None:
+        """In place. `target` is a slice of a gradient."""
         self._sums.forget([part])
-        target = region.of(out)
         if target.any():
-            added = self._compute(op, (region.of(total), part), {})
+            added = self._compute(_ADD, (target, part), {})
             target.copy_(added)
             self.shadow.put(target, self.shadow.get(added))
         else:
@@ -141,9 +133,7 @@ class Tracker(private.OpMode):
             target.add_(part)
             if (error := self.shadow.get(part)) is not None:
                 self.shadow.put(target, error + self.shadow.dense(target))
-        self.shadow.forget_size(out)
-        self._slices.added(total, region, out)
-        return out
+        self.shadow.forget_size(target)
 
     def _widened(self, value: Any, kept: set[int]) -> Any:
         if isinstance(value, torch.dtype) and is_narrow(value) and not self._decomposing:
@@ -174,8 +164,7 @@ class Tracker(private.OpMode):
 
     def _write(self, op: Op, functional: Op, args: Args, kwargs: Kwargs) -> Any:
         targets = tensors_in([op.bind(args, kwargs)[name] for name in op.written])
-        # `out[i] += x` ends by copying that slice to itself.
-        if op.name == "copy_" and _is_same_memory(args[0], args[1]):
+        if copies_to_itself(op, args):
             return args[0]
         if op.name == "copy_" and args[0].untyped_storage().nbytes() > args[0].nbytes + _MOST_NEEDLESS_BYTES:
             # The functional form copies all the memory around a slice, which makes `out[:, t] = ...` quadratic.
@@ -191,7 +180,6 @@ class Tracker(private.OpMode):
             target.copy_(result)
             self.shadow.put(target, error, is_rounded=self.shadow.is_rounded(result))
             self.shadow.forget_size(target)
-            self._slices.forget(target)
             self._counts.overwritten(target, result)
             self._wholes.overwritten(target, result)
             self._sums.copied(result, target)
@@ -388,6 +376,8 @@ def expansion_of(op: Op) -> Function | None:
     return None if op.name in FORMULAS else op.expansion
 
 
-def _is_same_memory(first: Tensor, second: Any) -> bool:
-    is_shared = isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
-    return is_shared and place(first) == place(second)
+def copies_to_itself(op: Op, args: Args) -> bool:
+    """As the last op of `out[i] += x` does."""
+    if op.name != "copy_" or not isinstance(args[1], Tensor):
+        return False
+    return args[0].untyped_storage() is args[1].untyped_storage() and place(args[0]) == place(args[1])

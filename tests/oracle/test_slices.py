@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from support import randn
 
-from harness.oracle import quick_values, recorder, slices
+from harness.oracle import quick_values, slices
 from harness.oracle.expectation import Expectation
 from harness.oracle.gradients import attach, wide_upstream
 
@@ -67,22 +68,12 @@ def in_windows(x):
 def test_slices_that_overlap_get_about_the_bound_of_the_long_way(looped, monkeypatch):
     ours = expectation(looped)
     bound, sigma = ours.bound("grad", "low"), ours.spreads["grad"].sigma
-    monkeypatch.setattr(slices, "OPS", ())
+    monkeypatch.setattr(slices, "READS", {})
     long_way = expectation(looped)
     assert torch.equal(ours.values["grad"], long_way.values["grad"])
     ratios = bound / long_way.bound("grad", "low")
     assert 0.6 <= ratios.min() <= ratios.max() <= 1.5
     assert 0.7 <= sigma.mean() / long_way.spreads["grad"].sigma.mean() <= 1.3
-
-
-@pytest.mark.parametrize("looped", [by_index, by_slices, twice_each, first_in_all, in_windows])
-def test_a_tape_that_adds_in_place_gives_what_copies_give(looped, monkeypatch):
-    ours = expectation(looped)
-    bound, sigma = ours.bound("grad", "low"), ours.spreads["grad"].sigma
-    monkeypatch.setattr(slices.Slices, "is_total", lambda self, tensor: False)
-    with_copies = expectation(looped)
-    assert torch.equal(bound, with_copies.bound("grad", "low"))
-    assert torch.equal(sigma, with_copies.spreads["grad"].sigma)
 
 
 def by_writes_that_are_read(x):
@@ -97,24 +88,83 @@ def in_a_residual(x):
     return by_writes(x) + x
 
 
-LOOPS = [by_index, by_slices, by_writes, twice_each, first_in_all, by_writes_that_are_read, in_a_residual]
+def beside_a_residual(x):
+    """A sum of slices' gradients reaches two steps, and more are added on the way to each."""
+    first, second = x.sin(), x.cos()
+    early = by_index(first) + by_index(second)
+    return by_index(first + second) + early
+
+
+def twice_through_a_buffer(x):
+    """The gradient that one buffer's writes leave also goes to the other's."""
+    first, second = by_writes(x), by_writes(x * 2)
+    out = first + second
+    for t in range(0, STEPS, 2):
+        out[:, t] = x[:, t].cos()
+    return out
+
+
+def with_a_hook(x):
+    doubled = x.clone()
+    doubled.register_hook(lambda grad: grad * 2)
+    return by_index(doubled)
+
+
+def with_an_inner_gradient(x):
+    """As in test-time training, whose backward goes through another one."""
+    (slope,) = torch.autograd.grad(by_writes(x).square().sum(), x, create_graph=True)
+    return by_index(slope)
+
+
+def with_two_inner_gradients(x):
+    out = by_writes(x).sum()
+    first, second = (torch.autograd.grad(out, x, retain_graph=True)[0] for _ in range(2))
+    return x * first + second
+
+
+def with_the_gradient_of_a_buffer(x):
+    buffer = by_writes(x)
+    of_buffer, of_x = torch.autograd.grad(by_index(buffer).sum(), [buffer, x], retain_graph=True)
+    return x * of_buffer + of_x
+
+
+def checkpointed(x):
+    return torch.utils.checkpoint.checkpoint(by_writes, x, use_reentrant=False)
+
+
+LOOPS = [
+    *(by_index, by_negative_index, by_slices, by_writes, twice_each, first_in_all, in_windows),
+    *(by_writes_that_are_read, in_a_residual, beside_a_residual, twice_through_a_buffer, with_a_hook),
+    *(with_an_inner_gradient, with_two_inner_gradients, with_the_gradient_of_a_buffer, checkpointed),
+]
 
 
 @pytest.mark.parametrize("looped", LOOPS)
-def test_a_shortened_tape_gives_what_the_whole_one_gives(looped, monkeypatch):
-    def figures(expected):
-        return [expected._tracer.values()["grad"], expected.bound("grad", "low"), expected.spreads["grad"].sigma]
+def test_the_code_and_its_tape_give_the_gradient_of_plain_torch(looped):
+    x = randn(3, STEPS, 5, dtype=torch.bfloat16).double().requires_grad_()
+    (want,) = torch.autograd.grad(looped(x), x, randn(3, STEPS, 5, seed=1).double())
+    expected = expectation(looped)
+    assert expected.replays
+    assert torch.equal(expected.outputs["grad"], want)
+    assert torch.equal(expected._tracer.values()["grad"], want)
+
+
+@pytest.mark.parametrize("looped", LOOPS)
+def test_writes_in_place_give_the_bounds_that_copies_give(looped, monkeypatch):
+    def figures():
+        expected = expectation(looped)
+        return [expected.bound("grad", "fp32"), expected.bound("grad", "low"), expected.spreads["grad"].sigma]
 
     # Both are to be played in one precision.
     monkeypatch.setattr(quick_values, "LEAST_WORK", 0)
-    short = expectation(looped)
-    monkeypatch.setattr(recorder, "shortened", lambda steps, regions: steps)
-    whole = expectation(looped)
-    assert len(short._tracer.tape.steps) < len(whole._tracer.tape.steps)
-    torch.testing.assert_close(figures(short), figures(whole), rtol=0, atol=0)
+    in_place = figures()
+    monkeypatch.setattr(slices, "WRITES", {})
+    torch.testing.assert_close(in_place, figures(), rtol=0, atol=0)
 
 
 def test_no_step_of_a_loop_makes_a_tensor_as_large_as_the_input():
+    """Apart from the first read and the first write."""
     tape = expectation(by_writes)._tracer.tape
-    names = [step.op.name for step in tape.steps]
-    assert (names.count("select_backward"), names.count("new_empty_strided")) == (1, 1)
+    backward = tape.steps[tape.backward_start :]
+    large = [step.op.name for step in backward for _, _, (_, shape, _) in step.fills if shape == (3, STEPS, 5)]
+    assert sorted(large) == ["clone", "new_empty_strided", "select_backward"]
