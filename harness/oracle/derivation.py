@@ -15,10 +15,12 @@ from .casts import Casts
 from .findings import Findings, Observer
 from .quick_values import QuickValues, may_suit_float32
 from .roundoff import OPERANDS, Roundoff
-from .states import with_wide_states
-from .tape import Tape
+from .states import steps_with_wide_states
+from .tape import Step, Tape
 from .tied_order import order_cancels
 from .tracing import Key, Program, Trace, Tracer
+
+_LONG_TAPE = 1024
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Forward(Generic[Key]):
     findings: Findings
     has_wide_states: bool
     order_cancels: bool
+    wide_steps: list[Step] | None
 
 
 class Derivation(Generic[Key]):
@@ -81,6 +84,7 @@ class Derivation(Generic[Key]):
         elif forward is not None:
             self._tracer = forward.tracer.with_upstream(program, upstream or {})
             self.has_wide_states, self._order_cancels = forward.has_wide_states, forward.order_cancels
+            self._wide_steps = forward.wide_steps
             first = self._trace_after(forward)
         else:
             self._tracer = Tracer(
@@ -143,8 +147,15 @@ class Derivation(Generic[Key]):
             return {key: tensor for key, tensor in tensors.items() if key not in tape.gradient_keys}
 
         bounds = {level: of_forward(derived) for level, derived in self._derived.items()}
-        outputs = of_forward(self.outputs)
-        return Forward(self._tracer.heir(), outputs, bounds, self.findings, self.has_wide_states, self._order_cancels)
+        return Forward(
+            tracer=self._tracer.heir(),
+            outputs=of_forward(self.outputs),
+            bounds=bounds,
+            findings=self.findings,
+            has_wide_states=self.has_wide_states,
+            order_cancels=self._order_cancels,
+            wide_steps=self._wide_steps,
+        )
 
     def _trace_after(self, forward: Forward[Key]) -> Trace[Key]:
         assert self._tracer.tape is not None
@@ -157,9 +168,14 @@ class Derivation(Generic[Key]):
         return Trace({key: outputs[key] for key in keys}, {key: bounds[key] for key in keys}, findings)
 
     @cached_property
+    def _wide_steps(self) -> list[Step] | None:
+        tape = self._tracer.tape
+        return None if tape is None or self.findings.has_complex else steps_with_wide_states(tape)
+
+    @property
     def _wide_tape(self) -> Tape | None:
         tape = self._tracer.tape
-        return None if tape is None or self.findings.has_complex else with_wide_states(tape)
+        return None if tape is None or self._wide_steps is None else replace(tape, steps=self._wide_steps)
 
     @property
     def has_recurrence(self) -> bool:
@@ -168,7 +184,7 @@ class Derivation(Generic[Key]):
 
     @property
     def carries_state(self) -> bool:
-        return self._wide_tape is not None
+        return self._wide_steps is not None
 
     @property
     def may_round_terms(self) -> bool:
@@ -203,6 +219,11 @@ class Derivation(Generic[Key]):
     def replays(self) -> bool:
         """Whether further bounds and emulated kernels can be had without running the user's code again."""
         return self._tracer.tape is not None and not self.marked_casts
+
+    @property
+    def has_long_tape(self) -> bool:
+        """As a loop over tokens gives. Its time goes to Python and not to arithmetic."""
+        return self._tracer.tape is not None and len(self._tracer.tape.steps) >= _LONG_TAPE
 
     @property
     def is_self_contained(self) -> bool:

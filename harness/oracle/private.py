@@ -223,7 +223,8 @@ def edges_of_step(name: str) -> Edges | None:
     if step is None or step.name() != name or torch.is_grad_enabled():
         return None
     backward = torch._C._current_graph_task_id()
-    return Edges((backward, step, 0), (backward, *step.next_functions[0]))
+    following, position = step.next_functions[0]
+    return Edges((backward, step, 0), (backward, following, position))
 
 
 def write_count(tensor: Tensor) -> int:

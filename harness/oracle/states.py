@@ -55,8 +55,8 @@ class _Value:
         return [position for position in range(len(self.operands)) if position not in (self.state, *self.gates)]
 
 
-def with_wide_states(tape: Tape) -> Tape | None:
-    """A tape whose states and gates are not rounded, and whose terms are. None if it has no recurrence."""
+def steps_with_wide_states(tape: Tape) -> list[Step] | None:
+    """The tape's steps, so that states and gates are not rounded, and terms are. None if it has no recurrence."""
     if tape.backward_start < _LEAST_UPDATES:
         return None
     values = _values_of(tape.steps[: tape.backward_start])
@@ -77,7 +77,7 @@ def with_wide_states(tape: Tape) -> Tape | None:
     for value in _updates_at_the_ends(values, recurrences):
         step = changed.get(id(value.step), value.step)
         changed[id(value.step)] = replace(step, terms=tuple(range(len(value.operands))))
-    return replace(tape, steps=[changed.get(id(step), step) for step in tape.steps]) if changed else None
+    return [changed.get(id(step), step) for step in tape.steps] if changed else None
 
 
 def _values_of(steps: list[Step]) -> list[_Value]:

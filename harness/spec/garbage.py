@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NEVER = 2**30
+
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
@@ -15,3 +17,14 @@ def no_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def only_young_garbage_collected() -> Iterator[None]:
+    """While such objects are in use, each search of the whole heap takes seconds. Short-lived cycles are still freed."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], _NEVER)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -14,6 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..results.run import Environment
+from ..spec.garbage import only_young_garbage_collected
 from . import devices, flags, imports, private, switches
 
 
@@ -62,6 +63,7 @@ def settings(device: str, *, threads: int | None = None, worker: int | None = No
                 stack.enter_context(torch.autocast(kind, enabled=False))
         seed_global_generators(0, device)
         stack.enter_context(imports.watched())
+        stack.enter_context(only_young_garbage_collected())
         yield
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...inputs.rows import Rows
 from ...inputs.sample import Sample
 from ...inputs.upstream import upstream_for
 from ...oracle.expectation import Forward
@@ -32,6 +33,7 @@ class SampleCheck:
         self._running = context.stages.running
         self._subject, self._reference, self._judge, self._cache = subject, reference, judge, cache
         self._latest: tuple[tuple[Any, ...], OpExpectation] | None = None
+        self._forwards_of_parts: dict[str, Forward[OutputKey] | None] = {}  # for the next upstream gradient
         self._audit = Audit(context, reference)
         self._unjudged = UnjudgedGradients(context)
         self._masks = MaskRecovery(context, subject, reference)
@@ -97,6 +99,7 @@ class SampleCheck:
         if nonfinite_row is not None:
             sound = [key for key in sound if not self._is_spoilt(found, key, nonfinite_row)]
         overflow = self._judge.judge(found, sound)
+        self._keep_forward_of_part(sample, expected)
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]
         return Judged(drawn, found, sound, upstream, overflow, nonfinite_row, self._masks)
 
@@ -168,8 +171,20 @@ class SampleCheck:
         return expected, is_new
 
     def _earlier_forward(self, sample: Sample, key: tuple[Any, ...]) -> Forward[OutputKey] | None:
-        """Of the latest expectation, if this sample differs from its sample only in the upstream gradients."""
-        if self._latest is None or not sample.repeats_forward or sample.rows is not None:
+        """Of an earlier sample, from which this one differs only in the upstream gradients."""
+        if sample.repeats_forward and sample.rows is not None:
+            return self._forwards_of_parts.pop(_name_of_part(sample.rows, key), None)
+        if self._latest is None or not sample.repeats_forward:
             return None
         latest_key, latest = self._latest
         return latest.hand_on() if latest_key[1:] == key[1:] and latest.is_of(sample) else None
+
+    def _keep_forward_of_part(self, sample: Sample, expected: OpExpectation) -> None:
+        """Other parts come in between, so that takes memory. Only a loop's tape saves enough time to be worth it."""
+        if sample.shares_forward and sample.rows is not None and expected.has_long_tape and self._latest is not None:
+            self._forwards_of_parts[_name_of_part(sample.rows, self._latest[0])] = expected.hand_on()
+
+
+def _name_of_part(rows: Rows, key: tuple[Any, ...]) -> str:
+    """The same for each upstream gradient. `key` is that of the part's expectation."""
+    return repr((rows.cut, rows.indices.tolist(), key[1:]))

@@ -35,13 +35,17 @@ class RowSearch:
                 yield cut.within(batch)
 
     def confirmed(self, likely: Cut) -> Cut | None:
-        """If its rows are independent in the sample itself. A batch of large entries is taken on trust."""
+        """If its rows are independent in the sample itself. A batch of large entries is taken on trust.
+
+        Only the outputs are tried again. A gradient that joins rows which they keep apart does so at any size.
+        """
         if (batch := likely.batch) is not None:
-            cut = if_independent(self._reference, self._entry_of(batch), likely.inner, self._max_memory)
+            entry = self._entry_of(batch).forward_only()
+            cut = if_independent(self._reference, entry, likely.inner, self._max_memory)
             return None if cut is None else cut.within(batch)
         if self._miniature is self._sample:
             return likely
-        return if_independent(self._reference, self._sample, likely, self._max_memory)
+        return if_independent(self._reference, self._sample.forward_only(), likely, self._max_memory)
 
     def cuts_of_forward(self) -> Iterator[Cut]:
         """Those at which a few rows are likely to have independent outputs. Many may still meet."""
