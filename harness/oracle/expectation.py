@@ -41,6 +41,10 @@ _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
 _FP32_OVER_16_BITS = 2.0**13
 # In eps of the tested dtype. A step in fp16 or tf32 is off by more.
 _NEARLY_EXACT = 2.0**-7
+# The bound of `fp32`, scaled to a roundoff of 16 bits, is about twice that of `low` where that one is tight.
+_SCALED_OVER_DERIVED = 2
+# As a share of an output. The first and last tokens of a sequence have so few terms that their derived bound counts.
+_FEW_ELEMENTS = 0.05
 _MOST_FOR_MEDIAN = 2**12
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
 
@@ -135,7 +139,7 @@ class Expectation(Derivation[Key]):
             bounds[key] = self._nearly_exact(key)
         elif key not in bounds:
             keys = self._bounded_with(key, level)
-            found = self._sampled_alone(keys) if level == "low" else None
+            found = self._low_without_run(keys) if level == "low" else None
             bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
         return bounds[key]
 
@@ -178,18 +182,47 @@ class Expectation(Derivation[Key]):
     def bound_dtype(self) -> torch.dtype:
         return self._roundoff("fp32").dtype
 
-    def _sampled_alone(self, keys: list[Key]) -> dict[Key, Tensor] | None:
-        """The bounds of `low` without a run to derive them, if even those of `fp32` are wider than the sampled ones."""
+    def _low_without_run(self, keys: list[Key]) -> dict[Key, Tensor] | None:
+        """The bounds of `low`, if those of `fp32` show that the sampled ones are the tighter. Then none is derived."""
         if not (self.is_deep and self.may_sample("low")):
             return None
         found = {}
-        for key, derived in self._derive("fp32", keys).items():
-            if not self._is_loose(key, derived, "low") or key not in self.spreads:
+        for key, of_fp32 in self._derive("fp32", keys).items():
+            bound = self._mostly_sampled(key, of_fp32) if self._may_scale_fp32 else self._sampled_alone(key, of_fp32)
+            if bound is None:
                 return None
-            found[key] = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype)
-            if not (derived - found[key]).amin() >= 0:
-                return None
+            found[key] = bound
         return found
+
+    def _sampled_alone(self, key: Key, of_fp32: Tensor) -> Tensor | None:
+        """If even the bound of `fp32` is wider in every element."""
+        if not self._is_loose(key, of_fp32, "low") or key not in self.spreads:
+            return None
+        sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), of_fp32.dtype)
+        return sampled if (of_fp32 - sampled).amin() >= 0 else None
+
+    @property
+    def _may_scale_fp32(self) -> bool:
+        """Whether the bound of `fp32`, scaled to a roundoff of 16 bits, may stand for the derived one of `low`.
+
+        It knows nothing of underflow, so it may not fail a kernel. It overstates a marked rounding, and that of a long
+        sum of inputs, which attention and loops do not have.
+        """
+        findings = self.findings
+        has_other_roundings = findings.has_marker or findings.quantises_to or findings.narrowings
+        return self._pairs < PAIRS and (findings.is_attention or self.has_long_tape) and not has_other_roundings
+
+    def _mostly_sampled(self, key: Key, of_fp32: Tensor) -> Tensor | None:
+        """If the derived bound would be the tighter in only a few elements. Those get the scaled one of `fp32`."""
+        roundoff = self._roundoff("low")
+        scaled = of_fp32 * (roundoff.us / roundoff.u)
+        likely = scaled / _SCALED_OVER_DERIVED
+        if not self._is_loose(key, likely, "low") or key not in self.spreads:
+            return None
+        sampled = self._sampled(self.spreads[key], Rounder, roundoff, of_fp32.dtype)
+        if torch.count_nonzero((likely < sampled) & (likely > 0)) > _FEW_ELEMENTS * len(sampled):
+            return None
+        return torch.minimum(sampled, scaled, out=sampled)
 
     def _bounded_with(self, key: Key, level: str) -> list[Key]:
         """The outputs whose bounds come from the same run."""

@@ -212,10 +212,55 @@ def test_a_bound_that_is_sampled_everywhere_is_not_derived(monkeypatch):
 
     quick, slow = (Expectation(program, inputs, torch.bfloat16, typical=True) for _ in range(2))
     bound = quick.bound("out", "low")
-    monkeypatch.setattr(Expectation, "_sampled_alone", lambda self, keys: None)
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
     assert torch.equal(bound, slow.bound("out", "low"))
     assert quick.findings == slow.findings
     assert ("low" in quick._derived, "low" in slow._derived) == (False, True)
+
+
+def causal_attention(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def linear_attention_by_steps(q, k, v):
+    state, rows = 0, []
+    for t in range(q.shape[1]):
+        state = 0.95 * state + k[:, t, :, None] * v[:, t, None]
+        rows.append((q[:, t, :, None] * state).sum(1))
+    return torch.stack(rows, 1)
+
+
+def rough_expectation(op):
+    inputs = {name: randn(2, 96, 64, dtype=torch.bfloat16, seed=seed) for seed, name in enumerate("qkv")}
+    upstream = randn(2, 96, 64, seed=3).double()
+
+    def program(wide):
+        leaves = [tensor.requires_grad_() for tensor in wide.values()]
+        out = op(*leaves)
+        return dict(zip(["out", *wide], [out, *torch.autograd.grad(out, leaves, upstream)], strict=True))
+
+    return Expectation(program, inputs, torch.bfloat16, typical=True, rough=True)
+
+
+@pytest.mark.parametrize("op", [causal_attention, linear_attention_by_steps])
+def test_a_first_look_has_the_derived_bound_in_nearly_all_elements_without_its_run(op, monkeypatch):
+    quick, slow = rough_expectation(op), rough_expectation(op)
+    bounds = {key: quick.bound(key, "low") for key in quick.outputs}
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    for key, bound in bounds.items():
+        ratios = (bound / slow.bound(key, "low")).nan_to_num(1.0)
+        assert (ratios == 1).double().mean() >= 0.95
+        assert 0.5 <= ratios.min() <= ratios.max() <= 4
+    assert ("low" in quick._derived, "low" in slow._derived) == (False, True)
+
+
+@pytest.mark.parametrize("op", [causal_attention, linear_attention_by_steps])
+def test_the_bound_that_may_fail_a_kernel_is_derived(op, monkeypatch):
+    expected = rough_expectation(op)
+    expected.bound("q", "low")
+    bound = expected.thorough_for("low").bound("q", "low")
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    assert torch.equal(bound, rough_expectation(op).thorough.bound("q", "low"))
 
 
 def test_a_leak_in_a_large_attention_is_found_without_its_scores():
