@@ -96,8 +96,8 @@ def linear_attention(q, k, v, log_gate):
     return torch.cat(rows, 1).to(q.dtype)
 
 
-def linear_attention_tensors():
-    q, k, v, gate = torch.randn(4, 4, 256, 64, generator=torch.Generator().manual_seed(0))
+def linear_attention_tensors(tokens=256):
+    q, k, v, gate = torch.randn(4, 4, tokens, 64, generator=torch.Generator().manual_seed(0))
     return [tensor.to(device, torch.bfloat16) for tensor in (q, k, v, F.logsigmoid(gate) / 16)]
 
 

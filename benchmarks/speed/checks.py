@@ -121,12 +121,15 @@ def _block(op):
     return _passing(op, baseline.block_tensors(op))
 
 
-def _recurrence():
-    return _passing(baseline.linear_attention, baseline.linear_attention_tensors(), baseline.linear_attention_by_steps)
+def _recurrence(tokens):
+    inputs = baseline.linear_attention_tensors(tokens)
+    return _passing(baseline.linear_attention, inputs, baseline.linear_attention_by_steps)
 
 
 def recurrence():
-    yield "`harness.check`, linear attention against a loop", alone(_recurrence), 10, "256 tokens, 4 heads of 64"
+    for tokens in (256, 2048):
+        ratio = alone(_recurrence, tokens)
+        yield "`harness.check`, linear attention against a loop", ratio, 10, f"{tokens} tokens, 4 heads of 64"
 
 
 def blocks():

@@ -34,6 +34,7 @@ class Forward(Generic[Key]):
     has_wide_states: bool
     order_cancels: bool
     wide_steps: list[Step] | None
+    quick: QuickValues[Key]
 
 
 class Derivation(Generic[Key]):
@@ -109,6 +110,8 @@ class Derivation(Generic[Key]):
         self.findings = first.findings
         # Twins share these.
         self._quick = QuickValues[Key](is_usable=self._may_suit_float32())
+        if forward is not None:
+            self._quick.trust_as_far_as(forward.quick)
         self._outputs, self._values = first.outputs, dict[Key, Tensor]()
         self._extents: dict[Key, Extent] = {}
         self._derived = {**(forward.bounds if forward else {}), "fp32": first.bounds}
@@ -155,6 +158,7 @@ class Derivation(Generic[Key]):
             has_wide_states=self.has_wide_states,
             order_cancels=self._order_cancels,
             wide_steps=self._wide_steps,
+            quick=self._quick,
         )
 
     def _trace_after(self, forward: Forward[Key]) -> Trace[Key]:

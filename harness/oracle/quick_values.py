@@ -39,6 +39,11 @@ class QuickValues(Generic[Key]):
         self._is_usable = is_usable
         self._confirmed: set[Key] = set()
 
+    def trust_as_far_as(self, earlier: "QuickValues[Key]") -> None:
+        """That one ran the same kernels on the same inputs, with other upstream gradients of ordinary size."""
+        if earlier._is_usable:
+            self._confirmed |= earlier._confirmed
+
     def bounds(self, tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> dict[Key, Tensor] | None:
         """Of the `exact` outputs, or None if those need float64."""
         trace = self._attempt(lambda: tracer.trace(roundoff.in_float32(), Observer(), list(exact)))

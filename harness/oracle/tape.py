@@ -6,7 +6,7 @@ the same steps whatever its floats are can be recorded.
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -88,6 +88,11 @@ class Tape:
         """Where the forward saves nothing, it and the backward each play alone."""
         is_gradient = key in self.gradient_keys
         return [other for other in self.outputs if self.saved or (other in self.gradient_keys) == is_gradient]
+
+    def forward_only(self) -> "Tape":
+        outputs = {key: read for key, read in self.outputs.items() if key not in self.gradient_keys}
+        shorter = replace(self, steps=self.steps[: self.backward_start], outputs=outputs, upstream={})
+        return replace(shorter, gradient_keys=frozenset(), saved=frozenset())
 
     def play(
         self, tracker: Tracker, wide_input: Callable[[str], Tensor], keys: Collection[Any], saved: Slots | None

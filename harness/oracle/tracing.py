@@ -120,8 +120,9 @@ class Tracer(Generic[Key]):
         return twin
 
     def with_inputs(self, program: Program[Key], inputs: Mapping[str, Tensor], upstream: Mapping[Key, Tensor]) -> Self:
-        """For a `program` that takes the same steps on other values."""
-        twin = self.with_upstream(program, upstream)
+        """For a `program` that takes the same steps on other values. Without `upstream`, only those of the forward."""
+        assert self.tape is not None
+        twin = (self if upstream else self.playing(self.tape.forward_only())).with_upstream(program, upstream)
         twin.inputs, twin.range = inputs, range_of(inputs.values())
         twin._keeps_forward, twin._forwards = False, {}
         return twin

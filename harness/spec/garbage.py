@@ -21,7 +21,7 @@ def no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def only_young_garbage_collected() -> Iterator[None]:
-    """While such objects are in use, each search of the whole heap takes seconds. Short-lived cycles are still freed."""
+    """With such objects alive, a search of the whole heap takes seconds. Short-lived cycles are still freed."""
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], _NEVER)
     try:

@@ -10,6 +10,8 @@ from harness.checks.op.reference import OpExpectation
 from harness.inputs import derived
 from harness.inputs.derived import nearby
 from harness.inputs.sample import Sample, Signature, Where
+from harness.oracle.tape import Tape
+from harness.oracle.tracing import Tracer
 
 
 def block(x, a, b, c):
@@ -87,3 +89,22 @@ def test_fresh_samples_show_the_same_from_the_tape_as_from_the_code(name, monkey
     check(FAULTS[name], lambda x: True)
     assert from_tape[0]
     torch.testing.assert_close(from_tape, shown)
+
+
+def test_a_forward_in_doubt_gets_the_same_evidence_without_its_backward_emulated(monkeypatch):
+    def evidence(self, *args, original=fresh.FreshSamples.evidence):
+        found = original(self, *args)
+        shown.append([(one.subject, one.correct) for one in found])
+        emulated.update(key for run in self._runs for key in run.found)
+        return found
+
+    shown, emulated = [], set()
+    monkeypatch.setattr(fresh.FreshSamples, "evidence", evidence)
+    assert faults(check(FAULTS["rms"], lambda x: True)) == {("out", "accuracy")}
+    assert list(map(str, emulated)) == ["out"]
+    forward_only, shown = shown, []
+    monkeypatch.setattr(Tape, "forward_only", lambda tape: tape)
+    monkeypatch.setattr(Tracer, "with_upstream", lambda self, program, upstream: self.with_program(program))
+    check(FAULTS["rms"], lambda x: True)
+    assert len(emulated) > 1
+    torch.testing.assert_close(forward_only[0], shown[0])

@@ -20,6 +20,7 @@ from harness.numerics import pieces
 from harness.oracle import tiling
 from harness.oracle.expectation import Expectation
 from harness.oracle.marker import ACTIVE
+from harness.oracle.tracing import Tracer
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(0, 3), st.integers(1, 40))
@@ -261,6 +262,39 @@ def test_the_bound_that_may_fail_a_kernel_is_derived(op, monkeypatch):
     bound = expected.thorough_for("low").bound("q", "low")
     monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
     assert torch.equal(bound, rough_expectation(op).thorough.bound("q", "low"))
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_the_rows_of_a_long_loop_are_recorded_once_for_both_upstream_gradients(gain, status, monkeypatch):
+    def kernel(q, k, v):
+        v = v.float() + (gain - 1) * (v.float() - v.float().detach())
+        return linear_attention_by_steps(q.float(), k.float(), v).to(q.dtype)
+
+    def run():
+        recorded.clear()
+        result = harness.check(kernel, *tensors, reference=linear_attention_by_steps, max_memory="16MiB")
+        assert result.status == status
+        assert any("of its 16 rows" in note for note in result.notes)
+        return len(recorded), [(output.name, output.grade, round(output.ratio, 2)) for output in result.outputs]
+
+    tensors = [randn(16, 64, 16, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    recorded, record = [], Tracer.record
+    monkeypatch.setattr(Tracer, "record", lambda *args: recorded.append(None) or record(*args))
+    once, figures = run()
+    monkeypatch.setattr(Expectation, "has_long_tape", False)
+    twice, long_way = run()
+    assert (once + 1, figures) == (twice, long_way)
+
+
+def test_a_check_puts_off_searches_of_the_whole_heap_only_while_it_runs():
+    def op(x):
+        during.append(gc.get_threshold())
+        return x.sin()
+
+    before, during = gc.get_threshold(), []
+    assert harness.check(op, randn(4, 8)).status == "passed"
+    assert gc.get_threshold() == before
+    assert all(seen[:2] == before[:2] and seen[2] > 10**6 for seen in during)
 
 
 def test_a_leak_in_a_large_attention_is_found_without_its_scores():

@@ -38,6 +38,7 @@ class FreshSamples:
         self._asked_for = 0
         self._sample: Sample | None = None
         self._steps_of: OpExpectation | None = None
+        self._differentiable: list[OutputKey] = []  # the outputs that get an upstream gradient
         self._runs: list[_Run] = []
         self._has_no_more = False  # for that sample
 
@@ -58,7 +59,7 @@ class FreshSamples:
             return []
         if sample is not self._sample:
             self._sample, self._runs, self._has_no_more = sample, [], False
-            self._steps_of = first if first.replays else None
+            self._steps_of, self._differentiable = first if first.replays else None, list(first.upstream)
         try:
             if len(self._runs) < count and not self._has_no_more:
                 self._has_no_more = True
@@ -66,7 +67,7 @@ class FreshSamples:
                 self._has_no_more = len(self._runs) < count
             for run in self._runs[:count]:
                 if key not in run.found:
-                    self._judge(run, self._expectation(nearby(sample, run.number), run), key)
+                    self._judge(nearby(sample, run.number), run, key)
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
@@ -89,32 +90,35 @@ class FreshSamples:
         with running(Actor.SUBJECT):
             started = self._subject.start(sample, "fresh")
         run = _Run(number, dict(started.outputs))
-        expected = self._expectation(sample, run)
-        has_backward = any(other.is_gradient for other in keys)
+        upstream = self._upstream(sample, run) if any(other.is_gradient for other in keys) else {}
         with running(Actor.SUBJECT):
-            run.outputs = run.forward | (self._subject.backward(started, expected.upstream) if has_backward else {})
+            run.outputs = run.forward | (self._subject.backward(started, upstream) if upstream else {})
         if self._context.check.compares_devices:
             with running(Actor.SUBJECT_ON_CPU):
                 on_cpu = self._subject.start_on_cpu(sample)
-                run.on_cpu = on_cpu.outputs | (on_cpu.backward(expected.upstream) if has_backward else {})
+                run.on_cpu = on_cpu.outputs | (on_cpu.backward(upstream) if upstream else {})
         # The subject's copies and its graph would stay in memory beside the ensemble's.
-        del started
-        self._judge(run, expected, key)
+        del started, upstream
+        self._judge(sample, run, key)
         return run
 
-    def _expectation(self, sample: Sample, run: _Run) -> OpExpectation:
-        """It is not kept, since each would take as much memory as the first."""
-        check, device = self._context.check, self._context.reference_device
+    def _upstream(self, sample: Sample, run: _Run) -> Outputs:
         with self._context.stages.running(Actor.REFERENCE):
-            upstream = upstream_for(check, sample, run.forward)
+            drawn = upstream_for(self._context.check, sample, run.forward)
+        return {key: drawn[key] for key in self._differentiable if key in drawn}
+
+    def _judge(self, sample: Sample, run: _Run, key: OutputKey) -> None:
+        """With the other outputs whose spreads then cost nothing. The backward is emulated only for a gradient.
+
+        The expectation is not kept, since each would take as much memory as the first.
+        """
+        check, device = self._context.check, self._context.reference_device
+        upstream = self._upstream(sample, run) if key.is_gradient else {}
+        with self._context.stages.running(Actor.REFERENCE):
             expected = OpExpectation(
                 check, self._reference, sample, list(run.forward), upstream, device=device, steps_of=self._steps_of
             )
-            return as_promised(check, expected, run.forward, is_own_reference=self._reference.is_the_subject)
-
-    def _judge(self, run: _Run, expected: OpExpectation, key: OutputKey) -> None:
-        """With the other outputs whose spreads then cost nothing."""
-        with self._context.stages.running(Actor.REFERENCE):
+            expected = as_promised(check, expected, run.forward, is_own_reference=self._reference.is_the_subject)
             for other in dict.fromkeys([key, *expected.emulated_with(key)]):
                 run.found[other] = None
                 if (got := run.outputs.get(other)) is not None and got.is_floating_point():
