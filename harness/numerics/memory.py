@@ -15,19 +15,28 @@ _LEAST_BYTES = 2**23
 _ALIGNMENT = 64
 
 
+def gets_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """On the CPU, from the functions below."""
+    return math.prod(shape) * dtype.itemsize >= _LEAST_BYTES
+
+
 def unwritten(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A contiguous tensor. A large one cannot be resized."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _LEAST_BYTES or device.type != "cpu":
+    if not gets_huge_pages(shape, dtype) or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
+    size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return torch.frombuffer(memory[start : start + size], dtype=dtype).view(shape).detach()
 
 
+def unwritten_like(tensor: Tensor) -> Tensor:
+    return unwritten(tensor.shape, tensor.dtype, tensor.device)
+
+
 def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy."""
-    if tensor.numel() * dtype.itemsize < _LEAST_BYTES or not tensor.is_cpu or tensor.layout != torch.strided:
+    if not gets_huge_pages(tensor.shape, dtype) or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
     return unwritten(tensor.shape, dtype, tensor.device).copy_(tensor)
 

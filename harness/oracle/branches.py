@@ -36,7 +36,7 @@ class _Scaler(Unbounded):
             if self._to_go == 0 and args[1].dtype == self.precision:
                 args = (args[0], args[1] * (1 + _STEPS[self.precision]), *args[2:])
             self._to_go -= 1
-        return op.run(*args, **kwargs)
+        return super()._compute(op, args, kwargs)
 
 
 def stride_for(elements: int) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.scaling import Elements, clipped_off, usual_scales
 from ..spec.quantisation import Quantisation
+from . import large_results
 from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
@@ -71,7 +72,10 @@ class Emulator(Tracker):
             return
         noise = torch.zeros_like(missing.deviation)
         self._add_noise(noise, missing.deviation * self._eps)
-        out.data.add_(noise if missing.factor is None else noise * missing.factor.detach())
+        if missing.factor is None:
+            out.data.add_(noise)
+        else:
+            out.data.addcmul_(noise, missing.factor.detach())
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
         # Uniform values between -1 and 1 have a variance of a third.
@@ -116,7 +120,7 @@ class Rounder(Emulator):
         formula = None if rule or op.written or op in self._decomposing else decomposition(op)
         if formula is not None and (result := self._by_steps_alone(op, formula, args, kwargs, operands)) is not None:
             return result
-        result = op.run(*args, **kwargs)
+        result = large_results.run(op, args, kwargs)
         outputs = tensors_in(result)
         if self._keeps_count(op, operands, outputs):
             return result

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..numerics.formats import CPU
+from . import large_results
 from .call import map_tensors, tensors_in
 from .draws import same_everywhere
 from .findings import Observer
@@ -39,7 +40,7 @@ class Unbounded(Tracker):
         super().__init__(roundoff, Observer(), device=device)
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        return op.run(*args, **kwargs)
+        return large_results.run(op, args, kwargs)
 
 
 class PlainRun(Unbounded):
@@ -69,7 +70,7 @@ class PlainRun(Unbounded):
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if self._live + self._foreseen(op, args, kwargs) > self._limit:
             raise TooLarge
-        result = op.run(*args, **kwargs)
+        result = super()._compute(op, args, kwargs)
         for out in tensors_in(result):
             elements = out.numel() * (2 if out.is_complex() else 1)
             self._live += elements

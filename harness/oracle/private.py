@@ -93,10 +93,10 @@ def describe(func: Any) -> Op:
     )
 
 
-def aten(name: str) -> Function:
-    """The aten op of that name, which picks its overload from the arguments."""
+def aten(name: str, overload: str | None = None) -> Function:
+    """The aten op of that name. Unless an overload is named, it picks one from the arguments."""
     packet: Function = getattr(torch.ops.aten, name)
-    return packet
+    return packet if overload is None else getattr(packet, overload)
 
 
 @functools.cache

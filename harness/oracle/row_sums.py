@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..numerics.memory import unwritten_like
 from .observing import MATMULS
 from .private import Op
 from .rules.registry import rule_for
@@ -70,7 +71,8 @@ def _summed_dim(terms: Tensor, out: Tensor) -> int | None:
 def _missing(gradient: Tensor, weights: Tensor, dim: int) -> Tensor:
     """What the sum would have if the largest weights met gradients of the row's usual size, less what it has."""
     gradient, weights = gradient.detach(), weights.detach()
-    usual = gradient.abs().mean(dim, keepdim=True).mul_(_RMS_OVER_MEAN)
+    terms = torch.abs(gradient, out=unwritten_like(gradient))
+    usual = terms.mean(dim, keepdim=True).mul_(_RMS_OVER_MEAN)
     wanted = usual.mul_(torch.linalg.vector_norm(weights, dim=dim, keepdim=True)).square_()
-    own = torch.linalg.vector_norm(gradient * weights, dim=dim, keepdim=True).square_()
+    own = torch.linalg.vector_norm(terms.mul_(weights), dim=dim, keepdim=True).square_()
     return wanted.sub_(own, alpha=_ROUNDINGS).clamp_(min=0).sqrt_().nan_to_num_(0.0, 0.0).mul_(_OF_A_ROUNDING)

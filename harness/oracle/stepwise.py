@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..numerics.memory import unwritten_like
+
 # Rounds a tensor in place, and gives it back.
 Round = Callable[[Tensor], Tensor]
 # Each takes a `Round`, and then the op's own arguments, whose tensors are contiguous floats, and not empty.
@@ -29,9 +31,18 @@ def _steps_of(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
+def _minus(first: Tensor, second: Tensor) -> Tensor:
+    """In huge pages if it is large, as the next is. It has the shape of the `first`."""
+    return torch.sub(first, second, out=unwritten_like(first))
+
+
+def _times(first: Tensor, second: Tensor | float) -> Tensor:
+    return torch.mul(first, second, out=unwritten_like(first))
+
+
 @_steps_of("_softmax")
 def softmax(rounded: Round, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    powers = rounded(x - x.amax(dim, keepdim=True))
+    powers = rounded(_minus(x, x.amax(dim, keepdim=True)))
     rounded(powers.exp_())
     total = rounded(powers.sum(dim, keepdim=True))
     return rounded(powers.div_(total))
@@ -42,7 +53,7 @@ def safe_softmax(rounded: Round, x: Tensor, dim: int, dtype: torch.dtype | None 
     """Zeros for a row that is all masked."""
     limits = torch.finfo(x.dtype)
     peak = x.amax(dim, keepdim=True).clamp_(min=limits.min)
-    powers = rounded(x - peak)
+    powers = rounded(_minus(x, peak))
     rounded(powers.exp_())
     total = rounded(powers.sum(dim, keepdim=True))
     return rounded(powers.div_(total.clamp_(min=limits.tiny)))
@@ -50,14 +61,14 @@ def safe_softmax(rounded: Round, x: Tensor, dim: int, dtype: torch.dtype | None 
 
 @_steps_of("_softmax_backward_data")
 def softmax_backward(rounded: Round, grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    weighted = rounded(grad * out)
+    weighted = rounded(_times(grad, out))
     total = rounded(weighted.sum(dim, keepdim=True))
-    return rounded(weighted.sub_(rounded(out * total)))
+    return rounded(weighted.sub_(rounded(_times(out, total))))
 
 
 @_steps_of("_log_softmax")
 def log_softmax(rounded: Round, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = rounded(x - x.amax(dim, keepdim=True))
+    shifted = rounded(_minus(x, x.amax(dim, keepdim=True)))
     total = rounded(rounded(shifted.exp()).sum(dim, keepdim=True))
     return rounded(shifted.sub_(rounded(total.log_())))
 
@@ -132,7 +143,7 @@ def layer_norm_statistics(
     """In the output's place, it gives a temporary of that shape."""
     inner = list(range(x.dim() - len(shape), x.dim()))
     mean = rounded(x.mean(inner, keepdim=True))
-    squares = rounded(x - mean)
+    squares = rounded(_minus(x, mean))
     rounded(squares.mul_(squares))
     variance = rounded(squares.sum(inner, keepdim=True))
     rounded(variance.div_(math.prod(shape)))
@@ -171,7 +182,7 @@ def layer_norm_backward(
     mean, rstd = mean.view(per_row), rstd.view(per_row)
     for_input = for_weight = for_bias = None
     if output_mask[0] or output_mask[1]:
-        normed = rounded(x - mean)
+        normed = rounded(_minus(x, mean))
         rounded(normed.mul_(rstd))
     if output_mask[0]:
         for_input = _layer_norm_input_gradient(rounded, grad, normed, rstd, weight, shape)
@@ -187,8 +198,8 @@ def _layer_norm_input_gradient(
     rounded: Round, grad: Tensor, normed: Tensor, rstd: Tensor, weight: Tensor | None, shape: Sequence[int]
 ) -> Tensor:
     inner, width = list(range(grad.dim() - len(shape), grad.dim())), math.prod(shape)
-    scaled = grad.clone() if weight is None else rounded(grad * weight)
-    result = rounded(scaled * width)
+    scaled = grad.clone() if weight is None else rounded(_times(grad, weight))
+    result = rounded(_times(scaled, width))
     total = rounded(scaled.sum(inner, keepdim=True))
     along = rounded(rounded(scaled.mul_(normed)).sum(inner, keepdim=True))
     projection = rounded(torch.mul(normed, along, out=scaled))

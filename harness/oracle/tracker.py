@@ -10,7 +10,19 @@ from torch import Tensor
 
 from ..numerics.formats import CPU, Format, is_narrow
 from ..spec.quantisation import Quantisation
-from . import decompositions, gates, indices, narrow_steps, private, recurrences, segment_sums, slices, tiling, widening
+from . import (
+    decompositions,
+    gates,
+    indices,
+    large_results,
+    narrow_steps,
+    private,
+    recurrences,
+    segment_sums,
+    slices,
+    tiling,
+    widening,
+)
 from .call import Call, Errors, map_tensors, tensors_in
 from .closed_forms import FORMULAS, closed_errors
 from .counts import Counts
@@ -207,7 +219,7 @@ class Tracker(private.OpMode):
         if op.written:
             return self._opaque_write(op, args, kwargs)
 
-        result = op.run(*args, **kwargs)
+        result = large_results.run(op, args, kwargs)
         outputs = tensors_in(result)
         if not outputs:
             if op.name == "_local_scalar_dense" and isinstance(result, float) and result != 0:
