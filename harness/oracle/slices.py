@@ -7,9 +7,10 @@ roundings of additions in which they meet only zeros.
 
 import math
 import weakref
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,20 @@ class Follower(Protocol):
     def add_to_slice(self, target: Tensor, part: Tensor) -> None: ...
 
 
+class _Slice(NamedTuple):
+    dim: int
+    along: int | slice
+
+    @classmethod
+    def of_gradient(cls, op: Op, args: tuple[Any, ...]) -> "_Slice":
+        """That which one of the `READS` fills."""
+        _, shape, dim, *place = args
+        return cls(dim % len(shape), place[0] if op.name == "select_backward" else slice(*place))
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole[(*[slice(None)] * self.dim, self.along)]
+
+
 class _Unmade(NamedTuple):
     """A slice's gradient, for which autograd has been given a `stand_in` without memory."""
 
@@ -44,23 +59,11 @@ class _Unmade(NamedTuple):
     edge: Edge
     stand_in: Tensor
 
-    @property
-    def place(self) -> tuple[int, ...]:
-        """The dimension, and the index or the range in it."""
-        return tuple(self.args[2:])
-
-    def slice_of(self, whole: Tensor) -> Tensor:
-        if self.op.name == "select_backward":
-            return whole.select(*self.place)
-        dim, start, end, step = self.place
-        return whole[(*[slice(None)] * (dim % whole.dim()), slice(start, end, step))]
-
 
 class _Total(NamedTuple):
     """A gradient that nothing holds but autograd's sum for that `edge`, so that it may be written to."""
 
     edge: Edge
-    additions: Counter[tuple[int, ...]]  # to each slice
     # It is that of a tensor which was overwritten later. Any other may also be a result of the backward.
     is_outdated: bool = False
 
@@ -69,7 +72,8 @@ class Slices:
     """Of one run of a reference's code. It sees each op before the tracker does."""
 
     def __init__(self) -> None:
-        self._reached: set[Edge] = set()
+        # For each edge and dimension: how many slices' gradients have reached each index.
+        self._terms: dict[Edge, dict[int, np.ndarray]] = {}
         self._totals: weakref.WeakKeyDictionary[torch.UntypedStorage, _Total] = weakref.WeakKeyDictionary()
         self._unmade: _Unmade | None = None
 
@@ -81,45 +85,50 @@ class Slices:
             return self._read(tracker, op, args, edges.onward)
         if op.name in WRITES and (edges := private.edges_of_step(WRITES[op.name])) is not None:
             gradient = self._room_for_copy(tracker, op, args, kwargs, edges.inward)
-            self._totals[gradient.untyped_storage()] = _Total(edges.onward, Counter(), is_outdated=True)
+            self._totals[gradient.untyped_storage()] = _Total(edges.onward, is_outdated=True)
+            self._terms.setdefault(edges.onward, {})
             return gradient
         return tracker.handle(op, args, kwargs)
 
     def _read(self, tracker: Follower, op: Op, args: tuple[Any, ...], edge: Edge) -> Any:
-        """If a gradient has gone along that edge before, autograd's next op is sure to add this one to it."""
+        """If a gradient has gone along that edge before, autograd's next op is sure to add this one to it.
+
+        A long sum into the same elements is left to `partial_sums`.
+        """
         part, shape = args[:2]
-        is_first = edge not in self._reached
-        self._reached.add(edge)
-        if is_first or part.dtype != tracker.precision or not 0 < _LEAST_PARTS * part.numel() <= math.prod(shape):
+        is_added = edge in self._terms
+        is_short_sum = self._counts_as_short_sum(edge, _Slice.of_gradient(op, args), shape)
+        is_small = 0 < _LEAST_PARTS * part.numel() <= math.prod(shape)
+        if not (is_added and is_short_sum and is_small and part.dtype == tracker.precision):
             return tracker.handle(op, args, {})
         self._unmade = _Unmade(op, args, edge, part.new_full((), math.nan).expand(shape))
         return self._unmade.stand_in
 
+    def _counts_as_short_sum(self, edge: Edge, place: _Slice, shape: Sequence[int]) -> bool:
+        """Takes note of one more slice. Windows that slide make a long sum, though each element has few terms."""
+        by_dim = self._terms.setdefault(edge, {})
+        if place.dim not in by_dim:
+            by_dim[place.dim] = np.zeros(shape[place.dim], np.int64)
+        by_dim[place.dim][place.along] += 1
+        terms = by_dim[place.dim][place.along]
+        return len(by_dim) == 1 and terms.size > 0 and bool(terms.min() == terms.max() <= FEW_TERMS)
+
     def _after_read(
         self, tracker: Follower, unmade: _Unmade, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if op.name == "add" and args[1] is unmade.stand_in and self._is_short_sum(args[0], unmade):
+        stand_in = unmade.stand_in
+        if op.name == "add" and args[1] is stand_in and args[0].dtype == stand_in.dtype:
             return self._added(tracker, args[0], unmade)
         made = tracker.handle(unmade.op, unmade.args, {})
-        args = tuple(map_tensors(lambda tensor: made if tensor is unmade.stand_in else tensor, args))
+        args = tuple(map_tensors(lambda tensor: made if tensor is stand_in else tensor, args))
         return tracker.handle(op, args, kwargs)
-
-    def _is_short_sum(self, total: Tensor, unmade: _Unmade) -> bool:
-        """A long sum into the same elements is left to `partial_sums`."""
-        part = unmade.args[0]
-        if not total.is_contiguous() or (total.dtype, total.device) != (part.dtype, part.device):
-            return False
-        known = self._totals.get(total.untyped_storage())
-        earlier = 0 if known is None else known.additions[unmade.place]
-        return 0 < earlier < FEW_TERMS or not unmade.slice_of(total).any()
 
     def _added(self, tracker: Follower, total: Tensor, unmade: _Unmade) -> Tensor:
         known = self._totals.get(total.untyped_storage())
         if known is None or known.edge != unmade.edge:
-            total = tracker.handle(_CLONE, (total,), {})
-            known = self._totals[total.untyped_storage()] = _Total(unmade.edge, Counter())
-        known.additions[unmade.place] += 1
-        tracker.add_to_slice(unmade.slice_of(total), unmade.args[0])
+            total = tracker.handle(_CLONE, (total,), {"memory_format": torch.contiguous_format})
+            self._totals[total.untyped_storage()] = _Total(unmade.edge)
+        tracker.add_to_slice(_Slice.of_gradient(unmade.op, unmade.args).of(total), unmade.args[0])
         return total.detach()
 
     def _room_for_copy(

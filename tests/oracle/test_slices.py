@@ -1,5 +1,7 @@
 """A loop over slices gets the gradient's bound of the same formula without a loop."""
 
+import random
+
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -50,6 +52,15 @@ def test_the_other_slices_add_nothing_to_a_bound(looped, level):
     assert torch.equal(ours.values["grad"], whole.values["grad"])
     ratios = ours.bound("grad", level) / whole.bound("grad", level)
     assert 0.999 <= ratios.min() <= ratios.max() <= 1.001
+
+
+@pytest.mark.parametrize("level", ["fp32", "low"])
+def test_an_input_that_is_used_after_the_loop_too_gets_about_the_bound_of_one_addition(level):
+    ours = expectation(lambda x: by_index(x) + x.mT.cos().mT)
+    whole = expectation(lambda x: x.sin() + x.mT.cos().mT)
+    ratios = ours.bound("grad", level) / whole.bound("grad", level)
+    # The first slice's gradient is added as a whole, which counts as one more rounding.
+    assert 0.999 <= ratios.min() <= ratios.max() <= 1.5
 
 
 def twice_each(x):
@@ -132,14 +143,45 @@ def checkpointed(x):
     return torch.utils.checkpoint.checkpoint(by_writes, x, use_reentrant=False)
 
 
+def along_two_dimensions(x):
+    wide = x.repeat(3, 1, 1)
+    return by_index(wide[:3]) + torch.stack([wide[row].cos() for row in range(3)]) + by_index(wide)[3:6]
+
+
 LOOPS = [
-    *(by_index, by_negative_index, by_slices, by_writes, twice_each, first_in_all, in_windows),
+    *(by_index, by_negative_index, by_slices, by_writes, twice_each, first_in_all, in_windows, along_two_dimensions),
     *(by_writes_that_are_read, in_a_residual, beside_a_residual, twice_through_a_buffer, with_a_hook),
     *(with_an_inner_gradient, with_two_inner_gradients, with_the_gradient_of_a_buffer, checkpointed),
 ]
 
 
-@pytest.mark.parametrize("looped", LOOPS)
+def writing_over(first, second, rng):
+    out = rng.choice([torch.zeros_like(first), first + second, first.mT.contiguous().mT * 2])
+    for t in rng.sample(range(STEPS), 6):
+        out[:, t] += rng.choice([second[:, t], out[:, t - 1].cos()])
+    return out
+
+
+def at_random(seed):
+    """A few loops and sums, each of which takes any two of the earlier results."""
+    steps = [
+        lambda first, second, rng: first + second,
+        lambda first, second, rng: torch.stack([first[:, t] * second[:, rng.choice([0, t])] for t in range(STEPS)], 1),
+        lambda first, second, rng: first + sum(second[:, t : t + 1] for t in rng.choices(range(STEPS), k=6)),
+        lambda first, second, rng: first.view_as(first) - second[:, 1::STEPS] - second[:, 2::STEPS],
+        writing_over,
+    ]
+
+    def forward(x):
+        rng, results = random.Random(seed), [x]
+        for step in rng.choices(steps, k=5):
+            results.append(step(rng.choice(results), rng.choice(results), rng))
+        return results[-1] + rng.choice(results)
+
+    return pytest.param(forward, id=f"random {seed}")
+
+
+@pytest.mark.parametrize("looped", [*LOOPS, *map(at_random, range(20))])
 def test_the_code_and_its_tape_give_the_gradient_of_plain_torch(looped):
     x = randn(3, STEPS, 5, dtype=torch.bfloat16).double().requires_grad_()
     (want,) = torch.autograd.grad(looped(x), x, randn(3, STEPS, 5, seed=1).double())
@@ -158,7 +200,7 @@ def test_writes_in_place_give_the_bounds_that_copies_give(looped, monkeypatch):
     # Both are to be played in one precision.
     monkeypatch.setattr(quick_values, "LEAST_WORK", 0)
     in_place = figures()
-    monkeypatch.setattr(slices, "WRITES", {})
+    monkeypatch.setattr(slices.Slices, "_room_for_copy", lambda self, tracker, *call: tracker.handle(*call[:-1]))
     torch.testing.assert_close(in_place, figures(), rtol=0, atol=0)
 
 
