@@ -13,7 +13,11 @@ from .sizes import extremes
 from .tracing import Key
 
 
-class _Attached(torch.autograd.Function):
+class StepOfHarness(torch.autograd.Function):
+    """One that the harness adds to a reference's graph. Unlike a custom backward of the user's, it hides no kernel."""
+
+
+class _Attached(StepOfHarness):
     """The values themselves, with their gradient going to a leaf that has no memory. So they may be written to."""
 
     @staticmethod
@@ -42,7 +46,7 @@ def before_backward(outputs: Mapping[Key, Tensor], dtypes: Mapping[Key, torch.dt
     with private.unobserved():
         found = {key: _overflows(out.detach(), dtypes[key]) for key, out in outputs.items()}
     masks = {key: mask for key, mask in found.items() if mask is not None}
-    is_custom = private.has_custom_backward(outputs.values(), besides=(_Attached, Low))
+    is_custom = private.has_custom_backward(outputs.values(), besides=(StepOfHarness, Low))
     kept = {key: out.detach().clone() if masks or is_custom else out.detach() for key, out in outputs.items()}
     if (active := ACTIVE.get()) is None:
         return kept

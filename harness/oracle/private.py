@@ -181,7 +181,7 @@ def custom_functions_through(handle: Callable[[Function, tuple[Any, Any]], Any])
 def has_custom_backward(outputs: Iterable[Tensor], besides: tuple[type, ...]) -> bool:
     """Whether any step of their backward is not torch's own, and so might write to a tensor that it saved."""
     for node in steps_of_backward(outputs):
-        if getattr(node, "_forward_cls", besides[0]) not in besides or "CppNode" in node.name():
+        if not issubclass(getattr(node, "_forward_cls", besides[0]), besides) or "CppNode" in node.name():
             return True
     return False
 

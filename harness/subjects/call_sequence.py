@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..inputs.sample import Sample
 from .guards import GuardedCopy, copy_into, fetched, guarded, guarded_copies
-from .op_run import RETURNED, gradients
+from .op_run import RETURNED, gradients, make_leaves
 from .overlap import overlap
 from .recomputing import recomputed
 
@@ -87,14 +87,7 @@ class CallSequence:
         """The subject gets None for the inputs that are `withheld`."""
         found = self._slots[slot]
         sample, passed = self._samples[found.holds], dict(found.inputs)
-        leaves: dict[str, Tensor] = {}
-        for name in (*found.needs_gradient, *found.unjudged):
-            if name in sample.signature.writable:
-                # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
-                leaves[name] = passed[name].detach().clone().requires_grad_()
-                passed[name] = passed[name].detach().copy_(leaves[name])
-            else:
-                leaves[name] = passed[name].requires_grad_()
+        leaves = make_leaves(passed, (*found.needs_gradient, *found.unjudged), sample.signature.writable)
         found.leaves = {name: leaves[name] for name in found.needs_gradient}
         call = partial(self._call, sample, passed | dict.fromkeys(withheld), checkpointing is not None)
         if self._is_random and found.holds == OWN:

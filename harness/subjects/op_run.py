@@ -36,14 +36,7 @@ class OpRun:
         self._placed = guarded_copies(sample.tensors, sample.layouts, device, sample.kept_on_cpu)
         mutable = sample.signature.mutable
         passed = {name: placed.tensor for name, placed in self._placed.items()}
-        leaves: dict[str, Tensor] = {}
-        for name in sample.signature.with_unjudged:
-            if name in sample.signature.writable:
-                # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
-                leaves[name] = passed[name].clone().requires_grad_()
-                passed[name].copy_(leaves[name])
-            else:
-                leaves[name] = passed[name].requires_grad_()
+        leaves = make_leaves(passed, sample.signature.with_unjudged, sample.signature.writable)
         self._leaves = {name: leaves[name] for name in sample.signature.gradients}
         with guarded(device, junk):
             self._live = dict(forward(passed))
@@ -102,6 +95,19 @@ class OpRun:
             elif outside:
                 found.append(Damage("overwrite", name, "the backward wrote outside its upstream gradient"))
         return found
+
+
+def make_leaves(passed: dict[str, Tensor], names: Iterable[str], writable: Collection[str]) -> dict[str, Tensor]:
+    """Makes those of the `passed` tensors differentiable, and gives the leaves that will get their gradients."""
+    leaves = {}
+    for name in names:
+        if name in writable:
+            # Autograd forbids writing to a leaf, so the op gets a tensor that was computed from one.
+            leaves[name] = passed[name].detach().clone().requires_grad_()
+            passed[name] = passed[name].detach().copy_(leaves[name])
+        else:
+            leaves[name] = passed[name].requires_grad_()
+    return leaves
 
 
 def _reaches(out: Tensor, leaves: Iterable[Tensor]) -> bool:

@@ -158,7 +158,7 @@ LOOPS = [
 def writing_over(first, second, rng):
     out = rng.choice([torch.zeros_like(first), first + second, first.mT.contiguous().mT * 2])
     for t in rng.sample(range(STEPS), 6):
-        out[:, t] += rng.choice([second[:, t], out[:, t - 1].cos()])
+        out[:, t] += rng.choice([second[:, t], out[:, t - 1] * 0.5])
     return out
 
 

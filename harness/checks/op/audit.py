@@ -122,11 +122,7 @@ class Audit:
             own = OpExpectation(self._check, self._reference, part, returned, upstream, rough=True, device=self._device)
         except (Exception, TooLarge):
             return None
-        taken, wanted = route(own), route(expected)
-        if expected.has_loss_of_all_rows:
-            # The harness has added a custom backward of its own to that loss.
-            taken = taken._replace(has_custom_backward=wanted.has_custom_backward)
-        return _StandIn(part, own) if taken == wanted else None
+        return _StandIn(part, own) if route(own) == route(expected) else None
 
     def _cuts(self, sample: Sample, expected: OpExpectation) -> Iterator[Cut]:
         outputs = {key.path: out for key, out in expected.forward.items()}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...inputs.rows import Loss
 from ...oracle import private
+from ...oracle.gradients import StepOfHarness
 from ...oracle.marker import ACTIVE
 from ...oracle.roundoff import drift_of_sum
 
@@ -107,7 +108,7 @@ def _weight(anchor: float, own: float, both: float) -> float:
     return 0.0 if math.isclose(anchor, both, rel_tol=1e-13) else (both - anchor) / (own - both)
 
 
-class _OfAllRows(torch.autograd.Function):
+class _OfAllRows(StepOfHarness):
     """Its steps are the harness's and not a kernel's, so they add no rounding."""
 
     @staticmethod

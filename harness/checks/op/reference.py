@@ -236,10 +236,6 @@ class OpExpectation(Expectation[OutputKey]):
         return not self._reference.is_the_subject and self.has_recurrence
 
     @property
-    def has_loss_of_all_rows(self) -> bool:
-        return self._sample.rows is not None and bool(self._sample.rows.losses)
-
-    @property
     def has_encoded(self) -> bool:
         return bool(self._sample.encoded)
 
