@@ -43,7 +43,8 @@ def pytest_load_initial_conftests(early_config: "pytest.Config") -> None:
 
 def pytest_configure(config: "pytest.Config") -> None:
     if config.getoption("harness_cases") or config.getini("harness_cases"):
-        importlib.import_module(f"{_package_name()}.plugin").configure(config)
+        with importlib.import_module(f"{_package_name()}.spec.garbage").no_garbage_collection():
+            importlib.import_module(f"{_package_name()}.plugin").configure(config)
     if _audits(config.option):
         importlib.import_module(f"{_package_name()}.audit").configure(config)
 
