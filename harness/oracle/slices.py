@@ -72,7 +72,8 @@ class Slices:
     """Of one run of a reference's code. It sees each op before the tracker does."""
 
     def __init__(self) -> None:
-        # For each edge and dimension: how many slices' gradients have reached each index.
+        # For each edge and dimension: how many slices' gradients have reached each index, if those are few.
+        # Each `x[b, t]` has an edge of its own, so a count takes only a byte.
         self._terms: dict[Edge, dict[int, np.ndarray]] = {}
         self._totals: weakref.WeakKeyDictionary[torch.UntypedStorage, _Total] = weakref.WeakKeyDictionary()
         self._unmade: _Unmade | None = None
@@ -108,9 +109,9 @@ class Slices:
         """Takes note of one more slice. Windows that slide make a long sum, though each element has few terms."""
         by_dim = self._terms.setdefault(edge, {})
         if place.dim not in by_dim:
-            by_dim[place.dim] = np.zeros(shape[place.dim], np.int64)
-        by_dim[place.dim][place.along] += 1
-        terms = by_dim[place.dim][place.along]
+            by_dim[place.dim] = np.zeros(shape[place.dim], np.uint8)
+        terms = np.minimum(by_dim[place.dim][place.along], FEW_TERMS) + 1
+        by_dim[place.dim][place.along] = terms
         return len(by_dim) == 1 and terms.size > 0 and bool(terms.min() == terms.max() <= FEW_TERMS)
 
     def _after_read(
