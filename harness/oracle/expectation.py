@@ -206,11 +206,12 @@ class Expectation(Derivation[Key]):
         """Whether the bound of `fp32`, scaled to a roundoff of 16 bits, may stand for the derived one of `low`.
 
         It knows nothing of underflow, so it may not fail a kernel. It overstates a marked rounding, and that of a long
-        sum of inputs, which attention and loops do not have.
+        sum of inputs, which attention and linear attention do not have.
         """
         findings = self.findings
         has_other_roundings = findings.has_marker or findings.quantises_to or findings.narrowings
-        return self._pairs < PAIRS and (findings.is_attention or self.has_long_tape) and not has_other_roundings
+        is_linear_attention = findings.has_outer_product and self.has_long_tape
+        return self._pairs < PAIRS and (findings.is_attention or is_linear_attention) and not has_other_roundings
 
     def _mostly_sampled(self, key: Key, of_fp32: Tensor) -> Tensor | None:
         """If the derived bound would be the tighter in only a few elements. Those get the scaled one of `fp32`."""

@@ -264,6 +264,21 @@ def test_the_bound_that_may_fail_a_kernel_is_derived(op, monkeypatch):
     assert torch.equal(bound, rough_expectation(op).thorough.bound("q", "low"))
 
 
+def test_a_loop_over_long_sums_of_inputs_keeps_its_derived_bound(monkeypatch):
+    """Scaled from fp32, the bound of such a sum is several times too wide."""
+    shapes = {"x": (400, 2048), "down": (2048, 8), "up": (8, 64)}
+    inputs = {name: randn(*shapes[name], dtype=torch.bfloat16, seed=seed) for seed, name in enumerate(shapes)}
+
+    def program(wide):
+        return {"out": torch.cat([row @ wide["down"] @ wide["up"] * 2 for row in wide["x"].split(1)])}
+
+    quick, slow = (Expectation(program, inputs, torch.bfloat16, typical=True, rough=True) for _ in range(2))
+    assert quick.has_long_tape
+    bound = quick.bound("out", "low")
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    assert torch.equal(bound, slow.bound("out", "low"))
+
+
 @pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
 def test_the_rows_of_a_long_loop_are_recorded_once_for_both_upstream_gradients(gain, status, monkeypatch):
     def kernel(q, k, v):
