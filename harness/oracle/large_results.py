@@ -10,13 +10,10 @@ from torch import Tensor
 from ..numerics.memory import gets_huge_pages, unwritten
 from .call import tensors_in
 from .private import Function, Op, aten, describe
+from .rules.linear import MATRIX_PRODUCTS, shape_of_product
 
 # Each gets an op's tensors, and gives the shape of its result, or None if torch might lay that out in another order.
 ShapeOf = Callable[[list[Tensor]], Sequence[int] | None]
-
-
-def _of_product(operands: list[Tensor]) -> Sequence[int]:
-    return (*operands[-2].shape[:-1], *operands[-1].shape[-1:])
 
 
 def _of_largest(operands: list[Tensor]) -> Sequence[int] | None:
@@ -44,8 +41,8 @@ def _softmax_backward(*args: Any, out: Tensor) -> Any:
 def _forms() -> dict[Op, tuple[ShapeOf, Function]]:
     """By each op: the shape of its result, and a function that takes the memory for that as `out`."""
     forms: dict[Op, tuple[ShapeOf, Function]] = {}
-    for name in ("mm", "bmm", "addmm", "baddbmm"):
-        forms[describe(aten(name, "default"))] = _of_product, aten(name, "out")
+    for name in MATRIX_PRODUCTS:
+        forms[describe(aten(name, "default"))] = shape_of_product, aten(name, "out")
     for name in ("add", "sub", "mul", "div"):
         forms[describe(aten(name, "Tensor"))] = _of_largest, getattr(torch, name)
     for name in ("exp", "_softmax", "_log_softmax", "_log_softmax_backward_data"):

@@ -14,7 +14,7 @@ from .draws import same_everywhere
 from .findings import Observer
 from .private import Op
 from .roundoff import Roundoff
-from .rules.linear import MATRIX_PRODUCTS
+from .rules.linear import MATRIX_PRODUCTS, shape_of_product
 from .tracker import Args, Kwargs, Tracker
 
 _FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -103,7 +103,7 @@ class PlainRun(Unbounded):
         if op.is_pointwise and operands:
             return math.prod(np.broadcast_shapes(*(operand.shape for operand in operands)))
         if op.name in MATRIX_PRODUCTS:
-            return math.prod(operands[-2].shape[:-1]) * math.prod(operands[-1].shape[-1:])
+            return math.prod(shape_of_product(operands))
         if op.name in _AS_LARGE:
             return int(op.bind(args, kwargs)[_AS_LARGE[op.name]].numel())
         if most <= self._limit and not {"size", "repeats"} & set(op.parameters):

@@ -57,6 +57,7 @@ class _Unmade(NamedTuple):
     op: Op
     args: tuple[Any, ...]
     edge: Edge
+    place: _Slice
     stand_in: Tensor
 
 
@@ -97,12 +98,13 @@ class Slices:
         A long sum into the same elements is left to `partial_sums`.
         """
         part, shape = args[:2]
+        place = _Slice.of_gradient(op, args)
         is_added = edge in self._terms
-        is_short_sum = self._counts_as_short_sum(edge, _Slice.of_gradient(op, args), shape)
+        is_short_sum = self._counts_as_short_sum(edge, place, shape)
         is_small = 0 < _LEAST_PARTS * part.numel() <= math.prod(shape)
         if not (is_added and is_short_sum and is_small and part.dtype == tracker.precision):
             return tracker.handle(op, args, {})
-        self._unmade = _Unmade(op, args, edge, part.new_full((), math.nan).expand(shape))
+        self._unmade = _Unmade(op, args, edge, place, part.new_full((), math.nan).expand(shape))
         return self._unmade.stand_in
 
     def _counts_as_short_sum(self, edge: Edge, place: _Slice, shape: Sequence[int]) -> bool:
@@ -129,7 +131,7 @@ class Slices:
         if known is None or known.edge != unmade.edge:
             total = tracker.handle(_CLONE, (total,), {"memory_format": torch.contiguous_format})
             self._totals[total.untyped_storage()] = _Total(unmade.edge)
-        tracker.add_to_slice(_Slice.of_gradient(unmade.op, unmade.args).of(total), unmade.args[0])
+        tracker.add_to_slice(unmade.place.of(total), unmade.args[0])
         return total.detach()
 
     def _room_for_copy(

@@ -122,9 +122,9 @@ class Tracer(Generic[Key]):
     def with_inputs(self, program: Program[Key], inputs: Mapping[str, Tensor], upstream: Mapping[Key, Tensor]) -> Self:
         """For a `program` that takes the same steps on other values. Without `upstream`, only those of the forward."""
         assert self.tape is not None
-        twin = (self if upstream else self.playing(self.tape.forward_only())).with_upstream(program, upstream)
+        tape = self.tape if upstream else self.tape.forward_only()
+        twin = self.playing(tape).with_upstream(program, upstream)
         twin.inputs, twin.range = inputs, range_of(inputs.values())
-        twin._keeps_forward, twin._forwards = False, {}
         return twin
 
     def start_again(self) -> None:

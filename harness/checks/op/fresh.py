@@ -68,7 +68,8 @@ class FreshSamples:
                 self._has_no_more = len(self._runs) < count
             for run in self._runs[:count]:
                 if key not in run.found:
-                    self._judge(nearby(sample, run.number), run, key)
+                    moved = nearby(sample, run.number)
+                    self._judge(moved, run, key, self._upstream(moved, run) if key.is_gradient else {})
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
@@ -99,8 +100,8 @@ class FreshSamples:
                 on_cpu = self._subject.start_on_cpu(sample)
                 run.on_cpu = on_cpu.outputs | (on_cpu.backward(upstream) if upstream else {})
         # The subject's copies and its graph would stay in memory beside the ensemble's.
-        del started, upstream
-        self._judge(sample, run, key)
+        del started
+        self._judge(sample, run, key, upstream if key.is_gradient else {})
         return run
 
     def _upstream(self, sample: Sample, run: _Run) -> Outputs:
@@ -108,13 +109,12 @@ class FreshSamples:
             drawn = upstream_for(self._context.check, sample, run.forward)
         return {key: drawn[key] for key in self._differentiable if key in drawn}
 
-    def _judge(self, sample: Sample, run: _Run, key: OutputKey) -> None:
-        """With the other outputs whose spreads then cost nothing. The backward is emulated only for a gradient.
+    def _judge(self, sample: Sample, run: _Run, key: OutputKey, upstream: Outputs) -> None:
+        """With the other outputs whose spreads then cost nothing. Without `upstream`, no backward is emulated.
 
         The expectation is not kept, since each would take as much memory as the first.
         """
         check, device = self._context.check, self._context.reference_device
-        upstream = self._upstream(sample, run) if key.is_gradient else {}
         with self._context.stages.running(Actor.REFERENCE):
             expected = OpExpectation(
                 check, self._reference, sample, list(run.forward), upstream, device=device, steps_of=self._steps_of

@@ -24,6 +24,11 @@ _LONG_FILTER = 32
 MATRIX_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
+def shape_of_product(operands: list[Tensor]) -> tuple[int, ...]:
+    """Of the result of one of the `MATRIX_PRODUCTS`."""
+    return (*operands[-2].shape[:-1], *operands[-1].shape[-1:])
+
+
 @rule("sum nansum mean trace")
 def reduction(call: Call) -> Errors:
     source, roundoff, is_mean = call.args[0], call.roundoff, call.op.name == "mean"
