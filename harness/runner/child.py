@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..plan.execution import Execution, News
 from ..results.result import Result
+from ..spec.garbage import no_garbage_collection
 from .tasks import Task
 
 _PR_SET_PDEATHSIG = 1
@@ -49,19 +50,20 @@ def main(parent: int, instruction_set: str | None) -> None:
         replies.write(pickle.dumps(reply))
         replies.flush()
 
-    from ..subjects.backends.instruction_set import choose
+    with no_garbage_collection():
+        from ..subjects.backends.instruction_set import choose
 
-    if instruction_set is not None:
-        choose(instruction_set)
+        if instruction_set is not None:
+            choose(instruction_set)
 
-    from ..checks.op.cache import ReferenceCache
-    from ..subjects import private
-    from ..subjects.settings import environment
+        from ..checks.op.cache import ReferenceCache
+        from ..subjects import private
+        from ..subjects.settings import environment
 
-    # Ahead of the first report of a stage, so that it does not count against the timeout.
-    private.preload()
-    # Or every full collection would walk the hundreds of thousands of objects that torch has just made.
-    gc.freeze()
+        # Ahead of the first report of a stage, so that it does not count against the timeout.
+        private.preload()
+        # Or every full collection would walk the hundreds of thousands of objects that torch has just made.
+        gc.freeze()
     # The report names the machine even if every check crashes.
     send(environment("cpu"))
     cache = ReferenceCache()
