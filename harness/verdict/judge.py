@@ -16,6 +16,7 @@ from .limits import Derived, Explicit, Limit
 from .means import BiasTest, may_lean
 from .misses import Miss, find_misses
 from .output import Output
+from .profile import largest_error
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
 from .statistics import Fresh, at_full_size, evidence_of, failing_statistic, no_fresh_samples
@@ -31,28 +32,24 @@ def judge(
     other: Tensor | None = None,
     gradient: bool = False,
     bias: bool = False,
-    graded: bool = True,
     stochastic: bool = False,
     fresh: Fresh = no_fresh_samples,
 ) -> Verdict:
-    """Judges `got` against the reference or, given `other`, against that second implementation.
-
-    Unless `graded`, neither the `low` bound nor the ensemble is tried, and only the ratio and the misses are certain.
-    """
+    """Judges `got` against the reference or, given `other`, against that second implementation."""
     stochastic = stochastic and got.element_size() <= 2
     narrow = tolerance.derived and expected.bound_dtype == torch.float32
     output = Output(got, key, expected, other, stochastic=stochastic, narrow=narrow)
     levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
-    if graded and expected.dtype.itemsize <= 2:
+    if expected.dtype.itemsize <= 2:
         levels.append(OPERANDS if promise == OPERANDS else "low")
     promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
 
     sweeps: dict[str, _Sweep] = {}
     grade = "outside"
-    for_fp32 = _stand_in_for_fp32(output, key, expected) if graded else "fp32"
+    for_fp32 = _stand_in_for_fp32(output, key, expected)
     for level in levels:
         widest = Derived(output, key, expected, for_fp32 if level == "fp32" else level)
-        sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised, graded=graded)
+        sweep = sweeps[level] = _sweep(widest, to_the_end=tolerance.derived and level == promised)
         if not sweep.failing:
             grade = "exact" if sweep.is_exact else level
             break
@@ -60,7 +57,7 @@ def judge(
         sweep = sweeps.get(promised, sweep)
     else:
         keeps_signs = expected.findings.only_moves and not gradient
-        sweep = _sweep(Explicit(output, tolerance, keeps_signs=keeps_signs), to_the_end=True, graded=graded)
+        sweep = _sweep(Explicit(output, tolerance, keeps_signs=keeps_signs), to_the_end=True)
 
     limit = sweep.limit
     details = Details(limit, widest, input_elements=expected.input_elements)
@@ -80,7 +77,7 @@ def judge(
         found.level = "low"
         found.grade = "low" if found.grade == OPERANDS else found.grade
 
-    may_emulate = graded and got.is_floating_point() and expected.rounds_coarsely and not found.misses
+    may_emulate = got.is_floating_point() and expected.rounds_coarsely and not found.misses
     if may_emulate and isinstance(limit, Derived) and _needs_ensemble(found, limit, expected):
         found.evidence = evidence_of(got, other, key, expected)
     if found.evidence is not None:
@@ -105,6 +102,16 @@ def judge(
             test = test._replace(bound=expected.bound(key, "fp32"))
         details.bias_test = test
     return found
+
+
+def against_fp32(got: Tensor, key: Key, expected: Expectation[Key]) -> tuple[float, float]:
+    """The ratio of a float output that is held to the `fp32` bound, or to that of `tf32`, and its largest error."""
+    output = Output(got, key, expected, None, stochastic=False, narrow=expected.bound_dtype == torch.float32)
+    sweep = _sweep(Derived(output, key, expected, "fp32"), to_the_end=True, graded=False)
+    if sweep.failing and expected.tf32:
+        sweep = _sweep(Derived(output, key, expected, "tf32"), to_the_end=True, graded=False)
+    assert isinstance(sweep.limit, Derived)
+    return sweep.ratio, largest_error(sweep.limit)
 
 
 def _can_show_bias(expected: Expectation[Key]) -> bool:
@@ -138,7 +145,7 @@ class _Sweep:
     failing: list[slice] = field(default_factory=list)
 
 
-def _sweep(limit: Limit, *, to_the_end: bool, graded: bool) -> _Sweep:
+def _sweep(limit: Limit, *, to_the_end: bool, graded: bool = True) -> _Sweep:
     """Unless `to_the_end`, it stops at the first block that fails."""
     found = _Sweep(limit, is_exact=graded)
     for block in limit.output.blocks():

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..numerics.pieces import fetch
 from ..numerics.spacing import rounded, ulp
 from .limits import Limit
-from .output import Block
+from .output import Block, Output
 
 # A common factor is the median of about so many failing elements.
 _MOST_FACTORS = 2**12
@@ -60,11 +60,20 @@ def find_misses(limit: Limit, failing: Sequence[slice]) -> list[Miss]:
     for block in map(output.block, failing):
         ratio = limit.ratios(block)
         at = (ratio > 1).nonzero().flatten()
-        want = block.target[at] if block.fmt is None else rounded(block.target[at], block.fmt)
-        is_finite = block.y[at].isfinite() & want.isfinite()
-        nonfinite.add(block, ratio, at[~is_finite])
-        inaccurate.add(block, ratio, at[is_finite])
+        if _may_hold_nonfinite(output, block):
+            want = block.target[at] if block.fmt is None else rounded(block.target[at], block.fmt)
+            is_finite = block.y[at].isfinite() & want.isfinite()
+            nonfinite.add(block, ratio, at[~is_finite])
+            at = at[is_finite]
+        inaccurate.add(block, ratio, at)
     return [found.miss() for found in (nonfinite, inaccurate) if found.count]
+
+
+def _may_hold_nonfinite(output: Output, block: Block) -> bool:
+    """Among its values, or among its targets once they are rounded."""
+    if block.fmt is None or block.other is not None:
+        return True
+    return not (block.errors.is_finite and output.extent.peak <= block.fmt.max)
 
 
 class _Failing:
@@ -85,8 +94,10 @@ class _Failing:
         if not (count := at.numel()):
             return
         self.count += count
-        start, got, want = block.span.start or 0, block.y[at].double(), block.target[at]
-        most, (multiple, worst) = ratio[at].max(), self._limit.multiples(block)[at].max(0)
+        start = block.span.start or 0
+        got, want = block.y.index_select(0, at).double(), block.target.index_select(0, at)
+        most = ratio.index_select(0, at).amax()
+        multiple, worst = self._limit.multiples(block).index_select(0, at).max(0)
         is_wanted = want.isfinite()
         are_finite, are_overflows = (got.isfinite() & is_wanted).all(), (got.isinf() & is_wanted).all()
         growths = (got.abs() - want.abs()).sign_().aminmax()

@@ -48,7 +48,7 @@ def expectation(want, bound=0.0, *, bounds=None, tested=torch.float16, sigma=Non
 
 def verdict(got, want, bound=0.0, *, dtype=torch.float16, tolerance=None, promise="fp32", other=None, **keys):
     """The other keys are those of `judge` and of `expectation`."""
-    manner = {name: keys.pop(name) for name in ("gradient", "bias", "graded", "stochastic") if name in keys}
+    manner = {name: keys.pop(name) for name in ("gradient", "bias", "stochastic") if name in keys}
     keys.setdefault("tested", dtype if dtype.is_floating_point else torch.float16)
     expected = expectation(want, bound, **keys)
     if not dtype.is_floating_point:

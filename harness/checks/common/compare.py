@@ -17,7 +17,7 @@ from ...results.records import Control, Sides
 from ...spec.parts import Tolerance
 from ...subjects.guards import bits, holds_junk
 from ...verdict.distance import differ, difference, from_reference, furthest
-from ...verdict.judge import judge
+from ...verdict.judge import against_fp32, judge
 from ...verdict.misses import Miss
 from ...verdict.profile import largest_error
 from ...verdict.records import Verdict
@@ -151,13 +151,12 @@ def _control(seen: Observed, control: Tensor, expected: Expectation[Any], missed
 
     Beside a pass the control is only a figure, and not worth the whole ensemble. Nor is one that errs as 16 bits do.
     """
-    verdict = judge(control, seen.key, expected, _DERIVED, "tf32", gradient=seen.output.is_gradient, graded=False)
-    max_abs = _largest_error(verdict)
-    is_in_doubt = bool(verdict.misses) and missed_by is not None and not 0 < missed_by <= 2 * max_abs
+    ratio, max_abs = against_fp32(control, seen.key, expected)
+    is_in_doubt = ratio > 1 and missed_by is not None and not 0 < missed_by <= 2 * max_abs
     if is_in_doubt and expected.is_rough and expected.may_sample("fp32"):
         return _control(seen, control, expected.thorough, missed_by)
     distance, ulps = furthest(seen.got, control)
-    return Control(ratio=verdict.ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
+    return Control(ratio=ratio, max_abs=max_abs, distance=distance, distance_ulp=ulps)
 
 
 def _largest_error(verdict: Verdict) -> float:

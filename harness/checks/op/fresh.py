@@ -41,6 +41,12 @@ class FreshSamples:
         self._differentiable: list[OutputKey] = []  # the outputs that get an upstream gradient
         self._runs: list[_Run] = []
         self._has_no_more = False  # for that sample
+        self._has_stopped = False
+        self.left_in_doubt: set[OutputKey] = set()  # the outputs that have asked for some since then
+
+    def stop(self) -> None:
+        """The check will fail, whatever they would show."""
+        self._has_stopped = True
 
     def forget(self) -> None:
         """Frees what was kept for the latest sample's other outputs."""
@@ -56,6 +62,9 @@ class FreshSamples:
         if self._context.builder.has_failed(key) or (sample.rows is not None and not sample.rows.can_change):
             return []
         if sample.is_drawn_once:
+            return []
+        if self._has_stopped:
+            self.left_in_doubt.add(key)
             return []
         if sample is not self._sample:
             self._sample, self._runs, self._has_no_more = sample, [], False

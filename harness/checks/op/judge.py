@@ -70,7 +70,7 @@ class OpJudge:
         self._has_wide_scores: dict[OutputKey, bool] = {}
         self._quantised = QuantisedJudge(context.check, context.builder)
         # Another layout, or another upstream gradient, mostly gives the same bits, and so the same verdict.
-        self._passed: dict[OutputKey, tuple[Tensor, Verdict]] = {}
+        self._judged: dict[OutputKey, tuple[Tensor, Verdict]] = {}
         # Of the latest sample: each verdict, with the expectation or the twin that it rests on.
         self._made: list[tuple[OutputKey, Verdict, OpExpectation]] = []
         self._latest: OpExpectation | None = None
@@ -85,7 +85,7 @@ class OpJudge:
         self._made, self._latest = [], None
         self._fresh.forget()
         self._nan.forget()
-        self._passed = {key: kept for key, kept in self._passed.items() if keep_forward and not key.is_gradient}
+        self._judged = {key: kept for key, kept in self._judged.items() if keep_forward and not key.is_gradient}
 
     def well_formed(self, found: Comparand, keys: Iterable[OutputKey]) -> list[OutputKey]:
         """Those that exist on every side, with the right dtype and shape. The others fail."""
@@ -115,21 +115,27 @@ class OpJudge:
         with self._running(Actor.REFERENCE):
             keys = self._after_quantised(found, keys)
             recalled = {key: verdict for key in keys if (verdict := self._recall(key, found.outputs[key]))}
-            verdicts = {key: recalled.get(key) or self._assess(found, key) for key in keys}
+            verdicts = {}
+            for key in keys:
+                verdicts[key] = recalled.get(key) or self._assess(found, key)
+                # Nothing excuses a miss on typical values.
+                if verdicts[key].misses and found.sample.where.typical and self._builder.fails_for_any_fault:
+                    self._fresh.stop()
             failing = [key for key in keys if verdicts[key].misses]
             excused = self._overflows.shared_with_eager(found.sample, found.expected, found.outputs, failing)
         for key in excused.outputs if excused else ():
             del verdicts[key]
         if control is None:
-            control = self._run_control(found) if any(verdict.misses for verdict in verdicts.values()) else {}
+            has_new_miss = any(verdict.misses and key not in recalled for key, verdict in verdicts.items())
+            control = self._run_control(found) if has_new_miss else {}
         with self._running(Actor.REFERENCE):
             elements = sum(tensor.numel() for tensor in found.sample.tensors.values())
             self._builder.make_room(found.expected, elements, is_whole=found.sample.rows is None)
             for key, verdict in verdicts.items():
                 # The control of a repeated forward has been judged too.
                 self._add(found, key, verdict, None if found.is_new and key in recalled else control.get(key))
-                if not verdict.misses and found.on_cpu is None:
-                    self._passed[key] = found.outputs[key], verdict
+                if found.on_cpu is None:
+                    self._judged[key] = found.outputs[key], verdict
         self._builder.add_findings(found.expected)
         return excused
 
@@ -148,7 +154,7 @@ class OpJudge:
                 judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
             self._builder.add(judgement)
             if not verdict.misses and found.on_cpu is None:
-                self._passed[key] = found.outputs[key], verdict
+                self._judged[key] = found.outputs[key], verdict
         return [key for key in keys if key not in own]
 
     def judge_alone(self, found: Comparand, keys: Iterable[OutputKey]) -> None:
@@ -159,7 +165,8 @@ class OpJudge:
 
     def has_passed(self, key: OutputKey, got: Tensor) -> bool:
         """Whether that output of the latest sample passed with these very bits."""
-        return self._recall(key, got) is not None
+        verdict = self._recall(key, got)
+        return verdict is not None and not verdict.misses
 
     def fault_in(self, found: Comparand, key: OutputKey) -> Fault | None:
         """The worst, if there is one. The result's figures stay as they are."""
@@ -184,6 +191,8 @@ class OpJudge:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
         if verdict.misses and not self._is_own and _is_as_in_eager(found, key):
             judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype))
+        if not verdict.misses and key in self._fresh.left_in_doubt:
+            judgement.hints.append(f"{key} may be a little off too; that is followed up once the rest passes")
         if found.is_new and found.sample.where.typical:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
@@ -207,8 +216,8 @@ class OpJudge:
         self._builder.add(judgement)
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
-        if key in self._passed and same_bits(self._passed[key][0], got):
-            return replace(self._passed[key][1], is_repeat=True)
+        if key in self._judged and same_bits(self._judged[key][0], got):
+            return replace(self._judged[key][1], is_repeat=True)
         return None
 
     def _assess(self, found: Comparand, key: OutputKey) -> Verdict:

@@ -15,6 +15,7 @@ from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import NeedsRoom, OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
+from . import second_upstream
 from .all_rows import AllRows
 from .cache import ReferenceCache
 from .calling import Op
@@ -68,7 +69,7 @@ class OpCheck:
         self._splitter = self._new_splitter(cache.footprints if cache else None)
         self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
         self._fewest_rows: tuple[float, str] | None = None  # their share of all rows, and the note on them
-        self._is_large_loss = False
+        self._spares_second_upstream = False
         self._all_rows = AllRows(context, self.subject, self.reference)
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
@@ -115,8 +116,7 @@ class OpCheck:
         return self.run_sample(drawn)
 
     def _run_sample(self, sample: Sample) -> Outputs | None:
-        # Another upstream gradient of a lone loss is only another factor, which is not worth a large sample's time.
-        if sample.repeats_forward and self._is_large_loss:
+        if sample.repeats_forward and self._spares_second_upstream:
             return None
         if (parts := self._parts(sample)) is None:
             return None
@@ -242,11 +242,11 @@ class OpCheck:
     def _run_part(self, sample: Sample, part: Sample) -> _Outcome:
         judged = self._sample_check.run(part)
         self._all_rows.saw(sample, judged)
-        is_cut = part.rows is not None or bool(part.cut_inputs)
-        self._is_large_loss = is_cut and sum(values.numel() for values in judged.upstream.values()) == 1
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:
                 probe.after(judged)
+        if sample.shares_forward:
+            self._spares_second_upstream = second_upstream.is_needless(self._context, self.subject, sample, judged)
         if part.rows is None:
             return _Outcome(part, judged.found.expected.forward, judged.overflow)
         is_stray = judged.nonfinite_row is not None and judged.nonfinite_row not in part.rows.chosen

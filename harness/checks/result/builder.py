@@ -113,6 +113,19 @@ class ResultBuilder:
     def has_failed(self, output: OutputKey) -> bool:
         return self._summary(output).failed
 
+    def misses_every_bound(self, output: OutputKey) -> bool:
+        summary = self._summaries.get(folded(output))
+        return summary is not None and summary.failed and summary.grade == "outside"
+
+    @property
+    def passes_so_far(self) -> bool:
+        return not self.has_faults and self._without_failures().status == "passed"
+
+    @property
+    def fails_for_any_fault(self) -> bool:
+        """Whether it has no `known` entry that might accept one."""
+        return not self._known.entries
+
     def has_fault_of(self, kinds: Collection[str]) -> bool:
         """Whether or not a `known` entry accepts it."""
         return not self._groups.kinds().isdisjoint(kinds)
