@@ -222,7 +222,11 @@ class Derivation(Generic[Key]):
     @property
     def replays(self) -> bool:
         """Whether further bounds and emulated kernels can be had without running the user's code again."""
-        return self._tracer.tape is not None and not self.marked_casts
+        return self.replays_at(OPERANDS)
+
+    def replays_at(self, level: str) -> bool:
+        """The same for the bound of one level. Only the code knows the casts, which only `operands` allows."""
+        return self._tracer.tape is not None and not (level == OPERANDS and self.marked_casts)
 
     @property
     def has_long_tape(self) -> bool:

@@ -107,11 +107,15 @@ def judge(
 def against_fp32(got: Tensor, key: Key, expected: Expectation[Key]) -> tuple[float, float]:
     """The ratio of a float output that is held to the `fp32` bound, or to that of `tf32`, and its largest error."""
     output = Output(got, key, expected, None, stochastic=False, narrow=expected.bound_dtype == torch.float32)
-    sweep = _sweep(Derived(output, key, expected, "fp32"), to_the_end=True, graded=False)
-    if sweep.failing and expected.tf32:
-        sweep = _sweep(Derived(output, key, expected, "tf32"), to_the_end=True, graded=False)
-    assert isinstance(sweep.limit, Derived)
-    return sweep.ratio, largest_error(sweep.limit)
+    levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
+    if got.numel() and expected.may_be_nearly_exact:
+        levels.insert(0, NEARLY_EXACT)
+    for level in levels:
+        limit = Derived(output, key, expected, level)
+        sweep = _sweep(limit, to_the_end=level == levels[-1], graded=False)
+        if not sweep.failing:
+            break
+    return sweep.ratio, largest_error(limit)
 
 
 def _can_show_bias(expected: Expectation[Key]) -> bool:

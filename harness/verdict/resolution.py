@@ -9,11 +9,11 @@ from ..numerics.formats import Format
 from ..numerics.pieces import WHOLE, cut
 from ..numerics.spacing import elements, operand, ulp
 from ..oracle.expectation import Expectation, Key
-from ..oracle.roundoff import OPERANDS
+from ..oracle.roundoff import BEYOND_FP32, OPERANDS
 from .limits import Derived, Limit
 from .ratios import is_loose, is_unbounded
 from .records import Verdict
-from .statistics import LEAST_SLICE, evidence_of
+from .statistics import LEAST_SLICE, evidence_of_whole
 
 # So fine a resolution is not worth further runs of the reference.
 FINE_ENOUGH = 0.02
@@ -45,7 +45,7 @@ def resolution(
     if is_few:
         # One emulated kernel may be nearly right in so few elements by chance.
         expected = thorough
-        evidence = evidence and evidence_of(got, other, key, expected)
+        evidence = evidence and evidence_of_whole(got, other, key, expected)
     stride = verdict.elements // _MOST_ELEMENTS + 1
     some = WHOLE if stride == 1 else slice(None, None, stride)
     values = cut(reference, some)
@@ -64,10 +64,11 @@ def resolution(
     least = by_bound(cut(bound, some))
     may_emulate = evidence is None and widest in ("low", OPERANDS) and start is None and not got.is_complex()
     if may_emulate and least > FINE_ENOUGH and is_loose(bound, reference, expected.dtype):
-        evidence = evidence_of(got, other, key, expected)
+        evidence = evidence_of_whole(got, other, key, expected)
     if evidence is not None and start is None:
-        # The statistics are asked only once an element has missed the fp32 bound, if there is one.
-        tightest = expected.bound(key, "fp32")
+        # The statistics are asked only once an element has missed the fp32 bound, if there is one. A wider one that
+        # costs no run can only make the figure coarser.
+        tightest = expected.bound(key, BEYOND_FP32 if expected.can_spare_fp32(key) else "fp32")
         is_always_asked = expected.findings.marked_eps or is_unbounded(tightest)
         by_tightest = 0.0 if is_always_asked else by_bound(cut(tightest, some)) / 2
         least = min(least, max(evidence.resolution, by_tightest))

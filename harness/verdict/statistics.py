@@ -33,6 +33,7 @@ __all__ = [
     "at_full_size",
     "branches_of",
     "evidence_of",
+    "evidence_of_whole",
     "failing_statistic",
     "no_fresh_samples",
 ]
@@ -154,6 +155,21 @@ def no_fresh_samples(count: int) -> Sequence[Evidence]:
 
 def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
     """Of `got` against the reference, or against `other`. None if the ensemble says nothing of this output."""
+    found = evidence_of_whole(got, other, key, expected)
+    if found is None or (branches := branches_of(key, expected)) is None:
+        return found
+    scale, reference = found.scale, expected.spreads[key].reference
+    target = reference if other is None else other
+    worst = branches.worst((thinned(got).to(reference) - thinned(target).to(reference)) / scale)
+    places = expected.findings.matmul_places
+    place = places[worst.matmul] and f",{places[worst.matmul]},"
+    matmul = f"the reference's matmul {worst.matmul + 1} of {len(places)}{place}"
+    branch = Statistic(BRANCH, scale * worst.gain, scale * worst.limit, matmul)
+    return replace(found, branch=branch, follows_branch=worst.explains > _MOST_OF_THE_ERROR)
+
+
+def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
+    """The same without the branches of a block, each of which takes a run of the reference."""
     # The emulated kernels round their outputs to the tested dtype, so they say nothing of a narrower one.
     if (got.dtype != expected.dtype and got.element_size() <= 2) or (spread := expected.spreads.get(key)) is None:
         return None
@@ -166,14 +182,6 @@ def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectati
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
         found = replace(found, least_noise=shared, is_shaky=got.numel() < LEAST_SLICE)
-    if (branches := branches_of(key, expected)) is not None:
-        target = spread.reference if other is None else other
-        worst = branches.worst((thinned(got).to(spread.reference) - thinned(target).to(spread.reference)) / scale)
-        places = expected.findings.matmul_places
-        place = places[worst.matmul] and f",{places[worst.matmul]},"
-        matmul = f"the reference's matmul {worst.matmul + 1} of {len(places)}{place}"
-        branch = Statistic(BRANCH, scale * worst.gain, scale * worst.limit, matmul)
-        found = replace(found, branch=branch, follows_branch=worst.explains > _MOST_OF_THE_ERROR)
     return found
 
 

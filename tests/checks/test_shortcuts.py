@@ -381,3 +381,46 @@ def test_a_control_that_errs_as_much_as_a_failing_kernel_needs_no_ensemble_of_it
     result = harness.check(wrong, *inputs, reference=attention)
     assert (result.status, {failure.control for failure in result.failures}) == ("failed", {"fails"}), result
     assert set(are_rough) == {True}
+
+
+def routed(x, gate, weights):
+    shares, experts = (x @ gate).softmax(-1).topk(2)
+    out = torch.zeros_like(x)
+    for expert, weight in enumerate(weights):
+        tokens, places = torch.where(experts == expert)
+        out.index_add_(0, tokens, F.silu(x[tokens] @ weight) @ weight.T * shares[tokens, places, None])
+    return out
+
+
+def rounds_its_sum(x, residual, w):
+    summed = (x.float() + residual.float()).to(x.dtype).float()
+    return (summed * summed.square().mean(-1, keepdim=True).rsqrt() * w.float()).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("reference", "shapes", "wanted"),
+    [
+        (routed, [(64, 32), (32, 4), (4, 32, 32)], {"Recorder", "Tracker", "Rounder"}),
+        (rounds_its_sum, [(64, 256), (64, 256), (256,)], {"Recorder", "Tracker"}),
+    ],
+    ids=["routed", "casts"],
+)
+def test_a_pass_makes_only_those_runs_for_its_figures_that_need_the_code(reference, shapes, wanted, monkeypatch):
+    def run(self, tracker, *args, usual=Tracer._run_code):
+        runs.add(type(tracker).__name__)
+        return usual(self, tracker, *args)
+
+    def play(self, tape, tracker, *args, usual=Tracer._play):
+        runs.add(type(tracker).__name__)
+        return usual(self, tape, tracker, *args)
+
+    def kernel(*inputs):
+        return reference(*(tensor.float() for tensor in inputs)).to(inputs[0].dtype)
+
+    runs = set()
+    monkeypatch.setattr(Tracer, "_run_code", run)
+    monkeypatch.setattr(Tracer, "_play", play)
+    inputs = [randn(*shape, dtype=torch.bfloat16, seed=seed) / 4 for seed, shape in enumerate(shapes)]
+    result = harness.check(kernel, *inputs, reference=reference)
+    assert (result.status, runs) == ("passed", wanted)
+    assert all(out.resolution < 0.05 and out.control.ratio <= 1 for out in result.outputs)

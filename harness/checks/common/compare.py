@@ -127,7 +127,7 @@ def judgement(check: Check, where: Where, seen: Observed, expected: Expectation[
     elif seen.control is not None and seen.control.shape == seen.got.shape and seen.got.is_floating_point():
         missed_by = _largest_error(verdict) if verdict.misses else None
         control = partial(_control, seen, seen.control, expected, missed_by)
-        may_run_code = not expected.replays and (expected.tf32 or expected.may_sample("fp32"))
+        may_run_code = not expected.replays_at("fp32") and (expected.tf32 or expected.may_sample("fp32"))
         if verdict.misses or may_run_code:
             found = control()
             fails = found.ratio > 1 or (verdict.is_over_ceiling and _misses_too(seen.control, verdict.misses[0]))

@@ -68,7 +68,7 @@ class FreshSamples:
             return []
         if sample is not self._sample:
             self._sample, self._runs, self._has_no_more = sample, [], False
-            self._steps_of = first if first.replays else None
+            self._steps_of = first if first.replays_at("low") else None
             self._differentiable = list(first.upstream)
         try:
             if len(self._runs) < count and not self._has_no_more:

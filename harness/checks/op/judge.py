@@ -205,7 +205,7 @@ class OpJudge:
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
-            judgement = replace(judgement, resolution=resolution, replays=found.expected.replays)
+            judgement = replace(judgement, resolution=resolution, replays=found.expected.replays_at(promise))
         if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
         if verdict.grade == "exact" and _may_be_a_count(seen.got, found.expected.findings):
