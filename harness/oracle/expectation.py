@@ -100,8 +100,8 @@ class Expectation(Derivation[Key]):
 
     @cached_property
     def closer(self) -> Self:
-        """Of a rough one. It is rough too, and has the same bounds, but its statistics rest on a few kernels."""
-        return self._twin(CLOSER_PAIRS, ROUGH_PAIRS, self._bounds)
+        """Of a rough one. It is rough too, but what it says of 16-bit roundings rests on a few kernels."""
+        return self._twin_with_rough_fp32(CLOSER_PAIRS)
 
     @cached_property
     def _thorough_twin(self) -> Self:
@@ -109,7 +109,10 @@ class Expectation(Derivation[Key]):
 
     @cached_property
     def _twin_in_16_bits(self) -> Self:
-        return self._twin(PAIRS, ROUGH_PAIRS, {"fp32": self._bounds.setdefault("fp32", {})})
+        return self._twin_with_rough_fp32(PAIRS)
+
+    def _twin_with_rough_fp32(self, pairs: int) -> Self:
+        return self._twin(pairs, ROUGH_PAIRS, {"fp32": self._bounds.setdefault("fp32", {})})
 
     def _twin(self, pairs: int, pairs_in_fp32: int, bounds: dict[str, dict[Key, Tensor]]) -> Self:
         """It shares this one's values, derived bounds and emulated kernels."""

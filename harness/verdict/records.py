@@ -10,6 +10,9 @@ from .misses import Miss
 from .profile import Distances, Figures, Profile, figures
 from .statistics import Evidence
 
+# Among a million elements, a lone emulated kernel is nearly right in some by chance, and their bound is too tight.
+_NEAR_MISS = 2.0
+
 
 @dataclass
 class Details:
@@ -65,11 +68,11 @@ class Verdict:
         return not self.misses and (self.evidence is None or self.evidence.is_clearly_fine)
 
     @property
-    def doubts_only_a_slice(self) -> bool:
-        """A few more emulated kernels mostly settle that."""
-        if self.misses or self.evidence is None:
-            return False
-        return self.evidence.is_fine_as_a_whole and not self.evidence.is_clearly_fine
+    def is_nearly_clear(self) -> bool:
+        """Whether its doubt is of a kind that a lone emulated kernel often causes, and a few more mostly settle."""
+        if self.misses:
+            return self.level == "low" and self.ratio <= _NEAR_MISS
+        return self.evidence is not None and self.evidence.is_nearly_fine and not self.evidence.is_clearly_fine
 
     @property
     def verified_share(self) -> float:

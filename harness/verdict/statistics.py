@@ -114,16 +114,19 @@ class Evidence:
     def is_clearly_fine(self) -> bool:
         """Whether no statistic could fail, whatever further emulated kernels would show."""
         limit = _CLEAR_SLICE if len(self.correct) == 1 else _CLEAR_SLICE_OF_SEVERAL
-        return self.is_fine_as_a_whole and self.subject.slice <= limit
+        return self._is_centred and self.subject.rms <= _CLEAR_RMS and self.subject.slice <= limit
 
     @property
-    def is_fine_as_a_whole(self) -> bool:
-        """The same, with the slices left aside."""
+    def is_nearly_fine(self) -> bool:
+        """Whether only a slice is in doubt, or the rms of so few elements that one kernel cannot gauge it."""
+        return self._is_centred and (self.is_shaky or self.subject.rms <= _CLEAR_RMS)
+
+    @property
+    def _is_centred(self) -> bool:
         scores = self.subject
         chance = 0.0 if self.is_shaky else 2 * scores.gain_error
         is_centred = abs(scores.gain) <= _CLEAR_GAIN * self.eps + chance
-        is_centred = is_centred and self.branch.ratio <= _CLEAR_BRANCH
-        return is_centred and scores.rms <= _CLEAR_RMS
+        return is_centred and self.branch.ratio <= _CLEAR_BRANCH
 
     @property
     def lean(self) -> float:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import faults, run_one, scaled, truncated
 
 import harness
+from harness.checks.op.probes.between_calls import BetweenCalls
 from harness.oracle import emulators, expectation, tracing
 from harness.oracle.ensemble import PAIRS, ROUGH_PAIRS
 
@@ -433,3 +434,27 @@ def test_a_failure_that_the_eager_reference_shares_points_to_torch(factor, is_bl
     result = harness.check(lambda table: reference(scaled(factor)(table)), table, reference=reference)
     assert faults(result) == {("grad.table", "accuracy")}
     assert any("one of torch's own kernels" in note for note in result.notes) is is_blamed
+
+
+def test_an_element_that_misses_only_the_bound_of_one_kernel_passes_on_three(monkeypatch):
+    def block(x, first, second, third):
+        return ((x @ first).tanh() @ second).tanh() @ third
+
+    inputs = drawn(((64, 128), 1), *[((128, 128), 1 / 11)] * 3)
+    named = dict(zip("abcd", inputs, strict=True))
+    rough = expectation.Expectation(
+        lambda wide: {"out": block(*wide.values())}, named, torch.bfloat16, typical=True, rough=True
+    )
+    of_one, of_three = (one.bound("out", "low") for one in (rough, rough.closer))
+    at = int((of_three / of_one).argmax())
+    assert of_three[at] > 1.5 * of_one[at]
+
+    def with_error(size):
+        got = block(*inputs).clone()
+        got.view(-1)[at] = rough.values["out"][at] + size
+        return harness.check(lambda *_: got.clone(), *inputs, reference=block, backward=False)
+
+    monkeypatch.setattr(BetweenCalls, "probe", lambda self, judged: None)
+    runs = emulated_runs(monkeypatch)
+    assert (with_error(1.3 * of_one[at]).status, len(runs)) == ("passed", 3)
+    assert with_error(2 * of_three[at]).status == "failed"

@@ -248,7 +248,7 @@ class OpJudge:
             self._of_block = roundings.in_any_step(found.expected, is_own_reference=self._is_own)
         expected = found.expected
         verdict, rounding = self._with_roundings(found, expected, seen, bias)
-        if found.expected.is_rough and verdict.doubts_only_a_slice:
+        if found.expected.is_rough and verdict.is_nearly_clear:
             expected = found.expected.closer
             verdict, rounding = self._with_roundings(found, expected, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
