@@ -1,12 +1,16 @@
 """The steps at which a reference means a format narrower than float64: `harness.low`, its casts, and `nextafter`."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ..numerics.formats import Format
+from ..numerics.memory import unwritten
 from ..numerics.scaling import most_lost
 from ..numerics.spacing import rounded
 from ..spec.quantisation import Quantisation
+from .blocks import matching_views
 from .roundoff import Roundoff, rounding_to
 from .rules import ordering
 from .shadow import Shadow
@@ -27,9 +31,40 @@ def marked_error(source: Tensor, fmt: Format | Quantisation, shadow: Shadow, rou
 
 def kept_or_rounded(values: Tensor, error: Tensor, fmt: Format) -> Tensor:
     """The error if a kernel may keep each value, or round that very value to nearest."""
-    for end in (values - error, values + error):
-        error = torch.maximum(error, ordering.change(rounded(end, fmt), values).nan_to_num(0.0, 0.0))
-    return error
+    found = unwritten(values.shape, values.dtype, values.device)
+    for block, inherited, most in matching_views(values.detach(), error.expand(values.shape), found):
+        most.copy_(inherited)
+        for end in (block - inherited, block + inherited) if inherited.any() else (block,):
+            torch.maximum(most, ordering.change(rounded(end, fmt), block).nan_to_num_(0.0, 0.0), out=most)
+    return found
+
+
+def quantised(source: Tensor, dtype: torch.dtype, shadow: Shadow) -> Tensor:
+    """`source` rounded to fp8 or fp4. Its error is how far that moves when `source` moves by its own."""
+    fmt, values = Format.of(dtype), source.detach().double()
+    result, moves = torch.empty_like(values), shadow.filled(values, 0.0)
+    for block, inherited, nearest, moved in matching_views(values, shadow.dense(source), result, moves):
+        nearest.copy_(_cast(block, dtype))
+        if inherited.any():
+            above = ordering.change(_cast(block + inherited, dtype), nearest)
+            below = ordering.change(_cast(block - inherited, dtype), nearest)
+            moved.copy_(torch.maximum(above, below)).masked_fill_(inherited.isinf(), math.inf)
+        if fmt.bits > 4:
+            # Where torch saturates, a kernel may overflow.
+            moved.add_(block.abs().add_(inherited).gt_((fmt.max + fmt.top) / 2), alpha=fmt.top - fmt.max)
+        moved.masked_fill_(nearest.isnan(), math.inf)
+    shadow.put(result, moves)
+    return result
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Overflow is as in torch."""
+    fmt = Format.of(dtype)
+    if fmt.bits == 4:
+        # torch has no such cast. The format has neither infinity nor NaN, so every kernel's saturates.
+        return rounded(values.clamp(-fmt.max, fmt.max), fmt)
+    nearest = rounded(values, fmt)
+    return nearest if nearest.sum().isfinite() else torch.where(nearest.isinf(), nearest.to(dtype).double(), nearest)
 
 
 def neighbour(source: Tensor, towards: Tensor, tested: Format, shadow: Shadow) -> Tensor:

@@ -33,7 +33,7 @@ from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums
 from .private import Function, Op
 from .roundoff import Roundoff, rounding_to
-from .rules import Rule, decisions, linear, movement, ordering, pointwise
+from .rules import Rule, decisions, linear, movement, pointwise
 from .rules.registry import rule_for
 from .shadow import Shadow, place
 from .stored_products import StoredProducts
@@ -154,8 +154,7 @@ class Tracker(private.OpMode):
 
     def _quantised(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """A cast to fp8 is never a slip: it is what the op computes. So it is kept, and the result stays in float64."""
-        result, error = ordering.quantised(source.detach().double(), self.shadow.wide(source), dtype)
-        self.shadow.put(result, error)
+        result = narrow_steps.quantised(source, dtype, self.shadow)
         self.observer.saw_arithmetic()
         self.observer.saw_quantising(Format.of(dtype))
         return result

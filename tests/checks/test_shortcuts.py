@@ -17,9 +17,11 @@ from harness.checks.op.costs import Costs
 from harness.checks.op.judge import OpJudge
 from harness.inputs.draw import stream
 from harness.numerics import pieces
-from harness.oracle import tiling
+from harness.numerics.formats import Format
+from harness.oracle import blocks, narrow_steps, tiling
 from harness.oracle.expectation import Expectation
 from harness.oracle.marker import ACTIVE
+from harness.oracle.shadow import Shadow
 from harness.oracle.tracing import Tracer
 
 
@@ -424,3 +426,24 @@ def test_a_pass_makes_only_those_runs_for_its_figures_that_need_the_code(referen
     result = harness.check(kernel, *inputs, reference=reference)
     assert (result.status, runs) == ("passed", wanted)
     assert all(out.resolution < 0.05 and out.control.ratio <= 1 for out in result.outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16], ids=str)
+def test_blocks_give_the_rounding_and_the_error_of_the_whole(dtype, monkeypatch):
+    values = (randn(40, 30, dtype=torch.float64) * 200).T
+    values[0, :3] = torch.tensor([torch.nan, torch.inf, 1e6])
+    # Some blocks are exact, and take a shorter way.
+    errors = torch.zeros(30, 40)
+    errors[20:], errors[29, 0] = 3.0, torch.inf
+
+    def found():
+        if dtype.itemsize == 2:
+            return narrow_steps.kept_or_rounded(values, errors, Format.of(dtype))
+        shadow = Shadow(torch.float32)
+        shadow.put(values, errors.clone())
+        result = narrow_steps.quantised(values, dtype, shadow)
+        return result, shadow.get(result)
+
+    whole = found()
+    monkeypatch.setattr(blocks, "_ON_CPU", 100)
+    torch.testing.assert_close(found(), whole, rtol=0, atol=0, equal_nan=True)

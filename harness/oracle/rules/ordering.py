@@ -6,8 +6,6 @@ import sys
 import torch
 from torch import Tensor
 
-from ...numerics.formats import Format
-from ...numerics.spacing import rounded
 from ..call import Call, Errors
 from .registry import rule
 
@@ -22,25 +20,6 @@ def change(moved: Tensor, value: Tensor) -> Tensor:
     """`|moved - value|`, where two equal infinities are no distance apart."""
     apart = (moved - value).abs_()
     return apart.masked_fill_(moved == value, 0.0) if apart.sum().isnan() else apart
-
-
-def quantised(values: Tensor, error: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """`values` rounded to fp8, and how far that moves when they move by their errors. Overflow is as in torch."""
-    fmt = Format.of(dtype)
-
-    def cast(source: Tensor) -> Tensor:
-        if fmt.bits == 4:
-            # torch has no such cast. The format has neither infinity nor NaN, so every kernel's saturates.
-            return rounded(source.clamp(-fmt.max, fmt.max), fmt)
-        nearest = rounded(source, fmt)
-        return torch.where(nearest.isinf(), nearest.to(dtype).double(), nearest)
-
-    result = cast(values)
-    moves = torch.maximum(change(cast(values + error), result), change(cast(values - error), result))
-    if fmt.bits > 4:
-        # Where torch saturates, a kernel may overflow.
-        moves += (values.abs() + error > (fmt.max + fmt.top) / 2) * (fmt.top - fmt.max)
-    return result, moves.masked_fill(error.isinf(), math.inf)
 
 
 @rule("amax amin aminmax max min median nanmedian", exact=True)
