@@ -263,9 +263,17 @@ class Derivation(Generic[Key]):
         return {key: self.outputs[key] for key in keys}
 
     def _may_suit_float32(self) -> bool:
+        """A decision might fall the other way there."""
         tape = self._tracer.tape
         is_usual = self._typical and self._tracer.range.is_ordinary and self.dtype.itemsize == 2 and not self.tf32
-        return tape is not None and is_usual and may_suit_float32(tape, self.findings)
+        return tape is not None and is_usual and not self._may_jump and may_suit_float32(tape, self.findings)
+
+    @property
+    def _may_jump(self) -> bool:
+        """Whether a small error may change an output by much."""
+        tape = self._tracer.tape
+        are_idle = tape is not None and tape.has_only_idle_decisions and not self.findings.has_custom_backward
+        return self.findings.has_decisions and not are_idle
 
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
         """For a subclass that has a shorter program for some outputs."""

@@ -314,8 +314,8 @@ class Expectation(Derivation[Key]):
 
     def _is_mirrored(self, pairs: int) -> bool:
         """Over many steps or on unusual values, the magnified errors may grow beyond proportion. A pair shows that."""
-        is_plain = self._typical and self.findings.depth < _DEEP_IN_16_BITS
-        return (pairs == PAIRS and not is_plain) or self.findings.has_decisions or self.findings.has_complex
+        is_plain = self._typical and self.findings.depth < _DEEP_IN_16_BITS and not self.findings.has_decisions
+        return (pairs == PAIRS and not is_plain) or self._may_jump or self.findings.has_complex
 
     def _emulate(
         self, kind: type[Emulator], roundoff: Roundoff, tracer: Tracer[Key], keys: list[Key], earlier: dict[Key, Spread]

@@ -107,6 +107,7 @@ class Observer:
     def __init__(self, tested: Format | None = None) -> None:
         """Given the `tested` format, a step counts for fewer roundings if its values all round one way in it."""
         self.findings = Findings()
+        self.decisions = 0  # how many steps so far may jump
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
         self._has_rounded = False  # in the current call to torch
@@ -159,6 +160,7 @@ class Observer:
             self.findings = replace(self.findings, is_elementwise=False)
 
     def saw_decision(self) -> None:
+        self.decisions += 1
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
 

@@ -27,8 +27,8 @@ _MOST_APART = 1 / 16
 
 
 def may_suit_float32(tape: Tape, findings: Findings) -> bool:
-    """A decision might fall the other way, and a sampled bound would take the noise for the reference's own."""
-    is_plain = not (findings.has_decisions or findings.has_marker or findings.has_opaque or findings.has_complex)
+    """A sampled bound would take the noise for the reference's own."""
+    is_plain = not (findings.has_marker or findings.has_opaque or findings.has_complex)
     return tape.work >= LEAST_WORK and is_plain
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import cancelling, private
 from .call import map_tensors, tensors_in
 from .findings import Observer
+from .idle_decisions import IdleDecisions
 from .private import Op
 from .roundoff import Roundoff
 from .shadow import place
@@ -45,7 +46,7 @@ class Recorder(Tracker):
         self._constants: dict[int, Tensor] = {}
         self._constant_elements = 0
         self._backward_start: int | None = None
-        self._steering = Steering()
+        self._steering, self._decisions = Steering(), IdleDecisions()
 
     def saw_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         self._inputs = {self._new_slot(tensor, tensor): name for name, tensor in inputs.items()}
@@ -67,6 +68,7 @@ class Recorder(Tracker):
         if self._is_recording and (step := self._step(_ADD_IN_PLACE, (target, part), {})) is not None:
             step.adds_to_slice = True
             self._steps.append(step)
+            self._decisions.overwritten(target)
         super().add_to_slice(target, part)
 
     @property
@@ -81,7 +83,7 @@ class Recorder(Tracker):
             return super().handle(op, args, kwargs)
         self._is_spoilt = not self._can_record(op, args, kwargs)
         step = None if op.is_view or self._is_spoilt else self._step(op, args, kwargs)
-        self._is_inside = True
+        self._is_inside, decisions_before = True, self.observer.decisions
         try:
             result = super().handle(op, args, kwargs)
         except Exception:
@@ -97,6 +99,8 @@ class Recorder(Tracker):
             self._keep_step(step, results)
             if not self._is_spoilt:
                 self._steering.follow(op, args, kwargs, results)
+                operands, decides = tensors_in([*args, *kwargs.values()]), self.observer.decisions > decisions_before
+                self._decisions.follow(op, operands, results, decides=decides, cancels=step.cancels)
         return result
 
     def _can_record(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
@@ -184,4 +188,5 @@ class Recorder(Tracker):
             backward_start=start,
             gradient_keys=frozenset(key for key, read in reads.items() if read.slot in by_backward),
             saved=frozenset(self._by_forward & {read.slot for step in steps[start:] for read in step.reads}),
+            has_only_idle_decisions=self._decisions.are_all_idle(outputs.values()),
         )

@@ -1,0 +1,68 @@
+"""A decision counts as idle only if no result can change with it."""
+
+import pytest
+import torch
+from support import randn
+from taped import expected_of
+
+from harness.oracle.recorder import Recorder
+
+
+def shifted_by(largest):
+    def softmax(x, w):
+        powers = (x * w - largest(x * w)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    return softmax
+
+
+def online_sum(x, w):
+    most, total = x.new_full((len(x), 1), -torch.inf), 0
+    for scores in (x * w).split(10, -1):
+        new = torch.maximum(most, scores.amax(-1, keepdim=True))
+        most, total = new, total * (most - new).exp() + (scores - new).exp().sum(-1, keepdim=True)
+    return total.log() + most
+
+
+by_amax = shifted_by(lambda scores: scores.amax(-1, keepdim=True))
+IDLE = {
+    "amax": by_amax,
+    "max": shifted_by(lambda scores: scores.max(-1, keepdim=True).values),
+    "a detached max": shifted_by(lambda scores: scores.max(-1, keepdim=True).values.detach()),
+    "online": online_sum,
+}
+LIVE = {
+    "a maximum that counts": lambda x, w: x * w - (x * w).amax(-1, keepdim=True),
+    "the same by max": lambda x, w: x * w - (x * w).max(-1, keepdim=True).values,
+    "its index": lambda x, w: x.gather(-1, (x * w).max(-1, keepdim=True).indices) * w,
+    "a sum that is not normalised": lambda x, w: (x * w - (x * w).amax(-1, keepdim=True)).exp().sum(-1),
+    "a ReLU before": lambda x, w: by_amax((x * 1.1).relu(), w),
+    "a ReLU after": lambda x, w: (by_amax(x, w) - 0.02).relu(),
+    "a threshold": lambda x, w: by_amax(x, w) * (x * w > 0),
+    "a floor": lambda x, w: by_amax(x, w) + (x * w).floor(),
+    "a top-k": lambda x, w: by_amax(x, w).topk(3).values,
+}
+
+
+def first_look(op):
+    inputs = {"x": randn(2000, 40, dtype=torch.bfloat16), "w": randn(2000, 1, dtype=torch.bfloat16, seed=1)}
+    return expected_of(op, inputs, typical=True, rough=True)
+
+
+@pytest.mark.parametrize("name", [*IDLE, *LIVE])
+def test_a_first_look_takes_one_run_only_if_all_decisions_are_idle(name):
+    expected = first_look((IDLE | LIVE)[name])
+    assert expected.findings.has_decisions
+    assert (expected.spreads["x"].jumps is None) == (name in IDLE)
+    assert expected.thorough.spreads["x"].jumps is not None
+
+
+@pytest.mark.parametrize("op", IDLE.values(), ids=IDLE)
+def test_that_run_errs_as_a_pair_does(op, monkeypatch):
+    def with_live_decisions(self, outputs, usual=Recorder.tape):
+        self._decisions._has_live_one = True
+        return usual(self, outputs)
+
+    alone = [float(spread.errors[0].norm()) for spread in first_look(op).spreads.values()]
+    monkeypatch.setattr(Recorder, "tape", with_live_decisions)
+    assert alone == pytest.approx([float(one.errors[0].norm()) for one in first_look(op).spreads.values()], rel=0.15)
