@@ -9,6 +9,7 @@ import sys
 import baseline
 import checks
 import commands
+import fused
 import large
 from tabulate import tabulate
 
@@ -20,6 +21,7 @@ PARTS = {
             checks.explained,
             checks.blocks,
             checks.recurrence,
+            fused.fused,
             checks.variants,
             checks.verdict,
             checks.memory,

@@ -34,6 +34,15 @@ def test_a_loss_whose_gradient_scales_exactly_needs_one_run_of_the_reference():
     assert (result.status, result.samples) == ("passed", 1), result
 
 
+def test_such_a_gradient_may_be_in_fp8():
+    x, w = bf16((256, 256), (256, 256))
+
+    def loss(x, w):
+        return (x.float() * w.float()).square().sum().to(x.dtype)
+
+    assert harness.check(loss, x, w.to(torch.float8_e5m2), grad=["x", "w"]).status == "passed"
+
+
 def test_a_small_loss_gets_both():
     result = check_loss(lambda upstream: upstream, rows=16)
     assert (result.status, result.samples) == ("passed", 2), result

@@ -1,6 +1,9 @@
 """Tells when the second upstream gradient of `harness.check` is not worth another run of the reference."""
 
+from torch import Tensor
+
 from ...inputs.sample import Sample
+from ...numerics.formats import widened
 from ...plan.execution import Actor
 from ...subjects.devices import is_fatal
 from ..common.compare import identical
@@ -36,7 +39,7 @@ def _scales_with_upstream(context: Context, subject: OpSubject, first: Judged) -
         with context.stages.running(Actor.SUBJECT):
             run = subject.start(first.found.sample, "scaled")
             outputs = dict(run.outputs)
-            gradients = subject.backward(run, {key: values * _FACTOR for key, values in first.upstream.items()})
+            gradients = subject.backward(run, {key: _scaled(values) for key, values in first.upstream.items()})
             if run.damage():
                 return False
     except StageError as error:
@@ -45,6 +48,11 @@ def _scales_with_upstream(context: Context, subject: OpSubject, first: Judged) -
         return False
     again = outputs | gradients
     for key, before in first.found.outputs.items():
-        if key not in again or not identical(again[key], before * _FACTOR if key.is_gradient else before):
+        if key not in again or not identical(again[key], _scaled(before) if key.is_gradient else before):
             return False
     return True
+
+
+def _scaled(values: Tensor) -> Tensor:
+    """torch cannot multiply in fp8."""
+    return (widened(values, values.device) * _FACTOR).to(values.dtype)
