@@ -45,7 +45,7 @@ class FreshSamples:
         self.left_in_doubt: set[OutputKey] = set()  # the outputs that have asked for some since then
 
     def stop(self) -> None:
-        """The check will fail, whatever they would show."""
+        """The check will fail, whatever new ones would show."""
         self._has_stopped = True
 
     def forget(self) -> None:
@@ -63,7 +63,7 @@ class FreshSamples:
             return []
         if sample.is_drawn_once:
             return []
-        if self._has_stopped:
+        if self._has_stopped and not self._has_round_like(sample, key, count):
             self.left_in_doubt.add(key)
             return []
         if sample is not self._sample:
@@ -86,6 +86,12 @@ class FreshSamples:
             return []
         found = [evidence for run in self._runs[:count] if (evidence := run.found[key])]
         return found if len(found) == count else []
+
+    def _has_round_like(self, sample: Sample, key: OutputKey, count: int) -> bool:
+        """Whether so many have been judged already, for another gradient or for another output of the forward."""
+        if sample is not self._sample or len(self._runs) < count:
+            return False
+        return any(other.is_gradient == key.is_gradient for other in self._runs[0].found)
 
     def _round(self, sample: Sample, key: OutputKey, keys: Collection[OutputKey], numbers: range) -> list[_Run]:
         self._asked_for += len(numbers)
