@@ -60,12 +60,15 @@ BLOCKS = {
 
 
 def block_tensors(op):
-    """Weights are scaled by their width, as a layer's initial ones are."""
+    return tensors_with_weights(BLOCKS[op], 4 if op is transformer_block else 0)
+
+
+def tensors_with_weights(shapes, weights):
+    """The last so many are scaled by their width, as a layer's initial weights are."""
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator) for shape in BLOCKS[op]]
-    if op is transformer_block:
-        for weight in inputs[1:]:
-            weight /= weight.shape[1] ** 0.5
+    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
+    for weight in inputs[len(inputs) - weights :]:
+        weight /= weight.shape[-1] ** 0.5
     return [tensor.to(device, torch.bfloat16) for tensor in inputs]
 
 

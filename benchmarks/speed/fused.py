@@ -36,15 +36,6 @@ SHAPES = {
 }
 
 
-def _inputs(reference):
-    shapes, weights = SHAPES[reference]
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
-    for weight in inputs[len(inputs) - weights :]:
-        weight /= weight.shape[-1] ** 0.5
-    return [tensor.to(baseline.device, torch.bfloat16) for tensor in inputs]
-
-
 def _ratio(reference, gain, status):
     def kernel(*inputs):
         return (reference(*(tensor.float() for tensor in inputs)) * gain).to(inputs[0].dtype)
@@ -52,7 +43,7 @@ def _ratio(reference, gain, status):
     def run():
         assert harness.check(kernel, *inputs, reference=reference).status == status
 
-    inputs = _inputs(reference)
+    inputs = baseline.tensors_with_weights(*SHAPES[reference])
     return seconds(run, least=2) / seconds(lambda: baseline.guessed(kernel, inputs, reference))
 
 

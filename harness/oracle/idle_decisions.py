@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ..numerics.formats import has_fractions
+from .call import tensors_in
 from .private import Op
+from .tracker import Args, Kwargs
 
 # Their values move as little as their operands do. Only their indices jump.
 _EXTREMES = ("max", "min")
@@ -27,10 +29,13 @@ class IdleDecisions:
         self._decided: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # masks, counts and indices
         self._cancelled: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # gradients that are zero
 
-    def follow(self, op: Op, operands: list[Tensor], results: list[Tensor], *, decides: bool, cancels: bool) -> None:
+    def follow(
+        self, op: Op, args: Args, kwargs: Kwargs, results: list[Tensor], *, decides: bool, cancels: bool
+    ) -> None:
         """The op `decides` if an error may make it jump, and `cancels` if its result is zero by mathematics."""
         if self._has_live_one or not (decides or cancels or self._decided or self._cancelled):
             return
+        operands = tensors_in([*args, *kwargs.values()])
         has_decided_operand = self._has_decided(operands)
         gives_zeros = cancels or (op.name in _KEEPING_ZEROS and self._are_cancelled(operands))
         if decides and not results:

@@ -99,8 +99,8 @@ class Recorder(Tracker):
             self._keep_step(step, results)
             if not self._is_spoilt:
                 self._steering.follow(op, args, kwargs, results)
-                operands, decides = tensors_in([*args, *kwargs.values()]), self.observer.decisions > decisions_before
-                self._decisions.follow(op, operands, results, decides=decides, cancels=step.cancels)
+                decides = self.observer.decisions > decisions_before
+                self._decisions.follow(op, args, kwargs, results, decides=decides, cancels=step.cancels)
         return result
 
     def _can_record(self, op: Op, args: Args, kwargs: Kwargs) -> bool:

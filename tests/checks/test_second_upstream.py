@@ -63,11 +63,11 @@ def attention(q, k, v):
     return (q @ k.mT / 8).softmax(-1) @ v
 
 
-def check_attention(gain=1.0, of_k=1.0, of_v=lambda v: v, **keys):
+def check_attention(gain=1.0, of_k=1.0, of_v=lambda v: v):
     def kernel(q, k, v):
         return (attention(q.float(), scaled(of_k)(k.float()), of_v(v.float())) * gain).to(q.dtype)
 
-    return harness.check(kernel, *bf16(*[(4, 96, 64)] * 3), reference=attention, **keys)
+    return harness.check(kernel, *bf16(*[(4, 96, 64)] * 3), reference=attention)
 
 
 def test_a_block_whose_gradients_have_all_failed_gets_no_second():

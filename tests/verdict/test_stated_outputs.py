@@ -14,6 +14,7 @@ from harness.numerics import pieces
 from harness.oracle.roundoff import LOW_WITHOUT_UNDERFLOW, OPERANDS
 from harness.spec.parts import Tolerance
 from harness.verdict.distance import difference
+from harness.verdict.judge import against_fp32
 from harness.verdict.ratios import is_loose
 from harness.verdict.scores import Scorer
 from harness.verdict.statistics import evidence_of
@@ -473,3 +474,8 @@ def test_a_miss_shows_the_element_that_is_furthest_over_its_tolerance():
 
 def test_an_error_in_fp64_is_not_lost_in_float32():
     assert_ratio(verdict(1 + 2**-40, 1, 2**-45, dtype=torch.float64), 32 - 2**-8)
+
+
+def test_a_control_is_not_held_to_the_bound_of_low():
+    expected = expectation(1500, 0.0, bounds={"fp32": 1, "tf32": 2, OPERANDS: 3, "low": 4}, tested=torch.float16)
+    assert against_fp32(flat(1504, torch.float16), "out", expected) == (3.5, 4.0)
