@@ -10,6 +10,7 @@ from torch import Tensor
 from ..numerics.memory import gets_huge_pages, unwritten
 from .call import tensors_in
 from .private import Function, Op, aten, describe
+from .products import product, suits_onednn
 from .rules.linear import MATRIX_PRODUCTS, shape_of_product
 
 # Each gets an op's tensors, and gives the shape of its result, or None if torch might lay that out in another order.
@@ -58,13 +59,16 @@ _LEAST_OPERAND = 2**16
 
 
 def run(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `op.run` gives."""
+    """What `op.run` gives, up to the order of a matmul's sums."""
     if kwargs or (form := _FORMS.get(op)) is None:
         return op.run(*args, **kwargs)
     shape_of, with_out = form
     operands = tensors_in(args)
     if max(map(Tensor.numel, operands), default=0) < _LEAST_OPERAND or not _are_plain_floats(args, operands):
         return op.run(*args)
+    if shape_of is shape_of_product and suits_onednn(*operands[-2:]):
+        result = product(*operands[-2:])
+        return result.add_(operands[0]) if len(operands) == 3 else result
     shape, like = shape_of(operands), operands[0]
     if shape is None or not gets_huge_pages(shape, like.dtype):
         return op.run(*args)

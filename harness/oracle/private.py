@@ -99,6 +99,12 @@ def aten(name: str, overload: str | None = None) -> Function:
     return packet if overload is None else getattr(packet, overload)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, in the kernel that `torch.compile` uses on the CPU."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+    return result
+
+
 @functools.cache
 def functional_form(op: Op) -> Op | None:
     """The op that returns what `op` writes in place or into its `out` arguments."""

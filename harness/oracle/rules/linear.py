@@ -11,6 +11,7 @@ from torch import Tensor
 from ..call import Call, Errors
 from ..partial_sums import FEW_TERMS
 from ..private import Op
+from ..products import product
 from ..roundoff import Roundoff, add_product, drift_of_sum, rounding_to
 from ..sizes import ORDINARY_LEAST, ORDINARY_MOST, Size, size_of, square_root_
 from .movement import misplaced, moved
@@ -94,10 +95,10 @@ def _error_of_matmul(call: Call, terms: int, sizes: list[Tensor]) -> Tensor:
         raised.append(size if error is None else size.add(error, alpha=1 / share))
     (left, right), (left_error, right_error) = sizes[-2:], errors[-2:]
     if left_error is None or right_error is None:
-        total = raised[-2] @ raised[-1]
+        total = product(raised[-2], raised[-1])
     else:
-        total = (raised[-2] @ right).add_((left + left_error) @ right_error, alpha=1 / share)
-    squares = left.square() @ right.square() if roundoff.us else None
+        total = product(raised[-2], right).add_(product(left + left_error, right_error), alpha=1 / share)
+    squares = product(left.square(), right.square()) if roundoff.us else None
     if len(sizes) == 3:
         total += raised[0]
         squares = None if squares is None else squares.addcmul_(sizes[0], sizes[0])
