@@ -136,3 +136,55 @@ def test_reading_back_the_products_before_a_layer_changes_no_impact(monkeypatch)
     monkeypatch.setattr("harness.tools.scan.products._COSTLY", ())
     assert quick == [layer.impact for layer in harness.scan(model, x).layers]
     assert len(set(quick)) == 4
+
+
+class Wide(nn.Module):
+    """Large enough for oneDNN. `between` gets the hidden values and the second layer."""
+
+    def __init__(self, between):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.between = nn.Linear(256, 288), nn.Linear(288, 256), between
+        self.weight, self.bias = nn.Parameter(randn(256, 272) / 16), nn.Parameter(randn(272))
+
+    def forward(self, x):
+        hidden = self.between(self.first(x).tanh(), self.second)
+        return torch.addmm(self.bias, hidden.flatten(0, 1), self.weight).tanh()
+
+
+def with_a_weight_that_grows(hidden, second):
+    second.weight.mul_(1.01)
+    return F.linear(hidden, second.weight)
+
+
+def in_an_order_that_roundings_decide(hidden, second):
+    is_rounded = torch.equal(hidden, hidden.float().to(hidden.dtype))
+    return second(hidden.flip(1)).flip(1) if is_rounded else second(hidden)
+
+
+BETWEEN = {
+    "once": lambda hidden, second: second(hidden),
+    "twice": lambda hidden, second: second(hidden) + second(hidden * 2),
+    "another bias": lambda hidden, second: F.linear(hidden, second.weight, hidden[0, 0, :256]),
+    "a weight that changes": with_a_weight_that_grows,
+    "rows in another order": in_an_order_that_roundings_decide,
+}
+
+
+@pytest.mark.parametrize(("between", "dtype"), [("once", "bf16"), *((between, "fp32") for between in BETWEEN)])
+def test_quicker_linear_layers_change_no_impact(between, dtype, monkeypatch):
+    model, x = Wide(BETWEEN[between]), randn(2, 32, 256)
+    quick = impacts(model, x, dtype=dtype)
+    monkeypatch.setattr("harness.tools.scan.products.as_linear", lambda *call: None)
+    assert quick == pytest.approx(impacts(model, x, dtype=dtype), rel=1e-5 if dtype == "fp32" else 5e-3, abs=0)
+
+
+def test_a_later_linear_layer_runs_in_float64_only_once_for_all_impacts(monkeypatch):
+    model, x = Wide(BETWEEN["once"]), randn(2, 32, 256)
+    with Counting(256, 288) as quick:
+        impacts(model, x, dtype="fp32")
+    monkeypatch.setattr("harness.tools.scan.products.as_linear", lambda *call: None)
+    with Counting(256, 288) as slow:
+        impacts(model, x, dtype="fp32")
+    # Two layers come before it.
+    assert slow.dtypes.count(torch.float64) - quick.dtypes.count(torch.float64) == 2

@@ -15,6 +15,7 @@ from .metrics import Metric, distance, in_float64, relative_error
 from .passes import Seen
 from .products import Products
 from .sites import Arguments, Site, Visitor, walk
+from .spill import Spill
 from .subject import Subject, holding
 
 
@@ -68,8 +69,8 @@ def impacts(
 ) -> dict[str, float | str]:
     """For each layer a figure, or why there is none. Around a 16-bit layer the rest runs in fp32, which is enough."""
     found: dict[str, float | str] = {}
-    with subject.held_in(subject.wide), tempfile.TemporaryFile() as spill:
-        products, head = Products(spill), Head()
+    with subject.held_in(subject.wide), tempfile.TemporaryFile() as file:
+        products, head = Products(Spill(file), subject), Head()
         with products, head:
             output = walk(subject, Visitor())
         if metric is relative_error:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from io import BufferedRandom
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from ...numerics.memory import copied
 from . import trees
+from .linear import Moves, as_linear, in_onednn
+from .spill import Spill, Spilled
+from .subject import Subject
 
 _COSTLY = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.mm, torch.matmul, Tensor.matmul)
 
 
-@dataclass(frozen=True)
-class _Stored:
+class _Stored(NamedTuple):
     signature: object
-    start: int  # in the file
-    like: Tensor  # on the meta device
-    device: torch.device
+    result: Spilled
 
 
 class Products(TorchFunctionMode):
@@ -31,9 +29,11 @@ class Products(TorchFunctionMode):
     It stores those of its first run. After `rewind`, it gives them back until `stop_reading`.
     """
 
-    def __init__(self, spill: BufferedRandom) -> None:
+    def __init__(self, spill: Spill, subject: Subject) -> None:
+        """The subject is held in its wide dtype."""
         super().__init__()
-        self._spill = spill
+        self._spill, self._wide = spill, subject.wide
+        self._moves = Moves(spill, subject.weights_in_fp32() if subject.wide == torch.float64 else {})
         self._stored: list[_Stored] = []
         self._is_storing = True
         self._ahead: Iterator[_Stored] = iter(())
@@ -62,31 +62,31 @@ class Products(TorchFunctionMode):
         operands = trees.tensors((args, kwargs))
         signature = func, [(tensor.shape, tensor.dtype) for tensor in operands]
         if (stored := next(self._ahead, None)) is not None and stored.signature == signature:
-            return self._read(stored)
+            return self._spill.read(stored.result)
         self.stop_reading()
-        if all(tensor.dtype == self._widened and tensor.is_cpu and _is_plain(tensor) for tensor in operands):
+        if _are_plain_on_cpu(operands, self._widened):
             args, kwargs = trees.mapped(lambda tensor: copied(tensor, "cpu", torch.float32), (args, kwargs))
-            return func(*args, **kwargs).to(self._widened)
-        result = func(*args, **kwargs)
+            return self._computed(func, args, kwargs).to(self._widened)
+        is_wide = _are_plain_on_cpu(operands, self._wide)
+        result = self._computed(func, args, kwargs) if is_wide else func(*args, **kwargs)
         self._is_storing &= _is_plain(result) and result.is_floating_point()
         if self._is_storing:
-            self._stored.append(_Stored(signature, self._spill.tell(), result.to("meta"), result.device))
-            self._spill.write(_bytes(result.cpu().contiguous()))
+            self._stored.append(_Stored(signature, self._spill.write(result)))
+            if is_wide and (call := as_linear(func, args, kwargs)) is not None:
+                self._moves.learn(call, self._stored[-1].result)
         return result
 
-    def _read(self, stored: _Stored) -> Tensor:
-        values = torch.empty(stored.like.shape, dtype=stored.like.dtype, device="cpu")
-        self._spill.seek(stored.start)
-        self._spill.readinto(_bytes(values))
-        if stored.like.stride() == values.stride():
-            return values.to(stored.device)
-        return torch.empty_like(stored.like, device=stored.device).copy_(values)
+    def _computed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Of plain operands on the CPU, in the wide dtype."""
+        result = None
+        if (call := as_linear(func, args, kwargs)) is not None and not torch.is_autocast_enabled("cpu"):
+            result = in_onednn(call) if self._wide == torch.float32 else self._moves.result(call)
+        return func(*args, **kwargs) if result is None else result
+
+
+def _are_plain_on_cpu(operands: list[Tensor], dtype: torch.dtype | None) -> bool:
+    return all(tensor.dtype == dtype and tensor.is_cpu and _is_plain(tensor) for tensor in operands)
 
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
-
-
-def _bytes(tensor: Tensor) -> Any:
-    """The memory of a contiguous tensor on the CPU."""
-    return tensor.view(-1).view(torch.uint8).numpy()

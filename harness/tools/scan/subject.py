@@ -124,6 +124,14 @@ class Subject:
             found[module, name] = made[id(tensor)]
         return found
 
+    def weights_in_fp32(self) -> dict[Tensor, Tensor]:
+        """By each parameter that the model now holds: the user's own, if that is in fp32 and on the CPU."""
+        found = {}
+        for (module, name), own in self._originals.items():
+            if type(own) is Parameter and own.dtype == torch.float32 and own.is_cpu:
+                found[getattr(module, name)] = own.detach()
+        return found
+
     @contextmanager
     def held_in(self, dtype: torch.dtype, device: str | None = None) -> Iterator[None]:
         """In evaluation mode, since dropout would make every run another one."""
