@@ -56,6 +56,8 @@ _MARKED_LEAN = 1 / 32
 _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN, _CLEAR_BRANCH = 1.5, 3.0, 0.75, 0.5
 # Several kernels are less often too noisy by chance, so they need less of a margin.
 _CLEAR_SLICE_OF_SEVERAL = 3.4
+# Times the best of their own slices. The whole ensemble allows 2.5 times the worst.
+_LIKE_THE_OTHERS = 1.25
 _MOST_OF_THE_ERROR = 0.7
 # They are the same for every subject that shares a reference.
 _OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
@@ -113,8 +115,14 @@ class Evidence:
     @property
     def is_clearly_fine(self) -> bool:
         """Whether no statistic could fail, whatever further emulated kernels would show."""
-        limit = _CLEAR_SLICE if len(self.correct) == 1 else _CLEAR_SLICE_OF_SEVERAL
-        return self._is_centred and self.subject.rms <= _CLEAR_RMS and self.subject.slice <= limit
+        return self._is_centred and self.subject.rms <= _CLEAR_RMS and self.subject.slice <= self._clear_slice
+
+    @property
+    def _clear_slice(self) -> float:
+        """Every kernel scores high where a slice shares one rounding, as under a positive upstream gradient."""
+        if len(self.correct) == 1:
+            return _CLEAR_SLICE
+        return max(_CLEAR_SLICE_OF_SEVERAL, _LIKE_THE_OTHERS * min(one.slice for one in self.correct))
 
     @property
     def is_nearly_fine(self) -> bool:

@@ -67,6 +67,14 @@ def test_what_one_emulated_kernel_may_pass(keys, is_fine):
 
 
 @pytest.mark.parametrize(
+    ("own", "subject", "is_fine"),
+    [((1, 1, 1), 3.4, True), ((1, 1, 9), 3.5, False), ((4, 5, 6), 5, True), ((4, 5, 6), 5.1, False)],
+)
+def test_the_slice_that_three_emulated_kernels_may_pass(own, subject, is_fine):
+    assert evidence(correct=[{"slice": one} for one in own], slice=subject).is_clearly_fine is is_fine
+
+
+@pytest.mark.parametrize(
     ("first", "fresh", "failing"),
     [
         ({"gain": 1, "rms": 3, "slice": 3.75}, [{"gain": 9, "rms": 9, "slice": 9}], None),
