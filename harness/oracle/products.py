@@ -26,7 +26,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
         return False
     # For any other layout, oneDNN has only a slow kernel.
     is_dense = right.is_contiguous() or right.T.is_contiguous()
-    return is_dense and torch.backends.mkldnn.enabled
+    return is_dense and bool(torch.backends.mkldnn.enabled)
 
 
 def _is_plain_matrix(tensor: Tensor) -> bool:

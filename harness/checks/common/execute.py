@@ -128,7 +128,8 @@ class Context:
         check = self.check
         blind_to = "formula" if check.is_optimizer else "formula or backward"
         self.builder.note(f"{OWN_REFERENCE}, which cannot see a wrong {blind_to}")
-        self.builder.hint("if one of its defaults depends on the dtype, as Adafactor's eps does, give it in args")
+        example = "as Adafactor's eps does" if check.is_optimizer else "as an eps may"
+        self.builder.hint(f"if one of its defaults depends on the dtype, {example}, give it in args")
         has_other_evidence = has_examples or check.tolerance(output_key("out")).exact
         is_beside = devices.device_type(check.device) == devices.device_type(self.reference_device)
         if check.dtype == "fp64" and is_beside and not has_other_evidence:

@@ -26,7 +26,7 @@ class Linear(NamedTuple):
     def times(self, input: Tensor, weight: Tensor) -> Tensor:
         """The product of these two, in place of its own."""
         rows = product(input.flatten(0, -2), weight.T if self.is_transposed else weight)
-        return rows.unflatten(0, input.shape[:-1])
+        return rows.view(*input.shape[:-1], rows.shape[1])
 
 
 def as_linear(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Linear | None:
