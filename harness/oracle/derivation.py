@@ -11,9 +11,10 @@ from torch import Tensor
 from ..numerics.formats import has_fractions
 from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
+from . import quick_values
 from .casts import Casts
 from .findings import Findings, Observer
-from .quick_values import QuickValues, may_suit_float32
+from .quick_values import QuickValues
 from .roundoff import OPERANDS, Roundoff
 from .states import steps_with_wide_states
 from .tape import Step, Tape
@@ -263,10 +264,13 @@ class Derivation(Generic[Key]):
         return {key: self.outputs[key] for key in keys}
 
     def _may_suit_float32(self) -> bool:
-        """A decision might fall the other way there."""
-        tape = self._tracer.tape
+        """A decision might fall the other way there, and a sampled bound would take its noise for the reference's."""
+        tape, findings = self._tracer.tape, self.findings
+        if tape is None or tape.work < quick_values.LEAST_WORK:
+            return False
+        is_plain = not (findings.has_marker or findings.has_opaque or findings.has_complex)
         is_usual = self._typical and self._tracer.range.is_ordinary and self.dtype.itemsize == 2 and not self.tf32
-        return tape is not None and is_usual and not self._may_jump and may_suit_float32(tape, self.findings)
+        return is_plain and is_usual and not self._may_jump
 
     @property
     def _may_jump(self) -> bool:

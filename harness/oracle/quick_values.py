@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from ..numerics.pieces import fetch, in_blocks
-from .findings import Findings, Observer
+from .findings import Observer
 from .plain import Unbounded
 from .roundoff import Roundoff
 from .spread import Spread
-from .tape import Tape
 from .tracing import Key, Tracer
 
 T = TypeVar("T")
@@ -24,12 +23,6 @@ T = TypeVar("T")
 LEAST_WORK = 2**16
 # In eps of the tested dtype: by how much of its norm an output may differ from that in float64.
 _MOST_APART = 1 / 16
-
-
-def may_suit_float32(tape: Tape, findings: Findings) -> bool:
-    """A sampled bound would take the noise for the reference's own."""
-    is_plain = not (findings.has_marker or findings.has_opaque or findings.has_complex)
-    return tape.work >= LEAST_WORK and is_plain
 
 
 class QuickValues(Generic[Key]):

@@ -39,7 +39,7 @@ def judge(
     stochastic = stochastic and got.element_size() <= 2
     narrow = tolerance.derived and expected.bound_dtype == torch.float32
     output = Output(got, key, expected, other, stochastic=stochastic, narrow=narrow)
-    levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
+    levels = _levels_without_16_bits(expected)
     if expected.dtype.itemsize <= 2:
         levels.append(OPERANDS if promise == OPERANDS else "low")
     promised = levels[-1] if promise == "low" else promise if promise in levels else "fp32"
@@ -107,7 +107,7 @@ def judge(
 def against_fp32(got: Tensor, key: Key, expected: Expectation[Key]) -> tuple[float, float]:
     """The ratio of a float output that is held to the `fp32` bound, or to that of `tf32`, and its largest error."""
     output = Output(got, key, expected, None, stochastic=False, narrow=expected.bound_dtype == torch.float32)
-    levels = ["fp32", "tf32"] if expected.tf32 else ["fp32"]
+    levels = _levels_without_16_bits(expected)
     if got.numel() and expected.may_be_nearly_exact:
         levels.insert(0, NEARLY_EXACT)
     for level in levels:
@@ -116,6 +116,10 @@ def against_fp32(got: Tensor, key: Key, expected: Expectation[Key]) -> tuple[flo
         if not sweep.failing:
             break
     return sweep.ratio, largest_error(limit)
+
+
+def _levels_without_16_bits(expected: Expectation[Key]) -> list[str]:
+    return ["fp32", "tf32"] if expected.tf32 else ["fp32"]
 
 
 def _can_show_bias(expected: Expectation[Key]) -> bool:
