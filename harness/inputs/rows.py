@@ -77,6 +77,18 @@ class Cut:
         entries = rows.split(counts.tolist())
         return [group for entry in entries for group in entry.tensor_split(math.ceil(len(entry) / size))]
 
+    def fewest_rows(self, tensors: Mapping[str, Tensor]) -> int:
+        """That can be judged together. With a single feature, nothing shows an outer product for what it is."""
+        for name, dim in self.inputs.items():
+            if 0 < dim == tensors[name].dim() - 1 and tensors[name].is_floating_point() and not self.losses:
+                return 2
+        return 1
+
+    def with_neighbour(self, row: int) -> Tensor:
+        """That row and another of its entry, in order."""
+        first = row - 1 if row % self.inner.length else row
+        return torch.tensor([first, first + 1])
+
     def entry_of(self, key: OutputKey, tensor: Tensor, row: int) -> Tensor:
         """A view of the entry that holds this row, or all of a tensor that has no entries."""
         if self.batch is None or (dim := self.batch.dim_of(key)) is None:

@@ -1,11 +1,14 @@
 """Which rows of a large sample are judged: groups of heads, as many as can be, and those that have a label."""
 
+import math
+
 import pytest
 import torch
 from support import faults, randn
 from torch.nn import functional as F
 
 import harness
+from harness.checks.op.costs import Costs
 from harness.oracle.plain import PlainRun
 
 BF16 = torch.bfloat16
@@ -254,3 +257,34 @@ def test_a_weights_gradient_must_be_right_beyond_the_smaller_call(factor, status
     result = harness.check(op, *inputs, reference=reference, max_memory="64MiB")
     assert any("grad.w came from a smaller call" in note for note in result.notes)
     assert (result.status, "grad.w is wrong over all rows" in result.reason) == (status, status == "failed")
+
+
+def gated_by_steps(q, k, v, log_gate):
+    state, rows = 0, []
+    for t in range(len(q)):
+        state = state * log_gate[t, :, None].exp() + k[t, :, None] * v[t, None]
+        rows.append((q[t, :, None] * state).sum(0))
+    return torch.stack(rows)
+
+
+def gated_in_one_chunk(q, k, v, log_gate):
+    summed = log_gate.float().cumsum(0)
+    query, key = ((one * factor).to(q.dtype).float() for one, factor in ((q, summed.exp()), (k, (-summed).exp())))
+    return ((query @ key.T).tril() @ v.float()).to(q.dtype)
+
+
+def test_no_part_has_a_single_feature_of_an_outer_product(monkeypatch):
+    # An eighth of these is three rows.
+    length = 20
+    monkeypatch.setattr(Costs, "fits", lambda self, sample, **how: sample.tensors["v"].shape[1] < length)
+    monkeypatch.setattr(Costs, "of_rows", lambda self, sample, cut, count, **how: rows_cost(cut, count))
+    q, k, v = (randn(32, width, dtype=BF16, seed=seed) for seed, width in enumerate((12, 12, length)))
+    log_gate = (F.logsigmoid(randn(32, 12, seed=3)) / 8).to(BF16)
+    result = harness.check(gated_in_one_chunk, q, k, v, log_gate, reference=gated_by_steps)
+    assert result.status == "passed", result
+    assert any(f"of its {length} rows (dimension 1 of v)" in note for note in result.notes)
+
+
+def rows_cost(cut, count):
+    """Only two of the values' features fit at a time."""
+    return 0 if "v" in cut.inputs and count <= 2 else math.inf

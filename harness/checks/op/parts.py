@@ -64,8 +64,11 @@ class Splitter:
 
     def _made(self, sample: Sample, plan: RowPlan) -> Iterator[Sample]:
         sample = self._placed(sample)
-        chosen = torch.cat(list(plan.groups))
-        groups = [Group(indices, {}) for indices in plan.groups]
+        groups = []
+        for rows in plan.groups:
+            is_enough = len(rows) >= plan.cut.fewest_rows(sample.tensors)
+            groups.append(Group(rows if is_enough else plan.cut.with_neighbour(int(rows[0])), {}))
+        chosen = torch.cat([group.indices for group in groups]).unique()
         if plan.cut.losses:
             indices = [*plan.groups, *plan.cut.in_groups(plan.cut.other_rows(chosen), plan.size)]
             groups = list(map(Group, indices, self._related(sample, plan.cut, indices)))

@@ -106,12 +106,14 @@ class RowPlanner:
             return self._costs.of_rows(self._sample, cut, count, with_ensemble=with_ensemble) <= self._costs.max_memory
 
         # Where the rows share most of the work, each trial below would take nearly a whole run of the reference.
-        if not fit(1):
+        fewest = cut.fewest_rows(self._sample.tensors)
+        if not fit(fewest):
             return None
         in_a_row = sum(self._sample.tensors[name].numel() for name in cut.inputs) // cut.length
         wanted = max(_SOME_ROWS, _SOME_ELEMENTS // max(in_a_row, 1))
         wanted = max(2, min(wanted, math.ceil(cut.length / _ONE_IN), cut.inner.length))
         count = wanted if cut.batch is None else math.ceil(wanted / _MOST_PARTS)
+        count = max(count, fewest)
         while not fit(count):
             count = math.ceil(count / 2)
         chosen = choose(cut, self._sample.tensors, min(wanted, _MOST_PARTS * count))
