@@ -18,6 +18,7 @@ from .rules.linear import MATRIX_PRODUCTS, shape_of_product
 from .tracker import Args, Kwargs, Tracker
 
 _FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_FACTORIES = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
 # The argument that is about as large as an op's results.
 _AS_LARGE = {
     "native_layer_norm": "input",
@@ -25,6 +26,10 @@ _AS_LARGE = {
     "nll_loss_forward": "target",
     "gather": "index",
     "copy": "self",
+    "index_put": "self",
+    "index_add": "self",
+    "scatter": "self",
+    "scatter_add": "self",
     _FUSED_ATTENTION: "query",
 }
 
@@ -106,6 +111,12 @@ class PlainRun(Unbounded):
             return math.prod(shape_of_product(operands))
         if op.name in _AS_LARGE:
             return int(op.bind(args, kwargs)[_AS_LARGE[op.name]].numel())
+        if op.name in ("cat", "stack"):
+            return sum(operand.numel() for operand in operands)
+        if op.name in _FACTORIES:
+            return int(math.prod(op.bind(args, kwargs)["size"]))
+        if op.name == "repeat":
+            return int(args[0].numel() * math.prod(args[1]))
         if most <= self._limit and not {"size", "repeats"} & set(op.parameters):
             return 0
         on_meta = {name: map_tensors(lambda tensor: tensor.to("meta"), value) for name, value in kwargs.items()}

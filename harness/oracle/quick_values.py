@@ -78,7 +78,7 @@ class QuickValues(Generic[Key]):
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            # A mask of the least float64, say.
+            # An op that has no kernel for float32, say.
             self._is_usable = False
             return None
 

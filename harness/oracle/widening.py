@@ -1,5 +1,6 @@
 """Brings an op's arguments to the precision and the device in which the reference runs."""
 
+import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from ..numerics.formats import CPU
 from .call import map_tensors, tensors_in
 from .shadow import Shadow
+
+_MOST_IN_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def is_other_float(dtype: torch.dtype, precision: torch.dtype) -> bool:
@@ -22,6 +25,8 @@ def must_change(arguments: Iterable[Any], precision: torch.dtype, device: torch.
             changes = is_other_float(value.dtype, precision) or _is_elsewhere(value, device)
         elif type(value) in (list, tuple):
             changes = must_change(tensors_in(value), precision, device)
+        elif type(value) is float:
+            changes = precision is torch.float32 and _MOST_IN_FLOAT32 < abs(value) < math.inf
         elif type(value) is torch.device:
             # A reference that says `device="cuda"` must run on the CPU too.
             changes = device.type == "cpu" and value.type not in ("cpu", "meta")
@@ -36,6 +41,9 @@ def changed(value: Any, precision: torch.dtype, device: torch.device, shadow: Sh
     """The tensors whose ids are `kept` stay as they are, since the op writes to them."""
     if not must_change([value], precision, device):
         return value
+    if isinstance(value, float):
+        # A mask is often the lowest value of the reference's dtype.
+        return math.copysign(_MOST_IN_FLOAT32, value)
     if isinstance(value, torch.device):
         return CPU
     if isinstance(value, torch.dtype):

@@ -58,6 +58,8 @@ _CLEAR_RMS, _CLEAR_SLICE, _CLEAR_GAIN, _CLEAR_BRANCH = 1.5, 3.0, 0.75, 0.5
 _CLEAR_SLICE_OF_SEVERAL = 3.4
 # Times the best of their own slices. The whole ensemble allows 2.5 times the worst.
 _LIKE_THE_OTHERS = 1.25
+# One kernel's rms error in so many elements is so many times too small in under one case of 300.
+_FEWEST_TO_GAUGE, _MOST_UNDERSTATED = 4, 5.0
 _MOST_OF_THE_ERROR = 0.7
 # They are the same for every subject that shares a reference.
 _OF_MEMBERS: weakref.WeakKeyDictionary[Spread, list[Scores]] = weakref.WeakKeyDictionary()
@@ -149,6 +151,14 @@ class Evidence:
     def resolution(self) -> float:
         """The gain that fresh samples can confirm."""
         return self.gain_limit(_FRESH_SAMPLES)
+
+    @property
+    def coarsest_resolution(self) -> float:
+        """What the whole ensemble could make of that of a shaky one. Infinite for very few elements."""
+        if self.elements < _FEWEST_TO_GAUGE:
+            return math.inf
+        noise = self.resolution - self.scale * self.lean
+        return self.scale * _MOST_LEAN * self.eps + _MOST_UNDERSTATED * noise
 
     def gain_limit(self, samples: int) -> float:
         """For the mean of so many fresh samples, if they share no rounding."""

@@ -16,6 +16,12 @@ OPS = {
     "a layer norm": (lambda: F.layer_norm(X, [50], W), 40 * 52),
     "a weight norm": (lambda: torch._weight_norm(X, X[:, :1], 0), 40 * 51),
     "a loss": (lambda: F.nll_loss(X, TARGETS, reduction="none"), 41),
+    "a join": (lambda: torch.cat([X, X, X]), 3 * 40 * 50),
+    "a stack": (lambda: torch.stack([X, X]), 2 * 40 * 50),
+    "a factory": (lambda: torch.full((30, 70), 1.0), 30 * 70),
+    "one like a tensor": (lambda: X.new_zeros(30, 70), 30 * 70),
+    "a repeat": (lambda: X.repeat(2, 1, 3), 6 * 40 * 50),
+    "a sum into rows": (lambda: X.index_add(0, TARGETS, X), 40 * 50),
     "a gather": (lambda: X.gather(1, TARGETS[:, None]), 40),
 }
 

@@ -14,10 +14,12 @@ COMPLEX = ("complex pairs", "an FFT", "a conjugate")
 SMOOTH = {name: op for name, op in STRAIGHT.items() if name not in ("in place", "a marker", "a kink", *COMPLEX)}
 SMOOTH["a write to a constant"] = lambda x, w: torch.tensor([0.3] * 40).mul_(w).add(x)
 SMOOTH["casts"] = lambda x, w: (x.float() @ x.double().mT.float() / 16).softmax(-1).double() * w[:6]
+SMOOTH["a mask"] = lambda x, w: (x * w).masked_fill(torch.arange(40) > 30, torch.finfo(x.dtype).min).softmax(-1)
+SMOOTH["an added mask"] = lambda x, w: (x * w + x.new_full(x.shape, torch.finfo(x.dtype).min).triu(9)).softmax(-1)
 BEYOND_FLOAT32 = {
     "an underflow": lambda x, w: (x / 8 - 110).exp() * (w / 8 + 80).exp(),
     "an overflow": lambda x, w: (x / 8 + 100).exp() * (w / 8 - 100).exp(),
-    "a mask": lambda x, w: (x * w).masked_fill(torch.arange(40) > 30, torch.finfo(x.dtype).min).softmax(-1),
+    "a huge factor": lambda x, w: x * 1e40 * w * 1e-40,
 }
 
 

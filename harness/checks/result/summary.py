@@ -122,6 +122,9 @@ class Summary:
             return True
         if verdict.evidence is None or judgement.resolution is None:
             return False
+        if verdict.evidence.is_shaky and verdict.evidence.coarsest_resolution <= UNVERIFIED_ABOVE:
+            # The figure itself takes the whole ensemble, and can wait until it is read.
+            return True
         return (self.resolutions.catch_up() or math.inf) <= UNVERIFIED_ABOVE
 
     def explain(self) -> None:
