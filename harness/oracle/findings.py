@@ -61,7 +61,7 @@ class Findings:
     matmul_places: tuple[str, ...] = ()  # where its code calls the first few, other than those inside an op's formula
     first_matmul_is_of_inputs: bool = False  # so no kernel has an operand to round there
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
-    exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and before any other
+    exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and a second may use that
     has_outer_product: bool = False  # as the state of linear attention takes
     reads_state: bool = False  # as linear attention does, though it spells no matmul
     excess_of_chunks: float = 1.0  # if it is a delta rule, a chunked kernel may err so many times as much as its loop
@@ -107,7 +107,7 @@ class Observer:
     def __init__(self, tested: Format | None = None) -> None:
         """Given the `tested` format, a step counts for fewer roundings if its values all round one way in it."""
         self.findings = Findings()
-        self.decisions = 0  # how many steps so far may jump
+        self.decisions = 0  # how many steps so far may jump, and so change a result
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
         self._has_rounded = False  # in the current call to torch
@@ -159,8 +159,8 @@ class Observer:
         if self.findings.is_elementwise:
             self.findings = replace(self.findings, is_elementwise=False)
 
-    def saw_decision(self) -> None:
-        self.decisions += 1
+    def saw_decision(self, *, is_idle: bool = False) -> None:
+        self.decisions += not is_idle
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
 
@@ -195,6 +195,9 @@ class Observer:
     def saw_matmul(self, *, is_inner: bool, is_of_inputs: bool) -> None:
         if is_of_inputs and not self.findings.matmuls:
             self.findings = replace(self.findings, first_matmul_is_of_inputs=True)
+        if is_of_inputs and self.findings.matmuls == 1:
+            # It takes nothing from the first, as with the logits of a second model in a fused loss.
+            self.findings = replace(self.findings, exponentiates_first_matmul=False)
         places = self.findings.matmul_places
         if not is_inner and len(places) <= MOST_BRANCHES:
             places += (_calling_line(),)

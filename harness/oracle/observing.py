@@ -20,7 +20,7 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
     if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
         observer.saw_rounding(out, backward=call.backward)
     if rule is not None and decisions.may_jump(call):
-        observer.saw_decision()
+        observer.saw_decision(is_idle=decisions.is_idle(call))
     if call.backward:
         return
     if observer.findings.has_decisions and not call.outputs[-1].is_floating_point() and not call.exact(call.outputs):

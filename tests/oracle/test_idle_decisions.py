@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import randn
 from taped import expected_of
+from torch.nn import functional as F
 
 from harness.oracle.recorder import Recorder
 
@@ -30,6 +31,9 @@ IDLE = {
     "max": shifted_by(lambda scores: scores.max(-1, keepdim=True).values),
     "a detached max": shifted_by(lambda scores: scores.max(-1, keepdim=True).values.detach()),
     "online": online_sum,
+    "a softplus": lambda x, w: F.softplus(x * w * 8),
+    "a log-sigmoid": lambda x, w: F.logsigmoid(x * w),
+    "the epsilon of a norm": lambda x, w: F.normalize(x * 1.1, dim=-1) * w,
 }
 LIVE = {
     "a maximum that counts": lambda x, w: x * w - (x * w).amax(-1, keepdim=True),
@@ -39,6 +43,8 @@ LIVE = {
     "a ReLU before": lambda x, w: by_amax((x * 1.1).relu(), w),
     "a ReLU after": lambda x, w: (by_amax(x, w) - 0.02).relu(),
     "a threshold": lambda x, w: by_amax(x, w) * (x * w > 0),
+    "an epsilon within reach": lambda x, w: (x.square() + 0.1).clamp(min=0.0999) * w,
+    "a sum that cancels beside its epsilon": lambda x, w: (x * w - x * w * 0.999).abs().add(1e-5).clamp(min=1e-6),
     "a floor": lambda x, w: by_amax(x, w) + (x * w).floor(),
     "a top-k": lambda x, w: by_amax(x, w).topk(3).values,
 }

@@ -17,6 +17,12 @@ _JUMPING = (
     *("floor", "ceil", "trunc", "round", "fmod", "remainder", "floor_divide"),
     *("sign", "sgn", "copysign", "atan2", "scatter_reduce", "index_reduce"),
 )
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# Their formulas choose between two ways to compute the same value, which meet where the choice changes.
+_SMOOTH = (
+    *("softplus", "softplus_backward", "log_sigmoid_forward", "log_sigmoid_backward", "logaddexp"),
+    *("mish", "mish_backward", "huber_loss", "huber_loss_backward"),
+)
 
 
 def may_jump(call: Call) -> bool:
@@ -28,6 +34,22 @@ def may_jump(call: Call) -> bool:
     if call.op.name in ("eq", "ne") and isinstance(call.args[1], float) and math.isinf(call.args[1]):
         return False
     return not call.exact([*call.data, *call.outputs])
+
+
+def is_idle(call: Call) -> bool:
+    """Whether a step that may jump cannot change a result, even if every step before it rounds to the tested dtype."""
+    return call.within in _SMOOTH or _is_distant_guard(call)
+
+
+def _is_distant_guard(call: Call) -> bool:
+    """Such as the comparison of a norm with zero, or with an epsilon."""
+    if call.op.name not in _COMPARISONS or isinstance(edge := call.args[1], Tensor):
+        return False
+    values, roundoff = call.args[0], call.roundoff
+    if not values.is_floating_point() or not values.numel() or not values.amin() > 2 * abs(edge):
+        return False
+    in_tested_dtype = call.shadow.wide(values) * max(1.0, roundoff.tested.eps / roundoff.u)
+    return bool((values - 2 * abs(edge) > in_tested_dtype).all())
 
 
 def _doubt(mask: Tensor, out: Tensor) -> Errors:
@@ -53,7 +75,7 @@ def _held(number: float, fmt: Format) -> float:
     return float(rounded(torch.tensor(number, dtype=torch.float64, device="cpu"), fmt))
 
 
-@rule("eq ne lt le gt ge", exact=True)
+@rule(" ".join(_COMPARISONS), exact=True)
 def comparison(call: Call) -> Errors:
     left, right = call.args
     radius = _radius(call, left) + _radius(call, right)
