@@ -27,6 +27,7 @@ from ..result.faults import Fault, StageError
 from . import roundings
 from .fresh import FreshSamples
 from .needless_nan import NeedlessNan
+from .other_decisions import why_in_doubt
 from .output_dtypes import OutputDtypes, as_computed
 from .overflow import Overflow, Overflows
 from .quantised import QuantisedJudge, noise_of_fp8
@@ -193,6 +194,9 @@ class OpJudge:
             judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype))
         if not verdict.misses and key in self._fresh.left_in_doubt:
             judgement.hints.append(f"{key} may be a little off too; that is followed up once the rest passes")
+        may_hide = found.sample.where.typical and not verdict.misses
+        if may_hide and (doubt := why_in_doubt(seen, found.expected, verdict)):
+            self._builder.cannot_pass(doubt)
         if found.is_new and found.sample.where.typical:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:

@@ -1,0 +1,63 @@
+"""Keeps a kernel from passing whose decisions differ from the reference's, though no rounding causes that.
+
+In 16 bits, a correct kernel takes some decisions the other way, such as whether a ratio is clipped. So the tolerance of
+all that follows from them is wide, and may hide a wrong threshold. The fp32 control shows it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...numerics.formats import Format
+from ...numerics.pieces import fetch, in_blocks
+from ...results.figures import percent
+from ...verdict.records import Verdict
+from ..common.compare import Observed
+from .reference import OpExpectation
+
+# In eps of the tested dtype, as a share of the output's rms.
+_GROSS = 2.0
+# In those eps too. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
+_EXACT = 1 / 64
+
+
+def why_in_doubt(seen: Observed, expected: OpExpectation, verdict: Verdict) -> str | None:
+    """For an output that has passed on typical values."""
+    findings, control, want = expected.findings, seen.control, expected.values[seen.output]
+    if verdict.level != "low" or not findings.has_decisions or findings.has_marker or findings.quantises_to:
+        return None
+    if control is None or control.shape != seen.got.shape or not control.is_floating_point():
+        return None
+    eps, rms = Format.of(expected.dtype).eps, expected.extent(seen.output).rms
+    if not rms or not _is_exact_but_for_gross_errors(control, want, eps, rms):
+        return None
+    error = _shared_error(seen.got, control, want, expected.bound(seen.output, "fp32")) / rms
+    if not error > _GROSS * eps:
+        return None
+    return (
+        f"{seen.output} is off by {percent(error)} of its rms, and in the same elements when it runs in fp32; "
+        "in 16 bits a correct kernel may take as many decisions the other way, so look for a wrong threshold, "
+        "and check it in fp32"
+    )
+
+
+def _is_exact_but_for_gross_errors(control: Tensor, want: Tensor, eps: float, rms: float) -> bool:
+    squares = exact = counted = 0.0
+    for right, in_fp32 in in_blocks(want, control):
+        errors = (in_fp32 - right).abs_().nan_to_num_(0.0, 0.0)
+        is_exact = errors < right.abs() * (_EXACT * eps)
+        found = fetch(errors.dot(errors), is_exact.sum().double(), right.count_nonzero().double())
+        squares, exact, counted = squares + found[0], exact + found[1], counted + found[2]
+    return math.sqrt(squares / len(want)) > _GROSS * eps * rms and exact > counted / 2
+
+
+def _shared_error(got: Tensor, control: Tensor, want: Tensor, bound: Tensor) -> float:
+    """The rms of the control's error beyond its own bound, in the elements where the subject errs alike."""
+    squares = 0.0
+    for right, low, in_fp32, allowed in in_blocks(want, got, control, bound):
+        errors = (in_fp32 - right).abs_()
+        is_shared = (low - in_fp32).abs_() < errors / 2
+        excess = torch.where(is_shared, errors - allowed, 0.0).clamp_(min=0).nan_to_num_(0.0, 0.0)
+        squares += float(excess.dot(excess))
+    return math.sqrt(squares / len(want))

@@ -1,0 +1,53 @@
+"""A wrong threshold must not pass for one of the decisions that rounding takes the other way."""
+
+import pytest
+import torch
+from support import randn
+from torch.nn import functional as F
+
+import harness
+
+BF16 = torch.bfloat16
+
+
+def log_probs(logits, labels):
+    return logits.float().log_softmax(-1).gather(-1, labels[:, None])[:, 0]
+
+
+def clipped_loss(logits, labels, old, advantages, upper):
+    ratios = (log_probs(logits, labels) - old).exp()
+    return -torch.minimum(ratios * advantages, ratios.clamp(0.8, upper) * advantages).mean()
+
+
+def reference(x, weight, labels, old, advantages):
+    return clipped_loss(F.linear(x, weight), labels, old, advantages, 1.2)
+
+
+def kernel(upper, logits_in=torch.float32):
+    def op(x, weight, labels, old, advantages):
+        return clipped_loss(F.linear(x.float(), weight.float()).to(logits_in), labels, old, advantages, upper)
+
+    return op
+
+
+def checked(op):
+    x, weight = randn(512, 32, dtype=BF16), (randn(1000, 32, seed=1) / 6).to(BF16)
+    labels = torch.randint(1000, (512,), generator=torch.Generator().manual_seed(0))
+    old = log_probs(F.linear(x.float(), weight.float()), labels) + 0.2 * randn(512, seed=2)
+    return harness.check(op, x, weight, labels, old, randn(512, seed=3), reference=reference, grad=["x", "weight"])
+
+
+@pytest.mark.parametrize("logits_in", [torch.float32, BF16])
+def test_the_right_threshold_passes_even_if_the_kernel_rounds_in_every_dtype(logits_in):
+    assert checked(kernel(1.2, logits_in)).status == "passed"
+
+
+def test_a_wrong_one_within_reach_of_rounding_is_no_pass():
+    result = checked(kernel(1.24))
+    assert result.status == "inconclusive"
+    assert "grad.x is off by" in result.reason
+    assert "look for a wrong threshold" in result.reason
+
+
+def test_one_beyond_that_reach_fails():
+    assert checked(kernel(1.6)).status == "failed"
