@@ -13,6 +13,7 @@ from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
 from . import quick_values
 from .casts import Casts
+from .exponents import with_wide_tables, with_wide_tokens
 from .findings import Findings, Observer
 from .quick_values import QuickValues
 from .roundoff import OPERANDS, Roundoff
@@ -52,7 +53,7 @@ class Derivation(Generic[Key]):
 
     # Whether an integer that an output's dtype cannot hold is to wrap around, as it does in torch and in C.
     wraps_integers = False
-    # Whether its kernels carry the state of a recurrence in fp32, even under `low`.
+    # Whether its kernels keep the state of a recurrence, and some exponents, in fp32 even under `low`.
     has_wide_states = False
     _order_cancels = False  # that in which it sorts equal integers
     findings: Findings  # replaced by another record if a bound that is computed later adds a note
@@ -177,10 +178,23 @@ class Derivation(Generic[Key]):
         tape = self._tracer.tape
         return None if tape is None or self.findings.has_complex else steps_with_wide_states(tape)
 
-    @property
+    @cached_property
     def _wide_tape(self) -> Tape | None:
-        tape = self._tracer.tape
-        return None if tape is None or self._wide_steps is None else replace(tape, steps=self._wide_steps)
+        """With the states of its recurrences and its exponents in fp32. None if it has neither."""
+        if (tape := self._tracer.tape) is None:
+            return None
+        data = [slot for slot, name in tape.inputs.items() if _is_data(self._tracer.inputs[name])]
+        steps = with_wide_tables(self._wide_steps or tape.steps, data) or self._wide_steps
+        # More matmuls make a block, which may round anywhere.
+        if 0 < self.findings.stored_matmuls == self.findings.matmuls <= 2:
+            largest = max(out.numel() for key, out in self.outputs.items() if key not in tape.gradient_keys)
+            steps = with_wide_tokens(steps or tape.steps, largest) or steps
+        return None if steps is None else replace(tape, steps=steps)
+
+    @property
+    def has_wide_steps(self) -> bool:
+        """Whether it takes some that a good kernel keeps in fp32, though it may round all others to 16 bits."""
+        return self.dtype.itemsize == 2 and self._wide_tape is not None
 
     @property
     def has_recurrence(self) -> bool:
@@ -307,3 +321,8 @@ class Derivation(Generic[Key]):
     def _may_return_a_step(self) -> bool:
         """One from which it computes another result, for a subclass that can tell."""
         return False
+
+
+def _is_data(tensor: Tensor) -> bool:
+    """Positions are not, and neither is a vector of frequencies that is given in fp32."""
+    return has_fractions(tensor) and (tensor.element_size() < 4 or tensor.squeeze().dim() > 1)

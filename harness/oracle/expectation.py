@@ -122,7 +122,7 @@ class Expectation(Derivation[Key]):
 
     @cached_property
     def with_wide_states(self) -> Self:
-        """For a reference that has a recurrence."""
+        """For a reference that `has_wide_steps`."""
         assert self._wide_tape is not None
         twin = copy.copy(self)
         for name in (*_TWINS, "_own_tapes"):

@@ -1,0 +1,72 @@
+"""Finds the steps that lead to an exponent or an angle, where a good kernel does not round them to 16 bits.
+
+Those are the steps of a table that depends on no data, such as RoPE's cosines or a decay matrix, and the steps of a
+fused loss that have one number for each token or sequence. An exponent in 16 bits would spoil either.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from .rules.linear import MATRIX_PRODUCTS
+from .rules.registry import EXACT, rule_for
+from .tape import Step, touched
+
+# Each may magnify the relative error of its argument by as much as that is large.
+_SENSITIVE = ("sin", "cos", "exp", "exp2", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
+# A loss has at least so many logits for each token.
+_LEAST_CLASSES = 16
+
+
+def with_wide_tables(steps: list[Step], data_slots: Collection[int]) -> list[Step] | None:
+    """None if no step changes. A finished table may still round."""
+    data, of_data = set(data_slots), set()
+    for step in steps:
+        if any(read.slot in data for read in step.reads):
+            data |= touched([step])
+            of_data.add(id(step))
+    return _with_wide_exponents(steps, lambda step: id(step) not in of_data)
+
+
+def with_wide_tokens(steps: list[Step], largest_output: int) -> list[Step] | None:
+    """The same for a loss of a linear layer. None for an op that returns more than a few numbers for each token."""
+    products = [_elements(step) for step in steps if step.op.name in MATRIX_PRODUCTS and not step.backward]
+    most = min(products, default=0) // _LEAST_CLASSES
+    if largest_output > most:
+        return None
+    logits, of_logits = set[int](), set()
+    for step in steps:
+        if step.op.name in MATRIX_PRODUCTS or any(read.slot in logits for read in step.reads):
+            logits |= touched([step])
+            of_logits.add(id(step))
+    return _with_wide_exponents(steps, lambda step: id(step) in of_logits and 0 < _elements(step) <= most)
+
+
+def _with_wide_exponents(steps: list[Step], may_be_wide: Callable[[Step], bool]) -> list[Step] | None:
+    """Of the forward's steps that may be wide, those that lead to the argument of a sensitive one among them."""
+    makers: dict[int, list[Step]] = {}  # by slot
+
+    def makers_of(step: Step) -> list[Step]:
+        return [maker for read in step.reads for maker in makers.get(read.slot, ())]
+
+    waiting: list[Step] = []
+    for step in steps:
+        if step.backward or not may_be_wide(step):
+            continue
+        if step.op.name.rstrip("_") in _SENSITIVE:
+            waiting += makers_of(step)
+        for slot in touched([step]):
+            makers.setdefault(slot, []).append(step)
+    wide: dict[int, Step] = {}
+    while waiting:
+        if id(step := waiting.pop()) not in wide:
+            wide[id(step)] = replace(step, is_wide=True)
+            waiting += makers_of(step)
+    if all(rule_for(step.op) in EXACT for step in wide.values()):
+        return None
+    return [wide.get(id(step), step) for step in steps]
+
+
+def _elements(step: Step) -> int:
+    """Of its largest new result."""
+    return max((math.prod(shape) for _, _, (_, shape, _) in step.fills), default=0)
