@@ -21,7 +21,7 @@ from ..results.result import Result
 from ..spec import resolve, validate
 from ..spec.case import Case, Settings, locate
 from ..spec.fields import listed
-from ..spec.option_text import parse_options
+from ..spec.option_text import parse_arguments
 from ..spec.vocabulary import Comparison, float_dtype, split_instruction_sets
 from ..subjects.op_run import named_outputs
 from ..subjects.settings import settings as fixed_settings
@@ -101,7 +101,7 @@ def check(
         tensors += op.parameters()
     tensors = tensors or _like_the_results(settings, op, inputs, keywords)
     planned = Check(settings, _tested_dtype(settings, tensors), _device(tensors), settings.backend, seed=seed)
-    options = parse_options(max_memory=max_memory, reference_device=reference_device)
+    options = parse_arguments(max_memory=max_memory, reference_device=reference_device)
     is_default = max_memory is None
     how = Execution(max_memory=options.max_memory, may_take_more=is_default, reference_device=options.reference_device)
     return run_call(planned, call, how)
@@ -140,7 +140,7 @@ def check_optimizer(
     Other keywords are the keys of a case file, such as `args`, `intermediates` and `params`.
     """
     case = Case(name=name or _name_of(factory), optimizer=factory, reference=reference, **keys)
-    options = parse_options(dtype=dtype, device=device, depth=depth, seed=seed, reference_device=reference_device)
+    options = parse_arguments(dtype=dtype, device=device, depth=depth, seed=seed, reference_device=reference_device)
     devices, instruction_sets = split_instruction_sets(options.device)
     if instruction_sets:
         raise CaseError([Problem(f"{instruction_sets[0]} needs a process of its own, so use run", (case.name,))])

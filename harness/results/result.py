@@ -8,6 +8,7 @@ from ..spec.vocabulary import Comparison
 from .figures import multiple_of, number
 from .opening import OWN_REFERENCE, opening
 from .records import Failure, ResultFields
+from .spelling import advised_arguments
 
 Line = tuple[str, str]  # a label and its text. One without text is not shown
 
@@ -165,7 +166,11 @@ class Result(ResultFields):
     """What one check found. `str(result)` is the failure message."""
 
     def __str__(self) -> str:
-        return describe(self)
+        message = describe(self)
+        # Only a case file names its subject.
+        is_of_a_call = not self.subject and self.typical.startswith("given")
+        arguments = advised_arguments(message) if is_of_a_call and not self else []
+        return "\n".join([message, *(f"  python  in a call, that is {argument}" for argument in arguments)])
 
     def __bool__(self) -> bool:
         """True only if it is `passed` or `known`. An inconclusive or skipped check has shown nothing."""

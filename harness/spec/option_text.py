@@ -15,13 +15,22 @@ _UNITS = {"": 2**30, "b": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 def parse_options(**given: Any) -> Options:
     """Options from loose values, where None means the default. Raises CaseError."""
+    return _parsed(given, lambda name: f"--{FLAGS[name].spelling}")
+
+
+def parse_arguments(**given: Any) -> Options:
+    """The same for a function's arguments, so a mistake names no flag."""
+    return _parsed(given, lambda name: name)
+
+
+def _parsed(given: dict[str, Any], spelling_of: Callable[[str], str]) -> Options:
     values, problems = {}, []
     for name, value in given.items():
         try:
             if value is not None:
                 values[name] = _PARSERS[name](value)
         except ValueError as error:
-            problems.append(Problem(str(error), (f"--{FLAGS[name].spelling}",)))
+            problems.append(Problem(str(error), (spelling_of(name),)))
     if problems:
         raise CaseError(problems)
     return Options(**values)

@@ -90,9 +90,10 @@ class FaultGroups:
         return sorted(failures, key=_rank)
 
 
-def _rank(failure: Failure) -> tuple[bool, bool, float]:
-    """A fault of a dropout's mask is the cause of those in its values."""
-    return bool(failure.known), failure.kind != "mask", -(1e308 if failure.ratio is None else failure.ratio)
+def _rank(failure: Failure) -> tuple[bool, bool, bool, float]:
+    """A fault of a dropout's mask is the cause of those in its values. To read padding may be no fault at all."""
+    size = 1e308 if failure.ratio is None else failure.ratio
+    return bool(failure.known), failure.probe == "unused_elements", failure.kind != "mask", -size
 
 
 _SHARED_FIELDS = ("kind", "detail", "index", "got", "want", "allowed", "control", "pooled", "probe", "setup")
