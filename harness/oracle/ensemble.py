@@ -7,7 +7,8 @@ run of each pair is mostly enough.
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import TypeVar
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from .roundoff import Roundoff
 from .spread import Spread
 from .tracker import Tracker
 
-__all__ = ["CLOSER_PAIRS", "PAIRS", "ROUGH_PAIRS", "Spread", "Spreads", "emulate"]
+__all__ = ["CLOSER_PAIRS", "PAIRS", "ROUGH_PAIRS", "Mirroring", "Spread", "Spreads", "emulate"]
 
 # One pair shows that most correct kernels are well within all limits. Only the whole ensemble may fail one.
 PAIRS, ROUGH_PAIRS = 6, 1
@@ -27,7 +28,37 @@ PAIRS, ROUGH_PAIRS = 6, 1
 CLOSER_PAIRS = 3
 # Sums of squares of larger ones would overflow, so those count as unknown.
 _LARGEST_ERROR = 1e145
+# As shares of a kernel's errors. The two runs of a pair in an ordinary block have 0.2 to 0.6 of those in common.
+_MOST_CURVED, _MOST_CURVED_AT_PEAK = 0.75, 2.0
 Key = TypeVar("Key", bound=Hashable)
+
+
+class Mirroring(Enum):
+    """Which pairs get their second run."""
+
+    NEVER = auto()
+    IF_CURVED = auto()  # the last does, and the others only if its errors have grown beyond proportion
+    ALWAYS = auto()
+
+
+class _Kernel(NamedTuple, Generic[Key]):
+    errors: dict[Key, Tensor]
+    jumps: dict[Key, Tensor | None]
+
+    def is_curved(self, excess: float) -> bool:
+        """Whether its two runs have about as much in common as they differ."""
+        are_within = []
+        for key, jumps in self.jumps.items():
+            assert jumps is not None
+            for order, most in ((2, _MOST_CURVED), (math.inf, _MOST_CURVED_AT_PEAK)):
+                allowed = torch.linalg.vector_norm(self.errors[key], order) * (most / excess)
+                are_within.append((torch.linalg.vector_norm(jumps, order) <= allowed) & allowed.isfinite())
+        return not torch.stack(are_within).all()
+
+    def scale_jumps(self, factor: float) -> None:
+        for jumps in self.jumps.values():
+            if jumps is not None:
+                jumps.mul_(factor)
 
 
 class Spreads(Mapping[Key, Spread]):
@@ -57,14 +88,13 @@ def emulate(
     pairs: int,
     earlier: Mapping[Key, Spread],
     *,
-    is_mirrored: bool = True,
+    mirroring: Mirroring = Mirroring.ALWAYS,
     excess: float = 1.0,
 ) -> dict[Key, Spread]:
     """The spread of each float output, or nothing if the reference cannot be emulated.
 
     `run` runs the reference under a tracker, and `exact` is what it gave. The `earlier` spreads, of fewer pairs, spare
-    the runs of those. Unless it `is_mirrored`, the second run of each pair is left out. A kernel with another
-    algorithm may err `excess` times as much as these do.
+    the runs of those. A kernel with another algorithm may err `excess` times as much as these do.
     """
     floats = {key: out for key, out in exact.items() if out.is_floating_point() or out.is_complex()}
     wanted = {key: _real(out).double() for key, out in floats.items() if out.numel()}
@@ -87,21 +117,38 @@ def emulate(
             found[key] = _deviation(_real(outputs[key]).to(roundoff.precision) if is_alike else None, want, kept_as)
         return found
 
-    errors = {key: list(earlier[key].errors) if earlier else [] for key in wanted}
-    jumps = {key: earlier[key].jumps if earlier else None for key in wanted}
-    done = max(map(len, errors.values()))
-    for seed in range(done, pairs):
+    def kernel(seed: int, *, is_mirrored: bool) -> _Kernel[Key] | None:
         first = kind(roundoff, scalar_slack, seed, None, is_alone=not is_mirrored)
-        up = deviations(first)
+        errors = deviations(first)
         if not first.is_faithful:
-            return {}
+            return None
         down = deviations(kind(roundoff, scalar_slack, seed, first)) if is_mirrored else {}
-        for key in wanted:
-            error = up.pop(key)
-            jumps[key] = _split(error, down.pop(key), jumps[key]) if down else _with_unknown(error, jumps[key])
-            errors[key].append(error.div_(kind.magnified / excess))
+        jumps = {key: _split(error, down.pop(key)) if down else _unknown(error) for key, error in errors.items()}
+        for key, error in errors.items():
+            error.div_(kind.magnified / excess)
             if error.dtype == torch.float64 and not error.abs().amax() <= _LARGEST_ERROR:
                 jumps[key] = _infinite_at(error.abs() > _LARGEST_ERROR, error, jumps[key])
+        return _Kernel(errors, jumps)
+
+    last = None
+    is_mirrored = mirroring is Mirroring.ALWAYS
+    if mirroring is Mirroring.IF_CURVED:
+        if (last := kernel(pairs - 1, is_mirrored=True)) is None:
+            return {}
+        if is_mirrored := last.is_curved(excess):
+            earlier = {}
+        else:
+            # Its jumps stand for those of all pairs.
+            last.scale_jumps(math.sqrt(pairs))
+    errors = {key: list(earlier[key].errors) if earlier else [] for key in wanted}
+    jumps = {key: earlier[key].jumps if earlier else None for key in wanted}
+    for seed in range(max(map(len, errors.values())), pairs):
+        one = last if last is not None and seed == pairs - 1 else kernel(seed, is_mirrored=is_mirrored)
+        if one is None:
+            return {}
+        for key in wanted:
+            errors[key].append(one.errors[key])
+            jumps[key] = _together(one.jumps.pop(key), jumps[key])
     stored_as = roundoff.tested if kind is Rounder else None
     return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
 
@@ -120,22 +167,29 @@ def _deviation(got: Tensor | None, want: Tensor, dtype: torch.dtype) -> Tensor:
     return deviation
 
 
-def _split(up: Tensor, down: Tensor, earlier: Tensor | None) -> Tensor:
-    """Turns `up` into the pair's error. Gives the `earlier` jumps with what both runs have in common, in `down`."""
+def _split(up: Tensor, down: Tensor) -> Tensor:
+    """Turns `up` into the pair's error. Gives the size of what both runs have in common, in `down`."""
     for first, second in matching_views(up, down):
         common = first + second
         first.sub_(second).mul_(0.5).nan_to_num_(0.0, 0.0, 0.0)
         torch.abs(common, out=second).nan_to_num_(math.inf, math.inf)
-    return down if earlier is None else down.hypot_(earlier)
+    return down
 
 
-def _with_unknown(alone: Tensor, jumps: Tensor | None) -> Tensor | None:
-    """For a run that has no second. Where it gave no number, its error becomes zero and the jump infinite."""
+def _unknown(alone: Tensor) -> Tensor | None:
+    """The jumps of a run that has no second. Where it gave no number, its error becomes zero and the jump infinite."""
     if math.isfinite(alone.sum()):
-        return jumps
-    jumps = _infinite_at(~alone.isfinite(), alone, jumps)
+        return None
+    jumps = _infinite_at(~alone.isfinite(), alone, None)
     alone.nan_to_num_(0.0, 0.0, 0.0)
     return jumps
+
+
+def _together(new: Tensor | None, earlier: Tensor | None) -> Tensor | None:
+    """Of two kernels' jumps. It uses up the new ones."""
+    if new is None or earlier is None:
+        return earlier if new is None else new
+    return new.hypot_(earlier)
 
 
 def _infinite_at(mask: Tensor, error: Tensor, jumps: Tensor | None) -> Tensor:

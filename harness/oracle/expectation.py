@@ -14,7 +14,7 @@ from ..numerics.pieces import spread_over
 from .branches import slopes_of
 from .derivation import Derivation, Forward
 from .emulators import Emulator, Rounder, Shaker
-from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Spread, Spreads, emulate
+from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Mirroring, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
@@ -306,16 +306,21 @@ class Expectation(Derivation[Key]):
     def _earlier_spreads(self, keys: list[Key]) -> dict[Key, Spread]:
         """Those of fewer kernels, from which this one's can go on."""
         earlier: dict[Key, Spread] = {}
+        mirroring = self._mirroring(self._pairs, Rounder)
         for fewer in (ROUGH_PAIRS, CLOSER_PAIRS):
-            if fewer < self._pairs and self._is_mirrored(fewer) == self._is_mirrored(self._pairs):
+            if fewer < self._pairs and mirroring in (self._mirroring(fewer, Rounder), Mirroring.IF_CURVED):
                 known = self._spreads.get(fewer, {})
                 earlier |= {key: spread for key in keys if (spread := known.get(key)) is not None}
         return earlier
 
-    def _is_mirrored(self, pairs: int) -> bool:
+    def _mirroring(self, pairs: int, kind: type[Emulator]) -> Mirroring:
         """Over many steps or on unusual values, the magnified errors may grow beyond proportion. A pair shows that."""
         is_plain = self._typical and self.findings.depth < _DEEP_IN_16_BITS and not self.findings.has_decisions
-        return (pairs == PAIRS and not is_plain) or self._may_jump or self.findings.has_complex
+        if self._may_jump or self.findings.has_complex:
+            return Mirroring.ALWAYS
+        if pairs < PAIRS or is_plain:
+            return Mirroring.NEVER
+        return Mirroring.IF_CURVED if self._typical and kind is Rounder else Mirroring.ALWAYS
 
     def _emulate(
         self, kind: type[Emulator], roundoff: Roundoff, tracer: Tracer[Key], keys: list[Key], earlier: dict[Key, Spread]
@@ -327,11 +332,9 @@ class Expectation(Derivation[Key]):
         exact = self._exact(keys)
 
         def emulated(roundoff: Roundoff) -> dict[Key, Spread]:
-            is_mirrored, slack = self._is_mirrored(pairs), tracer.scalar_slack
+            mirroring, slack = self._mirroring(pairs, kind), tracer.scalar_slack
             excess = self.excess_of_chunks if kind is Rounder else 1.0
-            return emulate(
-                tracer.run, exact, kind, roundoff, slack, pairs, earlier, is_mirrored=is_mirrored, excess=excess
-            )
+            return emulate(tracer.run, exact, kind, roundoff, slack, pairs, earlier, mirroring=mirroring, excess=excess)
 
         spreads = None
         if roundoff.tested.bits == 16:

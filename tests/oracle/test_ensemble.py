@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from harness.numerics.formats import Format
 from harness.oracle import blocks
 from harness.oracle.emulators import Rounder, Shaker
-from harness.oracle.ensemble import PAIRS, emulate
+from harness.oracle.ensemble import PAIRS, Mirroring, emulate
 from harness.oracle.expectation import Expectation
 from harness.oracle.findings import Observer
 from harness.oracle.noise import Noise
@@ -240,9 +240,30 @@ def test_an_accelerator_gives_the_same_evidence_and_sampled_bound():
         expected = Expectation(program, inputs, torch.bfloat16, typical=True, device=device)
         with accelerator.traffic() as moved:
             evidence = evidence_of(got.to(device), None, "out", expected)
-        assert sum(moved.to_cpu) < 50
+        assert sum(moved.to_cpu) <= 50
         return torch.tensor([evidence.subject, *evidence.correct]), expected.bound("out", "fp32").cpu()
 
     inputs = {"x": wide(40, 30).bfloat16(), "w": wide(30, 50, seed=1).bfloat16()}
     got = program(inputs)["out"]
     torch.testing.assert_close(found(DEVICE), found("cpu"), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("sharpness", "runs"), [(0.2, PAIRS + 1), (30.0, 2 * PAIRS)])
+def test_one_pair_shows_whether_the_other_kernels_need_a_second_run(sharpness, runs):
+    def program(q, k):
+        return (q @ k.T * sharpness).softmax(-1) @ k
+
+    def spread(mirroring):
+        def run(emulator):
+            emulators.append(emulator)
+            with emulator:
+                return {"out": program(*inputs)}
+
+        roundoff = Roundoff.at("low", torch.bfloat16)
+        return emulate(run, {"out": program(*inputs)}, Rounder, roundoff, 0.0, PAIRS, {}, mirroring=mirroring)["out"]
+
+    inputs, emulators = (wide(200, 16), wide(100, 16, seed=1)), []
+    quick = spread(Mirroring.IF_CURVED)
+    assert len(emulators) == runs
+    ratios = quick.sigma / spread(Mirroring.ALWAYS).sigma
+    assert float(ratios.median()) == pytest.approx(1, abs=0.03 if runs < 2 * PAIRS else 0)
