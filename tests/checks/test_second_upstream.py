@@ -110,14 +110,28 @@ def rounds(monkeypatch):
     return found
 
 
-def test_a_marginal_gradient_is_followed_up_only_if_nothing_else_has_failed(rounds):
-    alone = check_attention(of_k=1.0083)
-    assert (faults(alone), set(rounds)) == ({("grad.k", "accuracy")}, {"grad.k"})
-    rounds.clear()
+def check_marginal(gain, shift):
+    """On so few elements that fresh samples see clearly more than one sample does."""
 
     def kernel(q, k, v):
-        return (attention(q.float(), scaled(1.0083)(k.float()), v.float()) + 0.1).to(q.dtype)
+        return (attention(q.float(), scaled(gain)(k.float()), v.float()) + shift).to(q.dtype)
 
-    beside = harness.check(kernel, *bf16(*[(4, 96, 64)] * 3), reference=attention)
+    return harness.check(kernel, *bf16(*[(1, 12, 16)] * 3), reference=attention)
+
+
+def test_a_marginal_gradient_is_followed_up_only_if_nothing_else_has_failed(rounds):
+    alone = check_marginal(1.0118, 0.0)
+    assert (faults(alone), set(rounds)) == ({("grad.k", "accuracy")}, {"grad.k"})
+    rounds.clear()
+    beside = check_marginal(1.0118, 0.1)
     assert (faults(beside), rounds) == ({("out", "accuracy")}, [])
     assert "grad.k may be a little off too; that is followed up once the rest passes" in beside.notes
+
+
+def test_a_block_whose_forward_has_failed_gets_no_second():
+    def op(q, k, v):
+        out = attention(q.float(), k.float(), v.float())
+        return (out + 0.1 * out.detach()).to(q.dtype)
+
+    result = harness.check(op, *bf16(*[(4, 96, 64)] * 3), reference=attention)
+    assert (result.status, result.samples, [failure.output for failure in result.failures]) == ("failed", 1, ["out"])

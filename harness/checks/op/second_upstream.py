@@ -25,8 +25,9 @@ def is_needless(context: Context, subject: OpSubject, sample: Sample, first: Jud
     if first.is_small:
         return False
     are_all_wrong = all(map(builder.misses_every_bound, gradient_keys(sample, expected.forward)))
-    if are_all_wrong and expected.is_deep and builder.fails_for_any_fault:
-        # The whole ensemble would run again, only to fail them again.
+    is_forward_wrong = any(map(builder.misses_every_bound, expected.forward))
+    if (are_all_wrong or is_forward_wrong) and expected.is_deep and builder.fails_for_any_fault:
+        # The whole ensemble would run again, only to fail them again, or to fail what follows from that forward.
         return True
     return is_lone_loss and builder.passes_so_far and _scales_with_upstream(context, subject, first)
 
