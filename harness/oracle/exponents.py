@@ -5,12 +5,13 @@ fused loss that have one number for each token or sequence. An exponent in 16 bi
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from .rules.linear import MATRIX_PRODUCTS
 from .rules.registry import EXACT, rule_for
-from .tape import Step, touched
+from .tape import Step
 
 # Each may magnify the relative error of its argument by as much as that is large.
 _SENSITIVE = ("sin", "cos", "exp", "exp2", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
@@ -21,23 +22,23 @@ _LEAST_CLASSES = 16
 def with_wide_tables(steps: list[Step], data_slots: Collection[int]) -> list[Step] | None:
     """None if no step changes. A finished table may still round."""
     data, of_data = set(data_slots), set()
-    for step in steps:
+    for step in _of_forward(steps):
         if any(read.slot in data for read in step.reads):
-            data |= touched([step])
+            data.update(_slots_of(step))
             of_data.add(id(step))
     return _with_wide_exponents(steps, lambda step: id(step) not in of_data)
 
 
 def with_wide_tokens(steps: list[Step], largest_output: int) -> list[Step] | None:
     """The same for a loss of a linear layer. None for an op that returns more than a few numbers for each token."""
-    products = [_elements(step) for step in steps if step.op.name in MATRIX_PRODUCTS and not step.backward]
+    products = [_elements(step) for step in _of_forward(steps) if step.op.name in MATRIX_PRODUCTS]
     most = min(products, default=0) // _LEAST_CLASSES
     if largest_output > most:
         return None
     logits, of_logits = set[int](), set()
-    for step in steps:
+    for step in _of_forward(steps):
         if step.op.name in MATRIX_PRODUCTS or any(read.slot in logits for read in step.reads):
-            logits |= touched([step])
+            logits.update(_slots_of(step))
             of_logits.add(id(step))
     return _with_wide_exponents(steps, lambda step: id(step) in of_logits and 0 < _elements(step) <= most)
 
@@ -50,12 +51,10 @@ def _with_wide_exponents(steps: list[Step], may_be_wide: Callable[[Step], bool])
         return [maker for read in step.reads for maker in makers.get(read.slot, ())]
 
     waiting: list[Step] = []
-    for step in steps:
-        if step.backward or not may_be_wide(step):
-            continue
+    for step in filter(may_be_wide, _of_forward(steps)):
         if step.op.name.rstrip("_") in _SENSITIVE:
             waiting += makers_of(step)
-        for slot in touched([step]):
+        for slot in _slots_of(step):
             makers.setdefault(slot, []).append(step)
     wide: dict[int, Step] = {}
     while waiting:
@@ -65,6 +64,15 @@ def _with_wide_exponents(steps: list[Step], may_be_wide: Callable[[Step], bool])
     if all(rule_for(step.op) in EXACT for step in wide.values()):
         return None
     return [wide.get(id(step), step) for step in steps]
+
+
+def _of_forward(steps: list[Step]) -> Iterator[Step]:
+    return takewhile(lambda step: not step.backward, steps)
+
+
+def _slots_of(step: Step) -> list[int]:
+    """Those that it fills, or may write to."""
+    return [read.slot for read in step.reads] if step.op.written else [slot for _, slot, _ in step.fills]
 
 
 def _elements(step: Step) -> int:
