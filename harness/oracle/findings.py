@@ -97,6 +97,11 @@ class Findings:
         """The first so many may be kernels of their own, with a result in 16 bits. Attention's scores never are."""
         return 0 if self.is_attention else self.matmuls_before_activation
 
+    @property
+    def may_be_fused_loss(self) -> bool:
+        """An activation follows its last matmul. More than two make a block."""
+        return 0 < self.stored_matmuls == self.matmuls <= 2
+
     def with_note(self, text: str) -> "Findings":
         return self if text in self.notes else replace(self, notes=(*self.notes, text))
 

@@ -106,3 +106,21 @@ def test_a_kernel_may_round_an_exponent_as_its_reference_does():
     inputs = randn(8, 48, 32, dtype=BF16), (randn(200, 32, seed=1) / 6).to(BF16), labels
     result = harness.check(lambda *inputs: in_16_bits(*inputs), *inputs, reference=in_16_bits)
     assert result.status == "passed", result
+
+
+def test_it_may_do_so_in_another_order_if_the_references_loss_has_16_bits():
+    def loss(sums):
+        return F.softplus(2 * (sums[:4] - sums[4:])).mean()
+
+    def reference(x, weight, labels):
+        return loss(F.linear(x, weight).log_softmax(-1).gather(-1, labels[..., None]).mean((1, 2)))
+
+    def op(x, weight, labels):
+        log_probs = F.linear(x, weight).float().log_softmax(-1).gather(-1, labels[..., None]).to(x.dtype)
+        return loss(log_probs.sum((1, 2)) / labels.shape[1])
+
+    labels = torch.randint(200, (8, 48), generator=torch.Generator().manual_seed(0))
+    inputs = randn(8, 48, 32, dtype=BF16), (randn(200, 32, seed=1) / 6).to(BF16), labels
+    assert not torch.equal(op(*inputs), reference(*inputs))
+    result = harness.check(op, *inputs, reference=reference)
+    assert result.status == "passed", result

@@ -28,7 +28,11 @@ def as_promised(
         return expected
     for key, eager in expected.eager_forward.items():
         is_like_eager = key in outputs and eager.is_floating_point() and has_bits_of(outputs[key], [eager])
-        if is_like_eager and (expected.has_recurrence or _may_round_exponents(expected)):
+        if is_like_eager and expected.has_recurrence:
+            return expected
+        # One other rounding changes all the bits of a loss.
+        is_loss_in_16_bits = eager.element_size() == 2 and expected.findings.may_be_fused_loss
+        if (is_like_eager or is_loss_in_16_bits) and not expected.has_recurrence and _may_round_exponents(expected):
             return expected
         if expected.marked_casts and _is_noisy(eager, key, expected, _NOISY):
             return expected
