@@ -51,3 +51,17 @@ def test_a_wrong_one_within_reach_of_rounding_is_no_pass():
 
 def test_one_beyond_that_reach_fails():
     assert checked(kernel(1.6)).status == "failed"
+
+
+def test_a_kernel_may_round_only_what_it_chooses_by():
+    def router(choose_in):
+        def op(x, weight):
+            logits = F.linear(x.float(), weight.float())
+            chosen = logits.to(choose_in).topk(2).indices
+            return (logits.softmax(-1) * torch.zeros_like(logits).scatter(1, chosen, 1.0)).to(x.dtype)
+
+        return op
+
+    x, weight = randn(1024, 32, dtype=BF16), (randn(64, 32, seed=1) / 5).to(BF16)
+    result = harness.check(router(BF16), x, weight, reference=router(torch.float32))
+    assert result.status == "passed", result

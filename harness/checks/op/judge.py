@@ -195,7 +195,7 @@ class OpJudge:
         if not verdict.misses and key in self._fresh.left_in_doubt:
             judgement.hints.append(f"{key} may be a little off too; that is followed up once the rest passes")
         may_hide = found.sample.where.typical and not verdict.misses
-        if may_hide and (doubt := why_in_doubt(seen, found.expected, verdict)):
+        if may_hide and (doubt := why_in_doubt(seen, found.expected, verdict, partial(self._run_control, found))):
             self._builder.cannot_pass(doubt)
         if found.is_new and found.sample.where.typical:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))

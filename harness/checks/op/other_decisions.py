@@ -5,12 +5,16 @@ all that follows from them is wide, and may hide a wrong threshold. The fp32 con
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...numerics.formats import Format
 from ...numerics.pieces import fetch, in_blocks
+from ...oracle import private
+from ...oracle.call import tensors_in
 from ...results.figures import percent
 from ...verdict.records import Verdict
 from ..common.compare import Observed
@@ -22,7 +26,21 @@ _GROSS = 2.0
 _EXACT = 1 / 64
 
 
-def why_in_doubt(seen: Observed, expected: OpExpectation, verdict: Verdict) -> str | None:
+class _Narrowing(private.OpMode):
+    """Notices a step that rounds to 16 bits or fewer. It cannot see into a Triton or CUDA kernel."""
+
+    has_happened = False
+
+    def handle(self, op: private.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op.run(*args, **kwargs)
+        if any(out.is_floating_point() and out.itemsize <= 2 for out in tensors_in(result)):
+            self.has_happened |= any(one.is_floating_point() and one.itemsize > 2 for one in tensors_in(args))
+        return result
+
+
+def why_in_doubt(
+    seen: Observed, expected: OpExpectation, verdict: Verdict, run_control: Callable[[], object]
+) -> str | None:
     """For an output that has passed on typical values."""
     findings, control, want = expected.findings, seen.control, expected.values[seen.output]
     if verdict.level != "low" or not findings.has_decisions or findings.has_marker or findings.quantises_to:
@@ -34,6 +52,11 @@ def why_in_doubt(seen: Observed, expected: OpExpectation, verdict: Verdict) -> s
         return None
     error = _shared_error(seen.got, control, want, expected.bound(seen.output, "fp32")) / rms
     if not error > _GROSS * eps:
+        return None
+    # A ReLU's gradient shows a rounding only in its mask.
+    with _Narrowing() as narrowing:
+        run_control()
+    if narrowing.has_happened:
         return None
     return (
         f"{seen.output} is off by {percent(error)} of its rms, and in the same elements when it runs in fp32; "
