@@ -46,8 +46,3 @@ def test_a_wrong_value_comes_before_the_padding_that_a_kernel_reads():
         ("grad.x", None),
         ("out", "unused_elements"),
     ]
-
-
-def test_a_wrong_argument_is_named_as_an_argument():
-    with pytest.raises(harness.CaseError, match=r"^reference_device: unknown device 'gpu'"):
-        harness.check(cube, X, reference_device="gpu")

@@ -273,7 +273,7 @@ def one_long_head(op=causal_attention, free=2**32, **keys):
     """Under a usual limit that is too low for it."""
     inputs = [randn(1, 1, 512, 8, seed=seed).to(DEVICE) for seed in range(3)]
     with (
-        mock.patch.object(tensors, "parse_options", with_a_low_default),
+        mock.patch.object(tensors, "parse_arguments", with_a_low_default),
         mock.patch.object(accelerator.module, "free_bytes", free),
     ):
         return harness.check(op, *inputs, **{"reference": causal_attention, **keys})
@@ -319,9 +319,9 @@ def test_in_fp64_a_subject_cannot_vouch_for_itself_on_its_device():
 
 
 def test_a_bad_reference_device_is_a_clear_error(tmp_path):
-    with pytest.raises(harness.CaseError, match="reference-device: unknown device 'gpu'; did you mean 'cuda'"):
+    with pytest.raises(harness.CaseError, match="reference_device: unknown device 'gpu'; did you mean 'cuda'"):
         harness.check(torch.tanh, randn(3), reference_device="gpu")
-    with pytest.raises(harness.CaseError, match="reference-device: unknown device"):
+    with pytest.raises(harness.CaseError, match="reference_device: unknown device"):
         harness.check_optimizer(torch.optim.SGD, reference_device="cpux")
     write(tmp_path, {"c.yaml": "c: {op: torch.abs, inputs: {x: [3]}, devices: cpu, dtypes: fp32}"})
     (missing,) = harness.run(tmp_path, reference_device="cuda:99", isolate=False)
