@@ -186,8 +186,8 @@ class Derivation(Generic[Key]):
         data = [slot for slot, name in tape.inputs.items() if _is_data(self._tracer.inputs[name])]
         steps = with_wide_tables(self._wide_steps or tape.steps, data) or self._wide_steps
         if self.findings.may_be_fused_loss:
-            largest = max(out.numel() for key, out in self.outputs.items() if key not in tape.gradient_keys)
-            steps = with_wide_tokens(steps or tape.steps, largest) or steps
+            sizes = [out.numel() for key, out in self.outputs.items() if key not in tape.gradient_keys]
+            steps = with_wide_tokens(steps or tape.steps, max(sizes, default=0)) or steps
         return None if steps is None else replace(tape, steps=steps)
 
     @property
