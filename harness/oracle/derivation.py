@@ -255,6 +255,10 @@ class Derivation(Generic[Key]):
             return False
         return all(constant.numel() <= 1 for constant in tape.constants.values())
 
+    def derived_in_fp32(self, key: Key) -> Tensor:
+        """That output's bound by the error rules alone, which allows for every way to break a tie."""
+        return self._derive("fp32", [key])[key]
+
     def _derive(self, level: str, keys: list[Key]) -> dict[Key, Tensor]:
         derived = self._derived.setdefault(level, {})
         if missing := [key for key in keys if key not in derived]:

@@ -154,7 +154,7 @@ class Expectation(Derivation[Key]):
 
     def _nearly_exact(self, key: Key) -> Tensor:
         """An element may be small because its terms cancel, so it may be off by as much as the median one."""
-        derived = self._derive("fp32", [key])[key]
+        derived = self.derived_in_fp32(key)
         sizes = self.values[key].to(derived.dtype).abs().nan_to_num_(0.0, 0.0)
         some = sizes[spread_over(len(sizes), _MOST_FOR_MEDIAN)]
         median = some.masked_fill(some == 0, math.nan).nanmedian().nan_to_num_(0.0)

@@ -65,3 +65,16 @@ def test_a_kernel_may_round_only_what_it_chooses_by():
     x, weight = randn(1024, 32, dtype=BF16), (randn(64, 32, seed=1) / 5).to(BF16)
     result = harness.check(router(BF16), x, weight, reference=router(torch.float32))
     assert result.status == "passed", result
+
+
+def test_a_kernel_may_break_exact_ties_another_way():
+    def reference(queries, documents):
+        return (queries @ documents.mT).max(-1).values.sum(-1)
+
+    def op(queries, documents):
+        return reference(queries.float(), documents.float().flip(1)).to(queries.dtype)
+
+    queries = (2 * randn(16, 32, 16)).round().to(BF16)
+    documents = (2 * randn(16, 100, 16, seed=1)).round().to(BF16)
+    result = harness.check(op, queries, documents, reference=reference)
+    assert result.status == "passed", result

@@ -50,7 +50,7 @@ def why_in_doubt(
     eps, rms = Format.of(expected.dtype).eps, expected.extent(seen.output).rms
     if not rms or not _is_exact_but_for_gross_errors(control, want, eps, rms):
         return None
-    error = _shared_error(seen.got, control, want, expected.bound(seen.output, "fp32")) / rms
+    error = _shared_error(seen.got, control, want, expected.derived_in_fp32(seen.output)) / rms
     if not error > _GROSS * eps:
         return None
     # A ReLU's gradient shows a rounding only in its mask.
