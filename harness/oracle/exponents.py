@@ -21,11 +21,7 @@ _LEAST_CLASSES = 16
 
 def with_wide_tables(steps: list[Step], data_slots: Collection[int]) -> list[Step] | None:
     """None if no step changes. A finished table may still round."""
-    data, of_data = set(data_slots), set()
-    for step in _of_forward(steps):
-        if any(read.slot in data for read in step.reads):
-            data.update(_slots_of(step))
-            of_data.add(id(step))
+    of_data = _following(steps, slots=data_slots)
     return _with_wide_exponents(steps, lambda step: id(step) not in of_data)
 
 
@@ -35,12 +31,18 @@ def with_wide_tokens(steps: list[Step], largest_output: int) -> list[Step] | Non
     most = min(products, default=0) // _LEAST_CLASSES
     if largest_output > most:
         return None
-    logits, of_logits = set[int](), set()
-    for step in _of_forward(steps):
-        if step.op.name in MATRIX_PRODUCTS or any(read.slot in logits for read in step.reads):
-            logits.update(_slots_of(step))
-            of_logits.add(id(step))
+    of_logits = _following(steps, ops=MATRIX_PRODUCTS)
     return _with_wide_exponents(steps, lambda step: id(step) in of_logits and 0 < _elements(step) <= most)
+
+
+def _following(steps: list[Step], *, slots: Collection[int] = (), ops: Collection[str] = ()) -> set[int]:
+    """The ids of the forward's steps that depend on those slots, or that are or depend on one of those ops."""
+    reached, found = set(slots), set()
+    for step in _of_forward(steps):
+        if step.op.name in ops or any(read.slot in reached for read in step.reads):
+            reached.update(_slots_of(step))
+            found.add(id(step))
+    return found
 
 
 def _with_wide_exponents(steps: list[Step], may_be_wide: Callable[[Step], bool]) -> list[Step] | None:

@@ -240,7 +240,7 @@ def test_an_accelerator_gives_the_same_evidence_and_sampled_bound():
         expected = Expectation(program, inputs, torch.bfloat16, typical=True, device=device)
         with accelerator.traffic() as moved:
             evidence = evidence_of(got.to(device), None, "out", expected)
-        assert sum(moved.to_cpu) < 60
+        assert sum(moved.to_cpu) <= 51
         return torch.tensor([evidence.subject, *evidence.correct]), expected.bound("out", "fp32").cpu()
 
     inputs = {"x": wide(40, 30).bfloat16(), "w": wide(30, 50, seed=1).bfloat16()}
