@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import faults, randn, run_one
+from torch.nn import functional as F
 
 import harness
 
@@ -53,6 +54,29 @@ def test_an_output_may_be_narrower_if_the_reference_says_so():
 
     assert harness.check(halved, randn(65), reference=lambda x: halved(x)).status == "passed"
     assert faults(harness.check(halved, randn(65), reference=torch.exp)) == {("out", "dtype")}
+
+
+@pytest.mark.parametrize(("gain", "wrong"), [(1.0, set()), (1.02, {("out", "accuracy")})])
+def test_a_loss_may_be_in_fp32_though_a_plain_reference_leaves_it_in_16_bits(gain, wrong):
+    def fused(logits, labels):
+        return F.cross_entropy(logits.float(), labels) * gain
+
+    inputs = randn(8, 65, dtype=BF16), torch.arange(8)
+    result = harness.check(fused, *inputs, reference=F.cross_entropy, backward=False)
+    assert (result.status, faults(result)) == ("failed" if wrong else "passed", wrong)
+    assert "out is fp32, as is usual for a loss or a statistic, though the reference's is bf16" in result.notes
+    stated = harness.check(fused, *inputs, reference=F.cross_entropy, outputs={"out": {"dtype": "bf16"}})
+    assert faults(stated) == {("out", "dtype")}
+
+
+def test_a_statistic_of_each_row_may_be_in_fp32_and_the_rows_may_not():
+    def reference(x):
+        return x.softmax(-1), x.logsumexp(-1)
+
+    x = randn(8, 65, dtype=BF16)
+    assert harness.check(lambda x: (x.softmax(-1), x.float().logsumexp(-1)), x, reference=reference).status == "passed"
+    assert faults(harness.check(lambda x: reference(x.float()), x, reference=reference)) == {("out.0", "dtype")}
+    assert faults(harness.check(lambda x: x.float().sum(-1), x, reference=lambda x: x.sum(-1))) == {("out", "dtype")}
 
 
 def complex_randn(*shape, seed=0):

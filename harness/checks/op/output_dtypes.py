@@ -36,8 +36,12 @@ class OutputDtypes:
         # Another framework widens by its own rules of promotion, and seldom on purpose.
         if self._check.traits.framework and self._reference.is_the_subject and got.dim():
             return usual
-        if got.dtype != self._chosen(expected, key):
-            return usual
+        if got.dtype != (chosen := self._chosen(expected, key)):
+            if asked is not None or self._reference.is_the_subject or not _is_statistic(got, expected):
+                return usual
+            other = "" if chosen is None else f", though the reference's is {dtype_name(chosen)}"
+            self._context.builder.note(f"{key} is fp32, as is usual for a loss or a statistic{other}")
+            return [got.dtype]
         # A loss in fp32, and a spectrum, are too usual for a note.
         is_surprising = is_narrower or (got.dim() and not got.is_complex())
         if self._reference.is_the_subject and is_surprising and got.dtype != asked:
@@ -55,6 +59,12 @@ class OutputDtypes:
         with self._context.stages.running(Actor.REFERENCE):
             eager = expected.eager_forward.get(key)
         return None if eager is None else eager.dtype
+
+
+def _is_statistic(got: Tensor, expected: OpExpectation) -> bool:
+    """A loss, or a figure for each row of another output, such as a logsumexp. Fused kernels keep those in fp32."""
+    is_reduced = got.dim() == 0 or got.dim() < next(iter(expected.forward.values())).dim()
+    return is_reduced and got.dtype == torch.float32 and expected.dtype.itemsize == 2
 
 
 def as_computed(seen: Observed, expected: OpExpectation) -> Observed:
