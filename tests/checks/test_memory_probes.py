@@ -224,3 +224,17 @@ def test_the_probes_run_on_an_accelerator():
     result = harness.check(kernel, *inputs, reference=kernel)
     assert (result.status, result.notes) == ("passed", [])
     assert causes(harness.check(lambda x, n: kernel(x, n, True), *inputs, reference=kernel)) == {"unused_elements"}
+
+
+@pytest.mark.parametrize(("backward", "status"), [(True, "passed"), (False, "failed")])
+def test_a_loss_may_read_padding_that_would_spoil_the_gradients_of_its_reference(backward, status):
+    def reference(x, weight, labels):
+        return F.cross_entropy(x @ weight.T, labels)
+
+    def op(x, weight, labels):
+        losses = F.cross_entropy(x @ weight.T, labels.clamp(min=0), reduction="none")
+        return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+
+    labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100)
+    result = harness.check(op, randn(24, 8), randn(30, 8, seed=1), labels, reference=reference, backward=backward)
+    assert (result.status, "reads unused elements" in result.reason) == (status, not backward), result

@@ -47,7 +47,7 @@ class UnusedElements(OnFewSamples):
         with running(Actor.REFERENCE):
             try:
                 masks = padding.among(candidates)
-                is_read = bool(masks) and padding.is_read(masks)
+                is_read = bool(masks) and (padding.is_read(masks) or _spoils_training(judged, masks, padding))
             except Unknowable:
                 return
         if is_read:
@@ -100,6 +100,12 @@ class UnusedElements(OnFewSamples):
         if any(changed[key].isnan().sum() > judged.found.outputs[key].isnan().sum() for key in passed):
             return True
         return bool(self.newly_wrong(judged, changed))
+
+
+def _spoils_training(judged: Judged, masks: Masks, padding: Padding) -> bool:
+    """A loss is there for its gradients. If the reference's own would be NaN, nobody has such padding."""
+    is_loss = any(gradient.dim() == 0 for gradient in judged.upstream.values())
+    return is_loss and padding.spoils_gradients(masks, judged.upstream)
 
 
 def _may_have_padding(judged: Judged) -> bool:
