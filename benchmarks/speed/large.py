@@ -115,6 +115,12 @@ def rms_norm(x, weight):
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
+def preference_loss(x, weight, targets):
+    scores = -F.cross_entropy(F.linear(x, weight).flatten(0, 1), targets.flatten(), reduction="none")
+    chosen, rejected = scores.view(targets.shape).mean(1).chunk(2)
+    return -F.logsigmoid(chosen - rejected).mean()
+
+
 # Each is too large for the default limit, and small enough for the baseline. The reference, its inputs, and the target.
 TOO_LARGE = {
     "RMSNorm, 4 x 2048 x 4096": (rms_norm, lambda: [randn(4, 2048, 4096), randn(4096)], 4),
@@ -134,11 +140,20 @@ TOO_LARGE = {
         10,
     ),
 }
+# Likewise, and no row of these has room for bounds.
+WITHOUT_ROWS = {
+    "A preference loss, 4 x 512 tokens, 512 x 32,000": (
+        preference_loss,
+        lambda: [randn(4, 512, 512), randn(32_000, 512) / 23, labels(2048, 32_000).view(4, 512)],
+        10,
+    ),
+    "Causal attention, 8 heads of length 8192": (attention, lambda: [randn(1, 8, 8192, 64) for _ in "qkv"], 10),
+}
 
 
 def _over_baseline(name):
     torch.manual_seed(0)
-    reference, make, _ = TOO_LARGE[name]
+    reference, make, _ = (TOO_LARGE | WITHOUT_ROWS)[name]
     inputs = make()
 
     def op(*inputs):
@@ -154,6 +169,7 @@ def _over_baseline(name):
 
 
 def by_rows():
-    for name, (_, _, target) in TOO_LARGE.items():
-        ours, theirs = alone(_over_baseline, name)
-        yield f"`harness.check` by rows: {name}", ours / theirs, target, f"{ours:.3g} s beside {theirs:.2g} s"
+    for how, kernels in (("by rows", TOO_LARGE), ("without rows", WITHOUT_ROWS)):
+        for name, (_, _, target) in kernels.items():
+            ours, theirs = alone(_over_baseline, name)
+            yield f"`harness.check` {how}: {name}", ours / theirs, target, f"{ours:.3g} s beside {theirs:.2g} s"

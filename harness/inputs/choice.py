@@ -37,6 +37,20 @@ def choose(cut: Cut, tensors: Mapping[str, Tensor], count: int) -> Tensor:
     return torch.tensor(sorted(chosen))
 
 
+def with_each_sequence(cut: Cut, tensors: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
+    """As many tokens, among which each sequence has one that counts. A loss may take a mean within each."""
+    needed: list[int] = []
+    for name, dim in cut.inputs.items():
+        if tensors[name].dim() == 2 and (counts := counted(tensors[name])) is not None:
+            for sequence in counts.movedim(dim, 1).cpu():
+                own = sequence.nonzero().flatten()
+                if len(own) and not sequence[needed].any():
+                    needed.append(int(own[len(own) // 2]))
+    # The first token stays, since a loss that shifts its labels has no use for that one.
+    chosen = dict.fromkeys([int(tokens[0]), *needed, *tokens.flip(0).tolist()])
+    return torch.tensor(sorted(list(chosen)[: len(tokens)]))
+
+
 def labelled_rows(cut: Cut, tensors: Mapping[str, Tensor]) -> Tensor | None:
     """Those that count in a loss. None unless it ignores some, by a negative label or by a mask."""
     for name, dim in cut.inputs.items():

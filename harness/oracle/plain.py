@@ -58,7 +58,7 @@ class PlainRun(Unbounded):
         super().__init__(Roundoff.at("fp32", torch.float32), device)
         self._limit, self._masks_are_high = limit, masks_are_high
         self.has_masks = False  # it has replaced one
-        self._live = 0
+        self.live = 0
         self.peak = 0  # the most elements that were alive at one time, beside the inputs
         self.largest = 0  # of the tensors that it made
         self.made = 0  # the elements of all of those
@@ -73,17 +73,17 @@ class PlainRun(Unbounded):
         return self._compute(op, args, kwargs)
 
     def _compute(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
-        if self._live + self._foreseen(op, args, kwargs) > self._limit:
+        if self.live + self._foreseen(op, args, kwargs) > self._limit:
             raise TooLarge
         result = super()._compute(op, args, kwargs)
         for out in tensors_in(result):
             elements = out.numel() * (2 if out.is_complex() else 1)
-            self._live += elements
+            self.live += elements
             self.made += elements
             self.largest = max(self.largest, elements)
             weakref.finalize(out.untyped_storage(), self._release, elements)
-        self.peak = max(self.peak, self._live)
-        if self._live > self._limit:
+        self.peak = max(self.peak, self.live)
+        if self.live > self._limit:
             raise TooLarge
         return result
 
@@ -95,7 +95,7 @@ class PlainRun(Unbounded):
         return result
 
     def _release(self, elements: int) -> None:
-        self._live -= elements
+        self.live -= elements
 
     def _foreseen(self, op: Op, args: Args, kwargs: Kwargs) -> int:
         """The elements that the op is about to make, or 0 if they are sure to be few or depend on values."""

@@ -1,4 +1,4 @@
-"""A coarse verdict on a sum that is too large for bounds. docs/large-samples.md gives the rule."""
+"""A coarse verdict on a sum, or another result, that is too large for bounds. docs/large-samples.md gives the rule."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from ..numerics.pieces import Extent
 from ..oracle.roundoff import UNVERIFIED_ABOVE, drift_of_sum
 from ..results.figures import number, percent
 from ..spec.parts import Tolerance
+from .strays import Strays, peaks_of_rows
 
 # In epsilons. The first allows for an accumulator in 16 bits over some dozens of chunks. In a wider dtype, the
 # roundings inside a matmul count too, and an emulated kernel makes none of those.
@@ -19,6 +20,8 @@ _LEAST_IN_16_BITS, _LEAST_IN_WIDER = 4.0, 256.0
 _MARGIN_IN_16_BITS, _MARGIN_IN_WIDER = 4.5, 128.0
 # One row or column is noisier than all of them.
 _LEAST_OF_A_SLICE, _MARGIN_OF_A_SLICE = 0.25, 2.0
+# Times the tolerance of the rms error, for one element.
+_MARGIN_OF_AN_ELEMENT = 8.0
 _FP32_ROUNDOFF = 2.0**-24
 # A kernel may take a decision the other way in so many rows, though the emulated one does in none.
 _MOST_UNSEEN_JUMPS = 16
@@ -49,6 +52,7 @@ class Sizes(NamedTuple):
     rms: float
     peak: float
     slices: list[Tensor]  # the norm of each, along each dimension
+    row_peaks: Tensor
 
     @classmethod
     def of(cls, values: Tensor) -> "Sizes":
@@ -56,7 +60,7 @@ class Sizes(NamedTuple):
         for dim in range(values.dim()):
             others = [other for other in range(values.dim()) if other != dim]
             slices.append((torch.linalg.vector_norm(values, dim=others) if others else values.abs()).double())
-        return cls(extent.rms, extent.peak, slices)
+        return cls(extent.rms, extent.peak, slices, peaks_of_rows(values))
 
 
 def noise_of(errors: Sum) -> Sizes:
@@ -73,20 +77,44 @@ class Finding(NamedTuple):
 
 
 class Comparison:
-    """Of the subject's sum over so many `rows` with the reference's, which it uses up. Its steps round to `fmt`."""
+    """Of the subject's sum over so many `rows` with the reference's, which it uses up. Its steps round to `fmt`.
 
-    def __init__(self, got: Tensor, want: Sum, fmt: Format, rows: int, tolerance: Tolerance) -> None:
+    A comparison `of_elements` also looks for single ones that are far off.
+    """
+
+    def __init__(
+        self, got: Tensor, want: Sum, fmt: Format, rows: int, tolerance: Tolerance, *, of_elements: bool = False
+    ) -> None:
         self._fmt, self._rows, stored = fmt, rows, Format.of(got.dtype)
         self._values = Sizes.of(want.values)
         # The reference's may be no number, or may overflow.
         self.is_possible = got.shape == want.values.shape and self._values.peak < stored.max / 2
-        self._errors = Sizes.of(want.values.sub_(got)) if self.is_possible else self._values
         epsilons = _LEAST_IN_16_BITS if fmt.bits <= 16 else _LEAST_IN_WIDER
         accumulated = drift_of_sum(rows) * min(fmt.eps / 2, _FP32_ROUNDOFF)
         share = max(epsilons * fmt.eps, stored.eps) + accumulated
         share = max(share, tolerance.rtol or 0.0, (tolerance.ulp or 0.0) * stored.eps)
         self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms) + (tolerance.atol or 0.0)
         self._elements = got.numel()
+        self._strays = None
+        if of_elements and self.is_possible:
+            self._strays = Strays(got, want.values, _MARGIN_OF_AN_ELEMENT * share, self._least)
+        self._errors = Sizes.of(want.values.sub_(got)) if self.is_possible else self._values
+
+    @property
+    def relative_error(self) -> float:
+        """In rms."""
+        return self._errors.rms / self._values.rms if self._values.rms else math.inf
+
+    @property
+    def is_far_off(self) -> bool:
+        """Whether its rms error is beyond the plain tolerance."""
+        return self._errors.rms > self._least
+
+    @property
+    def suspicion(self) -> str:
+        """In words, where there is no plain finding."""
+        found = self._held_to(self._least, None, tests_slices=True)
+        return found.flaw if found is not None else f"its rms error is {percent(self.relative_error)}"
 
     def plain_finding(self) -> Finding | None:
         """None if it takes an emulated kernel to tell."""
@@ -112,7 +140,7 @@ class Comparison:
             return Finding(0.0, error / allowed, f"its rms error is {number(error)}, where its rms is {number(rms)}")
         if rms <= _VANISHES * allowed:
             return Finding(0.0, error / allowed)
-        if tests_slices and (found := self._wrong_slice(noise)) is not None:
+        if tests_slices and (found := self._wrong_slice(noise) or self._wrong_element(noise)) is not None:
             return found
         return (
             Finding(min(allowed / rms, UNVERIFIED_ABOVE), error / allowed) if error <= UNVERIFIED_ABOVE * rms else None
@@ -131,3 +159,10 @@ class Comparison:
                 share = percent(float(errors[at] / norms[at].clamp(min=allowed[at])))
                 return Finding(0.0, float(worst), f"its rms error is {share} at index {int(at)} of dimension {dim}")
         return None
+
+    def _wrong_element(self, noise: Sizes | None) -> Finding | None:
+        allowed = None if noise is None else noise.row_peaks * (_MARGIN_OF_A_SLICE * self._margin)
+        if self._strays is None or (stray := self._strays.worst(allowed)) is None:
+            return None
+        flaw = f"at {stray.position} it is off by {number(stray.error)}, where values are about {number(stray.size)}"
+        return Finding(0.0, stray.ratio, flaw)

@@ -305,7 +305,7 @@ def test_an_op_that_is_its_own_reference_says_what_that_cannot_see():
 def test_mistakes_that_show_only_at_run_time_are_the_cases():
     outer = run_one(op=torch.mul, inputs={"x": [100_000, 1], "y": [1, 100_000]})
     assert (outer.status, outer.kind, outer.samples) == ("error", "case", 0)
-    assert "--max-memory raises it" in outer.reason
+    assert "--max-memory raises the limit" in outer.reason
     assert run_one(op="torch.epx", inputs=X).reason == "case.op: torch: unknown name 'epx'; did you mean 'exp'?"
     assert "nothing uses the sweep's scale" in str(run_one(op=torch.abs, inputs=X, sweep={"scale": [1, 2]}))
 

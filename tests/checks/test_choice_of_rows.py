@@ -233,12 +233,20 @@ def test_a_loss_whose_labels_are_mostly_ignored_is_judged_by_the_others(gain, st
     assert result.status == status, result
 
 
-def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
-    def doubled(q, k, v):
-        return 2 * attention(q, k, v)
-
+def check_doubled(reference):
+    """The sample fits only as long as it clearly passes."""
     inputs = [randn(1, 1, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
-    result = harness.check(doubled, *inputs, reference=attention, max_memory="9MiB", backward=False)
+    return harness.check(
+        lambda *qkv: 2 * attention(*qkv), *inputs, reference=reference, max_memory="9MiB", backward=False
+    )
+
+
+def test_a_doubtful_sample_without_room_for_a_closer_look_fails_in_a_smaller_call():
+    assert check_doubled(attention).status == "failed"
+
+
+def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():
+    result = check_doubled(lambda *qkv: attention(*qkv).view(1, 1, 192, 32))
     assert (result.status, "did not clearly pass, so the subject may be wrong" in result.reason) == ("error", True)
 
 

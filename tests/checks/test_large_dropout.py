@@ -69,6 +69,6 @@ def test_a_mask_whose_low_elements_are_kept_hides_no_link_between_rows():
     assert (result.status, "130 rows (dimension 1" in " ".join(result.notes)) == ("passed", True), result
 
 
-def test_a_large_loss_behind_a_dropout_is_refused():
+def test_a_large_loss_behind_a_dropout_is_inconclusive():
     result = harness.check(lambda x: F.dropout(x.float()).square().mean(), randn(3000, 130), max_memory=LIMIT)
-    assert (result.status, result.kind, "needs more than the limit" in result.reason) == ("error", "case", True)
+    assert (result.status, "cannot be compared at full size" in result.reason) == ("inconclusive", True)

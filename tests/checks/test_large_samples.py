@@ -142,10 +142,11 @@ def test_a_loss_that_leaves_out_a_row_that_is_not_judged_fails():
     assert {name for name, _ in faults(result)} == {"out"}
 
 
-def test_rows_that_affect_each_other_are_refused():
-    result = check(lambda x: x / x.norm(), randn(ROWS, 130, dtype=BF16))
+def test_rows_that_affect_each_other_are_refused_if_even_a_plain_run_is_too_large():
+    result = check(lambda x: x / x.norm(), randn(ROWS, 130, dtype=BF16), max_memory="12MiB")
     assert result.status == "error"
-    assert "no rows were found that can be judged on their own; max_memory raises it" in result.reason
+    assert "no rows were found that can be judged on their own; even a plain run" in result.reason
+    assert "max_memory raises the limit" in result.reason
 
 
 def spelled_attention(q, k, v):
@@ -155,11 +156,14 @@ def spelled_attention(q, k, v):
 
 @pytest.mark.parametrize("shape", [(400, 16), (2, 400, 16)], ids=["whole", "by heads"])
 def test_a_refusal_names_a_limit_that_is_enough(shape):
+    def one_size(q, k, v):
+        return spelled_attention(q, k, v) * torch.ones(400, 1)
+
     inputs = [randn(*shape, seed=seed) for seed in range(3)]
-    refused = check(spelled_attention, *inputs, max_memory="24MiB")
-    assert refused.status == "error"
+    refused = check(one_size, *inputs, max_memory="24MiB")
+    assert (refused.status, "no call with fewer tokens can take its place" in refused.reason) == ("error", True)
     enough = re.search(r"and (\d+MiB) should be enough", refused.reason)[1]
-    assert check(spelled_attention, *inputs, max_memory=enough).status == "passed"
+    assert check(one_size, *inputs, max_memory=enough).status == "passed"
 
 
 def test_cuts_that_do_not_hold_are_ruled_out_with_fewer_tokens():
@@ -172,7 +176,7 @@ def test_cuts_that_do_not_hold_are_ruled_out_with_fewer_tokens():
 
     inputs = [randn(2, 2048, 16, seed=seed) for seed in range(3)]
     result = check(spelled_attention, *inputs, reference=reference, max_memory="512MiB")
-    assert (result.status, "even for one row" in result.reason) == ("error", True)
+    assert (result.status, "judged in a smaller call" in notes(result)) == ("passed", True), result
     assert with_all_tokens == {((heads, 2048, 16), (heads, 2048, 16)) for heads in (1, 2)}
 
 

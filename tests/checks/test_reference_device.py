@@ -279,6 +279,13 @@ def one_long_head(op=causal_attention, free=2**32, **keys):
         return harness.check(op, *inputs, **{"reference": causal_attention, **keys})
 
 
+def assert_within_the_low_limit(result):
+    notes = " ".join(result.notes)
+    assert (result.status, "judged in a smaller call" in notes, "could take" in notes) == ("passed", True, False), (
+        result
+    )
+
+
 def with_a_low_default(max_memory, **keys):
     return parse_options(max_memory=max_memory or "16MiB", **keys)
 
@@ -288,13 +295,14 @@ def test_a_sample_that_the_usual_limit_refuses_may_take_half_of_the_devices_free
     right, wrong = one_long_head(), one_long_head(lambda *qkv: causal_attention(*qkv) * 1.01)
     assert (right.status, wrong.status) == ("passed", "failed"), f"{right}\n{wrong}"
     assert f"could take 2 GiB of {DEVICE}" in right.notes[-1]
+    assert "smaller call" not in " ".join(right.notes)
 
 
 @simulated
 def test_the_cpu_does_not_take_such_a_sample_whole_to_compare_with_the_device():
     with mock.patch.object(audit, "shrunk", lambda *arguments: None), mock.patch.object(Options, "max_memory", 2**24):
         result = one_long_head()
-    assert (result.status, "needs more than the limit of 16 MiB" in result.reason) == ("error", True), result
+    assert_within_the_low_limit(result)
 
 
 def only_on_the_cpu(q, k, v):
@@ -307,8 +315,7 @@ def only_on_the_cpu(q, k, v):
 )
 @simulated
 def test_that_raises_no_limit_that_was_stated_and_none_on_the_host(keys):
-    result = one_long_head(**keys)
-    assert (result.status, "needs more than the limit of 16 MiB" in result.reason) == ("error", True), result
+    assert_within_the_low_limit(one_long_head(**keys))
 
 
 @simulated

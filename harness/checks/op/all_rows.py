@@ -71,7 +71,8 @@ class AllRows:
         """Judges the sums, and hands on the rows that look worse than those which have been judged."""
         seen, found = self._seen, None
         assert seen is not None
-        summed = [name for name in seen.names if sample.tensors[name].is_floating_point()]
+        tensors = sample.tensors
+        summed = [name for name in seen.names if tensors[name].is_floating_point() and tensors[name].numel()]
         full_pass = FullPass(self._context, self._subject, self._reference, seen.part, summed)
         with self._context.log.optional():
             found = full_pass.run()

@@ -22,21 +22,21 @@ from .calling import Op
 from .costs import Costs
 from .judge import OpJudge
 from .memory import Footprints, refusal
-from .one_sample import SampleCheck
+from .one_sample import OnlyOneSize, SampleCheck
 from .overflow import Overflow
-from .parts import Splitter
+from .parts import Rowless, Splitter
 from .probes import PROBES
-from .probes.base import Probe
+from .probes.base import Judged, Probe
 from .reference import OpReference
 from .row_plans import Unaffordable
-from .smaller_call import OnlyOneSize
+from .rowless import RowlessCheck
+from .smaller_call import IF_ONE_SIZE, shapes_in
 from .subject import OpSubject, Outputs
 from .undifferentiable import Undifferentiable
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
 _IF_ROWS_MEET = "if the reference lets rows affect each other only in a larger batch, judging some rows is a mistake"
-_IF_ONE_SIZE = "if the op is meant only for the given sizes, raise the limit on memory, or check fewer gradients"
 # Of a device's free memory. Other workers' subjects need some too.
 _SHARE_OF_A_WORKER = 0.5
 
@@ -129,16 +129,23 @@ class OpCheck:
         # It did not clearly pass, and the whole ensemble needs more room.
         self._sample_check.forget()
         parts = self._parts(sample, with_ensemble=True)
+        if isinstance(parts, Rowless):
+            self._builder.cannot_pass("it did not clearly pass at full size; raise the limit on memory")
         return None if parts is None else self._run_parts(sample, parts)
 
-    def _parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample] | None:
+    def _parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample] | Rowless | None:
         """None for a sample that the harness has chosen, and cannot afford."""
         where = self._context.stages.where = sample.where
         is_on_device = self._context.reference_device != "cpu"
         actor = Actor.REFERENCE if self._op.has_reference or is_on_device else Actor.SUBJECT
+        is_optional = where.focus is not None or (where.example is None and not where.typical)
+        is_optional = is_optional and self._builder.has_outputs and not with_ensemble
+        # A recording would have to store all of a sample that has no rows.
+        needs_rows = is_optional or not where.typical or self._context.how.may_take_more or self._context.log.is_stored
+        split = self._splitter.parts if needs_rows else self._splitter.parts_or_rowless
         with self._running(actor), default_device("cpu"):
             try:
-                return self._splitter.parts(sample, with_ensemble=with_ensemble)
+                return split(sample, with_ensemble=with_ensemble)
             except Unaffordable as error:
                 if self._context.how.may_take_more:
                     raise NeedsRoom from None
@@ -146,8 +153,7 @@ class OpCheck:
                     # The search for rows takes any exception, and so any that the device causes, for a no.
                     raise OffDevice("no rows of a large sample could be judged") from None
                 why = refusal(self._check, self._context.protocol.max_memory, str(error), error.needed)
-        is_optional = where.focus is not None or (where.example is None and not where.typical)
-        if is_optional and self._builder.has_outputs and not with_ensemble:
+        if is_optional:
             self._builder.note(f"some samples were left out: one {why}")
             return None
         if with_ensemble:
@@ -156,10 +162,14 @@ class OpCheck:
         with self._running(Actor.HARNESS):
             raise CaseError([Problem(f"a sample{at} {why}", ("inputs",))])
 
-    def _run_parts(self, sample: Sample, parts: Iterator[Sample]) -> Outputs | None:
+    def _run_parts(self, sample: Sample, parts: Iterator[Sample] | Rowless) -> Outputs | None:
         """A sample that fits in memory is its own only part."""
         try:
             self._all_rows.begin()
+            if isinstance(parts, Rowless):
+                judge = partial(self._judged, parts.sample)
+                RowlessCheck(self._context, self.subject, self.reference, judge, self._sample_check.forget).run(parts)
+                return None
             outcomes = []
             for part in parts:
                 outcomes += self._run_smaller_call(sample, part) if part.cut_inputs else [self._run_part(sample, part)]
@@ -219,13 +229,13 @@ class OpCheck:
     def _run_smaller_call(self, sample: Sample, part: Sample) -> list[_Outcome]:
         """Nothing if the subject is not meant for that size, or if a recording lacks the call for that reason."""
         names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
-        shapes = " and ".join(f"{name} of shape {list(part.tensors[name].shape)}" for name in part.cut_inputs)
+        shapes = shapes_in(part)
         note = f"a sample is too large for the reference, so {names} came from a smaller call, with {shapes}"
         try:
             with self._context.log.optional():
                 outcome = self._run_part(sample, part)
                 self._builder.note(note)
-                self._builder.hint(_IF_ONE_SIZE)
+                self._builder.hint(IF_ONE_SIZE)
                 return [outcome]
         except OnlyOneSize:
             how = "gave wrong outputs"
@@ -239,7 +249,7 @@ class OpCheck:
         self._builder.note(f"the subject may be meant for only one size: in a call with {shapes}, it {how}")
         return []
 
-    def _run_part(self, sample: Sample, part: Sample) -> _Outcome:
+    def _judged(self, sample: Sample, part: Sample) -> Judged:
         judged = self._sample_check.run(part)
         self._all_rows.saw(sample, judged)
         for probe in self._probes:
@@ -247,6 +257,10 @@ class OpCheck:
                 probe.after(judged)
         if sample.shares_forward:
             self._spares_second_upstream = second_upstream.is_needless(self._context, self.subject, sample, judged)
+        return judged
+
+    def _run_part(self, sample: Sample, part: Sample) -> _Outcome:
+        judged = self._judged(sample, part)
         if part.rows is None:
             return _Outcome(part, judged.found.expected.forward, judged.overflow)
         is_stray = judged.nonfinite_row is not None and judged.nonfinite_row not in part.rows.chosen

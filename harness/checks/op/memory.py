@@ -29,6 +29,9 @@ _COPIES = 5
 _PER_POSITION = 16
 # A plain run keeps only values, and perhaps their gradients.
 _PER_PLAIN = 16
+_PER_VALUE = 8
+# To compare a result at full size, its sum is kept in fp32. An output has an upstream gradient too.
+_PER_COMPARED_GRADIENT, _PER_COMPARED_OUTPUT = 4, 16
 
 
 class Footprint(NamedTuple):
@@ -39,11 +42,21 @@ class Footprint(NamedTuple):
     outputs: int = 0
     live: int = 0  # the most that the reference keeps at one time
     largest: int = 0  # of the tensors that the reference makes
+    saved: int = 0  # for its backward
 
     def to_judge(self, *, with_ensemble: bool) -> int:
         """In bytes. Without the whole ensemble, only what clearly passes gets a verdict."""
         per_result = _PER_RESULT_WITH_ENSEMBLE if with_ensemble else _PER_RESULT
         return _PER_INPUT * self.inputs + _PER_LIVE * self.live + per_result * (self.outputs + self.gradients)
+
+    def to_run_plainly(self) -> int:
+        """In bytes, forward and backward. A step of that takes one gradient, and gives another."""
+        in_backward = self.saved + 2 * self.largest + self.gradients if self.gradients else 0
+        return _PER_VALUE * (self.inputs + max(self.live, in_backward))
+
+    def to_emulate(self) -> int:
+        """In bytes, for one emulated kernel beside the exact results."""
+        return self.to_run_plainly() + _PER_VALUE * (self.largest + self.outputs + self.gradients)
 
     def plain_share_of(self, max_memory: int) -> int:
         """If a plain run on these inputs takes more bytes than this, they cannot be judged within that limit."""
@@ -69,6 +82,16 @@ def to_run(tensors: Iterable[Tensor], not_contiguous: Iterable[Tensor] = ()) -> 
 def to_return(elements: int, dtype: torch.dtype) -> int:
     """The bytes that a run of the subject takes for outputs of so many elements."""
     return _COPIES * elements * dtype.itemsize
+
+
+def to_compare(sample: Sample, outputs: int) -> int:
+    """The bytes that its gradients, and outputs of so many elements, take beside a plain run of the reference."""
+    return _PER_COMPARED_GRADIENT * footprint_of_inputs(sample).gradients + _PER_COMPARED_OUTPUT * outputs
+
+
+def for_values(max_memory: int) -> int:
+    """The limit at which `run_plainly` lets the values of a forward take so many bytes, and their gradients none."""
+    return max_memory * (_PER_PLAIN // _PER_VALUE)
 
 
 class PlainResult(NamedTuple):
@@ -115,7 +138,7 @@ def run_plainly(
             outputs, mutated, _ = reference.outcome(sample, inputs)
     elements = sum(out.numel() for out in outputs.values())
     elements += sum(inputs[name].numel() for name in sample.signature.mutable)
-    footprint = known._replace(outputs=elements, live=run.peak, largest=run.largest)
+    footprint = known._replace(outputs=elements, live=run.peak, largest=run.largest, saved=run.live)
     return PlainResult(outputs, leaves, footprint, mutated, masks_are_high if run.has_masks else None)
 
 
@@ -127,7 +150,7 @@ def footprint_of_inputs(sample: Sample) -> Footprint:
 
 def refusal(check: Check, max_memory: int, why: str, needed: float = math.inf) -> str:
     option = "--max-memory" if isinstance(check, CaseCheck) else "max_memory"
-    text = f"needs more than the limit of {size_text(max_memory)}, {why}; {option} raises it"
+    text = f"needs more than the limit of {size_text(max_memory)}, {why}; {option} raises the limit"
     if math.isinf(needed):
         return text
     unit, size = ("GiB", 2**30) if needed > 2**30 else ("MiB", 2**20)

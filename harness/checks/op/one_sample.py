@@ -19,10 +19,16 @@ from .own_upstream import doubt_upstream
 from .pairing import Paired, report_pairs
 from .probes.base import Judged
 from .reference import OpExpectation, OpReference
-from .smaller_call import OnlyOneSize
 from .states import as_promised
 from .subject import OpSubject, Outputs, SubjectRun, gradient_keys
 from .unjudged import UnjudgedGradients
+
+
+class OnlyOneSize(Exception):
+    """The subject's outputs are wrong in a smaller call, and are not known to be so at full size."""
+
+    def __init__(self, found: Comparand, wrong: Sequence[OutputKey]) -> None:
+        self.found, self.wrong = found, wrong
 
 
 class SampleCheck:
@@ -70,12 +76,8 @@ class SampleCheck:
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
         forward = list(expected.forward)
-        if (
-            sample.cut_inputs
-            and not self._builder.has_faults
-            and any(self._judge.fault_in(found, key) for key in forward)
-        ):
-            raise OnlyOneSize
+        if sample.cut_inputs and not self._builder.has_faults:
+            self._require_any_size(found)
         sound = self._judge.well_formed(found, dict.fromkeys([*forward, *run.outputs]))
         # Gradients mean nothing once an output is malformed.
         upstream = expected.upstream if len(sound) == len(forward) else {}
@@ -102,6 +104,12 @@ class SampleCheck:
         self._keep_forward_of_part(sample, expected)
         sound = [key for key in sound if overflow is None or key not in overflow.outputs]
         return Judged(drawn, found, sound, upstream, overflow, nonfinite_row, self._masks)
+
+    def _require_any_size(self, found: Comparand) -> None:
+        """Raises `OnlyOneSize`. No size explains a wrong dtype."""
+        faults = {key: self._judge.fault_in(found, key) for key in found.expected.forward}
+        if wrong := [key for key, fault in faults.items() if fault is not None and fault.kind != "dtype"]:
+            raise OnlyOneSize(found, wrong)
 
     def _look_at_pairs(self, sample: Sample) -> None:
         if self._reference.is_the_subject or (paired := self._reference.paired(sample)) is None:

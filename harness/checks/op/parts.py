@@ -1,14 +1,16 @@
-"""Keeps a check within `--max-memory`: a sample is judged whole, or by some of its rows, or it is refused."""
+"""Keeps a check within `--max-memory`: a sample is judged whole, by some rows, in a smaller call, or not at all."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...inputs.rows import Cut, Group, Loss, Rows
 from ...inputs.sample import Sample
+from ...oracle.plain import TooLarge
 from ...subjects import devices
 from ..common.reference_device import OffDevice
 from . import memory
@@ -16,7 +18,14 @@ from .costs import Costs, shapes_of
 from .cutting import RowRunner
 from .losses import relate
 from .row_plans import RowPlan, RowPlanner, Unaffordable
+from .rowless_plan import RowlessPlan, plan_rowless
 from .smaller_call import TwoCalls
+
+
+class Rowless(NamedTuple):
+    sample: Sample
+    plan: RowlessPlan
+    groups: Sequence[Group]  # of the plan's rows. There are none if only the smaller call is due
 
 
 class Splitter:
@@ -25,6 +34,7 @@ class Splitter:
     def __init__(self, costs: Costs, device: str = "cpu", share: float = 1.0) -> None:
         self._costs, self._device, self._share = costs, device, share
         self._plans: dict[object, RowPlan | TwoCalls] = {}
+        self._rowless: dict[object, RowlessPlan] = {}
         self._losses: tuple[object, list[dict[str, Loss]] | None] = (None, None)
 
     def parts(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample]:
@@ -33,13 +43,34 @@ class Splitter:
             return iter([self._placed(sample)])
         if not with_ensemble and self._costs.fits(sample, with_ensemble=False):
             return iter([replace(self._placed(sample), affords_ensemble=False)])
-        key = (shapes_of(sample), self._costs.to_run(sample), with_ensemble)
-        if key not in self._plans:
+        if (key := self._key(sample, with_ensemble)) not in self._plans:
             self._plans[key] = RowPlanner(self._costs, sample).plan(with_ensemble=with_ensemble)
         if isinstance(plan := self._plans[key], RowPlan):
             return self._made(sample, plan)
         at_full_size = self.parts(plan.at_full_size(sample), with_ensemble=with_ensemble)
         return itertools.chain(at_full_size, self.parts(plan.smaller(sample)) if plan.gradients else ())
+
+    def parts_or_rowless(self, sample: Sample, *, with_ensemble: bool = False) -> Iterator[Sample] | Rowless:
+        """It refuses only a sample that cannot be judged without rows either."""
+        if (key := self._key(sample, with_ensemble)) not in self._rowless:
+            try:
+                return self.parts(sample, with_ensemble=with_ensemble)
+            except Unaffordable as refusal:
+                self._rowless[key] = plan_rowless(self._costs, sample, refusal)
+        sample, plan = self._placed(sample), self._rowless[key]
+        return Rowless(sample, plan, [] if sample.repeats_forward else self._single_rows(sample, plan.groups))
+
+    def _single_rows(self, sample: Sample, cut: Cut) -> list[Group]:
+        rows = torch.arange(cut.length).split(1)
+        if not cut.losses:
+            return [Group(row, {}) for row in rows]
+        try:
+            return list(map(Group, rows, self._related(sample, cut, rows)))
+        except TooLarge:
+            raise Unaffordable("even for two of its rows without tolerances") from None
+
+    def _key(self, sample: Sample, with_ensemble: bool) -> object:
+        return shapes_of(sample), self._costs.to_run(sample), with_ensemble
 
     def around(self, sample: Sample, part: Sample, rows: Sequence[int]) -> Iterator[Sample]:
         """More parts like that one, for rows that none holds."""
@@ -82,7 +113,7 @@ class Splitter:
         values = sample.identity if sample.where.upstream is None else None
         key = (values, sample.where.within, [group.tolist() for group in groups])
         if self._losses[0] != key:
-            runner = RowRunner(self._costs.reference, sample, cut, self._costs.max_memory)
+            runner = RowRunner(self._costs.reference, sample, cut, memory.for_values(self._costs.max_memory))
             self._losses = key, relate(groups, runner.losses, cut.counts)
         if self._losses[1] is None:
             raise Unaffordable("and its loss is not a finite sum or mean over its rows")

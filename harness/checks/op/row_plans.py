@@ -28,8 +28,9 @@ _MOST_BATCHES = 2
 class Unaffordable(Exception):
     """Its text says why judging some rows is no way out."""
 
-    def __init__(self, why: str, needed: float = math.inf) -> None:
+    def __init__(self, why: str, needed: float = math.inf, coarse: Iterable[Cut] | None = None) -> None:
         super().__init__(why)
+        self.coarse = coarse  # the cuts whose rows are too large. None if rows are not what it lacks
         self.needed = needed  # the limit that would be enough, in bytes. Infinite if it is unknown
 
 
@@ -130,7 +131,10 @@ class RowPlanner:
 
     def _refusal(self, why: str) -> Unaffordable:
         needed = [self._costs.of_rows(self._sample, cut, 1, beyond=True) for cut in self._nested or self._coarse]
-        return Unaffordable(why, min(needed) if needed else self._costs.of_whole(self._sample, beyond=True))
+        enough = min(needed) if needed else self._costs.of_whole(self._sample, beyond=True)
+        # A loss with a weight has rows only in its forward.
+        of_losses = (cut for cut in self._search.cuts_of_forward() if cut.losses)
+        return Unaffordable(why, enough, [*self._coarse, *self._nested] or of_losses)
 
     def _two_calls(self, cuts: Iterable[Cut]) -> TwoCalls | None:
         """None if no gradient is a sum over the rows, or if the others cannot be judged either."""

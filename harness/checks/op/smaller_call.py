@@ -1,10 +1,11 @@
-"""Takes the gradients of a large sample's weights from a second, smaller call of the subject.
+"""Plans a second, smaller call of the subject, for what cannot get bounds at the size of a large sample.
 
-No upstream gradient keeps other rows out of a loss's sum, and a weight may be too large to judge by itself.
+No upstream gradient keeps other rows out of a loss's sum, and a weight may be too large to judge by itself. A sample
+may also have no rows at all.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,10 +20,11 @@ from .cutting import candidates
 from .memory import run_plainly
 from .reference import OpReference
 
+IF_ONE_SIZE = "if the op is meant only for the given sizes, raise the limit on memory, or check fewer gradients"
 # With fewer rows, a loss may have only ignored tokens.
 LEAST_ROWS = 16
 # Of a call whose weights are cut too. That is a sum over a few tiles.
-_ROWS_IF_NARROWER = 256
+ROWS_IF_NARROWER = 256
 # A kernel may count on whole tiles, so a shorter length keeps the factors that it shares with this, and is no shorter.
 _TILE = 128
 # A bias or a norm's weight, beside a matrix.
@@ -31,13 +33,16 @@ _FAR_SMALLER = 16
 Fits = Callable[[Sample], bool]
 
 
-class OnlyOneSize(Exception):
-    """The subject's outputs are wrong in the smaller call, though they were right at full size."""
-
-
 class Selection(NamedTuple):
     cut: Cut
     kept: Tensor  # the positions along it
+    offsets: Sequence[str] = ()  # the inputs that say where sequences start along it
+
+    def take(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        taken = self.cut.take(tensors, self.kept)
+        for name in self.offsets:
+            taken[name] = torch.searchsorted(self.kept, tensors[name].cpu().long()).to(tensors[name])
+        return taken
 
 
 class TwoCalls(NamedTuple):
@@ -56,8 +61,8 @@ class TwoCalls(NamedTuple):
 
     def smaller(self, sample: Sample) -> Sample:
         tensors = sample.tensors
-        for cut, kept in self.selections:
-            tensors = cut.take(tensors, kept)
+        for selection in self.selections:
+            tensors = selection.take(tensors)
         return replace(
             sample.judging_only(self.gradients),
             tensors=tensors,
@@ -70,48 +75,66 @@ class TwoCalls(NamedTuple):
         )
 
 
+def shapes_in(smaller_call: Sample) -> str:
+    """In words."""
+    by_shape: dict[torch.Size, list[str]] = {}
+    for name in smaller_call.cut_inputs:
+        by_shape.setdefault(smaller_call.tensors[name].shape, []).append(name)
+    return " and ".join(f"{', '.join(names)} of shape {list(shape)}" for shape, names in by_shape.items())
+
+
 def two_calls(reference: OpReference, sample: Sample, cuts: Iterable[Cut], fits: Fits, max_memory: int) -> TwoCalls:
     """Along the first of the `cuts` for which a smaller call `fits`. If none does, the largest weights stay out."""
+
+    def along(rows: Cut, gradients: Sequence[str]) -> TwoCalls | None:
+        def select(count: int) -> Selection:
+            return Selection(rows, choose(rows, sample.tensors, count))
+
+        planner = CallPlanner(reference, sample, select, gradients, fits, max_memory)
+        return planner.plan(rows.length, min(rows.length, ROWS_IF_NARROWER))
+
     tried = []
     for rows in cuts:
         summed = [name for name in sample.signature.gradients if name not in rows.inputs]
-        if (calls := _Planner(reference, sample, rows, summed, fits, max_memory).plan()) is not None:
+        if (calls := along(rows, summed)) is not None:
             return calls
         tried.append(rows)
     largest = max(sample.tensors[name].numel() for name in summed)
     small = [name for name in summed if sample.tensors[name].numel() * _FAR_SMALLER <= largest]
     for rows in tried if small else ():
-        if (calls := _Planner(reference, sample, rows, small, fits, max_memory).plan()) is not None:
+        if (calls := along(rows, small)) is not None:
             return calls
     return TwoCalls.without_smaller(tried[0])
 
 
+def power_below(length: int) -> int:
+    """A power of two suits a kernel that takes only whole tiles."""
+    return int(2 ** ((length - 1).bit_length() - 1))
+
+
 @dataclass(frozen=True)
-class _Planner:
+class CallPlanner:
     reference: OpReference
     sample: Sample
-    rows: Cut
+    select: Callable[[int], Selection]  # so many rows
     gradients: Sequence[str]
     fits: Fits
     max_memory: int
 
-    def plan(self) -> TwoCalls | None:
+    def plan(self, all_rows: int, rows_if_narrower: int) -> TwoCalls | None:
         """With as many rows as fit, or else with narrower weights."""
-        # A power of two suits a kernel that takes only whole tiles.
-        most = 2 ** ((self.rows.length - 1).bit_length() - 1)
+        most = power_below(all_rows)
         if (calls := self._first_that_fits(most, [])) is not None:
             return calls
-        count = min(self.rows.length, _ROWS_IF_NARROWER)
         narrower: list[Selection] = []
-        while not self.fits(smaller := self._with_rows(count, narrower).smaller(self.sample)):
+        while not self.fits(smaller := self._with_rows(rows_if_narrower, narrower).smaller(self.sample)):
             if (selection := _narrower(self.reference, smaller, self.max_memory)) is None:
-                return self._first_that_fits(min(most, count), narrower)
+                return self._first_that_fits(min(most, rows_if_narrower), narrower)
             narrower.append(selection)
-        return self._with_rows(count, narrower)
+        return self._with_rows(rows_if_narrower, narrower)
 
     def _with_rows(self, count: int, narrower: Sequence[Selection]) -> TwoCalls:
-        rows = Selection(self.rows, choose(self.rows, self.sample.tensors, count))
-        return TwoCalls([rows, *narrower], self.gradients)
+        return TwoCalls([self.select(count), *narrower], self.gradients)
 
     def _first_that_fits(self, count: int, narrower: Sequence[Selection]) -> TwoCalls | None:
         while count >= LEAST_ROWS:
@@ -127,18 +150,18 @@ def _narrower(reference: OpReference, sample: Sample, max_memory: int) -> Select
         unit = math.gcd(cut.length, _TILE)
         count = math.ceil(cut.length / 2 / unit) * unit
         is_of_weight = any(name in sample.signature.gradients for name in cut.inputs)
-        if not is_of_weight or not _TILE <= count < cut.length or _may_point_into(sample, count, cut.length):
+        if not is_of_weight or not _TILE <= count < cut.length or may_point_into(sample, count, cut.length):
             continue
         selection = Selection(cut, torch.arange(count))
         try:
-            run_plainly(reference, replace(sample, tensors=cut.take(sample.tensors, selection.kept)), max_memory)
+            run_plainly(reference, replace(sample, tensors=selection.take(sample.tensors)), max_memory)
         except (Exception, TooLarge):
             continue
         return selection
     return None
 
 
-def _may_point_into(sample: Sample, start: int, end: int) -> bool:
+def may_point_into(sample: Sample, start: int, end: int) -> bool:
     """Whether an input may be indices of those positions. A reference may forgive that, where a kernel crashes."""
     indices = filter(may_index, sample.tensors.values())
     return any(tensor.numel() and start <= int(tensor.max()) <= end for tensor in indices)

@@ -1,0 +1,101 @@
+"""Plans a call with fewer tokens, in which all results of a sample without rows get bounds."""
+
+import itertools
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...inputs.choice import choose, with_each_sequence
+from ...inputs.rows import Cut, may_index
+from ...inputs.sample import Sample
+from ...oracle.plain import TooLarge
+from .costs import Costs
+from .cutting import candidates
+from .memory import run_plainly
+from .smaller_call import LEAST_ROWS, ROWS_IF_NARROWER, CallPlanner, Selection, TwoCalls, may_point_into, power_below
+
+_MOST_CUTS = 4
+# A first trial of a cut gets so many tokens, and one part in so many of the limit on memory.
+_TOKENS_OF_A_TRIAL, _PARTS_OF_THE_LIMIT = 128, 16
+
+
+def with_fewer_tokens(costs: Costs, sample: Sample) -> TwoCalls | None:
+    """Along any dimension of the first input that the reference lets be shorter, though its tokens may meet."""
+
+    def fits_and_runs(smaller: Sample) -> bool:
+        return costs.fits(smaller) and _has_finite_losses(costs, smaller)
+
+    first = next(iter(sample.tensors.values()))
+    cuts = (cut for cut in _cuts_of_tokens(sample) if _lets_cut(costs, sample, cut))
+    for cut in itertools.islice(cuts, _MOST_CUTS):
+        sequences = max(math.prod(first.shape[:-1]) // cut.length, 1)
+        if_narrower = min(power_below(cut.length), power_below(ROWS_IF_NARROWER // sequences + 2))
+        select, gradients = partial(_select, sample, cut), sample.signature.gradients
+        planner = CallPlanner(costs.reference, sample, select, gradients, fits_and_runs, costs.max_memory)
+        if (calls := planner.plan(cut.length, max(if_narrower, LEAST_ROWS))) is not None:
+            return calls
+    return None
+
+
+def _cuts_of_tokens(sample: Sample) -> list[Cut]:
+    """The longest come first, and of those the one that cuts most inputs. The first input keeps its features."""
+    name, first = next(iter(sample.tensors.items()))
+    found = []
+    for cut in candidates(sample):
+        is_of_tokens = name in cut.inputs and cut.inputs[name] < max(first.dim() - 1, 1)
+        if is_of_tokens and cut.length > LEAST_ROWS and not _may_point_at_tokens(sample, cut):
+            found.append(cut)
+    return sorted(found, key=lambda cut: (-cut.length, -len(cut.inputs)))
+
+
+def _may_point_at_tokens(sample: Sample, tokens: Cut) -> bool:
+    """Each token's label or expert is taken to point into a shorter dimension, if one is long enough."""
+    lengths = {length for tensor in sample.tensors.values() for length in tensor.shape if length < tokens.length}
+    others = {}
+    for name, tensor in sample.tensors.items():
+        is_label = name in tokens.inputs and may_index(tensor) and bool((tensor < max(lengths, default=0)).all())
+        if not is_label and not _is_offsets(tensor, tokens):
+            others[name] = tensor
+    return may_point_into(replace(sample, tensors=others), LEAST_ROWS, tokens.length)
+
+
+def _is_offsets(tensor: Tensor, tokens: Cut) -> bool:
+    """Such as `cu_seqlens`."""
+    if not may_index(tensor) or tensor.dim() != 1 or not 2 <= len(tensor) < tokens.length:
+        return False
+    return bool(tensor[0] == 0 and tensor[-1] == tokens.length and (tensor.diff() >= 0).all())
+
+
+def _select(sample: Sample, cut: Cut, count: int) -> Selection:
+    """About so many tokens. No sequence becomes empty, since a kernel need not allow for that."""
+    offsets = [name for name, tensor in sample.tensors.items() if _is_offsets(tensor, cut)]
+    kept = with_each_sequence(cut, sample.tensors, choose(cut, sample.tensors, count))
+    for name in offsets:
+        starts = sample.tensors[name].cpu().long()
+        kept = torch.cat([kept, starts[starts < cut.length]]).unique()
+    return Selection(cut, kept, offsets)
+
+
+def _lets_cut(costs: Costs, sample: Sample, cut: Cut) -> bool:
+    """As far as a quick run shows."""
+    selection = _select(sample, cut, min(_TOKENS_OF_A_TRIAL, power_below(cut.length)))
+    fewer = replace(sample, tensors=selection.take(sample.tensors)).forward_only()
+    try:
+        run_plainly(costs.reference, fewer, costs.max_memory // _PARTS_OF_THE_LIMIT, may_fuse=True)
+    except TooLarge:
+        return True
+    except Exception:
+        return False
+    return True
+
+
+def _has_finite_losses(costs: Costs, sample: Sample) -> bool:
+    """The tokens may leave a loss nothing to take the mean of."""
+    try:
+        outputs = run_plainly(costs.reference, sample.forward_only(), costs.max_memory, may_fuse=True).outputs
+    except (Exception, TooLarge):
+        return False
+    return not any(out.dim() == 0 and out.isnan() for out in outputs.values())
