@@ -179,6 +179,7 @@ class Rows:
     losses: Mapping[str, Loss]
     groups_of_losses: Sequence[Group]  # they hold every row once, if there is a loss
     repeats_upstream: bool = False  # the other rows get these rows' upstream gradients in turn, and not zeros
+    are_picked: bool = False  # for looking worse than the others
 
     @classmethod
     def as_one(cls, tensors: Mapping[str, Tensor]) -> "Rows":

@@ -72,9 +72,9 @@ class Steps:
             top_error = torch.maximum(top_error, torch.maximum(above, below))
         return self.rounded(shifted.clamp_(min=-LARGEST[roundoff.dtype]), 1, 0.0, error.add_(top_error))
 
-    def saw_function(self, *, is_exponential: bool = False) -> None:
+    def saw_function(self, *, exponentials: int = 0) -> None:
         if not self.backward:
-            self.observer.saw_activation(is_exponential=is_exponential)
+            self.observer.saw_activation(exponentials=exponentials)
 
     def finished(self, result: "Bounded", out: Tensor) -> Tensor:
         """The errors of `out`, which holds what torch gave for the formula's result."""
@@ -187,7 +187,7 @@ class Bounded:
         return result
 
     def exp(self) -> "Bounded":
-        self.steps.saw_function(is_exponential=True)
+        self.steps.saw_function(exponentials=self.values.numel())
         powers = exp(self.values)
         result = self.steps.rounded(powers, 2, 0.0, rise_of_exp(self.values, powers, self.new_error()))
         result._size = powers

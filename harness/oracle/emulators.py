@@ -27,6 +27,7 @@ from .row_sums import RowSums
 from .rules import Rule, linear, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
+from .tipping import COMPARISONS, Tipping
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
@@ -45,7 +46,13 @@ class Emulator(Tracker):
         super().__init__(roundoff, Observer(), scalar_slack)
         self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
         self._row_sums = RowSums()
+        self._tipping: Tipping | None = None
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
+
+    def tip_decisions(self) -> None:
+        """Call it for both runs of a pair. Two pairs with successive seeds tip all that are near."""
+        first = None if self._opposite is None else self._opposite._tipping
+        self._tipping = Tipping(self._eps, first, is_last=self._seed % 2 == 1)
 
     @property
     def _eps(self) -> float:
@@ -124,8 +131,12 @@ class Rounder(Emulator):
         outputs = tensors_in(result)
         if self._keeps_count(op, operands, outputs):
             return result
-        if rule in (ordering.selection, ordering.windowed_selection) and not kwargs.get("stable"):
-            self._break_ties(op, args, kwargs, outputs[-1])
+        if rule in (ordering.selection, ordering.windowed_selection):
+            self._select_again(op, args, kwargs, outputs[-1])
+        elif self._tipping is not None and op.name in COMPARISONS:
+            self._tipping.tip_comparison(args, result)
+        elif self._tipping is not None and op.name == "relu" and result.dtype == self.precision:
+            self._tipping.tip_relu(args[0], result)
         if outputs and (noise := self._gate_noise(op, args, outputs[0])) is not None:
             self._add_noise(outputs[0], noise * self._eps)
         if self.marker is not None and op.name == "clone" and result.dtype == self.precision:
@@ -185,16 +196,24 @@ class Rounder(Emulator):
         is_own = all(result.untyped_storage() is not one.untyped_storage() for one in operands)
         return result.contiguous() if is_own else result.clone(memory_format=torch.contiguous_format)
 
-    def _break_ties(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
-        """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
+    def _select_again(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
         source = args[0].detach()
         if source.dtype != torch.float64 or self.in_backward():
             return
+        if self._tipping is not None:
+            source = self._tipping.reordered(op, args, kwargs)
+        elif kwargs.get("stable"):
+            return
+        if not kwargs.get("stable"):
+            source = self._without_ties(source)
+        indices.copy_(tensors_in(op.run(source, *args[1:], **kwargs))[-1])
+
+    def _without_ties(self, source: Tensor) -> Tensor:
+        """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
         generator = torch.Generator().manual_seed(self._seed)
         noise = torch.rand(source.shape, generator=generator, dtype=torch.float64, device="cpu")
         nudge = noise.to(source.device, non_blocking=True) * (source.abs().clamp(max=1e300) * 2.0**-40 + 1e-300)
-        nudged = source + nudge if self._opposite is None else source - nudge
-        indices.copy_(tensors_in(op.run(nudged, *args[1:], **kwargs))[-1])
+        return source + nudge if self._opposite is None else source - nudge
 
     def _rounded_where_changed(self, out: Tensor, before: Tensor) -> Tensor:
         """A loop over experts adds to a few rows at a time, and does not round the others again."""

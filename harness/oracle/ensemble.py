@@ -18,6 +18,7 @@ from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .spread import Spread
+from .tipping import even_out_rows
 from .tracker import Tracker
 
 __all__ = ["CLOSER_PAIRS", "PAIRS", "ROUGH_PAIRS", "Mirroring", "Spread", "Spreads", "emulate"]
@@ -39,6 +40,7 @@ class Mirroring(Enum):
     NEVER = auto()
     IF_CURVED = auto()  # the last does, and the others only if its errors have grown beyond proportion
     ALWAYS = auto()
+    TIPPING = auto()  # all do, and the last two of the whole ensemble take every close decision the other way
 
 
 class _Kernel(NamedTuple, Generic[Key]):
@@ -103,7 +105,9 @@ def emulate(
     # These are most of a large check's memory, and the errors of 16 bits need no more.
     kept_as = torch.float32 if kind is Rounder else torch.float64
 
-    def deviations(emulator: Emulator) -> dict[Key, Tensor]:
+    def deviations(emulator: Emulator, *, tips: bool) -> dict[Key, Tensor]:
+        if tips:
+            emulator.tip_decisions()
         try:
             outputs = run(emulator)
         except torch.OutOfMemoryError:
@@ -119,10 +123,11 @@ def emulate(
 
     def kernel(seed: int, *, is_mirrored: bool) -> _Kernel[Key] | None:
         first = kind(roundoff, scalar_slack, seed, None, is_alone=not is_mirrored)
-        errors = deviations(first)
+        tips = mirroring is Mirroring.TIPPING and seed >= PAIRS - 2
+        errors = deviations(first, tips=tips)
         if not first.is_faithful:
             return None
-        down = deviations(kind(roundoff, scalar_slack, seed, first)) if is_mirrored else {}
+        down = deviations(kind(roundoff, scalar_slack, seed, first), tips=tips) if is_mirrored else {}
         jumps = {key: _split(error, down.pop(key)) if down else _unknown(error) for key, error in errors.items()}
         for key, error in errors.items():
             error.div_(kind.magnified / excess)
@@ -131,7 +136,7 @@ def emulate(
         return _Kernel(errors, jumps)
 
     last = None
-    is_mirrored = mirroring is Mirroring.ALWAYS
+    is_mirrored = mirroring in (Mirroring.ALWAYS, Mirroring.TIPPING)
     if mirroring is Mirroring.IF_CURVED:
         if (last := kernel(pairs - 1, is_mirrored=True)) is None:
             return {}
@@ -149,6 +154,9 @@ def emulate(
         for key in wanted:
             errors[key].append(one.errors[key])
             jumps[key] = _together(one.jumps.pop(key), jumps[key])
+    for key, of_output in jumps.items():
+        if of_output is not None and mirroring is Mirroring.TIPPING and pairs == PAIRS:
+            even_out_rows(of_output, wanted[key], roundoff.tested.eps)
     stored_as = roundoff.tested if kind is Rounder else None
     return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
 

@@ -61,6 +61,7 @@ class Findings:
     matmul_places: tuple[str, ...] = ()  # where its code calls the first few, other than those inside an op's formula
     first_matmul_is_of_inputs: bool = False  # so no kernel has an operand to round there
     matmuls_before_activation: int = 0  # those that come before its last step that is not linear
+    matmuls_before_maximum: int = 0  # likewise for a maximum, a top-k or a sort
     exponentiates_first_matmul: bool = False  # it takes an exponential after one matmul, and a second may use that
     has_outer_product: bool = False  # as the state of linear attention takes
     reads_state: bool = False  # as linear attention does, though it spells no matmul
@@ -95,12 +96,12 @@ class Findings:
     @property
     def stored_matmuls(self) -> int:
         """The first so many may be kernels of their own, with a result in 16 bits. Attention's scores never are."""
-        return 0 if self.is_attention else self.matmuls_before_activation
+        return 0 if self.is_attention else max(self.matmuls_before_activation, self.matmuls_before_maximum)
 
     @property
     def may_be_fused_loss(self) -> bool:
         """An activation follows its last matmul. More than two make a block."""
-        return 0 < self.stored_matmuls == self.matmuls <= 2
+        return 0 < self.matmuls_before_activation == self.matmuls <= 2 and not self.is_attention
 
     def with_note(self, text: str) -> "Findings":
         return self if text in self.notes else replace(self, notes=(*self.notes, text))
@@ -115,6 +116,7 @@ class Observer:
         self.decisions = 0  # how many steps so far may jump, and so change a result
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
+        self._in_last_matmul = 0  # the elements of its result
         self._has_rounded = False  # in the current call to torch
         self._waiting: list[Tensor] = []  # some values of each step whose lean is still to be found
 
@@ -197,7 +199,8 @@ class Observer:
     def saw_fixed_weights(self) -> None:
         self.findings = replace(self.findings, has_fixed_weights=True)
 
-    def saw_matmul(self, *, is_inner: bool, is_of_inputs: bool) -> None:
+    def saw_matmul(self, *, is_inner: bool, is_of_inputs: bool, elements: int) -> None:
+        self._in_last_matmul = elements * self._tiles
         if is_of_inputs and not self.findings.matmuls:
             self.findings = replace(self.findings, first_matmul_is_of_inputs=True)
         if is_of_inputs and self.findings.matmuls == 1:
@@ -208,12 +211,17 @@ class Observer:
             places += (_calling_line(),)
         self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1, matmul_places=places)
 
-    def saw_activation(self, *, is_exponential: bool) -> None:
+    def saw_activation(self, *, exponentials: int) -> None:
+        """It has taken so many. Fewer than there are scores are those of a parameter, or of a router's top-k."""
         matmuls = self.findings.matmuls
         if matmuls > self.findings.matmuls_before_activation:
             self.findings = replace(self.findings, matmuls_before_activation=matmuls)
-        if is_exponential and matmuls == 1:
+        if matmuls == 1 and exponentials * self._tiles >= max(self._in_last_matmul, 1):
             self.findings = replace(self.findings, exponentiates_first_matmul=True)
+
+    def saw_maximum(self) -> None:
+        if self.findings.matmuls > self.findings.matmuls_before_maximum:
+            self.findings = replace(self.findings, matmuls_before_maximum=self.findings.matmuls)
 
     def saw_outer_product(self, *, reads_state: bool) -> None:
         if not self.findings.has_outer_product or reads_state != self.findings.reads_state:

@@ -10,6 +10,7 @@ _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen,
 _DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
 MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
+_SELECTIONS = (ordering.monotone, ordering.selection, ordering.windowed_selection)
 _GUARDS = ("add", "clamp", "clamp_min")
 _OF_FLOAT64 = (sys.float_info.epsilon, sys.float_info.min)
 
@@ -32,11 +33,16 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
     if rule in _DEPTHS:
         observer.saw_depth(_DEPTHS[rule])
     if rule in MATMULS:
-        observer.saw_matmul(is_inner=bool(call.within), is_of_inputs=call.exact(call.data[-2:]))
+        observer.saw_matmul(is_inner=bool(call.within), is_of_inputs=call.exact(call.data[-2:]), elements=out.numel())
     if joins_results(call):
         observer.saw_join()
+    if rule in _SELECTIONS and call.args[0].is_floating_point() and not call.within:
+        observer.saw_maximum()
+        if observer.findings.matmuls and out.is_floating_point() and out.numel():
+            # Of a stored product's many roundings, only these are left to average out.
+            observer.saw_rounding(out, backward=False)
     if rule in _ACTIVATIONS:
-        observer.saw_activation(is_exponential=op.name in ("exp", "exp2"))
+        observer.saw_activation(exponentials=out.numel() if op.name in ("exp", "exp2") else 0)
     if not (call.within or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"):
         observer.saw_mixing()
     if is_own_step and rule is ordering.selection:

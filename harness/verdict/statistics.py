@@ -17,6 +17,7 @@ from ..numerics.formats import Format
 from ..oracle.blocks import Index, block_indices, part_of
 from ..oracle.branches import thinned
 from ..oracle.expectation import Expectation, Key
+from ..oracle.roundoff import UNVERIFIED_ABOVE
 from ..oracle.spread import Spread
 from .branches import Branches
 from .scores import CLIP, LEAST_SLICE, Scorer, Scores
@@ -97,7 +98,7 @@ class Evidence:
     elements: int
     eps: float
     scale: float  # the subject's errors were divided by this
-    least_noise: float = 0.0  # of the gain, where too few kernels were emulated to show it
+    least_noise: float = 0.0  # of the gain, where the emulated kernels cannot show it
     is_shaky: bool = False  # one emulated kernel, and too few elements to tell how large its errors are
     is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
     branch: Statistic = Statistic(BRANCH, 0.0, math.inf)  # the worst, if the output is a block's
@@ -150,14 +151,19 @@ class Evidence:
     @property
     def resolution(self) -> float:
         """The gain that fresh samples can confirm."""
-        return self.gain_limit(_FRESH_SAMPLES)
+        return self.gain_limit(_MORE_SAMPLES if self.needs_more_samples else _FRESH_SAMPLES)
+
+    @property
+    def needs_more_samples(self) -> bool:
+        """Whether only those make a pass conclusive, as for a loss whose terms nearly cancel."""
+        return self.gain_limit(_MORE_SAMPLES) <= UNVERIFIED_ABOVE < self.gain_limit(_FRESH_SAMPLES)
 
     @property
     def coarsest_resolution(self) -> float:
         """What the whole ensemble could make of that of a shaky one. Infinite for very few elements."""
         if self.elements < _FEWEST_TO_GAUGE:
             return math.inf
-        noise = self.resolution - self.scale * self.lean
+        noise = self.gain_limit(_FRESH_SAMPLES) - self.scale * self.lean
         return self.scale * _MOST_LEAN * self.eps + _MOST_UNDERSTATED * noise
 
     def gain_limit(self, samples: int) -> float:
@@ -177,7 +183,7 @@ def no_fresh_samples(count: int) -> Sequence[Evidence]:
 def evidence_of(got: Tensor, other: Tensor | None, key: Key, expected: Expectation[Key]) -> Evidence | None:
     """Of `got` against the reference, or against `other`. None if the ensemble says nothing of this output."""
     found = evidence_of_whole(got, other, key, expected)
-    if found is None or (branches := branches_of(key, expected)) is None:
+    if found is None or expected.has_picked_jumps or (branches := branches_of(key, expected)) is None:
         return found
     scale, reference = found.scale, expected.spreads[key].reference
     target = reference if other is None else other
@@ -203,7 +209,7 @@ def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Exp
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
         found = replace(found, least_noise=shared, is_shaky=got.numel() < LEAST_SLICE)
-    return found
+    return replace(found, least_noise=math.inf) if expected.has_picked_jumps else found
 
 
 def branches_of(key: Key, expected: Expectation[Key]) -> Branches | None:
@@ -284,7 +290,7 @@ def _first_failing(found: Evidence, fresh: Fresh) -> Statistic | None:
 
 def _confirmed_gain(found: Evidence, fresh: Fresh) -> Statistic | None:
     """The first sample is left out of each mean, since it was picked for being far off."""
-    is_worth_more = _WORTH_MORE[0] < found.resolution < _WORTH_MORE[1]
+    is_worth_more = found.needs_more_samples or _WORTH_MORE[0] < found.resolution < _WORTH_MORE[1]
     counts = [_FRESH_SAMPLES, _MORE_SAMPLES] if is_worth_more else [_FRESH_SAMPLES]
     suspected = Statistic(GAIN, found.statistic(GAIN).value, found.gain_limit(counts[-1]))
     mean = suspected

@@ -230,6 +230,7 @@ class OpJudge:
             return judge_indices(seen.got, tie.indices if seen.on_cpu is None else seen.on_cpu, tie.source, tie.dim)
         if settings.indexes is None:
             bias = found.is_new and sample.where.typical and (key.is_gradient or not sample.repeats_forward)
+            bias = bias and not found.expected.has_picked_jumps
             seen = as_computed(self._nan.excused(sample, found.expected, seen), found.expected)
             return self._assess_values(found, seen, bias)
         want = found.expected.outputs[key] if seen.on_cpu is None else seen.on_cpu

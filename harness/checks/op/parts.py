@@ -80,7 +80,8 @@ class Splitter:
             # A loss of one ignored token is no number.
             indices.append(int(part.rows.indices[0]))
         groups = cut.in_groups(torch.tensor(sorted(indices)), size)
-        return self._made(replace(sample, signature=part.signature), RowPlan(cut, groups, size, part.affords_ensemble))
+        plan = RowPlan(cut, groups, size, part.affords_ensemble)
+        return self._made(replace(sample, signature=part.signature), plan, are_picked=True)
 
     def _placed(self, sample: Sample) -> Sample:
         """Raises `OffDevice` rather than fill the device, which may make a subject fail for lack of memory."""
@@ -93,7 +94,7 @@ class Splitter:
                 raise OffDevice(f"a sample may need {needed / 2**30:.2g} GiB, and {free / 2**30:.2g} GiB are to spare")
         return sample.on(self._device)
 
-    def _made(self, sample: Sample, plan: RowPlan) -> Iterator[Sample]:
+    def _made(self, sample: Sample, plan: RowPlan, *, are_picked: bool = False) -> Iterator[Sample]:
         sample = self._placed(sample)
         groups = []
         for rows in plan.groups:
@@ -105,7 +106,8 @@ class Splitter:
             groups = list(map(Group, indices, self._related(sample, plan.cut, indices)))
         all_rows = []
         for own in groups[: len(plan.groups)]:
-            all_rows.append(Rows(plan.cut, own.indices, chosen, sample.tensors, sample.layouts, own.losses, groups))
+            part = Rows(plan.cut, own.indices, chosen, sample.tensors, sample.layouts, own.losses, groups)
+            all_rows.append(replace(part, are_picked=are_picked))
         return (_part(sample, rows, plan.affords_ensemble) for rows in all_rows)
 
     def _related(self, sample: Sample, cut: Cut, groups: Sequence[Tensor]) -> list[dict[str, Loss]]:

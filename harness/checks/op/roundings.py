@@ -115,7 +115,8 @@ def in_any_kernel(expected: OpExpectation, *, is_own_reference: bool) -> Roundin
     if findings.matmuls:
         places.append("in a matmul's operands, as tensor cores need")
     if findings.stored_matmuls:
-        places.append("in a matmul's result before an activation, as a library's matmul does")
+        step = "an activation" if findings.matmuls_before_activation else "a maximum or a top-k"
+        places.append(f"in a matmul's result before {step}, as a library's matmul does")
     if expected.may_round_terms:
         places.append("in the terms of a recurrence, as a chunked kernel does")
     if findings.computes_with_joined:
