@@ -46,13 +46,16 @@ class Emulator(Tracker):
         super().__init__(roundoff, Observer(), scalar_slack)
         self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
         self._row_sums = RowSums()
+        self._expects_decisions = False
         self._tipping: Tipping | None = None
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
 
-    def tip_decisions(self) -> None:
-        """Call it for both runs of a pair. Two pairs with successive seeds tip all that are near."""
-        first = None if self._opposite is None else self._opposite._tipping
-        self._tipping = Tipping(self._eps, first, is_last=self._seed % 2 == 1)
+    def expect_decisions(self, *, tips: bool) -> None:
+        """Call it for both runs of a pair. If it `tips`, so must the pair with the next seed or the one before."""
+        self._expects_decisions = True
+        if tips:
+            first = None if self._opposite is None else self._opposite._tipping
+            self._tipping = Tipping(self._eps, first, is_last=self._seed % 2 == 1)
 
     @property
     def _eps(self) -> float:
@@ -131,6 +134,8 @@ class Rounder(Emulator):
         outputs = tensors_in(result)
         if self._keeps_count(op, operands, outputs):
             return result
+        if self._expects_decisions and (op.shows_values or op.name in ("topk", "sort")):
+            self._expect_moved_rows()
         if rule in (ordering.selection, ordering.windowed_selection):
             self._select_again(op, args, kwargs, outputs[-1])
         elif self._tipping is not None and op.name in COMPARISONS:
@@ -195,6 +200,11 @@ class Rounder(Emulator):
         self._sums.forget([result])
         is_own = all(result.untyped_storage() is not one.untyped_storage() for one in operands)
         return result.contiguous() if is_own else result.clone(memory_format=torch.contiguous_format)
+
+    def _expect_moved_rows(self) -> None:
+        self._roundings.errors.rows_may_move = True
+        if self._tipping is not None:
+            self._tipping.operands.rows_may_move = True
 
     def _select_again(self, op: Op, args: Args, kwargs: Kwargs, indices: Tensor) -> None:
         source = args[0].detach()

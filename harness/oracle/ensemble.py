@@ -105,9 +105,9 @@ def emulate(
     # These are most of a large check's memory, and the errors of 16 bits need no more.
     kept_as = torch.float32 if kind is Rounder else torch.float64
 
-    def deviations(emulator: Emulator, *, tips: bool) -> dict[Key, Tensor]:
-        if tips:
-            emulator.tip_decisions()
+    def deviations(emulator: Emulator, seed: int) -> dict[Key, Tensor]:
+        if mirroring is Mirroring.TIPPING:
+            emulator.expect_decisions(tips=seed >= PAIRS - 2)
         try:
             outputs = run(emulator)
         except torch.OutOfMemoryError:
@@ -123,11 +123,10 @@ def emulate(
 
     def kernel(seed: int, *, is_mirrored: bool) -> _Kernel[Key] | None:
         first = kind(roundoff, scalar_slack, seed, None, is_alone=not is_mirrored)
-        tips = mirroring is Mirroring.TIPPING and seed >= PAIRS - 2
-        errors = deviations(first, tips=tips)
+        errors = deviations(first, seed)
         if not first.is_faithful:
             return None
-        down = deviations(kind(roundoff, scalar_slack, seed, first), tips=tips) if is_mirrored else {}
+        down = deviations(kind(roundoff, scalar_slack, seed, first), seed) if is_mirrored else {}
         jumps = {key: _split(error, down.pop(key)) if down else _unknown(error) for key, error in errors.items()}
         for key, error in errors.items():
             error.div_(kind.magnified / excess)

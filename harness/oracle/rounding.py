@@ -5,7 +5,6 @@ Each step rounds to a grid that is stretched at random. So each pair errs in its
 
 import functools
 import random
-from collections import deque
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.spacing import EXPONENT_BITS, LAYOUTS
 from .blocks import block_indices, block_size, part_of
+from .first_run import FirstRun
 
 # An error is kept in so many parts of an ulp, so that half an ulp fits in a byte.
 _PARTS = 254
@@ -49,7 +49,7 @@ class Roundings:
         self._rng, self._magnified, self._is_alone = random.Random(seed), magnified, is_alone
         self._is_first = opposite is None
         # Of each step of the first run, as int8.
-        self._errors: deque[Tensor] = deque() if opposite is None else opposite._errors
+        self.errors: FirstRun = FirstRun() if opposite is None else opposite.errors
         self._scratch: Tensor | None = None if opposite is None else opposite._scratch
 
     def apply(self, values: Tensor, fmt: Format, change: Tensor | None = None) -> None:
@@ -80,14 +80,11 @@ class Roundings:
 
     def _errors_for(self, values: Tensor) -> tuple[Tensor, bool]:
         """Those that the first run made at this step, and True. Or else room for new ones."""
-        if not self._is_first and self._errors:
-            errors = self._errors.popleft()
-            # The shapes differ once a decision has sent, say, a token to another expert.
-            if errors.shape == values.shape:
-                return errors, True
+        if not self._is_first and (errors := self.errors.recall(values)) is not None:
+            return errors, True
         errors = torch.empty_like(values, dtype=torch.int8)
         if self._is_first:
-            self._errors.append(errors)
+            self.errors.keep(errors, values)
         return errors, False
 
     def _temporaries(self, block: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,11 +5,11 @@ The two runs of a pair show how near each decision is and how much noise it has,
 """
 
 import math
-from collections import deque
 
 import torch
 from torch import Tensor
 
+from .first_run import FirstRun
 from .private import Op
 from .tracker import Args, Kwargs
 
@@ -39,7 +39,7 @@ class Tipping:
 
     def __init__(self, eps: float, first: "Tipping | None", *, is_last: bool) -> None:
         self._eps, self._is_last, self._is_first_run = eps, is_last, first is None
-        self._of_first: deque[Tensor] = deque() if first is None else first._of_first
+        self.operands: FirstRun = FirstRun() if first is None else first.operands
 
     def tip_comparison(self, args: Args, result: Tensor) -> None:
         left, right = args
@@ -83,12 +83,13 @@ class Tipping:
         return changed.view(source.shape) if dim is None else changed.movedim(-1, dim)
 
     def _beside_first(self, values: Tensor) -> Tensor | None:
-        """What the first run had at this step. None in that run, or once a decision has changed the shapes."""
+        """What the first run had at this step. None in that run, or if the two have taken other steps."""
+        if not values.numel():
+            return None
         if self._is_first_run:
-            self._of_first.append(values.detach().to(torch.float32, copy=True))
-        elif self._of_first and (first := self._of_first.popleft()).shape == values.shape and values.numel():
-            return first
-        return None
+            self.operands.keep(values.detach().to(torch.float32, copy=True), values)
+            return None
+        return self.operands.recall(values)
 
     def _are_near(self, first: Tensor, second: Tensor, values: Tensor, columns: int) -> Tensor:
         """Given each decision's margin in both runs. Each of the `columns` has a noise of its own."""
