@@ -287,10 +287,10 @@ class Derivation(Generic[Key]):
             return False
         is_plain = not (findings.has_marker or findings.has_opaque or findings.has_complex)
         is_usual = self._typical and self._tracer.range.is_ordinary and self.dtype.itemsize == 2 and not self.tf32
-        return is_plain and is_usual and not self._may_jump
+        return is_plain and is_usual and not self.may_jump
 
     @property
-    def _may_jump(self) -> bool:
+    def may_jump(self) -> bool:
         """Whether a small error may change an output by much."""
         tape = self._tracer.tape
         are_idle = tape is not None and tape.has_only_idle_decisions and not self.findings.has_custom_backward

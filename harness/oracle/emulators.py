@@ -50,12 +50,12 @@ class Emulator(Tracker):
         self._tipping: Tipping | None = None
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
 
-    def expect_decisions(self, *, tips: bool) -> None:
-        """Call it for both runs of a pair. If it `tips`, so must the pair with the next seed or the one before."""
+    def expect_decisions(self, turn: int | None) -> None:
+        """Call it for both runs of a pair. With a `turn`, the second takes some close ones the other way."""
         self._expects_decisions = True
-        if tips:
+        if turn is not None:
             first = None if self._opposite is None else self._opposite._tipping
-            self._tipping = Tipping(self._eps, first, is_last=self._seed % 2 == 1)
+            self._tipping = Tipping(self._eps, first, turn)
 
     @property
     def _eps(self) -> float:

@@ -18,7 +18,7 @@ from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .spread import Spread
-from .tipping import even_out_rows
+from .tipping import TURNS, even_out_rows
 from .tracker import Tracker
 
 __all__ = ["CLOSER_PAIRS", "PAIRS", "ROUGH_PAIRS", "Mirroring", "Spread", "Spreads", "emulate"]
@@ -40,7 +40,7 @@ class Mirroring(Enum):
     NEVER = auto()
     IF_CURVED = auto()  # the last does, and the others only if its errors have grown beyond proportion
     ALWAYS = auto()
-    TIPPING = auto()  # all do, and the last two of the whole ensemble take every close decision the other way
+    TIPPING = auto()  # all do, and the last three of the whole ensemble take every close decision the other way
 
 
 class _Kernel(NamedTuple, Generic[Key]):
@@ -107,7 +107,7 @@ def emulate(
 
     def deviations(emulator: Emulator, seed: int) -> dict[Key, Tensor]:
         if mirroring is Mirroring.TIPPING:
-            emulator.expect_decisions(tips=seed >= PAIRS - 2)
+            emulator.expect_decisions(seed % TURNS if seed >= PAIRS - TURNS else None)
         try:
             outputs = run(emulator)
         except torch.OutOfMemoryError:

@@ -319,9 +319,9 @@ class Expectation(Derivation[Key]):
     def _mirroring(self, pairs: int, kind: type[Emulator]) -> Mirroring:
         """Over many steps or on unusual values, the magnified errors may grow beyond proportion. A pair shows that."""
         is_plain = self._typical and self.findings.depth < _DEEP_IN_16_BITS and not self.findings.has_decisions
-        if self._may_jump and self._typical and kind is Rounder:
+        if self.may_jump and self._typical and kind is Rounder:
             return Mirroring.TIPPING
-        if self._may_jump or self.findings.has_complex:
+        if self.may_jump or self.findings.has_complex:
             return Mirroring.ALWAYS
         if pairs < PAIRS or is_plain:
             return Mirroring.NEVER

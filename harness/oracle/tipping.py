@@ -13,6 +13,7 @@ from .first_run import FirstRun
 from .private import Op
 from .tracker import Args, Kwargs
 
+TURNS = 3
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IS_FROM_TOP = {"topk": True, "sort": True, "max": True, "argmax": True, "min": False, "argmin": False}
 # Times the median noise, which is magnified. That makes about five standard deviations of a real kernel's error.
@@ -32,13 +33,15 @@ _LEAST_JUMP_OF_ROW = 16.0
 
 
 class Tipping:
-    """Of one run. Two pairs share the work, since a value cannot change places with both of its neighbours at once.
+    """Of one run. Three pairs take a `turn` each, since a value can change places with only one other at a time.
 
-    The first pair takes every other gap between ranks. The one that `is_last` takes the rest, and the thresholds.
+    Turns 0 and 1 each swap every other pair of neighbours in rank. Turn 2 swaps those that are two ranks apart, and
+    crosses the thresholds.
     """
 
-    def __init__(self, eps: float, first: "Tipping | None", *, is_last: bool) -> None:
-        self._eps, self._is_last, self._is_first_run = eps, is_last, first is None
+    def __init__(self, eps: float, first: "Tipping | None", turn: int) -> None:
+        self._eps, self._turn, self._is_first_run = eps, turn, first is None
+        self._is_last = turn == TURNS - 1
         self.operands: FirstRun = FirstRun() if first is None else first.operands
 
     def tip_comparison(self, args: Args, result: Tensor) -> None:
@@ -68,17 +71,20 @@ class Tipping:
         named = op.bind(args, kwargs)
         dim = named.get("dim")
         first, second = (one.reshape(-1) if dim is None else one.movedim(dim, -1) for one in (first, source))
-        length = second.shape[-1]
-        gaps = length - 1 if op.name == "sort" else min(named.get("k", 1), length - 1)
-        if not gaps:
+        chosen, apart = named.get("k", 1), 2 if self._is_last else 1
+        ranks = second.shape[-1] if op.name == "sort" else min(chosen + apart, second.shape[-1])
+        if ranks <= apart:
             return source
-        values, places = second.topk(gaps + 1, largest=named.get("largest", _IS_FROM_TOP[op.name]))
-        in_first, in_second = first.gather(-1, places).diff(), values.diff()
-        tips = _are_alike(in_first, in_second) & self._are_near(in_first, in_second, values[..., 1:], columns=gaps)
-        tips[..., int(self._is_last) :: 2] = False
+        values, places = second.topk(ranks, largest=named.get("largest", _IS_FROM_TOP[op.name]))
+        better, worse, of_first = values[..., :-apart], values[..., apart:], first.gather(-1, places)
+        in_first, in_second = of_first[..., :-apart] - of_first[..., apart:], better - worse
+        tips = _are_alike(in_first, in_second) & self._are_near(in_first, in_second, worse, columns=ranks - apart)
+        # The last turn must not miss the last two that are chosen.
+        offset = chosen - apart if self._is_last else self._turn
+        tips &= (torch.arange(ranks - apart, device=tips.device) - offset) % (2 * apart) < apart
         swapped = values.clone()
-        swapped[..., :-1] = torch.where(tips, values[..., 1:], swapped[..., :-1])
-        swapped[..., 1:] = torch.where(tips, values[..., :-1], swapped[..., 1:])
+        swapped[..., :-apart] = torch.where(tips, worse, swapped[..., :-apart])
+        swapped[..., apart:] = torch.where(tips, better, swapped[..., apart:])
         changed = second.scatter(-1, places, swapped)
         return changed.view(source.shape) if dim is None else changed.movedim(-1, dim)
 

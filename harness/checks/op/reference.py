@@ -202,7 +202,7 @@ class OpExpectation(Expectation[OutputKey]):
             upstream=upstream,
         )
         self.wraps_integers = check.is_integer
-        self.has_picked_jumps = sample.rows is not None and sample.rows.are_picked and self._may_jump
+        self.has_picked_jumps = sample.rows is not None and sample.rows.are_picked and self.may_jump
         # For the outputs that the reference can differentiate.
         self.upstream = program.upstream if self._tracer.tape is None else dict(self._tracer.tape.upstream)
 

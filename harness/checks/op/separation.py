@@ -48,10 +48,17 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
             continue
         outputs = dependence.outputs({name: widened(t, dependence.expected.device) for name, t in changes.items()})
         unchanged = dependence.unchanged(outputs, dependence.own_outputs)
+        if _may_compete(dependence) and not unchanged[main][_corner(unchanged[main], corner)].all():
+            continue
         if kept := {key: unchanged[key] for key in floats if unchanged[key].any()}:
             altered = replace(sample, tensors={**sample.tensors, **changes})
             found.append(Separation(corner, altered, list(changes), outputs, kept))
     return found
+
+
+def _may_compete(dependence: Dependence) -> bool:
+    """Tokens that compete for an expert depend on each other with no gradient. One that is unchanged was just lucky."""
+    return dependence.expected.may_jump and dependence.expected.findings.selected_dim is not None
 
 
 def _stands_alone(output: Output) -> bool:
