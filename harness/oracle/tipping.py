@@ -5,6 +5,7 @@ The two runs of a pair show how near each decision is and how much noise it has,
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,10 @@ _MOST_REACH, _LEAST_SHARE = 64.0, 1 / 16
 _LEAST_NOISE = 0.7
 # With more than this, the two runs no longer hold the same tokens in the same places.
 _MOST_NOISE = 8.0
+# In eps of a row's largest value. Noise alone does not set the two runs so far apart.
+_MOST_APART = 32.0
+# So many values on each side of a top-k's cut may cross it.
+_MOST_LOOSE = 6
 _MOST_FOR_MEDIAN = 2**14
 # A ReLU's backward only asks whether its result is over zero.
 _JUST_OVER_ZERO = 2.0**-100
@@ -32,11 +37,17 @@ _JUST_OVER_ZERO = 2.0**-100
 _LEAST_JUMP_OF_ROW = 16.0
 
 
-class Tipping:
-    """Of one run. Three pairs take a `turn` each, since a value can change places with only one other at a time.
+class _Ranked(NamedTuple):
+    """What each run has of the best values in each row, in the order of the exact ones."""
 
-    Turns 0 and 1 each swap every other pair of neighbours in rank. Turn 2 swaps those that are two ranks apart, and
-    crosses the thresholds.
+    first: Tensor
+    second: Tensor
+
+
+class Tipping:
+    """Of one run. Three pairs take a `turn` each, since one tipped decision can undo another.
+
+    Turn 0 changes what a top-k chooses, the others also change its order, and the last crosses the thresholds.
     """
 
     def __init__(self, eps: float, first: "Tipping | None", turn: int) -> None:
@@ -64,29 +75,73 @@ class Tipping:
             result.data.masked_fill_(tips, _JUST_OVER_ZERO)
 
     def reordered(self, op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-        """What a selection chooses from, in which neighbours in rank have changed places if they are near."""
+        """What a selection is to choose from: the exact values, some of which have changed places with near ones."""
         source: Tensor = args[0].detach()
         if op.name not in _IS_FROM_TOP or not source.dim() or (first := self._beside_first(source)) is None:
             return source
         named = op.bind(args, kwargs)
         dim = named.get("dim")
         first, second = (one.reshape(-1) if dim is None else one.movedim(dim, -1) for one in (first, source))
-        chosen, apart = named.get("k", 1), 2 if self._is_last else 1
-        ranks = second.shape[-1] if op.name == "sort" else min(chosen + apart, second.shape[-1])
-        if ranks <= apart:
-            return source
-        values, places = second.topk(ranks, largest=named.get("largest", _IS_FROM_TOP[op.name]))
-        better, worse, of_first = values[..., :-apart], values[..., apart:], first.gather(-1, places)
-        in_first, in_second = of_first[..., :-apart] - of_first[..., apart:], better - worse
-        tips = _are_alike(in_first, in_second) & self._are_near(in_first, in_second, worse, columns=ranks - apart)
-        # The last turn must not miss the last two that are chosen.
-        offset = chosen - apart if self._is_last else self._turn
-        tips &= (torch.arange(ranks - apart, device=tips.device) - offset) % (2 * apart) < apart
-        swapped = values.clone()
-        swapped[..., :-apart] = torch.where(tips, worse, swapped[..., :-apart])
-        swapped[..., apart:] = torch.where(tips, better, swapped[..., apart:])
-        changed = second.scatter(-1, places, swapped)
+        exact = self._without_noise(first, second)
+        chosen = exact.shape[-1] if op.name == "sort" else named.get("k", 1)
+        ranks = min(chosen + _MOST_LOOSE, exact.shape[-1])
+        values, places = exact.topk(ranks, largest=named.get("largest", _IS_FROM_TOP[op.name]))
+        ranked = _Ranked(first.gather(-1, places), second.gather(-1, places))
+        if 0 < chosen < ranks:
+            values = self._across_cut(values, places, ranked, chosen)
+        if self._turn:
+            values = self._with_neighbours_swapped(values, ranked, chosen, apart=1, offset=self._turn)
+        elif op.name == "sort":
+            # Nothing says where the result will be cut. This offset swaps across ranks 1, 2, 4 and 8.
+            values = self._with_neighbours_swapped(values, ranked, chosen, apart=2, offset=-1)
+        changed = exact.scatter(-1, places, values)
         return changed.view(source.shape) if dim is None else changed.movedim(-1, dim)
+
+    def _without_noise(self, first: Tensor, second: Tensor) -> Tensor:
+        """The runs err in opposite ways. A row that an earlier decision has changed stays as it is."""
+        apart = (first - second).abs_().nan_to_num_(0.0, math.inf).amax(-1, keepdim=True)
+        largest = second.nan_to_num(0.0, 0.0, 0.0).abs_().amax(-1, keepdim=True)
+        return torch.where(apart <= _MOST_APART * self._eps * largest, (first + second) / 2, second)
+
+    def _across_cut(self, values: Tensor, places: Tensor, ranked: _Ranked, chosen: int) -> Tensor:
+        """As many of the last that are chosen as can go change places with the first that are not.
+
+        One side may have more loose values than the other. Later turns take those that are left over. They also move
+        tokens from odd experts to even ones only, or back, since an expert's capacity shows only if its load changes.
+        """
+        inside = torch.arange(chosen - 1, max(chosen - _MOST_LOOSE, 0) - 1, -1, device=values.device)
+        outside = torch.arange(chosen, values.shape[-1], device=values.device)
+        may_leave = _up_to_last(self._are_close(ranked, inside, outside[:1]))
+        may_enter = _up_to_last(self._are_close(ranked, inside[:1], outside))
+        count = torch.minimum(may_leave, may_enter)
+        has_turn = self._turn * count < torch.maximum(may_leave, may_enter)
+        has_turn |= places[..., chosen, None] % 2 - places[..., chosen - 1, None] % 2 == (1 if self._is_last else -1)
+        for at in range(min(len(inside), len(outside))):
+            step = self._turn * count + at
+            leaves = chosen - 1 - step % may_leave.clamp(min=1)
+            enters = torch.where(has_turn & (at < count), chosen + step % may_enter.clamp(min=1), leaves)
+            values = values.scatter(-1, leaves, values.gather(-1, enters)).scatter(
+                -1, enters, values.gather(-1, leaves)
+            )
+        return values
+
+    def _with_neighbours_swapped(self, values: Tensor, ranked: _Ranked, chosen: int, apart: int, offset: int) -> Tensor:
+        """Among those that are chosen. A value can change places with only one other at a time."""
+        ranks = [rank for rank in range(chosen - apart) if (rank - offset) % (2 * apart) < apart]
+        if not ranks:
+            return values
+        better = torch.tensor(ranks, device=values.device)
+        worse = better + apart
+        tips = self._are_close(ranked, better, worse)
+        swapped = values.clone()
+        swapped[..., better] = torch.where(tips, values[..., worse], values[..., better])
+        swapped[..., worse] = torch.where(tips, values[..., better], values[..., worse])
+        return swapped
+
+    def _are_close(self, ranked: _Ranked, better: Tensor, worse: Tensor) -> Tensor:
+        """Whether rounding could swap the values at these ranks."""
+        first, second = (one[..., better] - one[..., worse] for one in ranked)
+        return self._are_near(first, second, ranked.second[..., worse].expand_as(second), columns=second.shape[-1])
 
     def _beside_first(self, values: Tensor) -> Tensor | None:
         """What the first run had at this step. None in that run, or if the two have taken other steps."""
@@ -114,6 +169,11 @@ class Tipping:
 def _are_alike(first: Tensor, second: Tensor) -> Tensor:
     """Whether both runs took a decision the same way. Otherwise it has flipped already."""
     return ((first > 0) & (second > 0)) | ((first < 0) & (second < 0))
+
+
+def _up_to_last(mask: Tensor) -> Tensor:
+    """How many columns of each row it takes to hold all that are true."""
+    return (mask * torch.arange(1, mask.shape[-1] + 1, device=mask.device)).amax(-1, keepdim=True)
 
 
 def even_out_rows(jumps: Tensor, reference: Tensor, eps: float) -> None:

@@ -15,6 +15,7 @@ from ...numerics.formats import Format
 from ...numerics.pieces import fetch, in_blocks
 from ...oracle import private
 from ...oracle.call import tensors_in
+from ...plan.check import OutputKey
 from ...results.figures import percent
 from ...verdict.records import Verdict
 from ..common.compare import Observed
@@ -50,7 +51,7 @@ def why_in_doubt(
     eps, rms = Format.of(expected.dtype).eps, expected.extent(seen.output).rms
     if not rms or not _is_exact_but_for_gross_errors(control, want, eps, rms):
         return None
-    error = _shared_error(seen.got, control, want, expected.derived_in_fp32(seen.output)) / rms
+    error = _shared_error(seen.got, control, want, _bound_of_control(expected, seen.output, eps * rms)) / rms
     if not error > _GROSS * eps:
         return None
     # A ReLU's gradient shows a rounding only in its mask.
@@ -73,6 +74,12 @@ def _is_exact_but_for_gross_errors(control: Tensor, want: Tensor, eps: float, rm
         found = fetch(errors.dot(errors), is_exact.sum().double(), right.count_nonzero().double())
         squares, exact, counted = squares + found[0], exact + found[1], counted + found[2]
     return math.sqrt(squares / len(want)) > _GROSS * eps * rms and exact > counted / 2
+
+
+def _bound_of_control(expected: OpExpectation, key: OutputKey, jump: float) -> Tensor:
+    """The derived bound allows for every way to break a tie. It is infinite even if a tie only reorders a top-k."""
+    sampled = expected.bound(key, "fp32")
+    return sampled if sampled.amax() < jump else expected.derived_in_fp32(key)
 
 
 def _shared_error(got: Tensor, control: Tensor, want: Tensor, bound: Tensor) -> float:
