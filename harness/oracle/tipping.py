@@ -87,13 +87,13 @@ class Tipping:
         ranks = min(chosen + _MOST_LOOSE, exact.shape[-1])
         values, places = exact.topk(ranks, largest=named.get("largest", _IS_FROM_TOP[op.name]))
         ranked = _Ranked(first.gather(-1, places), second.gather(-1, places))
-        if 0 < chosen < ranks:
-            values = self._across_cut(values, places, ranked, chosen)
         if self._turn:
             values = self._with_neighbours_swapped(values, ranked, chosen, apart=1, offset=self._turn)
         elif op.name == "sort":
             # Nothing says where the result will be cut. This offset swaps across ranks 1, 2, 4 and 8.
             values = self._with_neighbours_swapped(values, ranked, chosen, apart=2, offset=-1)
+        if 0 < chosen < ranks:
+            values = self._across_cut(values, places, ranked, chosen)
         changed = exact.scatter(-1, places, values)
         return changed.view(source.shape) if dim is None else changed.movedim(-1, dim)
 

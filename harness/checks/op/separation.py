@@ -48,16 +48,19 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
             continue
         outputs = dependence.outputs({name: widened(t, dependence.expected.device) for name, t in changes.items()})
         unchanged = dependence.unchanged(outputs, dependence.own_outputs)
-        if _may_compete(dependence) and not unchanged[main][_corner(unchanged[main], corner)].all():
-            continue
+        if _selects(dependence):
+            # Tokens that compete for an expert depend on each other with no gradient. What is unchanged was lucky.
+            if not unchanged[main][_corner(unchanged[main], corner)].all():
+                continue
+            # So was what has not been chosen either time.
+            unchanged = {key: mask & (outputs[key] != 0) for key, mask in unchanged.items()}
         if kept := {key: unchanged[key] for key in floats if unchanged[key].any()}:
             altered = replace(sample, tensors={**sample.tensors, **changes})
             found.append(Separation(corner, altered, list(changes), outputs, kept))
     return found
 
 
-def _may_compete(dependence: Dependence) -> bool:
-    """Tokens that compete for an expert depend on each other with no gradient. One that is unchanged was just lucky."""
+def _selects(dependence: Dependence) -> bool:
     return dependence.expected.may_jump and dependence.expected.findings.selected_dim is not None
 
 
