@@ -2,11 +2,13 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import accelerator
 import dropouts
+import kernels_with_decisions as deciding
 import pytest
 import torch
 from accelerator import DEVICE, simulated
@@ -78,6 +80,15 @@ def with_branch(x, first, second, scale=1.0):
     return (x + (x.float() @ first.float() / 8).relu() @ second.float() * scale / 200).to(x.dtype)
 
 
+def with_decisions(function):
+    """Its scale is so far off that it takes the whole ensemble, in which decisions are tipped."""
+
+    def op(*inputs):
+        return deciding.as_kernel(function)(*inputs) * 1.04
+
+    return "failed", op, deciding.inputs_of(function, 0, 128), {"reference": function}
+
+
 # The status, the subject, its inputs and the keywords of `harness.check`.
 CHECKS = {
     "softmax": lambda: ("passed", lambda x: x.softmax(-1), bf16((16, 130)), {}),
@@ -109,6 +120,10 @@ CHECKS = {
         bf16((96, 64), (64, 64), (64, 64)),
         {"reference": with_branch, "backward": False},
     ),
+    "router": partial(with_decisions, deciding.router),
+    "sort": partial(with_decisions, deciding.sorting_router),
+    "threshold": partial(with_decisions, deciding.jump_relu),
+    "experts": partial(with_decisions, deciding.looped_experts),
     "module": lambda: ("passed", small_block(), bf16((16, 32)), {}),
     "scaled": lambda: ("failed", lambda x: x.tanh() * 1.02, bf16((16, 130)), {"reference": torch.tanh}),
     "nan": lambda: ("failed", torch.sqrt, bf16((16, 130)), {"reference": lambda x: x.abs().sqrt(), "backward": False}),

@@ -43,6 +43,17 @@ def test_the_limit_for_one_sample(name, keys, limit):
     assert evidence(**keys).statistic(name).limit == pytest.approx(limit)
 
 
+@pytest.mark.parametrize(("noise", "resolution"), [(0.16, 0.09), (0.2, 0.06), (0.4, 0.21)])
+def test_sixteen_samples_count_where_only_they_make_a_pass_conclusive(noise, resolution):
+    assert evidence(eps=0.01, least_noise=noise).resolution == pytest.approx(resolution)
+
+
+def test_a_gain_that_only_sixteen_samples_resolve_fails_on_those():
+    found = evidence(eps=0.01, gain=0.08, gain_error=0.2 / SIGMAS)
+    failing = failing_statistic(found, lambda count: [found] * count)
+    assert (failing.name, failing.limit) == ("gain", pytest.approx(0.06, rel=1e-3))
+
+
 def test_fresh_samples_halve_the_noise_unless_they_round_alike():
     assert evidence(least_noise=4, scale=2).resolution == 6
     assert evidence(least_noise=4, scale=2, is_coarse=True).resolution == 10
