@@ -24,10 +24,10 @@ from .private import Function, Op
 from .rounding import Roundings
 from .roundoff import Roundoff
 from .row_sums import RowSums
-from .rules import Rule, linear, movement, ordering, resampling, scattering
+from .rules import Rule, decisions, linear, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
-from .tipping import COMPARISONS, Tipping
+from .tipping import Tipping
 from .tracker import Args, Kwargs, Tracker
 
 _BY_ROWS = re.compile("softmax|layer_norm|rms_norm")
@@ -138,7 +138,7 @@ class Rounder(Emulator):
             self._expect_moved_rows()
         if rule in (ordering.selection, ordering.windowed_selection):
             self._select_again(op, args, kwargs, outputs[-1])
-        elif self._tipping is not None and op.name in COMPARISONS:
+        elif self._tipping is not None and op.name in decisions.COMPARISONS:
             self._tipping.tip_comparison(args, result)
         elif self._tipping is not None and op.name == "relu" and result.dtype == self.precision:
             self._tipping.tip_relu(args[0], result)

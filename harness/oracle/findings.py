@@ -50,6 +50,7 @@ class Findings:
     fewest_with_backward: float = math.inf  # the same, with the steps of its backward
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
+    decides_in_forward: bool = False  # and not only in its backward, as a ReLU does
     doubt: str = ""  # the first step of its forward whose integers or booleans are in doubt, and where that is
     hints: tuple[str, ...] = ()  # why a correct kernel may differ from it
     sorts_equal_integers: bool = False  # and a kernel may order those another way
@@ -117,6 +118,7 @@ class Observer:
         self._tested = tested
         self._tiles = 1  # while an op is followed in tiles, a step stands for so many
         self._in_last_matmul = 0  # the elements of its result
+        self._has_ranked = False  # by a top-k or a sort, after a matmul
         self._has_rounded = False  # in the current call to torch
         self._waiting: list[Tensor] = []  # some values of each step whose lean is still to be found
 
@@ -166,8 +168,10 @@ class Observer:
         if self.findings.is_elementwise:
             self.findings = replace(self.findings, is_elementwise=False)
 
-    def saw_decision(self, *, is_idle: bool = False) -> None:
+    def saw_decision(self, *, is_idle: bool = False, backward: bool = False) -> None:
         self.decisions += not is_idle
+        if not (is_idle or backward or self.findings.decides_in_forward):
+            self.findings = replace(self.findings, decides_in_forward=True)
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
 
@@ -211,15 +215,17 @@ class Observer:
             places += (_calling_line(),)
         self.findings = replace(self.findings, matmuls=self.findings.matmuls + 1, matmul_places=places)
 
-    def saw_activation(self, *, exponentials: int) -> None:
-        """It has taken so many. Fewer than there are scores are those of a parameter, or of a router's top-k."""
+    def saw_activation(self, *, exponentials: int, is_of_inputs: bool = False) -> None:
+        """It has taken so many. A few of a parameter, or of what a router has chosen, do not make it attention."""
         matmuls = self.findings.matmuls
         if matmuls > self.findings.matmuls_before_activation:
             self.findings = replace(self.findings, matmuls_before_activation=matmuls)
-        if matmuls == 1 and exponentials * self._tiles >= max(self._in_last_matmul, 1):
+        are_few = exponentials * self._tiles < self._in_last_matmul
+        if matmuls == 1 and exponentials and not (are_few and (is_of_inputs or self._has_ranked)):
             self.findings = replace(self.findings, exponentiates_first_matmul=True)
 
-    def saw_maximum(self) -> None:
+    def saw_maximum(self, *, ranks: bool) -> None:
+        self._has_ranked |= ranks and self.findings.matmuls > 0
         if self.findings.matmuls > self.findings.matmuls_before_maximum:
             self.findings = replace(self.findings, matmuls_before_maximum=self.findings.matmuls)
 

@@ -21,7 +21,7 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
     if (is_own_step or call.backward) and rule not in EXACT and out.is_floating_point() and out.numel():
         observer.saw_rounding(out, backward=call.backward)
     if rule is not None and decisions.may_jump(call):
-        observer.saw_decision(is_idle=decisions.is_idle(call))
+        observer.saw_decision(is_idle=decisions.is_idle(call), backward=call.backward)
     if call.backward:
         return
     if observer.findings.has_decisions and not call.outputs[-1].is_floating_point() and not call.exact(call.outputs):
@@ -37,12 +37,13 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
     if joins_results(call):
         observer.saw_join()
     if rule in _SELECTIONS and call.args[0].is_floating_point() and not call.within:
-        observer.saw_maximum()
+        observer.saw_maximum(ranks=op.name in ("topk", "sort"))
         if observer.findings.matmuls and out.is_floating_point() and out.numel():
             # Of a stored product's many roundings, only these are left to average out.
             observer.saw_rounding(out, backward=False)
     if rule in _ACTIVATIONS:
-        observer.saw_activation(exponentials=out.numel() if op.name in ("exp", "exp2") else 0)
+        exponentials = out.numel() if op.name in ("exp", "exp2") else 0
+        observer.saw_activation(exponentials=exponentials, is_of_inputs=exponentials > 0 and call.exact(call.data))
     if not (call.within or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"):
         observer.saw_mixing()
     if is_own_step and rule is ordering.selection:

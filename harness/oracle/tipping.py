@@ -15,7 +15,6 @@ from .private import Op
 from .tracker import Args, Kwargs
 
 TURNS = 3
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IS_FROM_TOP = {"topk": True, "sort": True, "max": True, "argmax": True, "min": False, "argmin": False}
 # Times the median noise, which is magnified. That makes about five standard deviations of a real kernel's error.
 _REACH = 2.5
@@ -59,7 +58,7 @@ class Tipping:
         left, right = args
         if not (self._is_last and left.is_floating_point()):
             return
-        margins = left.detach() - (right.detach() if isinstance(right, Tensor) else right)
+        margins = left.detach() - (right.detach().to(left.dtype) if isinstance(right, Tensor) else float(right))
         if (first := self._beside_first(margins)) is None:
             return
         tips = _are_alike(first, margins)

@@ -119,3 +119,44 @@ def test_the_second_run_finds_the_rows_that_follow_a_token_which_has_left():
     rows = [*range(5), *range(6, 600)]
     found = first_run.recall(values[rows] + 0.01 * randn(599, 16, seed=1))
     assert found[:, 0].tolist() == rows
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [lambda z, labels: (z > 0).to(z.dtype) != labels, lambda z, labels: (z > 0).to(z.dtype) > 0],
+    ids=["with bools", "with zero"],
+)
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.02, "failed")])
+def test_a_mask_in_floats_may_be_compared_again(mask, factor, status):
+    def block(x, first, second, labels, stored=kernels.exact):
+        z = stored(stored(x @ first).relu() @ second)
+        return z * mask(z, labels)
+
+    def op(x, first, second, labels):
+        out = block(x.float(), first.float(), second.float(), labels, lambda t: t.to(x.dtype).float())
+        return (factor * out).to(x.dtype)
+
+    inputs = [randn(512, 32), randn(32, 64, seed=11) / 5, randn(64, 64, seed=12) / 5]
+    result = harness.check(op, *(one.bfloat16() for one in inputs), randn(512, 64, seed=9) > 0, reference=block)
+    assert result.status == status, result
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [lambda z, v: torch.stack([head.softmax(-1) for head in z]) @ v, lambda z, v: z[..., :63].softmax(-1) @ v[:, :63]],
+    ids=["head by head", "some keys"],
+)
+def test_attention_may_not_store_its_scores_however_it_takes_their_softmax(weigh):
+    def attention(q, k, v, stored=kernels.exact):
+        return weigh(stored(q @ k.mT / 8), v)
+
+    inputs = [(scale * randn(2, 64, 64, seed=seed)).bfloat16() for seed, scale in enumerate((3, 3, 1))]
+    assert harness.check(as_kernel(attention), *inputs, reference=attention).status == "failed"
+
+
+def test_a_router_before_a_second_matmul_may_store_its_logits():
+    def block(x, w, values, stored=kernels.exact):
+        return kernels.router(x, w, stored=stored) @ values
+
+    result = harness.check(as_kernel(block), *inputs_of(kernels.router, 0), randn(64, 32).bfloat16(), reference=block)
+    assert result.status == "passed", result

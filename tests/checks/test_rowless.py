@@ -228,3 +228,50 @@ def test_a_loss_whose_error_shrinks_with_its_size_fails_since_its_gradient_stays
     labels = torch.arange(4 * 128).view(4, 128)
     result = harness.check(op, randn(4, 128, 1000, dtype=BF16), labels, reference=margin_loss, max_memory="48MiB")
     assert result.status == "failed", result
+
+
+def check_normed(reference, spoil, **keys):
+    """The kernel is the reference in fp32, with outputs that `spoil` changes only at full size."""
+
+    def op(x):
+        outputs = [out.to(x.dtype) if out.is_floating_point() else out for out in reference(x.float())]
+        return tuple(spoil(*outputs) if len(x) == 3000 else outputs)
+
+    result = harness.check(op, randn(3000, 130, dtype=BF16), reference=reference, max_memory="48MiB", **keys)
+    assert "at full size" in f"{result.reason} {notes(result)}"
+    return result
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [lambda x: (x / x.norm(),), lambda x: (x.relu() / x.square().mean(),), lambda x: (x / x.norm().clamp(min=1e-6),)],
+    ids=["norm", "relu", "clamp"],
+)
+@pytest.mark.parametrize(("kept", "status"), [(3000, "passed"), (2999, "failed")])
+def test_a_decision_that_cannot_change_an_output_excuses_no_wrong_row(reference, kept, status):
+    result = check_normed(reference, lambda out: [out * (torch.arange(3000) < kept)[:, None]])
+    assert (result.status, ("out.0", "accuracy") in faults(result)) == (status, status == "failed"), result
+
+
+@pytest.mark.parametrize(
+    ("spoil", "wanted"),
+    [
+        (lambda out, counts: (out, counts), set()),
+        (lambda out, counts: (out,), {("out.1", "shape")}),
+        (lambda out, counts: (out, counts[:2048]), {("out.1", "shape")}),
+        (lambda out, counts: (out.half(), counts), {("out.0", "dtype")}),
+    ],
+    ids=["right", "missing", "short", "fp16"],
+)
+def test_an_output_must_keep_its_form_at_full_size(spoil, wanted):
+    result = check_normed(lambda x: (x / x.norm(), (x > 0).sum(-1)), spoil)
+    assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
+
+
+def test_an_infinity_of_the_reference_must_be_there_at_full_size():
+    def reference(x):
+        return x / x.norm(), x.masked_fill(torch.arange(len(x))[:, None] == 0, -torch.inf).logsumexp(-1)
+
+    result = check_normed(reference, lambda out, lse: (out, lse.clamp(min=0)), backward=False)
+    assert (result.status, faults(result)) == ("failed", {("out.1", "nonfinite")}), result
+    assert "out.1[0] is 0, not -inf" in result.reason

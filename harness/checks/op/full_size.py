@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...inputs.upstream import upstream_for
+from ...numerics.formats import dtype_name
 from ...oracle.roundoff import UNVERIFIED_ABOVE
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
@@ -32,7 +34,9 @@ class SmallerCall(NamedTuple):
 
     differentiable: list[OutputKey]
     is_comparable: bool  # so that another run of the reference shows what is right
-    may_have_ties: bool
+    dtypes: Mapping[OutputKey, torch.dtype]  # of the subject's outputs, if the reference has them too
+    ties_in_forward: bool  # a decision may fall either way, and change an output by much
+    ties_in_backward: bool
     wrong: Mapping[OutputKey, float]  # the outputs that may be so only at that size, with their relative rms errors
 
     @classmethod
@@ -40,7 +44,13 @@ class SmallerCall(NamedTuple):
         expected, findings = found.expected, found.expected.findings
         errors = {key: _relative_error(found.outputs.get(key), expected.forward[key]) for key in wrong}
         is_random = bool(findings.random_note or findings.has_mask)
-        return cls(list(expected.upstream), not is_random, findings.may_have_ties, errors)
+        dtypes = {key: found.outputs[key].dtype for key in expected.forward if key in found.outputs}
+        ties = expected.may_jump or findings.selected_dim is not None
+        in_forward = ties and (findings.decides_in_forward or findings.selected_dim is not None)
+        return cls(list(expected.upstream), not is_random, dtypes, in_forward, ties, errors)
+
+    def may_have_ties(self, key: OutputKey) -> bool:
+        return self.ties_in_backward if key.is_gradient else self.ties_in_forward
 
     @property
     def flaw(self) -> str:
@@ -59,20 +69,24 @@ class FullSize:
 
     def judge(self, smaller: SmallerCall) -> None:
         got = self.run_subject(smaller.differentiable)
+        for key, dtype in smaller.dtypes.items():
+            self._builder.admit(key, None if key in smaller.wrong else _other_form(key, got.get(key), dtype))
+        if self._builder.will_fail:
+            return
         returned = [key for key in got if not key.is_gradient]
         first_input = next(iter(self._sample.tensors.values()))
         runs = GroupRuns(self._context, self._reference, self._plan.groups, self._groups, returned, first_input)
         with self._running(Actor.REFERENCE), default_device("cpu"):
             for key, total in self._totals(runs, got).items():
-                values = _without_shared_nonfinite(got[key], total.values)
-                self._comparisons[key] = runs.comparison(key, values, total, of_elements=not smaller.may_have_ties)
+                values = self._where_finite(key, got[key], total.values)
+                self._comparisons[key] = runs.comparison(key, values, total, of_elements=not smaller.may_have_ties(key))
             findings = {key: one.plain_finding() for key, one in self._comparisons.items() if one.is_possible}
             doubtful = {key: got[key] for key in findings if findings[key] is None}
             noises = runs.emulated_noise(doubtful) if self._plan.affords_emulation else {}
         if not findings:
             self._builder.cannot_pass("no result could be judged at full size; raise the limit on memory")
         for key in doubtful:
-            findings[key] = self._beside(key, noises.get(key), may_have_ties=smaller.may_have_ties)
+            findings[key] = self._beside(key, noises.get(key), may_have_ties=smaller.may_have_ties(key))
         self._report({key: findings.get(key) for key in got}, "" if smaller.wrong else _IF_ONLY_LARGE)
 
     def _beside(self, key: OutputKey, noise: Sizes | None, *, may_have_ties: bool) -> Finding | None:
@@ -123,14 +137,26 @@ class FullSize:
     def _totals(self, runs: GroupRuns, got: Outputs) -> dict[OutputKey, Sum]:
         """The reference's results. One that has another shape than the subject's fails."""
         totals = {key: Sum(values) for key, values in got.items() if _is_comparable(values)}
+        keys = list(got)
         for group in self._groups():
             wanted = runs.results(group)
-            for key in list(totals):
-                if key in wanted and self._has_shape(key, got[key], wanted[key]):
-                    runs.add(totals[key], key, group, wanted.pop(key))
-                else:
-                    del totals[key]
+            keys = [key for key in keys if key in wanted and self._has_shape(key, got[key], wanted[key])]
+            totals = {key: totals[key] for key in keys if key in totals}
+            for key, total in totals.items():
+                runs.add(total, key, group, wanted.pop(key))
         return totals
+
+    def _where_finite(self, key: OutputKey, got: Tensor, want: Tensor) -> Tensor:
+        """It puts zeros elsewhere, in `want` too. An infinity, such as a masked row's logsumexp, must be the same."""
+        if want.sum().isfinite():
+            return got
+        if len(missed := (want.isinf() & (want != got)).nonzero()):
+            at = missed[0].tolist()
+            detail = f"at full size, {key}{at} is {float(got[tuple(at)]):g}, not {float(want[tuple(at)]):g}"
+            self._builder.admit(key, Fault("nonfinite", key, detail))
+        is_nonfinite = ~want.isfinite()
+        want.masked_fill_(is_nonfinite, 0.0)
+        return got.masked_fill(is_nonfinite, 0.0)
 
     def _has_shape(self, key: OutputKey, got: Tensor, of_one_row: Tensor) -> bool:
         shape, cut = list(of_one_row.shape), self._plan.groups
@@ -169,10 +195,9 @@ def _is_comparable(result: Tensor) -> bool:
     return result.is_floating_point() and result.element_size() > 1 and result.numel() > 0
 
 
-def _without_shared_nonfinite(got: Tensor, want: Tensor) -> Tensor:
-    """Such as the logsumexp of a row that is all masked. It puts zeros there, in `want` too."""
-    if want.sum().isfinite():
-        return got
-    is_shared = want.isnan() | (want.isinf() & (want == got))
-    want.masked_fill_(is_shared, 0.0)
-    return got.masked_fill(is_shared, 0.0)
+def _other_form(key: OutputKey, got: Tensor | None, dtype: torch.dtype) -> Fault | None:
+    if got is None:
+        return Fault("shape", key, f"at full size, the subject has no output {key}")
+    if got.dtype != dtype:
+        return Fault("dtype", key, f"at full size, {key} is {dtype_name(got.dtype)}, not {dtype_name(dtype)}")
+    return None

@@ -17,7 +17,7 @@ _JUMPING = (
     *("floor", "ceil", "trunc", "round", "fmod", "remainder", "floor_divide"),
     *("sign", "sgn", "copysign", "atan2", "scatter_reduce", "index_reduce"),
 )
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Their formulas choose between two ways to compute the same value, which meet where the choice changes.
 _SMOOTH = (
     *("softplus", "softplus_backward", "log_sigmoid_forward", "log_sigmoid_backward", "logaddexp"),
@@ -43,7 +43,7 @@ def is_idle(call: Call) -> bool:
 
 def _is_distant_guard(call: Call) -> bool:
     """Such as the comparison of a norm with zero, or with an epsilon."""
-    if call.op.name not in _COMPARISONS or isinstance(edge := call.args[1], Tensor):
+    if call.op.name not in COMPARISONS or isinstance(edge := call.args[1], Tensor):
         return False
     values, roundoff = call.args[0], call.roundoff
     if not values.is_floating_point() or not values.numel() or not values.amin() > 2 * abs(edge):
@@ -75,7 +75,7 @@ def _held(number: float, fmt: Format) -> float:
     return float(rounded(torch.tensor(number, dtype=torch.float64, device="cpu"), fmt))
 
 
-@rule(" ".join(_COMPARISONS), exact=True)
+@rule(" ".join(COMPARISONS), exact=True)
 def comparison(call: Call) -> Errors:
     left, right = call.args
     radius = _radius(call, left) + _radius(call, right)
@@ -83,8 +83,8 @@ def comparison(call: Call) -> Errors:
     if left is right or (isinstance(radius, float) and radius == 0 and not seeks_ties):
         return []
     gap = (left.double() - (right.double() if isinstance(right, Tensor) else float(right))).abs()
-    # A whole number whose error is 1 can reach its neighbour.
-    close = gap < radius if left.is_floating_point() else (gap <= radius) & (radius > 0)
+    # A whole number whose error is 1 can reach its neighbour, also in a mask that is held in floats.
+    close = (gap <= radius) & (radius > 0) & (gap < math.inf)
     if call.op.name not in ("eq", "ne"):
         # A tie in a backward formula is a kink of the function, where any subgradient is right.
         return _doubt(close | (gap == 0) if seeks_ties else close, call.out)
