@@ -119,9 +119,8 @@ class Tipping:
             step = self._turn * count + at
             leaves = chosen - 1 - step % may_leave.clamp(min=1)
             enters = torch.where(has_turn & (at < count), chosen + step % may_enter.clamp(min=1), leaves)
-            values = values.scatter(-1, leaves, values.gather(-1, enters)).scatter(
-                -1, enters, values.gather(-1, leaves)
-            )
+            better, worse = values.gather(-1, leaves), values.gather(-1, enters)
+            values = values.scatter(-1, leaves, worse).scatter(-1, enters, better)
         return values
 
     def _with_neighbours_swapped(self, values: Tensor, ranked: _Ranked, chosen: int, apart: int, offset: int) -> Tensor:
