@@ -238,3 +238,18 @@ def test_a_loss_may_read_padding_that_would_spoil_the_gradients_of_its_reference
     labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100)
     result = harness.check(op, randn(24, 8), randn(30, 8, seed=1), labels, reference=reference, backward=backward)
     assert (result.status, "reads unused elements" in result.reason) == (status, not backward), result
+
+
+@pytest.mark.parametrize(("skips_padding", "status"), [(False, "passed"), (True, "failed")])
+def test_a_loss_may_read_ignored_logits_unless_its_reference_could_train_with_nan_there(skips_padding, status):
+    def reference(logits, labels):
+        rows = labels >= 0 if skips_padding else slice(None)
+        return F.cross_entropy(logits[rows], labels[rows])
+
+    def op(logits, labels):
+        losses = F.cross_entropy(logits, labels.clamp(min=0), reduction="none")
+        return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
+
+    labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100)
+    result = harness.check(op, randn(24, 30), labels, reference=reference)
+    assert (result.status, "reads unused elements" in result.reason) == (status, skips_padding), result

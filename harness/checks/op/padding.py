@@ -57,12 +57,19 @@ class Padding:
 
     def spoils_gradients(self, masks: Masks, upstream: Mapping[OutputKey, Tensor]) -> bool:
         """Autograd multiplies by a mask's zeros, so a reference's backward often reads what its forward does not."""
-        changes = {name: self._dependence.tensors[name].masked_fill(mask, math.nan) for name, mask in masks.items()}
-        for name, gradient in self._dependence.gradients(changes, upstream).items():
+        for name, gradient in self._gradients_with_nan(masks, upstream).items():
             # The gradient of an element that is NaN may be anything.
             if (gradient.isnan() & ~masks[name] if name in masks else gradient.isnan()).any():
                 return True
         return False
+
+    def spoils_training(self, masks: Masks, upstream: Mapping[OutputKey, Tensor]) -> bool:
+        """Here the gradient of the padding counts too, since it flows on into the model's weights."""
+        return any(gradient.isnan().any() for gradient in self._gradients_with_nan(masks, upstream).values())
+
+    def _gradients_with_nan(self, masks: Masks, upstream: Mapping[OutputKey, Tensor]) -> dict[str, Tensor]:
+        changes = {name: self._dependence.tensors[name].masked_fill(mask, math.nan) for name, mask in masks.items()}
+        return self._dependence.gradients(changes, upstream)
 
     @cached_property
     def _cut_off(self) -> Masks:

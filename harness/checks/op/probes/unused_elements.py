@@ -105,7 +105,7 @@ class UnusedElements(OnFewSamples):
 def _spoils_training(judged: Judged, masks: Masks, padding: Padding) -> bool:
     """A loss is there for its gradients. If the reference's own would be NaN, nobody has such padding."""
     is_loss = any(gradient.dim() == 0 for gradient in judged.upstream.values())
-    return is_loss and padding.spoils_gradients(masks, judged.upstream)
+    return is_loss and padding.spoils_training(masks, judged.upstream)
 
 
 def _may_have_padding(judged: Judged) -> bool:
