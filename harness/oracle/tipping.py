@@ -118,9 +118,8 @@ class Tipping:
         for at in range(min(len(inside), len(outside))):
             step = self._turn * count + at
             leaves = chosen - 1 - step % may_leave.clamp(min=1)
-            enters = torch.where(has_turn & (at < count), chosen + step % may_enter.clamp(min=1), leaves)
-            better, worse = values.gather(-1, leaves), values.gather(-1, enters)
-            values = values.scatter(-1, leaves, worse).scatter(-1, enters, better)
+            enters = chosen + step % may_enter.clamp(min=1)
+            values = _swapped(values, leaves, enters, has_turn & (at < count))
         return values
 
     def _with_neighbours_swapped(self, values: Tensor, ranked: _Ranked, chosen: int, apart: int, offset: int) -> Tensor:
@@ -130,11 +129,7 @@ class Tipping:
             return values
         better = torch.tensor(ranks, device=values.device)
         worse = better + apart
-        tips = self._are_close(ranked, better, worse)
-        swapped = values.clone()
-        swapped[..., better] = torch.where(tips, values[..., worse], values[..., better])
-        swapped[..., worse] = torch.where(tips, values[..., better], values[..., worse])
-        return swapped
+        return _swapped(values, better, worse, self._are_close(ranked, better, worse))
 
     def _are_close(self, ranked: _Ranked, better: Tensor, worse: Tensor) -> Tensor:
         """Whether rounding could swap the values at these ranks."""
@@ -167,6 +162,14 @@ class Tipping:
 def _are_alike(first: Tensor, second: Tensor) -> Tensor:
     """Whether both runs took a decision the same way. Otherwise it has flipped already."""
     return ((first > 0) & (second > 0)) | ((first < 0) & (second < 0))
+
+
+def _swapped(values: Tensor, better: Tensor, worse: Tensor, tips: Tensor) -> Tensor:
+    """The values at these ranks change places wherever it `tips`."""
+    better = better.expand_as(tips)
+    worse = torch.where(tips, worse, better)
+    of_better, of_worse = values.gather(-1, better), values.gather(-1, worse)
+    return values.scatter(-1, better, of_worse).scatter(-1, worse, of_better)
 
 
 def _up_to_last(mask: Tensor) -> Tensor:

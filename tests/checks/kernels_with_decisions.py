@@ -11,7 +11,8 @@ from torch.nn import functional as F
 def as_kernel(function, **faults):
     def op(*inputs):
         dtype = inputs[0].dtype
-        return function(*(one.float() for one in inputs), stored=lambda t: t.to(dtype).float(), **faults).to(dtype)
+        wide = [one.float() if one.is_floating_point() else one for one in inputs]
+        return function(*wide, stored=lambda t: t.to(dtype).float(), **faults).to(dtype)
 
     return op
 

@@ -128,14 +128,11 @@ def test_the_second_run_finds_the_rows_that_follow_a_token_which_has_left():
 )
 @pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.02, "failed")])
 def test_a_mask_in_floats_may_be_compared_again(mask, factor, status):
-    def block(x, first, second, labels, stored=kernels.exact):
+    def block(x, first, second, labels, stored=kernels.exact, gain=1.0):
         z = stored(stored(x @ first).relu() @ second)
-        return z * mask(z, labels)
+        return gain * z * mask(z, labels)
 
-    def op(x, first, second, labels):
-        out = block(x.float(), first.float(), second.float(), labels, lambda t: t.to(x.dtype).float())
-        return (factor * out).to(x.dtype)
-
+    op = as_kernel(block, gain=factor)
     inputs = [randn(512, 32), randn(32, 64, seed=11) / 5, randn(64, 64, seed=12) / 5]
     result = harness.check(op, *(one.bfloat16() for one in inputs), randn(512, 64, seed=9) > 0, reference=block)
     assert result.status == status, result

@@ -34,7 +34,7 @@ class SmallerCall(NamedTuple):
 
     differentiable: list[OutputKey]
     is_comparable: bool  # so that another run of the reference shows what is right
-    dtypes: Mapping[OutputKey, torch.dtype]  # of the subject's outputs, if the reference has them too
+    dtypes: Mapping[OutputKey, torch.dtype]  # of the subject's outputs that were right
     ties_in_forward: bool  # a decision may fall either way, and change an output by much
     ties_in_backward: bool
     wrong: Mapping[OutputKey, float]  # the outputs that may be so only at that size, with their relative rms errors
@@ -44,10 +44,12 @@ class SmallerCall(NamedTuple):
         expected, findings = found.expected, found.expected.findings
         errors = {key: _relative_error(found.outputs.get(key), expected.forward[key]) for key in wrong}
         is_random = bool(findings.random_note or findings.has_mask)
-        dtypes = {key: found.outputs[key].dtype for key in expected.forward if key in found.outputs}
-        ties = expected.may_jump or findings.selected_dim is not None
-        in_forward = ties and (findings.decides_in_forward or findings.selected_dim is not None)
-        return cls(list(expected.upstream), not is_random, dtypes, in_forward, ties, errors)
+        right = [key for key in expected.forward if key in found.outputs and key not in wrong]
+        dtypes = {key: found.outputs[key].dtype for key in right}
+        selects = findings.selected_dim is not None
+        ties_in_forward = selects or (expected.may_jump and findings.decides_in_forward)
+        ties_in_backward = selects or expected.may_jump
+        return cls(list(expected.upstream), not is_random, dtypes, ties_in_forward, ties_in_backward, errors)
 
     def may_have_ties(self, key: OutputKey) -> bool:
         return self.ties_in_backward if key.is_gradient else self.ties_in_forward
@@ -70,7 +72,7 @@ class FullSize:
     def judge(self, smaller: SmallerCall) -> None:
         got = self.run_subject(smaller.differentiable)
         for key, dtype in smaller.dtypes.items():
-            self._builder.admit(key, None if key in smaller.wrong else _other_form(key, got.get(key), dtype))
+            self._builder.admit(key, _other_form(key, got.get(key), dtype))
         if self._builder.will_fail:
             return
         returned = [key for key in got if not key.is_gradient]
