@@ -79,6 +79,22 @@ def test_a_statistic_of_each_row_may_be_in_fp32_and_the_rows_may_not():
     assert faults(harness.check(lambda x: x.float().sum(-1), x, reference=lambda x: x.sum(-1))) == {("out", "dtype")}
 
 
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda x, wide: (wide.logsumexp(-1), x.softmax(-1)),
+        lambda x, wide: (x.softmax(-1), wide.logsumexp(-1, keepdim=True)),
+        lambda x, wide: (x.softmax(-1), wide.logsumexp(-1).mT),
+        lambda x, wide: wide.logsumexp(-1).mean().view(1),
+    ],
+    ids=["first", "kept_dimension", "transposed", "loss_in_a_vector"],
+)
+def test_a_statistic_may_be_in_fp32_in_any_place_and_shape(results):
+    x = randn(3, 8, 65, dtype=BF16)
+    result = harness.check(lambda x: results(x, x.float()), x, reference=lambda x: results(x, x))
+    assert result.status == "passed", result
+
+
 def complex_randn(*shape, seed=0):
     return torch.view_as_complex(randn(*shape, 2, seed=seed))
 

@@ -63,7 +63,10 @@ class OutputDtypes:
 
 def _is_statistic(got: Tensor, expected: OpExpectation) -> bool:
     """A loss, or a figure for each row of another output, such as a logsumexp. Fused kernels keep those in fp32."""
-    is_reduced = got.dim() == 0 or got.dim() < next(iter(expected.forward.values())).dim()
+    outputs = list(expected.forward.values())
+    is_loss = got.dim() <= 1 and got.numel() == 1
+    is_by_row = any(got.numel() == out.shape[:-1].numel() < out.numel() for out in outputs)
+    is_reduced = is_loss or is_by_row or got.dim() < outputs[0].dim()
     return is_reduced and got.dtype == torch.float32 and expected.dtype.itemsize == 2
 
 
