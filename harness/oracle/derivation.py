@@ -292,9 +292,7 @@ class Derivation(Generic[Key]):
     @property
     def may_jump(self) -> bool:
         """Whether a small error may change an output by much."""
-        tape = self._tracer.tape
-        are_idle = tape is not None and tape.has_only_idle_decisions and not self.findings.has_custom_backward
-        return self.findings.has_decisions and not are_idle
+        return self.findings.has_decisions and self._tracer.decided_keys != frozenset()
 
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
         """For a subclass that has a shorter program for some outputs."""

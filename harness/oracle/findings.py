@@ -75,6 +75,7 @@ class Findings:
     quantises_to: Format | None = None  # that of its last cast to the elements of a quantised tensor
     selected_dim: int | None = None  # along which dimension it last picked indices
     tie: Tie | None = field(default=None, compare=False)  # if that was one
+    selects_without_doubt: bool = False  # among exact values, which may tie in other rows
 
     @property
     def may_have_ties(self) -> bool:
@@ -256,8 +257,9 @@ class Observer:
         if not fmt.is_scale:
             self.findings = replace(self.findings, quantises_to=fmt)
 
-    def saw_selection(self, dim: int | None, tie: Tie | None) -> None:
-        self.findings = replace(self.findings, selected_dim=dim, tie=tie)
+    def saw_selection(self, dim: int | None, tie: Tie | None, *, is_decision: bool) -> None:
+        without_doubt = self.findings.selects_without_doubt or not is_decision
+        self.findings = replace(self.findings, selected_dim=dim, tie=tie, selects_without_doubt=without_doubt)
 
     def saw_depth(self, steps: int) -> None:
         self.findings = replace(self.findings, depth=self.findings.depth + steps)

@@ -47,7 +47,7 @@ def observe(observer: Observer, call: Call, rule: Rule | None, *, is_own_step: b
     if not (call.within or op.is_pointwise or rule in (movement.factory, movement.cast) or op.name == "clone"):
         observer.saw_mixing()
     if is_own_step and rule is ordering.selection:
-        observer.saw_selection(call.named.get("dim"), _tie_in(call))
+        observer.saw_selection(call.named.get("dim"), _tie_in(call), is_decision=decisions.may_jump(call))
     if ordering.sorts_integers(call) and call.exact(call.data) and not call.exact(call.outputs):
         observer.saw_equal_integers_sorted()
     if is_own_step and out.is_floating_point() and rule not in _PURE_MOVES:

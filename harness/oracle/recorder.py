@@ -37,6 +37,7 @@ class Recorder(Tracker):
         self._saved = saved
         self._by_forward: set[int] = set()
         self._is_spoilt, self._is_inside = bool(scalar_slack), False
+        self._has_overridden_errors = False  # which no tape holds, though all steps are still seen
         self._slots: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._fillers: list[tuple[Place, torch.dtype]] = []  # of each slot
         self._steps: list[Step] = []
@@ -60,15 +61,17 @@ class Recorder(Tracker):
     def saw_values_read(self, tensor: Tensor, *, is_copy: bool) -> None:
         self._is_spoilt |= not (is_copy and self._steering.are_fixed(tensor))
 
-    def override_error(self, tensor: Tensor, error: Tensor) -> None:
-        self._is_spoilt = True
+    def override_error(self, tensor: Tensor, error: Tensor, source: Tensor | None = None) -> None:
+        self._has_overridden_errors = True
+        if source is not None:
+            self._decisions.flows(source, tensor)
         super().override_error(tensor, error)
 
     def add_to_slice(self, target: Tensor, part: Tensor) -> None:
         if self._is_recording and (step := self._step(_ADD_IN_PLACE, (target, part), {})) is not None:
             step.adds_to_slice = True
             self._steps.append(step)
-            self._decisions.overwritten(target)
+            self._decisions.flows(part, target)
         super().add_to_slice(target, part)
 
     @property
@@ -157,9 +160,15 @@ class Recorder(Tracker):
         self._constants[slot] = whole
         return slot
 
+    def decided_keys(self, outputs: Mapping[Any, Tensor]) -> frozenset[Any] | None:
+        """The outputs that a decision can change. None unless every step was seen."""
+        if self._is_spoilt or self.observer.findings.has_custom_backward:
+            return None
+        return frozenset(key for key, out in outputs.items() if self._decisions.can_change(out))
+
     def tape(self, outputs: Mapping[Any, Tensor]) -> Tape | None:
         """None if the run cannot be played again."""
-        if self._is_spoilt:
+        if self._is_spoilt or self._has_overridden_errors:
             return None
         reads = {key: self._read(out) for key, out in outputs.items()}
         if self._is_spoilt:
@@ -188,5 +197,4 @@ class Recorder(Tracker):
             backward_start=start,
             gradient_keys=frozenset(key for key, read in reads.items() if read.slot in by_backward),
             saved=frozenset(self._by_forward & {read.slot for step in steps[start:] for read in step.reads}),
-            has_only_idle_decisions=self._decisions.are_all_idle(outputs.values()),
         )

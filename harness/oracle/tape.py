@@ -74,7 +74,6 @@ class Tape:
     backward_start: int  # the first step after the upstream gradients were given
     gradient_keys: frozenset[Any]  # the outputs that come from the backward
     saved: frozenset[int]  # the slots that the forward fills or writes to, and the backward reads
-    has_only_idle_decisions: bool
 
     @cached_property
     def work(self) -> int:

@@ -91,6 +91,7 @@ class Tracer(Generic[Key]):
         self._program, self._dtype, self._hyper, self._prepare = program, dtype, hyper, prepare
         self.range = range_of(inputs.values())
         self.tape: Tape | None = None
+        self.decided_keys: frozenset[Key] | None = None  # the outputs that a decision can change, if that is known
         self._keeps_forward = keeps_forward
         self._forwards: dict[Roundoff, tuple[Tracker, Slots]] = {}
 
@@ -194,6 +195,7 @@ class Tracer(Generic[Key]):
         with no_garbage_collection():
             outputs = self.run(recorder)
             self.tape = recorder.tape(outputs)
+        self.decided_keys = recorder.decided_keys(outputs)
         return self._bounded(outputs, recorder, saved)
 
     def trace(

@@ -90,8 +90,8 @@ class Tracker(private.OpMode):
     def saw_cancelling(self, gradient: Tensor) -> None:
         """A step of a tape has given one that is zero by mathematics. For a tracker that emulates a kernel."""
 
-    def override_error(self, tensor: Tensor, error: Tensor) -> None:
-        """For what the ops themselves do not show."""
+    def override_error(self, tensor: Tensor, error: Tensor, source: Tensor | None = None) -> None:
+        """For what the ops themselves do not show, as when the harness has made the tensor from a `source`."""
         self.shadow.put(tensor, error)
 
     def stored(self, values: Tensor) -> Tensor:

@@ -52,6 +52,33 @@ def test_a_chunked_loss_must_add_up_its_weights_gradient(chunks, wanted, dtype):
     assert (result.status, faults(result)) == ("failed" if wanted else "passed", wanted), result
 
 
+def with_own_maximum(x, w, labels):
+    logits = x @ w.T
+    shifted = logits - logits.max(-1, keepdim=True).values
+    return F.nll_loss(shifted - shifted.exp().sum(-1, keepdim=True).log(), labels)
+
+
+def with_guarded_norm(x, w, labels):
+    return F.cross_entropy(F.normalize(x, dim=-1) @ w.T * 8, labels)
+
+
+def with_accuracy(x, w, labels):
+    logits = x @ w.T
+    return F.cross_entropy(logits, labels), (logits.argmax(-1) == labels).float().mean()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("reference", [with_own_maximum, with_guarded_norm, with_accuracy])
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.06, "failed")])
+def test_a_decision_that_no_gradient_depends_on_excuses_no_error_in_one(gain, status, reference, dtype):
+    def op(x, w, labels):
+        wide = with_gradient(w.float(), lambda grad: grad * (gain if len(x) == 2048 else 1))
+        return reference(x.float(), wide, labels)
+
+    result = harness.check(op, *head_inputs(dtype=dtype), reference=reference, max_memory="32MiB")
+    assert (result.status, faults(result)) == (status, {("grad.w", "accuracy")} if gain > 1 else set()), result
+
+
 @pytest.mark.parametrize("tokens", [(2, 1024), (8, 256)], ids=str)
 def test_the_smaller_call_cuts_the_tokens_of_a_short_batch(tokens):
     result = harness.check(linear_loss, *head_inputs(tokens), max_memory="32MiB")

@@ -6,6 +6,9 @@ from support import randn
 from taped import expected_of
 from torch.nn import functional as F
 
+import harness
+from harness.checks.op.all_rows import AllRows
+from harness.checks.op.reference import Ties
 from harness.oracle.recorder import Recorder
 
 
@@ -65,10 +68,38 @@ def test_a_first_look_takes_one_run_only_if_all_decisions_are_idle(name):
 
 @pytest.mark.parametrize("op", IDLE.values(), ids=IDLE)
 def test_that_run_errs_as_a_pair_does(op, monkeypatch):
-    def with_live_decisions(self, outputs, usual=Recorder.tape):
-        self._decisions._has_live_one = True
-        return usual(self, outputs)
-
     alone = [float(spread.errors[0].norm()) for spread in first_look(op).spreads.values()]
-    monkeypatch.setattr(Recorder, "tape", with_live_decisions)
+    monkeypatch.setattr(Recorder, "decided_keys", lambda self, outputs: None)
+    assert first_look(op).may_jump
     assert alone == pytest.approx([float(one.errors[0].norm()) for one in first_look(op).spreads.values()], rel=0.15)
+
+
+def best_two(x, w, labels):
+    return (x @ w.T).topk(2).values.square().mean()
+
+
+def with_accuracy(x, w, labels):
+    return F.cross_entropy(x @ w.T, labels), ((x @ w.T).argmax(-1) == labels).float().mean()
+
+
+def best_of_inputs(x, w, labels):
+    return (x @ w.T).gather(1, x.argmax(-1, keepdim=True)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "backward", "wanted"),
+    [
+        (lambda x, w, labels: F.nll_loss(by_amax(x @ w.T, 1).log(), labels), True, Ties()),
+        (lambda x, w, labels: F.cross_entropy((x @ w.T).relu(), labels), True, Ties(in_backward=True)),
+        (with_accuracy, True, Ties(in_forward=True)),
+        (best_two, True, Ties(in_forward=True, in_backward=True)),
+        (best_two, False, Ties(in_forward=True, in_backward=True)),
+        (best_of_inputs, True, Ties(in_forward=True, in_backward=True)),
+    ],
+)
+def test_the_rows_of_a_large_loss_show_which_results_a_tie_can_change(loss, backward, wanted, monkeypatch):
+    seen, saw = [], AllRows.saw
+    monkeypatch.setattr(AllRows, "saw", lambda *args: seen.append(args[2].found) or saw(*args))
+    inputs = randn(2048, 32), randn(500, 32, seed=1) / 5, torch.arange(2048) % 500
+    assert harness.check(loss, *inputs, backward=backward, max_memory="32MiB").status == "passed"
+    assert (seen[0].sample.rows is not None, seen[0].expected.ties) == (True, wanted)

@@ -57,7 +57,7 @@ class AllRows:
             self._names |= dict.fromkeys(self._seen.names)
         seen = self._seen
         self._bounded.update(key.path for key in judged.sound if key.is_gradient and key.path in seen.names)
-        seen.may_have_ties |= findings.may_have_ties
+        seen.may_have_ties |= judged.found.expected.ties.in_backward
         seen.is_comparable &= not (findings.random_note or judged.is_random or judged.overflow)
 
     @property

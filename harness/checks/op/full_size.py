@@ -21,7 +21,7 @@ from ..result.faults import Fault
 from .group_runs import GroupRuns, RowGroup
 from .judge import Comparand
 from .parts import Rowless
-from .reference import OpReference
+from .reference import OpReference, Ties
 from .subject import OpSubject, Outputs
 
 _IF_ONLY_LARGE = "it is right in the smaller call, so look at how the chunks are added up, and at the later tiles"
@@ -35,8 +35,7 @@ class SmallerCall(NamedTuple):
     differentiable: list[OutputKey]
     is_comparable: bool  # so that another run of the reference shows what is right
     dtypes: Mapping[OutputKey, torch.dtype]  # of the subject's outputs that were right
-    ties_in_forward: bool  # a decision may fall either way, and change an output by much
-    ties_in_backward: bool
+    ties: Ties
     wrong: Mapping[OutputKey, float]  # the outputs that may be so only at that size, with their relative rms errors
 
     @classmethod
@@ -46,13 +45,7 @@ class SmallerCall(NamedTuple):
         is_random = bool(findings.random_note or findings.has_mask)
         right = [key for key in expected.forward if key in found.outputs and key not in wrong]
         dtypes = {key: found.outputs[key].dtype for key in right}
-        selects = findings.selected_dim is not None
-        ties_in_forward = selects or (expected.may_jump and findings.decides_in_forward)
-        ties_in_backward = selects or expected.may_jump
-        return cls(list(expected.upstream), not is_random, dtypes, ties_in_forward, ties_in_backward, errors)
-
-    def may_have_ties(self, key: OutputKey) -> bool:
-        return self.ties_in_backward if key.is_gradient else self.ties_in_forward
+        return cls(list(expected.upstream), not is_random, dtypes, expected.ties, errors)
 
     @property
     def flaw(self) -> str:
@@ -81,14 +74,15 @@ class FullSize:
         with self._running(Actor.REFERENCE), default_device("cpu"):
             for key, total in self._totals(runs, got).items():
                 values = self._where_finite(key, got[key], total.values)
-                self._comparisons[key] = runs.comparison(key, values, total, of_elements=not smaller.may_have_ties(key))
+                may_have_ties = smaller.ties.may_change(key)
+                self._comparisons[key] = runs.comparison(key, values, total, of_elements=not may_have_ties)
             findings = {key: one.plain_finding() for key, one in self._comparisons.items() if one.is_possible}
             doubtful = {key: got[key] for key in findings if findings[key] is None}
             noises = runs.emulated_noise(doubtful) if self._plan.affords_emulation else {}
         if not findings:
             self._builder.cannot_pass("no result could be judged at full size; raise the limit on memory")
         for key in doubtful:
-            findings[key] = self._beside(key, noises.get(key), may_have_ties=smaller.may_have_ties(key))
+            findings[key] = self._beside(key, noises.get(key), may_have_ties=smaller.ties.may_change(key))
         self._report({key: findings.get(key) for key in got}, "" if smaller.wrong else _IF_ONLY_LARGE)
 
     def _beside(self, key: OutputKey, noise: Sizes | None, *, may_have_ties: bool) -> Finding | None:

@@ -144,4 +144,4 @@ def _carry_error(source: Tensor, result: Tensor, factor: float, roundoffs: float
             error += _UNSEEN_TIES * one_row * factor
         if roundoffs:
             error += result.detach().abs() * (roundoffs * tracker.roundoff.u) + tracker.roundoff.sub
-        tracker.override_error(result, error)
+        tracker.override_error(result, error, source)

@@ -46,6 +46,16 @@ class Outcome(NamedTuple):
     optional: set[str]  # those of both that a subject need not return
 
 
+class Ties(NamedTuple):
+    """Where a decision may fall either way, in a sample's rows or in others like them, and change a result by much."""
+
+    in_forward: bool = False
+    in_backward: bool = False
+
+    def may_change(self, key: OutputKey) -> bool:
+        return self.in_backward if key.is_gradient else self.in_forward
+
+
 class OpReference:
     def __init__(self, op: Op) -> None:
         self._caller, self.is_separate = op.reference(), op.has_reference
@@ -217,6 +227,19 @@ class OpExpectation(Expectation[OutputKey]):
     def is_of(self, sample: Sample) -> bool:
         """Whether that sample has this one's very inputs."""
         return sample.tensors is self._sample.tensors
+
+    @property
+    def ties(self) -> Ties:
+        findings, decided = self.findings, self._tracer.decided_keys
+        if findings.selects_without_doubt:
+            return Ties(in_forward=True, in_backward=True)
+        if not self.may_jump:
+            return Ties()
+        if decided is None or not self.upstream:
+            return Ties(in_forward=findings.decides_in_forward, in_backward=True)
+        # An accuracy beside a loss has no part in any gradient.
+        in_backward = any(key.is_gradient or key in self.upstream for key in decided)
+        return Ties(in_forward=any(not key.is_gradient for key in decided), in_backward=in_backward)
 
     def _bounded_with(self, key: OutputKey, level: str) -> list[OutputKey]:
         """Gradients are seldom held to the bound of rounded operands, so the forward's leaves the backward out."""
