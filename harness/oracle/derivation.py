@@ -290,6 +290,11 @@ class Derivation(Generic[Key]):
         return is_plain and is_usual and not self.may_jump
 
     @property
+    def suits_float32(self) -> bool:
+        """Whether its steps may run in that, as far as is known so far."""
+        return self._quick.is_usable
+
+    @property
     def may_jump(self) -> bool:
         """Whether a small error may change an output by much."""
         return self.findings.has_decisions and self._tracer.decided_keys != frozenset()

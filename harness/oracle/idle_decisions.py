@@ -1,7 +1,7 @@
 """Tells which results a reference's decisions can change. A decision is idle if it changes none.
 
-The usual idle one is the maximum that is subtracted before a softmax. Its backward decides which score was the largest, and
-then sends that score a gradient which is zero by mathematics.
+The usual idle one is the maximum that is subtracted before a softmax. Its backward decides which score was the
+largest, and then sends that score a gradient which is zero by mathematics.
 """
 
 import weakref

@@ -29,12 +29,12 @@ class QuickValues(Generic[Key]):
     """Of one sample. Once float32 has strayed in any output, it is not tried again."""
 
     def __init__(self, *, is_usable: bool) -> None:
-        self._is_usable = is_usable
+        self.is_usable = is_usable
         self._confirmed: set[Key] = set()
 
     def trust_as_far_as(self, earlier: "QuickValues[Key]") -> None:
         """That one ran the same kernels on the same inputs, with other upstream gradients of ordinary size."""
-        if earlier._is_usable:
+        if earlier.is_usable:
             self._confirmed |= earlier._confirmed
 
     def bounds(self, tracer: Tracer[Key], roundoff: Roundoff, exact: Mapping[Key, Tensor]) -> dict[Key, Tensor] | None:
@@ -42,7 +42,7 @@ class QuickValues(Generic[Key]):
         trace = self._attempt(lambda: tracer.trace(roundoff.in_float32(), Observer(), list(exact)))
         if trace is None:
             return None
-        self._is_usable = all(_is_within(trace.outputs[key], want, trace.bounds[key]) for key, want in exact.items())
+        self.is_usable = all(_is_within(trace.outputs[key], want, trace.bounds[key]) for key, want in exact.items())
         return trace.bounds if self._confirm(trace.outputs, exact, roundoff) else None
 
     def spreads(
@@ -54,7 +54,7 @@ class QuickValues(Generic[Key]):
     ) -> dict[Key, Spread] | None:
         """Of the `exact` outputs, or None if those need float64."""
         # Kernels that round to 16 bits err too much to stand in for the plain run, which therefore comes first.
-        if not self._is_usable or (roundoff.us and self.roundoff_for(tracer, roundoff, exact) == roundoff):
+        if not self.is_usable or (roundoff.us and self.roundoff_for(tracer, roundoff, exact) == roundoff):
             return None
         spreads = emulate(roundoff.in_float32())
         if any(spread.has_unknown for spread in spreads.values()):
@@ -70,23 +70,23 @@ class QuickValues(Generic[Key]):
             outputs = self._attempt(lambda: tracer.run(Unbounded(roundoff.without_storage().in_float32()), unknown))
             if outputs is not None:
                 self._confirm(outputs, unknown, roundoff)
-        return roundoff.in_float32() if self._is_usable else roundoff
+        return roundoff.in_float32() if self.is_usable else roundoff
 
     def _attempt(self, run: Callable[[], T]) -> T | None:
         try:
-            return run() if self._is_usable else None
+            return run() if self.is_usable else None
         except torch.OutOfMemoryError:
             raise
         except Exception:
             # An op that has no kernel for float32, say.
-            self._is_usable = False
+            self.is_usable = False
             return None
 
     def _confirm(self, outputs: Mapping[Key, Tensor], exact: Mapping[Key, Tensor], roundoff: Roundoff) -> bool:
         share = _MOST_APART * roundoff.tested.eps
-        self._is_usable = self._is_usable and all(_is_near(outputs[key], want, share) for key, want in exact.items())
+        self.is_usable = self.is_usable and all(_is_near(outputs[key], want, share) for key, want in exact.items())
         self._confirmed.update(exact)
-        return self._is_usable
+        return self.is_usable
 
 
 def _is_within(got: Tensor, want: Tensor, bound: Tensor) -> bool:

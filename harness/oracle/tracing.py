@@ -57,9 +57,9 @@ def float64_by_default(*, may_fuse: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def plainly(*, may_fuse: bool = False) -> Iterator[None]:
+def plainly(*, may_fuse: bool = False, precision: torch.dtype = torch.float64) -> Iterator[None]:
     """That setting, for a run of an op's reference that derives no bounds."""
-    with float64_by_default(may_fuse=may_fuse), StandIns():
+    with float64_by_default(may_fuse=may_fuse), _default_dtype(precision), StandIns():
         yield
 
 

@@ -15,6 +15,7 @@ import harness
 from harness.checks.common import compare
 from harness.checks.op.costs import Costs
 from harness.checks.op.judge import OpJudge
+from harness.checks.op.probes import leaks
 from harness.inputs.draw import stream
 from harness.numerics import pieces
 from harness.numerics.formats import Format
@@ -325,6 +326,44 @@ def test_a_leak_in_a_large_attention_is_found_without_its_scores():
     keys = {"reference": attention, "backward": False, "tolerance": {"rtol": 0.02, "atol": 0.02}}
     assert [failure.probe for failure in harness.check(leaking, *tensors, **keys).failures] == ["leaks"]
     assert harness.check(attention, *tensors, **keys).status == "passed"
+
+
+def causal_softmax(q, k, v):
+    is_later = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool).triu(1)
+    return (q @ k.mT / 8).masked_fill(is_later, -torch.inf).softmax(-1) @ v
+
+
+def beyond_float32(q, k, v):
+    """The probe's large values overflow in float32, and not in float64."""
+    return causal_softmax(q, k, v) + v.exp().log1p() / 8
+
+
+def masked_too_late(q, k, v):
+    """Only in float32 does the masked part overflow, which makes its gradients NaN."""
+    is_later = torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool).triu(1)
+    return (q @ k.mT / 64 + 100 * is_later).exp().masked_fill(is_later, 0) @ v / 8
+
+
+@pytest.mark.parametrize(
+    ("reference", "leak", "precisions", "probes"),
+    [
+        (causal_softmax, 0.0, [torch.float32], []),
+        (causal_softmax, 1e-3, [torch.float32, torch.float64], ["leaks"]),
+        (beyond_float32, 0.0, [torch.float32, torch.float64], []),
+        (masked_too_late, 0.0, [torch.float32, torch.float64], []),
+    ],
+)
+def test_float32_may_only_show_that_nothing_leaks(reference, leak, precisions, probes, monkeypatch):
+    seen, separations = [], leaks.separations
+    monkeypatch.setattr(leaks, "separations", lambda check, how: seen.append(how.precision) or separations(check, how))
+
+    def op(q, k, v):
+        return (reference(q.float(), k.float(), v.float()) + leak * v[..., -1:, :].float()).to(q.dtype)
+
+    tensors = [randn(1, 4, 128, 64, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    result = harness.check(op, *tensors, reference=reference, backward=False, intermediates="low")
+    assert (seen, [failure.probe for failure in result.failures]) == (precisions, probes), result
+    assert result.status == ("failed" if probes else "passed")
 
 
 def two_blocks(x, up, down):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,20 +26,27 @@ Masks = dict[str, Tensor]
 
 
 class Unknowable(Exception):
-    """The reference does not run on other values, or cannot be differentiated."""
+    """The reference does not run on other values, cannot be differentiated, or needs float64."""
 
 
 class Dependence:
-    """Runs the reference in float64 with no bounds. The tensors that it takes and gives are wide, and on its device."""
+    """Runs the reference with no bounds. The tensors that it takes and gives are in `precision`, and on its device."""
 
-    def __init__(self, sample: Sample, expected: OpExpectation, *, may_fuse: bool = False) -> None:
-        self.sample, self.expected, self._may_fuse = sample, expected, may_fuse
-        self.tensors = {name: widened(values, expected.device) for name, values in sample.tensors.items()}
+    def __init__(
+        self, sample: Sample, expected: OpExpectation, *, may_fuse: bool = False, precision: torch.dtype = torch.float64
+    ) -> None:
+        self.sample, self.expected, self.precision, self._may_fuse = sample, expected, precision, may_fuse
+        self.tensors = self.widened(sample.tensors)
         self.names = changeable(sample)
         self._is_tracked = False
 
+    def widened(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: widened(values, self.expected.device, self.precision) for name, values in tensors.items()}
+
     def outputs(self, changes: Mapping[str, Tensor]) -> Outputs:
-        return self._attempt(lambda: self._forward(self.tensors | dict(changes)))
+        outputs = self._attempt(lambda: self._forward(self.tensors | dict(changes)))
+        self._require_range(outputs)
+        return outputs
 
     def unread(self, changes: Mapping[str, Tensor], *upstreams: Outputs) -> list[Masks]:
         """For each of these upstream gradients: the elements of the inputs whose gradient is zero."""
@@ -84,9 +91,16 @@ class Dependence:
         unused = _unused(leaves, outputs)
         found = []
         for upstream in upstreams:
-            masks = {name: grad == 0 for name, grad in _gradients(outputs, leaves, upstream).items()}
+            grads = _gradients(outputs, leaves, upstream)
+            self._require_range(grads)
+            masks = {name: grad == 0 for name, grad in grads.items()}
             found.append(masks | {name: torch.zeros_like(masks[name]) for name in unused})
         return found
+
+    def _require_range(self, results: Mapping[Any, Tensor]) -> None:
+        """What is not finite in float32 may be so in float64."""
+        if self.precision != torch.float64 and not all(values.sum().isfinite() for values in results.values()):
+            raise Unknowable
 
     def _forward(self, tensors: Mapping[str, Tensor]) -> Outputs:
         # A reference may write to any of its inputs.
@@ -101,7 +115,7 @@ class Dependence:
             try:
                 self.expected.prepare()
                 tracker = PlainRun(2**62, device) if is_tracked else nullcontext()
-                with plainly(may_fuse=self._may_fuse), on(device), tracker:
+                with plainly(may_fuse=self._may_fuse, precision=self.precision), on(device), tracker:
                     result = work()
             except Exception as error:
                 if is_fatal(error) or isinstance(error, Unknowable):

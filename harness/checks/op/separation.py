@@ -7,10 +7,9 @@ from torch import Tensor
 
 from ...inputs.altered import unlike
 from ...inputs.sample import Sample
-from ...numerics.formats import widened
 from ...plan.check import Check, OutputKey
 from ...spec.parts import Output
-from .dependence import Dependence, irregular
+from .dependence import Dependence, Unknowable, irregular
 from .subject import Outputs
 
 # The first sees what leaks back from later positions, and the last what is carried over from earlier ones.
@@ -46,11 +45,15 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
                 changes[name] = torch.where(mask.to(values.device), others[name], values)
         if not changes:
             continue
-        outputs = dependence.outputs({name: widened(t, dependence.expected.device) for name, t in changes.items()})
+        outputs = dependence.outputs(dependence.widened(changes))
         unchanged = dependence.unchanged(outputs, dependence.own_outputs)
+        keeps_corner = bool(unchanged[main][_corner(unchanged[main], corner)].all())
+        if dependence.precision != torch.float64 and not keeps_corner:
+            # A gradient may have been zero only by its rounding.
+            raise Unknowable
         if _selects(dependence):
             # Tokens that compete for an expert depend on each other with no gradient. What is unchanged was lucky.
-            if not unchanged[main][_corner(unchanged[main], corner)].all():
+            if not keeps_corner:
                 continue
             # So was what has not been chosen either time.
             unchanged = {key: mask & (outputs[key] != 0) for key, mask in unchanged.items()}

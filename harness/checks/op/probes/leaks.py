@@ -30,27 +30,42 @@ _IF_RELATED = (
 
 class Leaks(OnFewSamples):
     def probe(self, judged: Judged) -> None:
-        context, sample, expected = self.context, judged.found.sample, judged.found.expected
+        expected = judged.found.expected
         findings = expected.findings
         if findings.is_elementwise or not judged.is_within(_MOST_IF_DEEP if expected.is_deep else _MOST_ELEMENTS):
             return
         if findings.random_note or findings.left_torch or expected.spreads_nan:
             return
-        found: list[Separation] = []
+        # float32 takes half the time. It may only show that nothing leaks, and a recording must not depend on it.
+        if expected.suits_float32 and not (judged.is_small or self.context.log.is_stored):
+            found = self._separations(judged, torch.float32)
+            if found is not None and self._leak(judged, found) is None:
+                return
+        if (fault := self._leak(judged, self._separations(judged, torch.float64) or [])) is not None:
+            self.context.builder.fail(fault)
+
+    def _separations(self, judged: Judged, precision: torch.dtype) -> list[Separation] | None:
+        """None if the reference cannot show them in that precision."""
+        context, first = self.context, judged.found
         with context.stages.running(Actor.REFERENCE), suppress(Unknowable):
-            found = separations(context.check, Dependence(sample, expected, may_fuse=not judged.is_small))
+            dependence = Dependence(first.sample, first.expected, may_fuse=not judged.is_small, precision=precision)
+            return separations(context.check, dependence)
+        return None
+
+    def _leak(self, judged: Judged, found: list[Separation]) -> Fault | None:
         for separation in found:
             # Which gradients are exactly zero may differ between machines.
-            with context.log.optional():
+            with self.context.log.optional():
                 try:
-                    if self._shows_leak(judged, separation):
-                        return
+                    if (fault := self._leak_in(judged, separation)) is not None:
+                        return fault
                 except StageError as error:
                     # The subject may need exactly the values that it was given.
                     if is_fatal(error.cause):
                         raise
+        return None
 
-    def _shows_leak(self, judged: Judged, separation: Separation) -> bool:
+    def _leak_in(self, judged: Judged, separation: Separation) -> Fault | None:
         with self.context.stages.running(Actor.SUBJECT):
             outputs = self.subject.start(separation.sample, LEAKS).outputs
         for key, kept in separation.kept.items():
@@ -65,9 +80,8 @@ class Leaks(OnFewSamples):
                     "reference's value does not depend, such as a later token, another sequence or another row"
                 )
                 setup = {"corner": separation.corner}
-                self.context.builder.fail(replace(fault, detail=detail, hint=_IF_RELATED, probe=LEAKS, setup=setup))
-                return True
-        return False
+                return replace(fault, detail=detail, hint=_IF_RELATED, probe=LEAKS, setup=setup)
+        return None
 
     def _fault(self, judged: Judged, separation: Separation, key: OutputKey, got: Tensor) -> Fault | None:
         """Bits may change for good reasons, so only a value that leaves its bound counts."""
