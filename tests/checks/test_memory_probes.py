@@ -24,8 +24,8 @@ CAUSES = {
     "forward": ("canaries", "the forward wrote 1 element past the end of the fp32 tensor [7, 7]"),
     "backward": ("canaries", "that it allocated (the shape of grad.x)"),
     "far": ("far_offsets", "out is wrong once the rows of x reach past 2^31 elements"),
-    "padding": ("unused_elements", "reads unused elements of x, and the case does not say padding: finite"),
-    "padded_gradient": ("unused_elements", "a NaN there reaches grad.w"),
+    "padding": ("unused_elements", "reads unused elements of x: when the harness puts NaN in them, out goes wrong"),
+    "padded_gradient": ("unused_elements", "NaN in them, grad.w goes wrong"),
     "leak": ("leaks", "changes with elements of x on which the reference's value does not depend"),
 }
 HOW = {"dtype": "fp32", "device": "cpu", "depth": "full"}
@@ -253,3 +253,20 @@ def test_a_loss_may_read_ignored_logits_unless_its_reference_could_train_with_na
     labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100)
     result = harness.check(op, randn(24, 30), labels, reference=reference)
     assert (result.status, "reads unused elements" in result.reason) == (status, skips_padding), result
+
+
+@pytest.mark.parametrize(
+    "reduced",
+    [lambda losses: losses.sum().view(1), lambda losses: losses.sum(-1), lambda losses: losses, torch.flatten],
+    ids=["in_a_vector", "by_sequence", "by_token", "flat"],
+)
+def test_so_may_a_loss_of_any_shape(reduced):
+    def reference(logits, labels):
+        return reduced(F.cross_entropy(logits.mT, labels, reduction="none"))
+
+    def op(logits, labels):
+        return reduced(F.cross_entropy(logits.mT, labels.clamp(min=0), reduction="none") * (labels >= 0))
+
+    labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100).view(4, 6)
+    result = harness.check(op, randn(4, 6, 30), labels, reference=reference)
+    assert (result.status, any("padding must be finite" in note for note in result.notes)) == ("passed", True), result

@@ -4,8 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ....inputs.altered import with_nan
+from ....inputs.rows import may_index
 from ....plan.check import gradient_key
 from ....plan.execution import Actor
 from ....subjects.devices import is_fatal
@@ -63,8 +65,8 @@ class UnusedElements(OnFewSamples):
             changed = self._changed(judged, {name: masks[name] for name in names}, padding)
             if faults := self.newly_wrong(judged, changed):
                 detail = (
-                    f"the kernel reads unused elements of {' and '.join(names)}, and the case does not say "
-                    f"padding: finite; a NaN there reaches {faults[0].output}"
+                    f"the kernel reads unused elements of {' and '.join(names)}: "
+                    f"when the harness puts NaN in them, {faults[0].output} goes wrong; padding: finite allows that"
                 )
                 setup = {"inputs": list(names)}
                 first = masks[names[0]].nonzero()[0].tolist()
@@ -104,8 +106,14 @@ class UnusedElements(OnFewSamples):
 
 def _spoils_training(judged: Judged, masks: Masks, padding: Padding) -> bool:
     """A loss is there for its gradients. If the reference's own would be NaN, nobody has such padding."""
-    is_loss = any(gradient.dim() == 0 for gradient in judged.upstream.values())
+    labels = [tensor for tensor in judged.found.sample.tensors.values() if may_index(tensor)]
+    is_loss = any(_may_be_loss(gradient, labels) for gradient in judged.upstream.values())
     return is_loss and padding.spoils_training(masks, judged.upstream)
+
+
+def _may_be_loss(output: Tensor, labels: list[Tensor]) -> bool:
+    """One number in all, or one for each label, or for each sequence of labels."""
+    return output.numel() == 1 or any(output.numel() in (one.numel(), one.shape[:-1].numel()) for one in labels)
 
 
 def _may_have_padding(judged: Judged) -> bool:
