@@ -51,6 +51,7 @@ class Findings:
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
     decides_in_forward: bool = False  # and not only in its backward, as a ReLU does
+    has_maximum: bool = False  # or a top-k or a sort, at which more than two values may tie
     doubt: str = ""  # the first step of its forward whose integers or booleans are in doubt, and where that is
     hints: tuple[str, ...] = ()  # why a correct kernel may differ from it
     sorts_equal_integers: bool = False  # and a kernel may order those another way
@@ -226,9 +227,10 @@ class Observer:
             self.findings = replace(self.findings, exponentiates_first_matmul=True)
 
     def saw_maximum(self, *, ranks: bool) -> None:
-        self._has_ranked |= ranks and self.findings.matmuls > 0
-        if self.findings.matmuls > self.findings.matmuls_before_maximum:
-            self.findings = replace(self.findings, matmuls_before_maximum=self.findings.matmuls)
+        findings = self.findings
+        self._has_ranked |= ranks and findings.matmuls > 0
+        if findings.matmuls > findings.matmuls_before_maximum or not findings.has_maximum:
+            self.findings = replace(findings, has_maximum=True, matmuls_before_maximum=findings.matmuls)
 
     def saw_outer_product(self, *, reads_state: bool) -> None:
         if not self.findings.has_outer_product or reads_state != self.findings.reads_state:

@@ -1,5 +1,7 @@
 """A wrong threshold must not pass for one of the decisions that rounding takes the other way."""
 
+import math
+
 import pytest
 import torch
 from support import randn
@@ -30,10 +32,12 @@ def kernel(upper, logits_in=torch.float32):
     return op
 
 
-def checked(op):
+def checked(op, *, has_tie=False):
     x, weight = randn(512, 32, dtype=BF16), (randn(1000, 32, seed=1) / 6).to(BF16)
     labels = torch.randint(1000, (512,), generator=torch.Generator().manual_seed(0))
     old = log_probs(F.linear(x.float(), weight.float()), labels) + 0.2 * randn(512, seed=2)
+    if has_tie:
+        old[:8] = log_probs(F.linear(x.float(), weight.float()), labels)[:8] - math.log(1.2)
     return harness.check(op, x, weight, labels, old, randn(512, seed=3), reference=reference, grad=["x", "weight"])
 
 
@@ -47,6 +51,12 @@ def test_a_wrong_one_within_reach_of_rounding_is_no_pass():
     assert result.status == "inconclusive"
     assert "grad.x is off by" in result.reason
     assert "look for a wrong threshold" in result.reason
+
+
+@pytest.mark.parametrize(("upper", "status"), [(1.2, "passed"), (1.24, "inconclusive")])
+def test_tokens_that_lie_on_the_threshold_excuse_only_themselves(upper, status):
+    result = checked(kernel(upper), has_tie=True)
+    assert (result.status, "look for a wrong threshold" in result.reason) == (status, upper > 1.2), result
 
 
 def test_one_beyond_that_reach_fails():

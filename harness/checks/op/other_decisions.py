@@ -77,9 +77,13 @@ def _is_exact_but_for_gross_errors(control: Tensor, want: Tensor, eps: float, rm
 
 
 def _bound_of_control(expected: OpExpectation, key: OutputKey, jump: float) -> Tensor:
-    """The derived bound allows for every way to break a tie. It is infinite even if a tie only reorders a top-k."""
+    """The sampled bound has seen both sides of a threshold, but not every way to break a tie among many values.
+
+    The derived one allows for all of those. It is far wider, and infinite even if a tie only reorders a top-k.
+    """
     sampled = expected.bound(key, "fp32")
-    return sampled if sampled.amax() < jump else expected.derived_in_fp32(key)
+    has_tie = expected.findings.has_maximum and not sampled.amax() < jump
+    return expected.derived_in_fp32(key) if has_tie else sampled
 
 
 def _shared_error(got: Tensor, control: Tensor, want: Tensor, bound: Tensor) -> float:
