@@ -13,6 +13,7 @@ from support import randn, run_one, write
 import harness
 from harness.checks.cases import run_case
 from harness.checks.op.probes import between_calls
+from harness.checks.op.probes.calls.trial import Trial
 from harness.plan.execution import Execution, Recorded
 from harness.plan.planning import plan
 from harness.results.recording import LATEST_PROTOCOL
@@ -316,3 +317,31 @@ def test_a_causal_kernel_need_not_read_its_mask():
     mask = torch.full((12, 9), -torch.inf).triu(1)
     result = harness.check(causal, X, mask, reference=lambda x, mask: (x + mask).softmax(-1), backward=False)
     assert result.status == "passed", str(result)
+
+
+@pytest.mark.parametrize(("drops_state", "probes"), [(False, []), (True, ["one_output"])])
+def test_a_gradient_in_fp32_may_add_up_only_as_well_as_a_kernel_in_16_bits_rounds(drops_state, probes, monkeypatch):
+    def reference(x, state):
+        hidden = (x.float() * state).tanh()
+        return hidden.to(x.dtype), hidden * state
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.save_for_backward(x, state)
+            return reference(x, state)
+
+        @staticmethod
+        def backward(ctx, of_out, of_state):
+            x, state = ctx.saved_tensors
+            of_state = of_state * bool(of_out.any() or not drops_state)
+            hidden = (x.float() * state).tanh()
+            inner = ((of_out + of_state * state) * (1 - hidden.square())).to(x.dtype).float()
+            return (inner * state).to(x.dtype), inner * x + of_state * hidden
+
+    asked, expectation = [], Trial.expectation
+    monkeypatch.setattr(Trial, "expectation", lambda *args: asked.append(args) or expectation(*args))
+    inputs = randn(64, 48, dtype=torch.bfloat16), randn(64, 48, seed=1)
+    result = harness.check(lambda x, state: Kernel.apply(x, state), *inputs, reference=reference)
+    assert ([failure.probe for failure in result.failures], bool(asked)) == (probes, drops_state), result
+    assert result.status == ("failed" if drops_state else "passed")

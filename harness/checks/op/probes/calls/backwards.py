@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .....numerics.formats import Format, torch_dtype
 from .....plan.check import OutputKey
 from .....subjects.call_sequence import OWN, Checkpointing
 from ....result.faults import Fault, StageError
@@ -158,7 +159,7 @@ def each_output_alone(trial: Trial, slot: str) -> Iterator[Fault]:
         return
     if len(parts) == len(keys):
         gradients = [key for key in parts[keys[0]] if key in trial.trusted]
-        suspects = [key for key in gradients if not _adds_up([part[key] for part in parts.values()], trial.first[key])]
+        suspects = [key for key in gradients if not _adds_up(trial, key, [part[key] for part in parts.values()])]
     else:
         suspects = [key for key in next(iter(parts.values())) if key in trial.trusted]
     for key, part in parts.items() if suspects else ():
@@ -172,20 +173,23 @@ def _miss_alone(trial: Trial, output: OutputKey, part: Outputs, suspects: list[O
         fault = trial.clear_miss(trial.own, expected, trial.first | part, key)
         # Beside the whole gradient, which has passed, an error may be mere rounding.
         error = real(part[key]) - real(expected.outputs[key]) if fault and fault.index is not None else None
-        if error is not None and is_gross(trial.first[key], real(trial.first[key]) + error, _share(part[key])):
+        if error is not None and is_gross(trial.first[key], real(trial.first[key]) + error, _share(trial, key)):
             return fault
     return None
 
 
-def _adds_up(parts: list[Tensor], whole: Tensor) -> bool:
+def _adds_up(trial: Trial, key: OutputKey, parts: list[Tensor]) -> bool:
+    whole = trial.first[key]
     if any(part.shape != whole.shape for part in parts) or not peak(whole):
         return not any(map(peak, parts))
-    share = _share(whole) * max(1.0, sum(map(peak, parts)) / peak(whole))
+    share = _share(trial, key) * max(1.0, sum(map(peak, parts)) / peak(whole))
     return not is_gross(real(whole), torch.stack([real(part) for part in parts]).sum(0), share)
 
 
-def _share(like: Tensor) -> float:
-    return max(_ULPS * torch.finfo(like.dtype).eps, _LEAST_SHARE)
+def _share(trial: Trial, key: OutputKey) -> float:
+    """A gradient in fp32, such as a state's, still carries the roundings of a kernel in 16 bits."""
+    tested = torch_dtype(trial.context.check.float_dtype)
+    return max(_ULPS * torch.finfo(trial.first[key].dtype).eps, Format.of(tested).eps, _LEAST_SHARE)
 
 
 def _some(names: tuple[str, ...]) -> tuple[str, ...]:
