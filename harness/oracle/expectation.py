@@ -18,7 +18,7 @@ from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Mirroring, Spread, Sprea
 from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
-from .roundoff import BEYOND_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
+from .roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
 from .sizes import LARGEST
 from .tape import Tape
 from .tracing import Key, Program, Tracer, float64_by_default
@@ -37,10 +37,12 @@ _LOOSE_IN_FP32 = 2e-3
 # How many of the ensemble's standard deviations one element may be off. Six kernels only estimate those, so a correct
 # element's error has the long tails of Student's t.
 _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
-# The sampled bound of `fp32` has been up to 5,000 times the deviation of 16-bit kernels, for equal roundoffs.
-_FP32_OVER_16_BITS = 2.0**13
+# Times the deviation of 16-bit kernels, for equal roundoffs. That is a sixteenth of it in bf16, and half in fp16.
+_FP32_OVER_16_BITS = 2.0**9
 # In eps of the tested dtype. A step in fp16 or tf32 is off by more.
 _NEARLY_EXACT = 2.0**-7
+# In roundoffs of one step.
+_EXACT_IN_FP32 = 2.0
 # The bound of `fp32`, scaled to a roundoff of 16 bits, is about twice that of `low` where that one is tight.
 _SCALED_OVER_DERIVED = 2
 # As a share of an output. The first and last tokens of a sequence have so few terms that their derived bound counts.
@@ -142,10 +144,12 @@ class Expectation(Derivation[Key]):
         if key not in bounds and level == BEYOND_FP32:
             bounds |= self._adjusted(level, self._beyond_fp32())
         elif key not in bounds and level == NEARLY_EXACT:
-            bounds[key] = self._nearly_exact(key)
+            bounds[key] = self._nearly_exact(key, _NEARLY_EXACT * torch.finfo(self.dtype).eps)
+        elif key not in bounds and level == EXACT_IN_FP32:
+            bounds[key] = self._nearly_exact(key, _EXACT_IN_FP32 * self._roundoff("fp32").u)
         elif key not in bounds:
             keys = self._bounded_with(key, level)
-            found = self._low_without_run(keys) if level == "low" else None
+            found = self._low_without_run(key, keys) if level == "low" else None
             bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
         return bounds[key]
 
@@ -155,20 +159,17 @@ class Expectation(Derivation[Key]):
         is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype.itemsize == 2 and self._typical
         return is_worth_it and not self.findings.has_marker and self._needs_sampling_in_fp32
 
-    def _nearly_exact(self, key: Key) -> Tensor:
+    def _nearly_exact(self, key: Key, share: float) -> Tensor:
         """An element may be small because its terms cancel, so it may be off by as much as the median one."""
         derived = self.derived_in_fp32(key)
         sizes = self.values[key].to(derived.dtype).abs().nan_to_num_(0.0, 0.0)
         some = sizes[spread_over(len(sizes), _MOST_FOR_MEDIAN)]
         median = some.masked_fill(some == 0, math.nan).nanmedian().nan_to_num_(0.0)
-        return torch.minimum(derived, sizes.clamp_(min=median).mul_(_NEARLY_EXACT * torch.finfo(self.dtype).eps))
+        return torch.minimum(derived, sizes.clamp_(min=median).mul_(share))
 
     def can_spare_fp32(self, key: Key) -> bool:
-        """Whether the bound of `fp32` needs a run of its own, and a miss of `BEYOND_FP32` may stand for a miss of it.
-
-        The noise of fp16 is too near to that bound.
-        """
-        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype == torch.bfloat16 and self.is_deep
+        """Whether the bound of `fp32` needs a run of its own, and a miss of `BEYOND_FP32` may stand for one of it."""
+        is_worth_it = self._pairs_in_fp32 == ROUGH_PAIRS and self.dtype.itemsize == 2 and self.is_deep
         return is_worth_it and self._needs_sampling_in_fp32 and key in self.spreads
 
     @cached_property
@@ -188,16 +189,20 @@ class Expectation(Derivation[Key]):
     def bound_dtype(self) -> torch.dtype:
         return self._roundoff("fp32").dtype
 
-    def _low_without_run(self, keys: list[Key]) -> dict[Key, Tensor] | None:
-        """The bounds of `low`, if those of `fp32` show that the sampled ones are the tighter. Then none is derived."""
+    def _low_without_run(self, wanted: Key, keys: list[Key]) -> dict[Key, Tensor] | None:
+        """The bounds of `low`, where those of `fp32` show that the sampled ones are the tighter.
+
+        None if that of the `wanted` output must be derived. Another, such as a logsumexp, may never be asked for.
+        """
         if not (self.is_deep and self.may_sample("low")):
             return None
         found = {}
         for key, of_fp32 in self._derive("fp32", keys).items():
             bound = self._mostly_sampled(key, of_fp32) if self._may_scale_fp32 else self._sampled_alone(key, of_fp32)
-            if bound is None:
+            if bound is not None:
+                found[key] = bound
+            elif key == wanted or not self._may_scale_fp32:
                 return None
-            found[key] = bound
         return found
 
     def _sampled_alone(self, key: Key, of_fp32: Tensor) -> Tensor | None:

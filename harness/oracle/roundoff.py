@@ -18,10 +18,12 @@ LOW_WITHOUT_UNDERFLOW = "low without underflow"
 # to the tested dtype, as tensor cores need. So may the result of a matmul that an activation follows, and results
 # that the reference joins and computes with.
 OPERANDS = "operands"
-# Wider than the sampled bound of `fp32`, and had without the emulated kernels that this needs. It can only be missed.
+# Far wider than the errors of a kernel in fp32, and had without the run that samples that bound. It can only be missed.
 BEYOND_FP32 = "beyond fp32"
 # Far inside an ulp of 16 bits, and so tighter than the sampled bound of `fp32` needs to be. It can only be met.
 NEARLY_EXACT = "nearly exact"
+# The same for an output that such a kernel gives in fp32, such as a logsumexp.
+EXACT_IN_FP32 = "exact in fp32"
 # So small a share of an error is not worth a pass.
 _NEGLIGIBLE = 2.0**-20
 # No usual order adds more terms one after another. A loss over all logits would otherwise have no useful bound.

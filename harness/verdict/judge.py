@@ -10,7 +10,7 @@ from ..numerics.formats import Format, dtype_name
 from ..numerics.pieces import Extent, in_blocks
 from ..numerics.spacing import ulp
 from ..oracle.expectation import Expectation, Key
-from ..oracle.roundoff import BEYOND_FP32, NEARLY_EXACT, OPERANDS
+from ..oracle.roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS
 from ..spec.parts import Tolerance
 from .limits import Derived, Explicit, Limit
 from .means import BiasTest, may_lean
@@ -20,6 +20,9 @@ from .profile import largest_error
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
 from .statistics import Fresh, at_full_size, evidence_of, failing_statistic, no_fresh_samples
+
+# By an output's dtype.
+_TIGHT_LEVELS = {torch.bfloat16: NEARLY_EXACT, torch.float16: NEARLY_EXACT, torch.float32: EXACT_IN_FP32}
 
 
 def judge(
@@ -136,9 +139,9 @@ def _stand_in_for_fp32(output: Output, key: Key, expected: Expectation[Key]) -> 
     def misses(level: str) -> bool:
         return bool(_sweep(Derived(output, key, expected, level), to_the_end=False, graded=False).failing)
 
-    is_16_bit_float = output.got.is_floating_point() and output.got.element_size() == 2
-    if is_16_bit_float and output.got.numel() and expected.may_be_nearly_exact and not misses(NEARLY_EXACT):
-        return NEARLY_EXACT
+    tight = _TIGHT_LEVELS.get(output.got.dtype)
+    if tight is not None and output.got.numel() and expected.may_be_nearly_exact and not misses(tight):
+        return tight
     return BEYOND_FP32 if expected.can_spare_fp32(key) and misses(BEYOND_FP32) else "fp32"
 
 

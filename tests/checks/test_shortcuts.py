@@ -216,7 +216,7 @@ def test_a_bound_that_is_sampled_everywhere_is_not_derived(monkeypatch):
 
     quick, slow = (Expectation(program, inputs, torch.bfloat16, typical=True) for _ in range(2))
     bound = quick.bound("out", "low")
-    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda *args: None)
     assert torch.equal(bound, slow.bound("out", "low"))
     assert quick.findings == slow.findings
     assert ("low" in quick._derived, "low" in slow._derived) == (False, True)
@@ -250,7 +250,7 @@ def rough_expectation(op):
 def test_a_first_look_has_the_derived_bound_in_nearly_all_elements_without_its_run(op, monkeypatch):
     quick, slow = rough_expectation(op), rough_expectation(op)
     bounds = {key: quick.bound(key, "low") for key in quick.outputs}
-    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda *args: None)
     for key, bound in bounds.items():
         ratios = (bound / slow.bound(key, "low")).nan_to_num(1.0)
         assert (ratios == 1).double().mean() >= 0.95
@@ -263,7 +263,7 @@ def test_the_bound_that_may_fail_a_kernel_is_derived(op, monkeypatch):
     expected = rough_expectation(op)
     expected.bound("q", "low")
     bound = expected.thorough_for("low").bound("q", "low")
-    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda *args: None)
     assert torch.equal(bound, rough_expectation(op).thorough.bound("q", "low"))
 
 
@@ -278,7 +278,7 @@ def test_a_loop_over_long_sums_of_inputs_keeps_its_derived_bound(monkeypatch):
     quick, slow = (Expectation(program, inputs, torch.bfloat16, typical=True, rough=True) for _ in range(2))
     assert quick.has_long_tape
     bound = quick.bound("out", "low")
-    monkeypatch.setattr(Expectation, "_low_without_run", lambda self, keys: None)
+    monkeypatch.setattr(Expectation, "_low_without_run", lambda *args: None)
     assert torch.equal(bound, slow.bound("out", "low"))
 
 
@@ -392,7 +392,7 @@ def with_hidden_in(dtype, gain=1.0):
 def test_a_nearly_exact_output_gets_the_verdict_of_the_sampled_bound(op, status, dtype, monkeypatch):
     tensors = [randn(*shape, dtype=dtype, seed=at) / 8 for at, shape in enumerate([(64, 128), (128, 256), (256, 128)])]
     tried, nearly_exact = [], Expectation._nearly_exact
-    monkeypatch.setattr(Expectation, "_nearly_exact", lambda self, key: tried.append(key) or nearly_exact(self, key))
+    monkeypatch.setattr(Expectation, "_nearly_exact", lambda *args: tried.append(args) or nearly_exact(*args))
 
     def verdict():
         result = harness.check(op, *tensors, reference=two_blocks, intermediates="fp32", backward=False)
