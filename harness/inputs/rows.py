@@ -192,12 +192,15 @@ class Rows:
         """Whether other values may take the place of these rows, with no effect on the rest."""
         return not self.losses and not any(self.layouts.values())
 
-    def groups(self) -> Iterator[Group]:
-        """They hold every row once. A flat tensor has so many rows that their indices must not all exist together."""
+    def groups(self, size: int) -> Iterator[Group]:
+        """They hold every row once. A flat tensor has so many rows that their indices must not all exist together.
+
+        Those of a loss have a size of their own.
+        """
         if self.losses:
             yield from self.groups_of_losses
             return
-        length, size = self.cut.inner.length, len(self.indices)
+        length = self.cut.inner.length
         for first in range(0, self.cut.length, length):
             for start in range(first, first + length, size):
                 yield Group(torch.arange(start, min(start + size, first + length), device="cpu"), {})
@@ -227,7 +230,7 @@ class Rows:
         cut = self.cut
         name = min(cut.inputs, key=lambda name: (name in cut.input_widths, not cut.separates(gradient_key(name))))
         dims = f"dimension {cut.inputs[name]}"
-        if cut.batch is not None and name in cut.batch.inputs:
+        if cut.batch is not None and cut.batch.inputs.get(name, cut.inputs[name]) != cut.inputs[name]:
             dims = f"dimensions {cut.batch.inputs[name]} and {cut.inputs[name]}"
         rows = f"{cut.length:,} rows ({dims} of {name})"
         if len(self.chosen) == cut.length:

@@ -107,6 +107,10 @@ class OutputSummary(Record):
     nondeterminism: float | None = None  # the largest difference between two runs on one input, if there was any
 
 
+# The failure's index is one of a large sample's smaller call.
+IN_SMALLER_CALL = "smaller_call"
+
+
 class Failure(Record):
     """The worst instance of one kind of failure in one output."""
 
@@ -124,7 +128,7 @@ class Failure(Record):
     pooled: str | None = None  # if it is a figure of many elements: lean, scatter, rms, slice, gain or branch
     control: Literal["passes", "fails"] | None = None
     probe: str | None = None  # the way of calling the subject that shows it, if a plain call does not
-    setup: dict[str, Any] = Field(default_factory=dict)  # what that probe chose
+    setup: dict[str, Any] = Field(default_factory=dict)  # what that probe chose, or `IN_SMALLER_CALL`
     known: str | None = None  # the reason of the entry that accepts it
     link: str | None = None
 

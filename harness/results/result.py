@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from ..spec.vocabulary import Comparison
 from .figures import multiple_of, number
 from .opening import OWN_REFERENCE, opening
-from .records import Failure, ResultFields
+from .records import IN_SMALLER_CALL, Failure, ResultFields
 from .spelling import advised_arguments
 
 Line = tuple[str, str]  # a label and its text. One without text is not shown
@@ -80,6 +80,8 @@ def _digits(got: float, want: float) -> int:
 
 def _evidence(result: ResultFields, failure: Failure) -> list[Line]:
     worst = describe_sample(failure.sample)
+    if failure.setup.get(IN_SMALLER_CALL):
+        worst += ", in the smaller call"
     if failure.got is not None and failure.want is not None:
         digits = _digits(failure.got, failure.want)
         other = "cpu gives" if result.comparison == Comparison.DEVICE else "want"

@@ -1,5 +1,7 @@
 """The gradients that sum over all rows of a large sample are compared at full size too, with a coarse tolerance."""
 
+import re
+
 import pytest
 import torch
 from support import cli, faults, randn, write
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import harness
+from harness.checks.op.group_runs import GroupRuns
 
 BF16 = torch.bfloat16
 each_dtype = pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
@@ -323,3 +326,32 @@ def test_a_recording_that_is_judged_by_rows_verifies(tmp_path):
     assert cli(tmp_path, "record", *keys).returncode == 0
     done = cli(tmp_path, "verify", "kept", "-n", "0")
     assert (done.returncode, "2 passed" in done.output) == (0, True), done.output
+
+
+def through_a_square(x, w):
+    """Its rows are independent, though it makes a matrix of all pairs of them."""
+    return (torch.eye(len(x), dtype=x.dtype)[:, :, None] * x[None, :, :128]).sum(1) @ w[:128]
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.5, "failed")])
+@pytest.mark.parametrize(("reference", "is_larger"), [(torch.matmul, True), (through_a_square, False)])
+def test_large_weights_are_not_passed_over_for_every_few_rows(reference, is_larger, gain, status, monkeypatch):
+    def op(x, w):
+        out = torch.matmul(x.float(), w.float()) if is_larger else x.float()[:, :128] @ w.float()[:128]
+        return torch.cat([out[:701], out[701:702] * gain, out[702:]]).to(x.dtype)
+
+    sizes, results = [], GroupRuns.results
+    monkeypatch.setattr(GroupRuns, "results", lambda *args: sizes.append(len(args[1].indices)) or results(*args))
+    inputs = randn(1024, 512, dtype=BF16), randn(512, 512, dtype=BF16, seed=1) / 16
+    result = harness.check(op, *inputs, reference=reference, max_memory="80MiB")
+    judged = int(re.search(r"(\d+) of its 1,024 rows", notes(result))[1])
+    assert (result.status, sum(sizes), sizes[0] > judged) == (status, 1024, is_larger), (result, sizes, judged)
+
+
+def test_a_position_in_the_smaller_call_is_called_so():
+    def op(x, w, labels):
+        wide = with_gradient(w.float(), lambda grad: grad.index_fill(0, torch.tensor([7]), 1.0))
+        return linear_loss(x, wide, labels)
+
+    result = harness.check(op, *head_inputs(), reference=linear_loss, max_memory="32MiB")
+    assert (result.status, "in the smaller call, at [7, " in str(result)) == ("failed", True), result

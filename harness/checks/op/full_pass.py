@@ -19,7 +19,8 @@ from ...verdict.suspects import Suspects
 from ..common.execute import Context
 from ..result.faults import StageError
 from .group_runs import GroupRuns, RowGroup
-from .memory import run_plainly
+from .group_size import group_size
+from .memory import PlainResult, run_plainly
 from .reference import OpReference, differentiable
 from .subject import OpSubject, Outputs, SubjectRun
 
@@ -49,6 +50,7 @@ class FullPass:
         self._own_upstream = part.upstream.own
         self._returned: list[OutputKey] = []
         self._upstream: Outputs = {}
+        self._group_size = 1
 
     def run(self) -> Found | None:
         """None if it is too large."""
@@ -65,7 +67,12 @@ class FullPass:
             run = self._subject.start(self._part, "all rows")
             self._returned = list(run.outputs)
         with running(Actor.REFERENCE), default_device("cpu"):
-            outputs = {key: run.outputs[key] for key in self._differentiable(run.outputs)}
+            plain = run_plainly(self._reference, self._part, self._context.protocol.max_memory, may_fuse=True)
+            outputs = {key: run.outputs[key] for key in self._differentiable(run.outputs, plain)}
+            footprint = plain.footprint
+            del plain
+            if self._part.rows is not None:
+                self._group_size = group_size(self._context, self._reference, self._part, footprint)
             self._upstream = upstream_for(self._context.check, self._part, outputs)
         with running(Actor.SUBJECT):
             gradients = self._subject.backward(run, self._upstream) if self._upstream else {}
@@ -80,14 +87,11 @@ class FullPass:
         count = min(max(len(self._rows.indices), _FEWEST_SUSPECTS), _MOST_SUSPECTS)
         return Found(sums, self._suspects.compared, self._suspects.worst(count))
 
-    def _differentiable(self, returned: Outputs) -> list[OutputKey]:
+    def _differentiable(self, returned: Outputs, plain: PlainResult) -> list[OutputKey]:
         """Those of the subject's outputs that get an upstream gradient."""
-        if not self._part.signature.gradients:
-            return []
         keys = takes_upstream(self._context.check, returned)
         if self._own_upstream is not None:
             keys = named_in(self._own_upstream, keys)
-        plain = run_plainly(self._reference, self._part, self._context.protocol.max_memory, may_fuse=True)
         outputs = {output_key(name): out for name, out in plain.with_mutated().outputs.items()}
         return list(differentiable({key: out for key, out in outputs.items() if key in keys}, self._part))
 
@@ -102,7 +106,7 @@ class FullPass:
 
     def _groups(self) -> Iterator[RowGroup]:
         rows = self._rows
-        for group in rows.groups():
+        for group in rows.groups(self._group_size):
             sample = replace(self._part, tensors=rows.cut.take(rows.whole, group.indices), rows=None)
             upstream = {key: rows.repeated(key, values, group.indices) for key, values in self._upstream.items()}
             yield RowGroup.of(group, sample, upstream)

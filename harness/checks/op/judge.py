@@ -14,6 +14,7 @@ from ...numerics.spacing import flat
 from ...oracle.findings import Findings, Tie
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
+from ...results.records import IN_SMALLER_CALL
 from ...spec import grid
 from ...verdict import ratios
 from ...verdict.ceiling import under_ceiling
@@ -201,6 +202,9 @@ class OpJudge:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
+        if found.sample.cut_inputs:
+            faults = [replace(fault, setup={IN_SMALLER_CALL: True}) for fault in judgement.faults]
+            judgement = replace(judgement, faults=faults)
         if (rows := found.sample.rows) is not None:
             judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
             if (dim := rows.cut.dim_of(key)) is not None:

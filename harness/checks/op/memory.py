@@ -58,6 +58,12 @@ class Footprint(NamedTuple):
         """In bytes, for one emulated kernel beside the exact results."""
         return self.to_run_plainly() + _PER_VALUE * (self.largest + self.outputs + self.gradients)
 
+    def for_more_rows(self, times: int, own: int) -> "Footprint":
+        """At most, with so many times its rows. Those have `own` elements of the inputs."""
+        more = (times - 1) * own
+        made = (times * elements for elements in (self.outputs, self.live, self.largest, self.saved))
+        return Footprint(self.inputs + more, self.gradients + more, *made)
+
     def plain_share_of(self, max_memory: int) -> int:
         """If a plain run on these inputs takes more bytes than this, they cannot be judged within that limit."""
         return _PER_PLAIN * (self.inputs + (max_memory - self.to_judge(with_ensemble=False)) // _PER_LIVE)
