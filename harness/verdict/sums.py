@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..numerics.formats import Format
 from ..numerics.pieces import Extent
+from ..oracle.blocks import matching_views
 from ..oracle.roundoff import UNVERIFIED_ABOVE, drift_of_sum
 from ..results.figures import number, percent
 from ..spec.parts import Tolerance
@@ -41,7 +42,9 @@ class Sum:
         """To a `view` of its values. `place` is a dimension and positions along it, if it is only for those."""
         self.norms.append(float(torch.linalg.vector_norm(gradient)))
         if place is None:
-            view.add_(gradient)
+            # torch would make a copy of the whole sum in float64.
+            for total, more in matching_views(view, gradient):
+                total.add_(more)
         else:
             view.index_add_(place[0], place[1].to(view.device), gradient.to(view.dtype))
 
