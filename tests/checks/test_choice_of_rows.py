@@ -8,6 +8,7 @@ from support import faults, randn
 from torch.nn import functional as F
 
 import harness
+from harness.checks.op import miniature
 from harness.checks.op.costs import Costs
 from harness.oracle.plain import PlainRun
 
@@ -296,3 +297,31 @@ def test_no_part_has_a_single_feature_of_an_outer_product(monkeypatch):
 def rows_cost(cut, count):
     """Only two of the values' features fit at a time."""
     return 0 if "v" in cut.inputs and count <= 2 else math.inf
+
+
+def paged_decode(q, k_cache, v_cache, table):
+    k, v = (cache[table].flatten(1, 2) for cache in (k_cache, v_cache))
+    weights = (torch.einsum("bhd,bthd->bht", q, k) / 8).softmax(-1)
+    return torch.einsum("bht,bthd->bhd", weights, v)
+
+
+def test_a_miniature_that_is_still_large_gets_tiny_lengths_and_shows_the_same_rows(monkeypatch):
+    def checked():
+        seen = set()
+
+        def reference(q, *others):
+            seen.add(q.shape[-1])
+            return paged_decode(q, *others)
+
+        def op(q, k_cache, v_cache, table):
+            return paged_decode(q.float(), k_cache.float(), v_cache.float(), table).to(q.dtype)
+
+        caches = [randn(40, 8, 2, 64, dtype=BF16, seed=seed) for seed in (1, 2)]
+        inputs = randn(24, 2, 64, dtype=BF16), *caches, torch.arange(24 * 70).view(24, 70) % 40
+        result = harness.check(op, *inputs, reference=reference, backward=False, max_memory="64MiB")
+        return result.status, [note for note in result.notes if "were judged" in note], 16 in seen
+
+    status, usual_notes, has_tiny = checked()
+    assert (status, bool(usual_notes), has_tiny) == ("passed", True, False)
+    monkeypatch.setattr(miniature, "_QUICK", 2**22)
+    assert checked() == ("passed", usual_notes, True)

@@ -4,7 +4,8 @@ Its values mean nothing. It only shows which dimensions are worth a test on the 
 """
 
 import itertools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -20,6 +21,8 @@ from .reference import OpReference
 
 # A shorter length still holds whole blocks.
 _SHORT = 256
+# If a run still takes more bytes than these, the medium lengths become tiny too.
+_QUICK, _TINY = 2**29, 16
 _MOST_TRIES_OF_A_LENGTH = 4
 
 # An input's name, and one of its dimensions.
@@ -29,32 +32,45 @@ Place = tuple[str, int]
 def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample:
     """The sample itself if the reference lets no dimension be shortened."""
 
-    def runs(smaller: Sample) -> bool:
+    def runs(smaller: Sample, limit: int = max_memory) -> bool:
         try:
-            run_plainly(reference, smaller.forward_only(), max_memory, may_fuse=True)
+            run_plainly(reference, smaller.forward_only(), limit, may_fuse=True)
         except (Exception, TooLarge):
             return False
         return True
 
-    if not (places := _long_places(sample)):
-        return sample
-    if runs(smaller := _shortened(sample, sample, list(places))):
-        return smaller
-    found = sample
-    for length in sorted(set(places.values()), reverse=True):
-        for some in _choices(sample, [place for place in places if places[place] == length], length):
-            if runs(smaller := _shortened(sample, found, some)):
-                found = smaller
-                break
-    return found
+    long = _places(sample, 2 * _SHORT, math.inf)
+    found = _shortest(sample, sample, long, _SHORT, runs)
+    if max_memory <= _QUICK or runs(found, _QUICK):
+        return found
+    # Several lengths multiply, as in a paged cache. It may have been too large to run at all.
+    start = _shortened(sample, sample, long, _SHORT) if found is sample else found
+    tiny = _shortest(sample, start, _places(sample, 4 * _TINY, 2 * _SHORT), _TINY, runs)
+    return found if tiny is start else tiny
 
 
-def _long_places(sample: Sample) -> dict[Place, int]:
+def _places(sample: Sample, least: int, below: float) -> dict[Place, int]:
     """With their lengths."""
     places: dict[Place, int] = {}
     for name, shape in cuttable_shapes(sample).items():
-        places |= {(name, dim): length for dim, length in enumerate(shape) if length >= 2 * _SHORT}
+        places |= {(name, dim): length for dim, length in enumerate(shape) if least <= length < below}
     return places
+
+
+def _shortest(
+    original: Sample, sample: Sample, places: dict[Place, int], short: int, runs: Callable[[Sample], bool]
+) -> Sample:
+    """With as many of these places `short` as the reference lets be."""
+    if not places:
+        return sample
+    if runs(smaller := _shortened(original, sample, places, short)):
+        return smaller
+    for length in sorted(set(places.values()), reverse=True):
+        for some in _choices(original, [place for place in places if places[place] == length], length):
+            if runs(smaller := _shortened(original, sample, some, short)):
+                sample = smaller
+                break
+    return sample
 
 
 def _choices(sample: Sample, places: list[Place], length: int) -> Iterator[list[Place]]:
@@ -65,11 +81,11 @@ def _choices(sample: Sample, places: list[Place], length: int) -> Iterator[list[
         yield list(cut.inputs.items())
 
 
-def _shortened(original: Sample, sample: Sample, places: Collection[Place]) -> Sample:
+def _shortened(original: Sample, sample: Sample, places: Collection[Place], short: int) -> Sample:
     tensors = dict(sample.tensors)
     for name, dim in places:
-        step = tensors[name].shape[dim] // _SHORT
-        tensors[name] = tensors[name].unfold(dim, 1, step).squeeze(-1).narrow(dim, 0, _SHORT)
+        step = tensors[name].shape[dim] // short
+        tensors[name] = tensors[name].unfold(dim, 1, step).squeeze(-1).narrow(dim, 0, short)
     lengths = {length for tensor in original.tensors.values() for length in tensor.shape}
     shortened = {original.tensors[name].shape[dim] for name, dim in places}
     for name, values in original.tensors.items():
@@ -77,7 +93,7 @@ def _shortened(original: Sample, sample: Sample, places: Collection[Place]) -> S
             # The shortest dimension into which they could all point.
             target = min((length for length in lengths if length >= int(values.max())), default=None)
             if target is not None and target in shortened:
-                tensors[name] = _pointing_into_short(tensors[name], target)
+                tensors[name] = _pointing_into_short(tensors[name], target, short)
     for name, values in original.tensors.items():
         if counted(values) is not None and values.shape != tensors[name].shape:
             # Or it might keep no token that counts.
@@ -89,6 +105,6 @@ def _all_counted(tensor: Tensor, *, is_labels: bool) -> Tensor:
     return tensor.clamp(min=0) if is_labels else torch.ones_like(tensor)
 
 
-def _pointing_into_short(indices: Tensor, length: int) -> Tensor:
+def _pointing_into_short(indices: Tensor, length: int, short: int) -> Tensor:
     """Offsets keep their order and their end, and a negative label stays."""
-    return indices.where(indices < 0, (indices.long() * _SHORT // length).to(indices.dtype))
+    return indices.where(indices < 0, (indices.long() * short // length).to(indices.dtype))
