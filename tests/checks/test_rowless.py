@@ -275,3 +275,23 @@ def test_an_infinity_of_the_reference_must_be_there_at_full_size():
     result = check_normed(reference, lambda out, lse: (out, lse.clamp(min=0)), backward=False)
     assert (result.status, faults(result)) == ("failed", {("out.1", "nonfinite")}), result
     assert "out.1[0] is 0, not -inf" in result.reason
+
+
+def attention_to_blocks(q, k, v, blocks):
+    """Each token selects blocks of 16, among those that it may see."""
+    tokens = torch.arange(q.shape[-2])
+    is_seen = (blocks[..., None] == tokens // 16).any(-2) & (tokens <= tokens[:, None])
+    return (q @ k.mT / 4).masked_fill(~is_seen, -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_indices_that_grow_with_the_position_keep_their_places(gain, status):
+    def op(q, k, v, blocks):
+        assert (blocks * 16 <= torch.arange(q.shape[-2])[:, None]).all()
+        return (attention_to_blocks(q.float(), k.float(), v.float(), blocks) * gain).to(q.dtype)
+
+    own = torch.arange(1024) // 16
+    inputs = [randn(1024, 64, dtype=BF16, seed=seed) / 2 for seed in range(3)]
+    blocks = torch.stack([own, own // 2], -1)
+    result = harness.check(op, *inputs, blocks, reference=attention_to_blocks, max_memory="80MiB")
+    assert (result.status, "judged in a smaller call" in notes(result)) == (status, True), result

@@ -18,6 +18,8 @@ from .memory import run_plainly
 from .smaller_call import LEAST_ROWS, ROWS_IF_NARROWER, CallPlanner, Selection, TwoCalls, may_point_into, power_below
 
 _MOST_CUTS = 4
+# Integers grow along a dimension if its first half reaches no more than this share of their largest.
+_OF_FIRST_HALF = 0.75
 # A first trial of a cut gets so many tokens, and one part in so many of the limit on memory.
 _TOKENS_OF_A_TRIAL, _PARTS_OF_THE_LIMIT = 128, 16
 
@@ -72,11 +74,22 @@ def _is_offsets(tensor: Tensor, tokens: Cut) -> bool:
 def _select(sample: Sample, cut: Cut, count: int) -> Selection:
     """About so many tokens. No sequence becomes empty, since a kernel need not allow for that."""
     offsets = [name for name, tensor in sample.tensors.items() if _is_offsets(tensor, cut)]
-    kept = with_each_sequence(cut, sample.tensors, choose(cut, sample.tensors, count))
+    if any(_grows_with_position(sample.tensors[name], dim) for name, dim in cut.inputs.items()):
+        kept = torch.arange(count)
+    else:
+        kept = with_each_sequence(cut, sample.tensors, choose(cut, sample.tensors, count))
     for name in offsets:
         starts = sample.tensors[name].cpu().long()
         kept = torch.cat([kept, starts[starts < cut.length]]).unique()
     return Selection(cut, kept, offsets)
+
+
+def _grows_with_position(tensor: Tensor, dim: int) -> bool:
+    """As the blocks do that sparse attention selects. A late token's would make no sense in an earlier place."""
+    if not may_index(tensor) or not tensor.numel():
+        return False
+    in_first_half = int(tensor.narrow(dim, 0, tensor.shape[dim] // 2).max())
+    return 0 < in_first_half <= _OF_FIRST_HALF * int(tensor.max())
 
 
 def _lets_cut(costs: Costs, sample: Sample, cut: Cut) -> bool:
