@@ -33,7 +33,7 @@ class Forward(Generic[Key]):
     outputs: dict[Key, Tensor]
     bounds: dict[str, dict[Key, Tensor]]  # the derived ones, by level
     findings: Findings
-    has_wide_states: bool
+    keeps_steps_wide: bool
     order_cancels: bool
     wide_steps: list[Step] | None
     quick: QuickValues[Key]
@@ -54,7 +54,7 @@ class Derivation(Generic[Key]):
     # Whether an integer that an output's dtype cannot hold is to wrap around, as it does in torch and in C.
     wraps_integers = False
     # Whether its kernels keep the state of a recurrence, and some exponents, in fp32 even under `low`.
-    has_wide_states = False
+    keeps_steps_wide = False
     _order_cancels = False  # that in which it sorts equal integers
     findings: Findings  # replaced by another record if a bound that is computed later adds a note
     _tracer: Tracer[Key]
@@ -82,11 +82,11 @@ class Derivation(Generic[Key]):
         self.dtype, self.special, self.tf32 = dtype, special, tf32
         if steps_of is not None:
             self._tracer = steps_of._tracer.with_inputs(program, inputs, upstream or {})
-            self.has_wide_states, self._order_cancels = steps_of.has_wide_states, steps_of._order_cancels
+            self.keeps_steps_wide, self._order_cancels = steps_of.keeps_steps_wide, steps_of._order_cancels
             first = Trace[Key]({}, {}, steps_of.findings)
         elif forward is not None:
             self._tracer = forward.tracer.with_upstream(program, upstream or {})
-            self.has_wide_states, self._order_cancels = forward.has_wide_states, forward.order_cancels
+            self.keeps_steps_wide, self._order_cancels = forward.keeps_steps_wide, forward.order_cancels
             self._wide_steps = forward.wide_steps
             first = self._trace_after(forward)
         else:
@@ -157,7 +157,7 @@ class Derivation(Generic[Key]):
             outputs=of_forward(self.outputs),
             bounds=bounds,
             findings=self.findings,
-            has_wide_states=self.has_wide_states,
+            keeps_steps_wide=self.keeps_steps_wide,
             order_cancels=self._order_cancels,
             wide_steps=self._wide_steps,
             quick=self._quick,
@@ -207,7 +207,7 @@ class Derivation(Generic[Key]):
     @property
     def may_round_terms(self) -> bool:
         """Those of a recurrence, under `operands`. For a subclass that knows whose recurrence it is."""
-        return self.has_wide_states
+        return self.keeps_steps_wide
 
     @cached_property
     def spreads_nan(self) -> bool:

@@ -126,13 +126,13 @@ class Expectation(Derivation[Key]):
         return twin
 
     @cached_property
-    def with_wide_states(self) -> Self:
+    def with_steps_kept_wide(self) -> Self:
         """For a reference that `has_wide_steps`."""
         assert self._wide_tape is not None
         twin = copy.copy(self)
         for name in (*_TWINS, "_own_tapes"):
             vars(twin).pop(name, None)
-        twin.has_wide_states, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
+        twin.keeps_steps_wide, twin._bounds, twin._derived = True, {}, {"fp32": self._derived["fp32"]}
         # On unusual values, a chunked kernel's matmuls may lose more than such a reference's steps.
         if self._typical:
             twin._tracer, twin._spreads = self._tracer.with_steps_of(self._wide_tape), {}

@@ -84,7 +84,7 @@ def has_wide_scores(check: Check, got: Tensor, key: OutputKey, expected: OpExpec
 def in_any_step(expected: OpExpectation, *, is_own_reference: bool) -> Rounding | None:
     """If the reference's own steps give a reason for all that `low` allows."""
     rounding = _reason_for_any_step(expected, is_own_reference=is_own_reference)
-    if rounding is not None and expected.has_wide_states and expected.carries_state:
+    if rounding is not None and expected.keeps_steps_wide and expected.carries_state:
         return Rounding("low", "anywhere but in the gates and the carried state of a recurrence")
     return rounding
 

@@ -18,13 +18,13 @@ _NOISY_BY_EXPONENTS = 1.0
 def as_promised(
     check: Check, expected: OpExpectation, outputs: Mapping[OutputKey, Tensor], *, is_own_reference: bool
 ) -> OpExpectation:
-    """The twin with wide states, unless the case or the reference gives a reason for more roundings.
+    """The twin that keeps those steps wide, unless the case or the reference gives a reason for more roundings.
 
     `outputs` are those of the subject's forward.
     """
     if check.intermediates.model_fields_set or is_own_reference or expected.findings.has_marker:
         return expected
-    if expected.has_wide_states or not expected.has_wide_steps:
+    if expected.keeps_steps_wide or not expected.has_wide_steps:
         return expected
     for key, eager in expected.eager_forward.items():
         is_like_eager = key in outputs and eager.is_floating_point() and has_bits_of(outputs[key], [eager])
@@ -37,7 +37,7 @@ def as_promised(
         if expected.marked_casts and _is_noisy(eager, key, expected, _NOISY):
             return expected
     # It is made last, so that it inherits the eager run and the casts.
-    return expected.with_wide_states
+    return expected.with_steps_kept_wide
 
 
 def _may_round_exponents(expected: OpExpectation) -> bool:
