@@ -121,6 +121,31 @@ def preference_loss(x, weight, targets):
     return -F.logsigmoid(chosen - rejected).mean()
 
 
+def experts(x, shares, chosen, up, down):
+    out = torch.zeros_like(x)
+    for expert in range(len(up)):
+        tokens, places = torch.where(chosen == expert)
+        gate, hidden = (x[tokens] @ up[expert]).chunk(2, -1)
+        out.index_add_(0, tokens, (F.silu(gate) * hidden) @ down[expert] * shares[tokens, places, None])
+    return out
+
+
+def inputs_of_experts():
+    logits, chosen = randn(4096, 8).float().topk(2)
+    return [randn(4096, 1536), logits.softmax(-1), chosen, randn(8, 1536, 1536) / 39, randn(8, 768, 1536) / 28]
+
+
+def paged_decode(q, k_cache, v_cache, pages):
+    k, v = (cache[pages].flatten(1, 2).repeat_interleave(4, 2) for cache in (k_cache, v_cache))
+    weights = (torch.einsum("bhd,bthd->bht", q, k) / 11.3).softmax(-1)
+    return torch.einsum("bht,bthd->bhd", weights, v)
+
+
+def inputs_of_decode():
+    pages = torch.randperm(1100, device=baseline.device)[:1024].view(8, 128)
+    return [randn(8, 32, 128), randn(1100, 16, 8, 128), randn(1100, 16, 8, 128), pages]
+
+
 # Each is too large for the default limit, and small enough for the baseline. The reference, its inputs, and the target.
 TOO_LARGE = {
     "RMSNorm, 4 x 2048 x 4096": (rms_norm, lambda: [randn(4, 2048, 4096), randn(4096)], 4),
@@ -139,6 +164,8 @@ TOO_LARGE = {
         lambda: [randn(4, heads, 2048, 64) for heads in (16, 8, 8)],
         10,
     ),
+    "8 experts, 2 for each of 4096 tokens, 1536 x 768": (experts, inputs_of_experts, 10),
+    "A paged decode, 8 x 32 heads over 2048 tokens": (paged_decode, inputs_of_decode, 10),
 }
 # Likewise, and no row of these has room for bounds.
 WITHOUT_ROWS = {
