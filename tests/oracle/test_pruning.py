@@ -105,7 +105,10 @@ def test_a_step_that_reads_a_partial_sum_is_never_left_out(monkeypatch):
 
 
 @pytest.mark.parametrize(("gain", "failing"), [(1.0, []), (1.012, ["grad.x", "grad.w"])])
-def test_one_round_of_fresh_samples_serves_outputs_that_are_emulated_apart(gain, failing, monkeypatch):
+@pytest.mark.parametrize("is_too_large_to_keep", [False, True])
+def test_one_round_of_fresh_samples_serves_outputs_that_are_emulated_apart(
+    is_too_large_to_keep, gain, failing, monkeypatch
+):
     def reference(x, w):
         """So many steps that its bound hides the gain."""
         return x * w * 1.1 * 0.7 * 1.3 * 0.9
@@ -119,7 +122,9 @@ def test_one_round_of_fresh_samples_serves_outputs_that_are_emulated_apart(gain,
     monkeypatch.setattr(fresh, "evidence_of", lambda *args: judged.append(str(args[2])) or evidence_of(*args))
     monkeypatch.setattr(pruning, "_LEAST_ELEMENTS", 0)
     monkeypatch.setattr(pruning, "_MOST_WORK", 4)
+    if is_too_large_to_keep:
+        monkeypatch.setattr(fresh, "_MOST_KEPT_ELEMENTS", 0)
     result = harness.check(kernel, bf16(40, 48), bf16(40, 48, seed=1), reference=reference, intermediates="low")
     assert faults(result) == {(name, "accuracy") for name in failing}
-    assert drawn == ([0, 1, 2, 3] if failing else [])
+    assert drawn == ([0, 1, 2, 3] if failing else []) * (1 + is_too_large_to_keep)
     assert judged == [name for name in failing for _ in range(4)]

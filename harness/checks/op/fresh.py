@@ -19,6 +19,7 @@ from .subject import OpSubject, Outputs
 
 # A kernel that is always near a limit would otherwise make its check five times as long.
 _MOST_SAMPLES = 64
+_MOST_KEPT_ELEMENTS = 2**22
 
 
 @dataclass
@@ -77,8 +78,7 @@ class FreshSamples:
                 self._has_no_more = len(self._runs) < count
             for run in self._runs[:count]:
                 if key not in run.found:
-                    moved = nearby(sample, run.number)
-                    self._judge(moved, run, key, self._upstream(moved, run) if key.is_gradient else {})
+                    self._judge_another(nearby(sample, run.number), run, key, keys)
         except StageError as error:
             # The subject or the reference may need exactly the values that it was given.
             if is_fatal(error.cause) or isinstance(error.cause, TooLarge):
@@ -117,7 +117,17 @@ class FreshSamples:
         # The subject's copies and its graph would stay in memory beside the ensemble's.
         del started
         self._judge(sample, run, key, upstream if key.is_gradient else {})
+        # A recording holds each run only once.
+        if sum(out.numel() for out in run.outputs.values()) > _MOST_KEPT_ELEMENTS and not self._context.log.is_stored:
+            return _Run(number, {}, found=run.found)
         return run
+
+    def _judge_another(self, sample: Sample, run: _Run, key: OutputKey, keys: Collection[OutputKey]) -> None:
+        """Of that run's outputs. The subject runs again if those were too large to keep."""
+        if run.outputs:
+            self._judge(sample, run, key, self._upstream(sample, run) if key.is_gradient else {})
+        else:
+            run.found |= self._one(sample, run.number, key, keys).found
 
     def _upstream(self, sample: Sample, run: _Run) -> Outputs:
         with self._context.stages.running(Actor.REFERENCE):
