@@ -95,6 +95,19 @@ def test_a_statistic_may_be_in_fp32_in_any_place_and_shape(results):
     assert result.status == "passed", result
 
 
+def test_the_output_of_a_step_is_no_statistic_of_its_state():
+    def step(x, state):
+        state = state * 0.5 + x[..., None]
+        return state.sum(-1), state
+
+    def op(x, state):
+        out, state = step(x.float(), state.float())
+        return out, state.to(x.dtype)
+
+    result = harness.check(op, randn(4, 32, dtype=BF16), randn(4, 32, 16, dtype=BF16, seed=1), reference=step)
+    assert faults(result) == {("out.0", "dtype")}
+
+
 def complex_randn(*shape, seed=0):
     return torch.view_as_complex(randn(*shape, 2, seed=seed))
 

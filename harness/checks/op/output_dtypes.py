@@ -37,7 +37,7 @@ class OutputDtypes:
         if self._check.traits.framework and self._reference.is_the_subject and got.dim():
             return usual
         if got.dtype != (chosen := self._chosen(expected, key)):
-            if asked is not None or self._reference.is_the_subject or not _is_statistic(got, expected):
+            if asked is not None or self._reference.is_the_subject or not _is_statistic(got, sample, expected):
                 return usual
             other = "" if chosen is None else f", though the reference's is {dtype_name(chosen)}"
             self._context.builder.note(f"{key} is fp32, as is usual for a loss or a statistic{other}")
@@ -61,12 +61,14 @@ class OutputDtypes:
         return None if eager is None else eager.dtype
 
 
-def _is_statistic(got: Tensor, expected: OpExpectation) -> bool:
+def _is_statistic(got: Tensor, sample: Sample, expected: OpExpectation) -> bool:
     """A loss, or a figure for each row of another output, such as a logsumexp. Fused kernels keep those in fp32."""
     outputs = list(expected.forward.values())
     is_loss = got.dim() <= 1 and got.numel() == 1
     is_by_row = any(got.numel() == out.shape[:-1].numel() < out.numel() for out in outputs)
-    is_reduced = is_loss or is_by_row or got.dim() < outputs[0].dim()
+    # The output of one step of a recurrence has a number for each row of its state, too.
+    is_like_input = any(one.shape == got.shape and one.dtype == expected.dtype for one in sample.tensors.values())
+    is_reduced = is_loss or (is_by_row and not is_like_input) or got.dim() < outputs[0].dim()
     return is_reduced and got.dtype == torch.float32 and expected.dtype.itemsize == 2
 
 
