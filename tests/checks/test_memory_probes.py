@@ -270,3 +270,11 @@ def test_so_may_a_loss_of_any_shape(reduced):
     labels = torch.arange(24).masked_fill(torch.arange(24) % 3 == 0, -100).view(4, 6)
     result = harness.check(op, randn(4, 6, 30), labels, reference=reference)
     assert (result.status, any("padding must be finite" in note for note in result.notes)) == ("passed", True), result
+
+
+def test_an_output_for_each_element_of_a_mask_of_integers_is_no_loss():
+    mask = (torch.arange(32) < torch.tensor([[32], [20]])).long()
+    result = harness.check(
+        lambda x, mask: F.gelu(x) * mask, randn(2, 32), mask, reference=lambda x, mask: F.gelu(x).where(mask != 0, 0)
+    )
+    assert (result.status, causes(result)) == ("failed", {"unused_elements"}), result

@@ -107,7 +107,8 @@ class UnusedElements(OnFewSamples):
 def _spoils_training(judged: Judged, masks: Masks, padding: Padding) -> bool:
     """A loss is there for its gradients. If the reference's own would be NaN, nobody has such padding."""
     labels = [tensor for tensor in judged.found.sample.tensors.values() if may_index(tensor)]
-    is_loss = any(_may_be_loss(gradient, labels) for gradient in judged.upstream.values())
+    reduced = [one for one in judged.upstream.values() if all(one.numel() < mask.numel() for mask in masks.values())]
+    is_loss = any(_may_be_loss(gradient, labels) for gradient in reduced)
     return is_loss and padding.spoils_training(masks, judged.upstream)
 
 
