@@ -355,3 +355,26 @@ def test_a_position_in_the_smaller_call_is_called_so():
 
     result = harness.check(op, *head_inputs(), reference=linear_loss, max_memory="32MiB")
     assert (result.status, "in the smaller call, at [7, " in str(result)) == ("failed", True), result
+
+
+class Maxout(nn.Module):
+    def __init__(self, nudge):
+        super().__init__()
+        weight = randn(512, 512, seed=1) / 22
+        weight[1, 1:] = weight[0, 1:]
+        self.nudge, self.w = nudge, nn.Parameter(weight)
+
+    def forward(self, x):
+        pairs = (x @ self.w.T).unflatten(-1, (-1, 2))
+        if not self.nudge:
+            return pairs.max(-1).values
+        # Another order of additions would settle the closest pairs the other way, too.
+        return pairs.gather(-1, (pairs + torch.tensor([0, self.nudge])).argmax(-1, keepdim=True))[..., 0]
+
+
+def test_a_decision_may_change_a_gradient_that_no_part_has():
+    x = randn(2048, 512, seed=9)
+    # The first pair ties in these rows.
+    x[700:704, 0] = 0
+    result = harness.check(Maxout(1e-6), x, reference=Maxout(0), grad=["w"], max_memory="64MiB")
+    assert (result.status, "only the rms error of grad.w" in notes(result)) == ("passed", True), result

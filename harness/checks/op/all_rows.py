@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...inputs.sample import Sample
 from ...plan.check import OutputKey, gradient_key
@@ -26,7 +26,13 @@ class _Seen:
     part: Sample  # the first, which ran at full size
     names: list[str]  # of the inputs whose gradients no part has in full
     is_comparable: bool
-    may_have_ties: bool = False
+    has_decisions: bool = False
+    has_ties: bool = False  # that can change a gradient which some call has
+    followed: set[str] = field(default_factory=set)  # the inputs whose gradients some call has
+
+    def may_have_ties(self, name: str) -> bool:
+        """Only its own backward shows that a gradient does not depend on a decision."""
+        return self.has_ties or (self.has_decisions and name not in self.followed)
 
 
 class AllRows:
@@ -57,7 +63,9 @@ class AllRows:
             self._names |= dict.fromkeys(self._seen.names)
         seen = self._seen
         self._bounded.update(key.path for key in judged.sound if key.is_gradient and key.path in seen.names)
-        seen.may_have_ties |= judged.found.expected.ties.in_backward
+        seen.has_decisions |= findings.has_decisions
+        seen.has_ties |= judged.found.expected.ties.in_backward
+        seen.followed.update(key.path for key in judged.sound if key.is_gradient)
         seen.is_comparable &= not (findings.random_note or judged.is_random or judged.overflow)
 
     @property
@@ -77,7 +85,7 @@ class AllRows:
         with self._context.log.optional():
             found = full_pass.run()
         if found is not None:
-            self._judge_sums(full_pass, found, may_have_ties=seen.may_have_ties)
+            self._judge_sums(full_pass, found, seen)
             if found.suspects:
                 judge_rows(found.suspects)
             if names := ", ".join(map(str, found.compared)):
@@ -85,14 +93,14 @@ class AllRows:
         # Only now, since a suspect row may make the sample start again.
         self._shapes.add(_shapes(sample))
 
-    def _judge_sums(self, full_pass: FullPass, found: Found, *, may_have_ties: bool) -> None:
+    def _judge_sums(self, full_pass: FullPass, found: Found, seen: _Seen) -> None:
         with self._context.stages.running(Actor.REFERENCE):
             findings = {key: comparison.plain_finding() for key, comparison in found.sums.items()}
             noises = full_pass.emulated_noise([key for key in findings if findings[key] is None])
         for key, finding in findings.items():
             if finding is None and key not in noises:
                 self._context.builder.cannot_pass(f"{key} may be wrong over all rows; raise the limit on memory")
-            elif finding := finding or found.sums[key].beside(noises[key], may_have_ties=may_have_ties):
+            elif finding := finding or found.sums[key].beside(noises[key], may_have_ties=seen.may_have_ties(key.path)):
                 self._add(key, finding)
             else:
                 self._unclear.add(key.path)
