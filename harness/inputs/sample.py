@@ -21,6 +21,8 @@ from .rows import Rows
 
 UPSTREAM = "upstream"
 GIVEN = "given"
+# In the identity of the smaller call of a large sample.
+SMALLER_CALL = "fewer rows"
 # In place of an output's name: the first that takes an upstream gradient.
 FIRST_OUTPUT = ""
 MAIN_SCENARIO = "main"

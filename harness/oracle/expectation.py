@@ -37,7 +37,8 @@ _LOOSE_IN_FP32 = 2e-3
 # How many of the ensemble's standard deviations one element may be off. Six kernels only estimate those, so a correct
 # element's error has the long tails of Student's t.
 _SIGMAS = {Rounder: 20.0, Shaker: 4.0}
-# Times the deviation of 16-bit kernels, for equal roundoffs. That is a sixteenth of it in bf16, and half in fp16.
+# An error beyond so many deviations of 16-bit kernels, scaled to fp32's roundoff, is taken for a rounding to 16 bits.
+# That is a sixteenth of a deviation in bf16, and half of one in fp16. Outputs in fp32 have erred by under a thousandth.
 _FP32_OVER_16_BITS = 2.0**9
 # In eps of the tested dtype. A step in fp16 or tf32 is off by more.
 _NEARLY_EXACT = 2.0**-7

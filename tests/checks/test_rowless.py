@@ -295,3 +295,25 @@ def test_indices_that_grow_with_the_position_keep_their_places(gain, status):
     blocks = torch.stack([own, own // 2], -1)
     result = harness.check(op, *inputs, blocks, reference=attention_to_blocks, max_memory="80MiB")
     assert (result.status, "judged in a smaller call" in notes(result)) == (status, True), result
+
+
+def test_the_ids_of_documents_grow_too_and_each_document_is_in_the_call():
+    def reference(q, k, v, documents):
+        return (q @ k.T / 4).masked_fill(documents[:, None] != documents, -torch.inf).softmax(-1) @ v
+
+    def op(q, k, v, documents):
+        gains = torch.where(documents > 0, 1.02, 1.0)[:, None]
+        return (reference(q.float(), k.float(), v.float(), documents) * gains).to(q.dtype)
+
+    inputs = [randn(1024, 16, dtype=BF16, seed=seed) for seed in range(3)]
+    documents = torch.arange(3).repeat_interleave(torch.tensor([500, 300, 224]))
+    result = harness.check(op, *inputs, documents, reference=reference, max_memory="80MiB")
+    assert (result.status, "judged in a smaller call" in notes(result)) == ("failed", True), result
+
+
+def test_a_loss_that_is_no_number_for_fewer_tokens_is_refused():
+    def loss(x):
+        return (x.float() @ x.float().T).logsumexp(-1).mean() * torch.tensor(len(x) - 1000.0).log()
+
+    result = harness.check(loss, randn(1024, 64, dtype=BF16) / 4, max_memory="80MiB")
+    assert (result.status, "no call with fewer tokens" in result.reason) == ("error", True), result

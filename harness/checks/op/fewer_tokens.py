@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.choice import choose, with_each_sequence
+from ...inputs.choice import choose, labelled_rows, with_each_sequence
 from ...inputs.rows import Cut, may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
@@ -74,7 +74,8 @@ def _is_offsets(tensor: Tensor, tokens: Cut) -> bool:
 def _select(sample: Sample, cut: Cut, count: int) -> Selection:
     """About so many tokens. No sequence becomes empty, since a kernel need not allow for that."""
     offsets = [name for name, tensor in sample.tensors.items() if _is_offsets(tensor, cut)]
-    if any(_grows_with_position(sample.tensors[name], dim) for name, dim in cut.inputs.items()):
+    has_places = any(_grows_with_position(sample.tensors[name], dim) for name, dim in cut.inputs.items())
+    if has_places and labelled_rows(cut, sample.tensors) is None:
         kept = torch.arange(count)
     else:
         kept = with_each_sequence(cut, sample.tensors, choose(cut, sample.tensors, count))
@@ -85,8 +86,11 @@ def _select(sample: Sample, cut: Cut, count: int) -> Selection:
 
 
 def _grows_with_position(tensor: Tensor, dim: int) -> bool:
-    """As the blocks do that sparse attention selects. A late token's would make no sense in an earlier place."""
-    if not may_index(tensor) or not tensor.numel():
+    """As the blocks do that sparse attention selects. A late token's would make no sense in an earlier place.
+
+    A lone integer for each token is rather the id of its document, and all documents should be in the call.
+    """
+    if not may_index(tensor) or not tensor.numel() or math.prod(tensor.shape[dim + 1 :]) < 2:
         return False
     in_first_half = int(tensor.narrow(dim, 0, tensor.shape[dim] // 2).max())
     return 0 < in_first_half <= _OF_FIRST_HALF * int(tensor.max())

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.sample import GIVEN, Sample
+from ...inputs.sample import GIVEN, SMALLER_CALL, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
 from ...oracle.findings import Findings, Tie
@@ -152,8 +152,7 @@ class OpJudge:
         for key, verdict in verdicts.items():
             measures_noise = found.is_new and where.typical and not verdict.is_repeat
             judgement = self._quantised.judgement(key, verdict, found.outputs, expected, measures_noise=measures_noise)
-            if found.sample.rows is not None:
-                judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
+            judgement = replace(judgement, faults=[_located(fault, key, found) for fault in judgement.faults])
             self._builder.add(judgement)
             if not verdict.misses and found.on_cpu is None:
                 self._judged[key] = found.outputs[key], verdict
@@ -182,8 +181,7 @@ class OpJudge:
                 misses = self._assess(found, key).misses
         if not misses:
             return None
-        fault = Fault(**vars(misses[0]), output=key)
-        return fault if found.sample.rows is None else _in_whole(fault, key, found)
+        return _located(Fault(**vars(misses[0]), output=key), key, found)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
         seen = self._nan.excused(found.sample, found.expected, found.observed(key, control))
@@ -202,14 +200,11 @@ class OpJudge:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
-        if found.sample.cut_inputs:
-            faults = [replace(fault, setup={IN_SMALLER_CALL: True}) for fault in judgement.faults]
-            judgement = replace(judgement, faults=faults)
-        if (rows := found.sample.rows) is not None:
-            judgement = replace(judgement, faults=[_in_whole(fault, key, found) for fault in judgement.faults])
-            if (dim := rows.cut.dim_of(key)) is not None:
-                some = SomeRows(dim, rows.cut.span_of(key), rows.cut.positions(key, rows.indices))
-                judgement = replace(judgement, rows=some)
+        if judgement.faults:
+            judgement = replace(judgement, faults=[_located(fault, key, found) for fault in judgement.faults])
+        if (rows := found.sample.rows) is not None and (dim := rows.cut.dim_of(key)) is not None:
+            some = SomeRows(dim, rows.cut.span_of(key), rows.cut.positions(key, rows.indices))
+            judgement = replace(judgement, rows=some)
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
             promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
             resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
@@ -347,9 +342,12 @@ def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
     return eager is not None and same_bits(eager, found.outputs[key])
 
 
-def _in_whole(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
-    """Where only some rows were judged, nothing shows that a fault is confined to a tail."""
-    assert found.sample.rows is not None
+def _located(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
+    """In the subject's own call. Where only some rows were judged, nothing shows that a fault is confined to a tail."""
+    if SMALLER_CALL in found.sample.identity:
+        fault = replace(fault, setup={**fault.setup, IN_SMALLER_CALL: True})
+    if found.sample.rows is None:
+        return fault
     index = fault.index and found.sample.rows.in_whole(key, fault.index, found.outputs[key].shape)
     return replace(fault, index=index, symptoms=replace(fault.symptoms, tails=()))
 

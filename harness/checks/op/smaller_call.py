@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...inputs.choice import choose
 from ...inputs.rows import Cut, may_index
-from ...inputs.sample import Sample, Upstream
+from ...inputs.sample import SMALLER_CALL, Sample, Upstream
 from ...oracle.plain import TooLarge
 from .cutting import candidates
 from .memory import run_plainly
@@ -68,7 +68,7 @@ class TwoCalls(NamedTuple):
             tensors=tensors,
             layouts={},
             upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),
-            identity=(*sample.identity, "fewer rows"),
+            identity=(*sample.identity, SMALLER_CALL),
             cut_inputs=[name for name, tensor in tensors.items() if tensor is not sample.tensors[name]],
             shares_forward=False,
             repeats_forward=False,
@@ -129,9 +129,14 @@ class CallPlanner:
         narrower: list[Selection] = []
         while not self.fits(smaller := self._with_rows(rows_if_narrower, narrower).smaller(self.sample)):
             if (selection := _narrower(self.reference, smaller, self.max_memory)) is None:
-                return self._first_that_fits(min(most, rows_if_narrower), narrower)
+                return self._first_that_fits(min(most, rows_if_narrower), self._of_weights(narrower))
             narrower.append(selection)
         return self._with_rows(rows_if_narrower, narrower)
+
+    def _of_weights(self, narrower: Sequence[Selection]) -> list[Selection]:
+        """The rows may have been the longest dimension too. Fewer rows would no longer fit such a selection."""
+        of_rows = self.select(LEAST_ROWS).cut.inputs.items()
+        return [one for one in narrower if of_rows.isdisjoint(one.cut.inputs.items())]
 
     def _with_rows(self, count: int, narrower: Sequence[Selection]) -> TwoCalls:
         return TwoCalls([self.select(count), *narrower], self.gradients)
