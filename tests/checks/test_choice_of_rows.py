@@ -325,3 +325,28 @@ def test_a_miniature_that_is_still_large_gets_tiny_lengths_and_shows_the_same_ro
     assert (status, bool(usual_notes), has_tiny) == ("passed", True, False)
     monkeypatch.setattr(miniature, "_QUICK", 2**22)
     assert checked() == ("passed", usual_notes, True)
+
+
+def unpermuted(rows, order, shares):
+    tokens = torch.zeros_like(rows).index_copy(0, order, rows).view(*shares.shape, -1)
+    return (tokens.float() * shares[..., None]).sum(1).to(rows.dtype)
+
+
+def test_a_miniature_keeps_a_row_for_each_token_and_expert():
+    order = torch.randperm(4 * 600, generator=torch.Generator().manual_seed(0))
+    inputs = randn(4 * 600, 128, dtype=BF16), order, randn(600, 4, seed=1).softmax(-1)
+    result = harness.check(unpermuted, *inputs, max_memory="40MiB")
+    assert (result.status, "rows (dimension 1 of rows)" in " ".join(result.notes)) == ("passed", True), result
+
+
+def test_the_counts_of_experts_follow_the_tokens_of_a_miniature():
+    tokens = []
+
+    def experts(x, weights, counts):
+        groups = zip(x.split(counts.tolist()), weights, strict=True)
+        tokens.append(len(x))
+        return torch.cat([rows @ weight for rows, weight in groups])
+
+    inputs = randn(3000, 16, dtype=BF16), randn(3, 16, 96, dtype=BF16, seed=1), torch.tensor([1700, 0, 1300])
+    assert harness.check(experts, *inputs, backward=False, max_memory="40MiB").status == "passed"
+    assert 256 in tokens

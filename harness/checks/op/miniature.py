@@ -24,6 +24,7 @@ _SHORT = 256
 # If a run still takes more bytes than these, the medium lengths become tiny too.
 _QUICK, _TINY = 2**29, 16
 _MOST_TRIES_OF_A_LENGTH = 4
+_MOST_TIMES = 8
 
 # An input's name, and one of its dimensions.
 Place = tuple[str, int]
@@ -82,23 +83,47 @@ def _choices(sample: Sample, places: list[Place], length: int) -> Iterator[list[
 
 
 def _shortened(original: Sample, sample: Sample, places: Collection[Place], short: int) -> Sample:
-    tensors = dict(sample.tensors)
+    tensors, new_lengths = dict(sample.tensors), _new_lengths(original, places, short)
     for name, dim in places:
-        step = tensors[name].shape[dim] // short
-        tensors[name] = tensors[name].unfold(dim, 1, step).squeeze(-1).narrow(dim, 0, short)
+        length = tensors[name].shape[dim]
+        new = new_lengths[length]
+        tensors[name] = tensors[name].unfold(dim, 1, length // new).squeeze(-1).narrow(dim, 0, new)
     lengths = {length for tensor in original.tensors.values() for length in tensor.shape}
-    shortened = {original.tensors[name].shape[dim] for name, dim in places}
     for name, values in original.tensors.items():
-        if may_index(values) and values.numel():
-            # The shortest dimension into which they could all point.
-            target = min((length for length in lengths if length >= int(values.max())), default=None)
-            if target is not None and target in shortened:
-                tensors[name] = _pointing_into_short(tensors[name], target, short)
+        if not may_index(values) or not values.numel():
+            continue
+        # The shortest dimension into which they could all point.
+        target = min((length for length in lengths if length >= int(values.max())), default=0)
+        if (total := _total_of_counts(values)) in new_lengths and values.shape == tensors[name].shape:
+            ends = _pointing_into_short(values.cumsum(0), total, new_lengths[total])
+            tensors[name] = ends.diff(prepend=ends.new_zeros(1)).to(values.dtype)
+        elif target in new_lengths:
+            tensors[name] = _pointing_into_short(tensors[name], target, new_lengths[target])
     for name, values in original.tensors.items():
         if counted(values) is not None and values.shape != tensors[name].shape:
             # Or it might keep no token that counts.
             tensors[name] = _all_counted(tensors[name], is_labels=has_ignored_labels(values))
     return replace(sample, tensors={name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def _new_lengths(original: Sample, places: Collection[Place], short: int) -> dict[int, int]:
+    """By the old ones. One that is a few times the tokens, as with a row for each token and expert, stays so."""
+    found = {original.tensors[name].shape[dim]: short for name, dim in places}
+    for shape in cuttable_shapes(original).values():
+        if len(shape) < 2:
+            continue
+        few, many = sorted(shape[:2])
+        if few <= _MOST_TIMES and many in found and few * many in found:
+            found[few * many] = few * found[many]
+    return found
+
+
+def _total_of_counts(values: Tensor) -> int:
+    """If they may say how many tokens each expert or sequence has, and otherwise 0."""
+    if values.dim() != 1 or len(values) < 2 or values.min() < 0:
+        return 0
+    are_offsets = values[0] == 0 and (values.diff() >= 0).all()
+    return 0 if are_offsets else int(values.sum())
 
 
 def _all_counted(tensor: Tensor, *, is_labels: bool) -> Tensor:
