@@ -13,7 +13,7 @@ from ..numerics.pieces import Extent
 from ..numerics.spacing import flat
 from . import quick_values
 from .casts import Casts
-from .exponents import with_wide_tables, with_wide_tokens
+from .exponents import with_wide_decays, with_wide_tables, with_wide_tokens
 from .findings import Findings, Observer
 from .quick_values import QuickValues
 from .roundoff import OPERANDS, Roundoff
@@ -185,6 +185,7 @@ class Derivation(Generic[Key]):
             return None
         data = [slot for slot, name in tape.inputs.items() if _is_data(self._tracer.inputs[name])]
         steps = with_wide_tables(self._wide_steps or tape.steps, data) or self._wide_steps
+        steps = with_wide_decays(steps or tape.steps) or steps
         if self.findings.may_be_fused_loss:
             sizes = [out.numel() for key, out in self.outputs.items() if key not in tape.gradient_keys]
             steps = with_wide_tokens(steps or tape.steps, max(sizes, default=0)) or steps

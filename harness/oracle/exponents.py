@@ -1,7 +1,7 @@
 """Finds the steps that lead to an exponent or an angle, where a good kernel does not round them to 16 bits.
 
-Those are the steps of a table that depends on no data, such as RoPE's cosines or a decay matrix, and the steps of a
-fused loss that have one number for each token or sequence. An exponent in 16 bits would spoil either.
+Those are the steps of a table that depends on no data, such as RoPE's cosines or a decay matrix, the running sums of
+log gates, and the steps of a fused loss that have one number for each token or sequence.
 """
 
 import math
@@ -15,6 +15,7 @@ from .tape import Step
 
 # Each may magnify the relative error of its argument by as much as that is large.
 _SENSITIVE = ("sin", "cos", "exp", "exp2", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
+_SUMS = ("add", "sub", "rsub", "neg")
 # A loss has at least so many logits for each token.
 _LEAST_CLASSES = 16
 
@@ -33,6 +34,21 @@ def with_wide_tokens(steps: list[Step], largest_output: int) -> list[Step] | Non
         return None
     of_logits = _following(steps, ops=MATRIX_PRODUCTS)
     return _with_wide_exponents(steps, lambda step: id(step) in of_logits and 0 < _elements(step) <= most)
+
+
+def with_wide_decays(steps: list[Step]) -> list[Step] | None:
+    """The same for running sums, and for the sums and differences of those, of which an exponential is taken."""
+    of_running_sums: set[int] = set()  # slots
+    found: set[int] = set()
+    for step in _of_forward(steps):
+        name = step.op.name.rstrip("_")
+        follows = any(read.slot in of_running_sums for read in step.reads)
+        if name == "cumsum" or (follows and (name in _SUMS or rule_for(step.op) in EXACT)):
+            of_running_sums.update(_slots_of(step))
+            found.add(id(step))
+        elif follows and name in ("exp", "exp2"):
+            found.add(id(step))
+    return _with_wide_exponents(steps, lambda step: id(step) in found) if found else None
 
 
 def _following(steps: list[Step], *, slots: Collection[int] = (), ops: Collection[str] = ()) -> set[int]:

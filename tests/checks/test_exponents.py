@@ -124,3 +124,22 @@ def test_it_may_do_so_in_another_order_if_the_references_loss_has_16_bits():
     assert not torch.equal(op(*inputs), reference(*inputs))
     result = harness.check(op, *inputs, reference=reference)
     assert result.status == "passed", result
+
+
+def decayed_attention(q, k, v, log_gate, stored=lambda sums: sums, operand=lambda weights: weights):
+    sums = stored(log_gate.float().cumsum(-1))
+    is_later = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).triu(1)
+    decays = (sums[:, :, None] - sums[:, None]).masked_fill(is_later, -torch.inf).exp()
+    return (operand(q.float() @ k.float().mT / 8 * decays) @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize(("sums_in", "status"), [(torch.float32, "passed"), (torch.bfloat16, "failed")], ids=str)
+def test_the_running_sums_of_log_gates_must_stay_in_fp32(sums_in, status, heads):
+    def op(*inputs):
+        return decayed_attention(*inputs, lambda sums: sums.to(sums_in).float(), lambda one: one.bfloat16().float())
+
+    inputs = [randn(heads, 256, 32, dtype=torch.bfloat16, seed=seed) for seed in range(3)]
+    log_gate = F.logsigmoid(randn(heads, 256, seed=3) + 2)
+    result = harness.check(op, *inputs, log_gate, reference=decayed_attention)
+    assert result.status == status, result
