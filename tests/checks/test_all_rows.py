@@ -361,7 +361,8 @@ class Maxout(nn.Module):
     def __init__(self, nudge):
         super().__init__()
         weight = randn(512, 512, seed=1) / 22
-        weight[1, 1:] = weight[0, 1:]
+        weight[1] = weight[0]
+        weight[1, 0] -= 0.125
         self.nudge, self.w = nudge, nn.Parameter(weight)
 
     def forward(self, x):
@@ -374,7 +375,7 @@ class Maxout(nn.Module):
 
 def test_a_decision_may_change_a_gradient_that_no_part_has():
     x = randn(2048, 512, seed=9)
-    # The first pair ties in these rows.
-    x[700:704, 0] = 0
-    result = harness.check(Maxout(1e-6), x, reference=Maxout(0), grad=["w"], max_memory="64MiB")
+    # The first pair is 4e-6 apart in these rows.
+    x[700:704, 0] = 3.2e-5
+    result = harness.check(Maxout(6e-6), x, reference=Maxout(0), grad=["w"], max_memory="64MiB")
     assert (result.status, "only the rms error of grad.w" in notes(result)) == ("passed", True), result

@@ -302,7 +302,7 @@ def test_the_ids_of_documents_grow_too_and_each_document_is_in_the_call():
         return (q @ k.T / 4).masked_fill(documents[:, None] != documents, -torch.inf).softmax(-1) @ v
 
     def op(q, k, v, documents):
-        gains = torch.where(documents > 0, 1.02, 1.0)[:, None]
+        gains = torch.where(documents == 2, 1.02, 1.0)[:, None]
         return (reference(q.float(), k.float(), v.float(), documents) * gains).to(q.dtype)
 
     inputs = [randn(1024, 16, dtype=BF16, seed=seed) for seed in range(3)]

@@ -36,10 +36,7 @@ from .undifferentiable import Undifferentiable
 
 # How autograd refuses a write to an input that the case has not listed in `mutates`.
 _WRITE_TO_INPUT = "leaf Variable that requires grad is being used in an in-place"
-_IF_ROWS_MEET = (
-    "if rows affect each other in a large batch, as tokens do once an expert is full, "
-    "raise the limit on memory until all of them are judged together"
-)
+_IF_ROWS_MEET = "if rows affect each other in a large batch, raise the limit on memory until all are judged together"
 # Of a device's free memory. Other workers' subjects need some too.
 _SHARE_OF_A_WORKER = 0.5
 
