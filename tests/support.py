@@ -32,6 +32,11 @@ def randn(*shape, dtype=torch.float32, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
 
 
+def with_accuracy(x, w, labels):
+    logits = x @ w.T
+    return torch.nn.functional.cross_entropy(logits, labels), (logits.argmax(-1) == labels).float().mean()
+
+
 def run_one(dtype="fp32", device="cpu", depth="quick", seed=0, **keys):
     """The result of a case that makes a single check."""
     (result,) = run_all(dtype, device, depth, seed, **keys)

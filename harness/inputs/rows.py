@@ -150,6 +150,13 @@ def may_index(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64)
 
 
+def are_offsets(tensor: Tensor) -> bool:
+    """Whether it may say where each sequence starts, as `cu_seqlens` does."""
+    if not may_index(tensor) or tensor.dim() != 1 or len(tensor) < 2:
+        return False
+    return bool(tensor[0] == 0 and (tensor.diff() >= 0).all())
+
+
 class Loss(NamedTuple):
     """How the loss of all rows relates to that of some."""
 

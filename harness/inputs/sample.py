@@ -21,8 +21,6 @@ from .rows import Rows
 
 UPSTREAM = "upstream"
 GIVEN = "given"
-# In the identity of the smaller call of a large sample.
-SMALLER_CALL = "fewer rows"
 # In place of an output's name: the first that takes an upstream gradient.
 FIRST_OUTPUT = ""
 MAIN_SCENARIO = "main"
@@ -210,6 +208,7 @@ class Sample:
     repeats_forward: bool = False  # it differs from the sample before it only in its upstream gradients
     rows: Rows | None = None  # if it is a part of a sample that is too large for the reference
     cut_inputs: Collection[str] = ()  # if it is a smaller call in place of such a sample, for the subject too
+    is_size_cleared: bool = False  # if it is a smaller call, the subject is known to err alike at full size
     affords_ensemble: bool = True  # whether the emulated kernels would fit in memory too
     chance: Chance | None = None
     # Constants that are not among its tensors, since their memory does not simply hold their values.

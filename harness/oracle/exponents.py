@@ -38,24 +38,25 @@ def with_wide_tokens(steps: list[Step], largest_output: int) -> list[Step] | Non
 
 def with_wide_decays(steps: list[Step]) -> list[Step] | None:
     """The same for running sums, and for the sums and differences of those, of which an exponential is taken."""
-    of_running_sums: set[int] = set()  # slots
-    found: set[int] = set()
-    for step in _of_forward(steps):
-        name = step.op.name.rstrip("_")
-        follows = any(read.slot in of_running_sums for read in step.reads)
-        if name == "cumsum" or (follows and (name in _SUMS or rule_for(step.op) in EXACT)):
-            of_running_sums.update(_slots_of(step))
-            found.add(id(step))
-        elif follows and name in ("exp", "exp2"):
-            found.add(id(step))
+
+    def is_of_decay(step: Step) -> bool:
+        return step.op.name.rstrip("_") in (*_SUMS, "exp", "exp2") or rule_for(step.op) in EXACT
+
+    found = _following(steps, ops=("cumsum", "cumsum_"), through=is_of_decay)
     return _with_wide_exponents(steps, lambda step: id(step) in found) if found else None
 
 
-def _following(steps: list[Step], *, slots: Collection[int] = (), ops: Collection[str] = ()) -> set[int]:
+def _following(
+    steps: list[Step],
+    *,
+    slots: Collection[int] = (),
+    ops: Collection[str] = (),
+    through: Callable[[Step], bool] = lambda _: True,
+) -> set[int]:
     """The ids of the forward's steps that depend on those slots, or that are or depend on one of those ops."""
     reached, found = set(slots), set()
     for step in _of_forward(steps):
-        if step.op.name in ops or any(read.slot in reached for read in step.reads):
+        if step.op.name in ops or (any(read.slot in reached for read in step.reads) and through(step)):
             reached.update(_slots_of(step))
             found.add(id(step))
     return found

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import cli, faults, randn, write
+from support import cli, faults, randn, with_accuracy, write
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -63,11 +63,6 @@ def with_own_maximum(x, w, labels):
 
 def with_guarded_norm(x, w, labels):
     return F.cross_entropy(F.normalize(x, dim=-1) @ w.T * 8, labels)
-
-
-def with_accuracy(x, w, labels):
-    logits = x @ w.T
-    return F.cross_entropy(logits, labels), (logits.argmax(-1) == labels).float().mean()
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)

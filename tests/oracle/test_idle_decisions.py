@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import randn
+from support import randn, with_accuracy
 from taped import expected_of
 from torch.nn import functional as F
 
@@ -76,10 +76,6 @@ def test_that_run_errs_as_a_pair_does(op, monkeypatch):
 
 def best_two(x, w, labels):
     return (x @ w.T).topk(2).values.square().mean()
-
-
-def with_accuracy(x, w, labels):
-    return F.cross_entropy(x @ w.T, labels), ((x @ w.T).argmax(-1) == labels).float().mean()
 
 
 def best_of_inputs(x, w, labels):

@@ -62,10 +62,10 @@ class AllRows:
             self._seen = _Seen(part, _summed(sample, part), is_comparable=is_new and not has_undefined)
             self._names |= dict.fromkeys(self._seen.names)
         seen = self._seen
-        self._bounded.update(key.path for key in judged.sound if key.is_gradient and key.path in seen.names)
         seen.has_decisions |= findings.has_decisions
         seen.has_ties |= judged.found.expected.ties.in_backward
         seen.followed.update(key.path for key in judged.sound if key.is_gradient)
+        self._bounded |= seen.followed.intersection(seen.names)
         seen.is_comparable &= not (findings.random_note or judged.is_random or judged.overflow)
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...inputs.choice import choose, labelled_rows, with_each_sequence
-from ...inputs.rows import Cut, may_index
+from ...inputs.rows import Cut, are_offsets, may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
 from .costs import Costs
@@ -65,10 +65,8 @@ def _may_point_at_tokens(sample: Sample, tokens: Cut) -> bool:
 
 
 def _is_offsets(tensor: Tensor, tokens: Cut) -> bool:
-    """Such as `cu_seqlens`."""
-    if not may_index(tensor) or tensor.dim() != 1 or not 2 <= len(tensor) < tokens.length:
-        return False
-    return bool(tensor[0] == 0 and tensor[-1] == tokens.length and (tensor.diff() >= 0).all())
+    """Into these tokens."""
+    return are_offsets(tensor) and len(tensor) < tokens.length and int(tensor[-1]) == tokens.length
 
 
 def _select(sample: Sample, cut: Cut, count: int) -> Selection:

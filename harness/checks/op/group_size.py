@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ...inputs.sample import Sample
 from ...numerics.formats import torch_dtype
-from ...oracle.plain import TooLarge
 from ..common.execute import Context
 from . import memory
 from .memory import Footprint
@@ -44,7 +43,5 @@ def _fits(reference: OpReference, part: Sample, size: int, room: int) -> bool:
     assert part.rows is not None
     first = next(part.rows.groups(size))
     group = replace(part, tensors=part.rows.cut.take(part.rows.whole, first.indices), rows=None)
-    try:
-        return memory.run_plainly(reference, group, room, may_fuse=True).footprint.to_emulate() <= room
-    except TooLarge:
-        return False
+    footprint = memory.try_plainly(reference, group, room, may_fuse=True)
+    return footprint is not None and footprint.to_emulate() <= room

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...inputs.sample import GIVEN, SMALLER_CALL, Sample
+from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
 from ...oracle.findings import Findings, Tie
@@ -344,7 +344,7 @@ def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
 
 def _located(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
     """In the subject's own call. Where only some rows were judged, nothing shows that a fault is confined to a tail."""
-    if SMALLER_CALL in found.sample.identity:
+    if found.sample.cut_inputs:
         fault = replace(fault, setup={**fault.setup, IN_SMALLER_CALL: True})
     if found.sample.rows is None:
         return fault

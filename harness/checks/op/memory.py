@@ -49,6 +49,10 @@ class Footprint(NamedTuple):
         per_result = _PER_RESULT_WITH_ENSEMBLE if with_ensemble else _PER_RESULT
         return _PER_INPUT * self.inputs + _PER_LIVE * self.live + per_result * (self.outputs + self.gradients)
 
+    def least_limit(self) -> int:
+        """The fewest bytes that `run_plainly` must be allowed."""
+        return _PER_PLAIN * (self.inputs + self.live)
+
     def to_run_plainly(self) -> int:
         """In bytes, forward and backward. A step of that takes one gradient, and gives another."""
         in_backward = self.saved + 2 * self.largest + self.gradients if self.gradients else 0
@@ -146,6 +150,14 @@ def run_plainly(
     elements += sum(inputs[name].numel() for name in sample.signature.mutable)
     footprint = known._replace(outputs=elements, live=run.peak, largest=run.largest, saved=run.live)
     return PlainResult(outputs, leaves, footprint, mutated, masks_are_high if run.has_masks else None)
+
+
+def try_plainly(reference: OpReference, sample: Sample, max_memory: int, *, may_fuse: bool = False) -> Footprint | None:
+    """None if the reference raises for this sample, or would take more memory."""
+    try:
+        return run_plainly(reference, sample, max_memory, may_fuse=may_fuse).footprint
+    except (Exception, TooLarge):
+        return None
 
 
 def footprint_of_inputs(sample: Sample) -> Footprint:

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from ...inputs.choice import counted, has_ignored_labels
-from ...inputs.rows import may_index
+from ...inputs.rows import are_offsets, may_index
 from ...inputs.sample import Sample
-from ...oracle.plain import TooLarge
 from .cutting import candidates, cuttable_shapes
-from .memory import run_plainly
+from .memory import Footprint, try_plainly
 from .reference import OpReference
 
 # A shorter length still holds whole blocks.
@@ -32,17 +31,17 @@ Place = tuple[str, int]
 
 def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample:
     """The sample itself if the reference lets no dimension be shortened."""
+    latest: Footprint | None = None  # of the latest run that the reference allowed
 
     def runs(smaller: Sample, limit: int = max_memory) -> bool:
-        try:
-            run_plainly(reference, smaller.forward_only(), limit, may_fuse=True)
-        except (Exception, TooLarge):
-            return False
-        return True
+        nonlocal latest
+        footprint = try_plainly(reference, smaller.forward_only(), limit, may_fuse=True)
+        latest = footprint or latest
+        return footprint is not None
 
     long = _places(sample, 2 * _SHORT, math.inf)
     found = _shortest(sample, sample, long, _SHORT, runs)
-    if max_memory <= _QUICK or runs(found, _QUICK):
+    if max_memory <= _QUICK or (runs(sample, _QUICK) if latest is None else latest.least_limit() <= _QUICK):
         return found
     # Several lengths multiply, as in a paged cache. It may have been too large to run at all.
     start = _shortened(sample, sample, long, _SHORT) if found is sample else found
@@ -120,10 +119,9 @@ def _new_lengths(original: Sample, places: Collection[Place], short: int) -> dic
 
 def _total_of_counts(values: Tensor) -> int:
     """If they may say how many tokens each expert or sequence has, and otherwise 0."""
-    if values.dim() != 1 or len(values) < 2 or values.min() < 0:
+    if values.dim() != 1 or len(values) < 2 or values.min() < 0 or are_offsets(values):
         return 0
-    are_offsets = values[0] == 0 and (values.diff() >= 0).all()
-    return 0 if are_offsets else int(values.sum())
+    return int(values.sum())
 
 
 def _all_counted(tensor: Tensor, *, is_labels: bool) -> Tensor:

@@ -76,7 +76,7 @@ class SampleCheck:
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
         found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
         forward = list(expected.forward)
-        if sample.cut_inputs and not self._builder.has_faults:
+        if sample.cut_inputs and not sample.is_size_cleared and not self._builder.has_faults:
             self._require_any_size(found)
         sound = self._judge.well_formed(found, dict.fromkeys([*forward, *run.outputs]))
         # Gradients mean nothing once an output is malformed.

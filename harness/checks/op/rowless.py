@@ -58,7 +58,7 @@ class RowlessCheck:
         full_size.judge(smaller)
         if full_size.errs_as_in(smaller):
             # So its size is not the cause, and it is judged as any sample is.
-            self._judge(replace(part, cut_inputs=()))
+            self._judge(replace(part, is_size_cleared=True))
         elif smaller.wrong:
             builder.cannot_pass(f"{smaller.flaw}, but only in {call}; {_IF_ONE_SIZE}")
 

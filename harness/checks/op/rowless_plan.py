@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from ...inputs.rows import Cut
 from ...inputs.sample import Sample
-from ...oracle.plain import TooLarge
 from . import memory
 from .costs import Costs
 from .fewer_tokens import with_fewer_tokens
@@ -63,8 +62,5 @@ def _groups(costs: Costs, sample: Sample, cuts: Iterable[Cut]) -> tuple[Cut, boo
 
 def _footprint(costs: Costs, row: Sample, room: int, *, may_fuse: bool) -> Footprint | None:
     """None unless its forward and backward fit."""
-    try:
-        footprint = memory.run_plainly(costs.reference, row, memory.for_values(room), may_fuse=may_fuse).footprint
-    except (Exception, TooLarge):
-        return None
-    return footprint if footprint.to_run_plainly() <= room else None
+    footprint = memory.try_plainly(costs.reference, row, memory.for_values(room), may_fuse=may_fuse)
+    return footprint if footprint is not None and footprint.to_run_plainly() <= room else None

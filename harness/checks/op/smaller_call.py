@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ...inputs.choice import choose
 from ...inputs.rows import Cut, may_index
-from ...inputs.sample import SMALLER_CALL, Sample, Upstream
-from ...oracle.plain import TooLarge
+from ...inputs.sample import Sample, Upstream
 from .cutting import candidates
-from .memory import run_plainly
+from .memory import try_plainly
 from .reference import OpReference
 
 IF_ONE_SIZE = "if the op is meant only for the given sizes, raise the limit on memory, or check fewer gradients"
@@ -68,7 +67,7 @@ class TwoCalls(NamedTuple):
             tensors=tensors,
             layouts={},
             upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),
-            identity=(*sample.identity, SMALLER_CALL),
+            identity=(*sample.identity, "fewer rows"),
             cut_inputs=[name for name, tensor in tensors.items() if tensor is not sample.tensors[name]],
             shares_forward=False,
             repeats_forward=False,
@@ -158,11 +157,8 @@ def _narrower(reference: OpReference, sample: Sample, max_memory: int) -> Select
         if not is_of_weight or not _TILE <= count < cut.length or may_point_into(sample, count, cut.length):
             continue
         selection = Selection(cut, torch.arange(count))
-        try:
-            run_plainly(reference, replace(sample, tensors=selection.take(sample.tensors)), max_memory)
-        except (Exception, TooLarge):
-            continue
-        return selection
+        if try_plainly(reference, replace(sample, tensors=selection.take(sample.tensors)), max_memory) is not None:
+            return selection
     return None
 
 
