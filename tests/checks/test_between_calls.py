@@ -345,3 +345,16 @@ def test_a_gradient_in_fp32_may_add_up_only_as_well_as_a_kernel_in_16_bits_round
     result = harness.check(lambda x, state: Kernel.apply(x, state), *inputs, reference=reference)
     assert ([failure.probe for failure in result.failures], bool(asked)) == (probes, drops_state), result
     assert result.status == ("failed" if drops_state else "passed")
+
+
+@pytest.mark.parametrize("penalty", [torch.abs, F.relu], ids=["abs", "relu"])
+def test_an_output_that_is_only_rounding_need_not_change_with_an_input(penalty):
+    def log_probabilities(logits, labels):
+        return logits.float().log_softmax(-1).gather(-1, labels[:, None])[:, 0]
+
+    def drift(logits, labels, old, weights):
+        return (penalty((log_probabilities(logits, labels) - old).exp() - 1) * weights).mean()
+
+    logits, labels = randn(64, 50), torch.arange(64) % 50
+    result = harness.check(drift, logits, labels, log_probabilities(logits, labels), randn(64, seed=1), backward=False)
+    assert (result.status, result.failures) == ("inconclusive", [])

@@ -133,7 +133,12 @@ def _ignoring(trial: Trial, slot: str, name: str) -> list[OutputKey]:
             key = output_key(path)
             if key in outputs and _has_moved(clear(key, out), clear(key, after.outputs[path]), outputs[key].dtype):
                 moved.append(key)
-    return [key for key in moved if key in trial.trusted and real(outputs[key]).isfinite().all()]
+    moved = [key for key in moved if key in trial.trusted and real(outputs[key]).isfinite().all()]
+    if not moved:
+        return []
+    # All of an output may be what rounding leaves of a difference, as is the divergence of a policy from itself.
+    expected = trial.expectation(changed, {})
+    return [key for key in moved if trial.clear_miss(changed, expected, outputs, key) is not None]
 
 
 def _has_moved(before: Tensor, after: Tensor, dtype: torch.dtype) -> bool:
