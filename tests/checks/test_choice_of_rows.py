@@ -339,6 +339,21 @@ def test_a_miniature_keeps_a_row_for_each_token_and_expert():
     assert (result.status, "rows (dimension 1 of rows)" in " ".join(result.notes)) == ("passed", True), result
 
 
+def test_a_mask_of_blocks_follows_the_tokens_of_a_miniature():
+    shapes = []
+
+    def block_sparse(q, k, v, blocks):
+        mask = blocks.repeat_interleave(32, 0).repeat_interleave(32, 1)
+        out = (q @ k.mT / 4).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+        shapes.append(list(blocks.shape))
+        return out
+
+    inputs = [randn(8, 512, 16, seed=seed) for seed in range(3)]
+    result = harness.check(block_sparse, *inputs, torch.ones(16, 16).bool().tril(), backward=False, max_memory="96MiB")
+    assert result.status == "passed", result
+    assert [8, 8] in shapes
+
+
 def test_the_counts_of_experts_follow_the_tokens_of_a_miniature():
     tokens = []
 

@@ -317,3 +317,58 @@ def test_a_loss_that_is_no_number_for_fewer_tokens_is_refused():
 
     result = harness.check(loss, randn(1024, 64, dtype=BF16) / 4, max_memory="80MiB")
     assert (result.status, "no call with fewer tokens" in result.reason) == ("error", True), result
+
+
+def with_bias(q, k, v, bias):
+    assert bias.shape[-2:] == (q.shape[-2], k.shape[-2]) == (len(q[0, 0]),) * 2
+    return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+def with_mask(q, k, v, mask):
+    return with_bias(q, k, v, torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf))
+
+
+def with_block_mask(q, k, v, blocks):
+    return with_mask(q, k, v, blocks.repeat_interleave(32, -1).repeat_interleave(32, -2))
+
+
+def window(length, width):
+    return (torch.arange(length)[:, None] - torch.arange(length)).abs() < width
+
+
+@pytest.mark.parametrize(
+    ("reference", "pairs", "shape"),
+    [
+        (with_bias, randn(1, 2, TOKENS, TOKENS, dtype=BF16), [1, 2, 256, 256]),
+        (with_mask, window(TOKENS, 100), [512, 512]),
+        (with_block_mask, window(TOKENS // 32, 3), [8, 8]),
+    ],
+    ids=["bias", "mask", "blocks"],
+)
+@pytest.mark.parametrize(
+    ("gain", "spoil", "status"), [(1.0, 1.0, "passed"), (1.02, 1.0, "failed"), (1.0, 0.5, "failed")]
+)
+def test_both_dimensions_of_a_bias_or_a_mask_follow_the_tokens(reference, pairs, shape, gain, spoil, status):
+    def kernel(q, k, v, pairs):
+        return (gain * reference(q.float(), k.float(), v.float(), pairs)).to(q.dtype)
+
+    inputs = [randn(1, 2, TOKENS, 16, seed=seed, dtype=BF16) for seed in range(3)]
+    spoilt = at_full_size(scaled_at((0, 1, -1), spoil), kernel)
+    result = harness.check(spoilt, *inputs, pairs, reference=reference, max_memory="120MiB")
+    assert result.status == status, result
+    assert f"of shape {shape}" in notes(result)
+
+
+@pytest.mark.parametrize(("terms", "status"), [(None, "passed"), (128, "failed")])
+def test_an_input_with_a_row_for_each_pair_of_tokens_stays_square(terms, status):
+    def triangle(pairs, terms=None):
+        assert pairs.shape[1] == pairs.shape[2]
+        left, right = pairs[:, :, :terms].chunk(2, -1)
+        return torch.einsum("bikd,bjkd->bijd", left, right).softmax(-1)
+
+    def kernel(pairs):
+        return triangle(pairs.float(), terms).to(pairs.dtype)
+
+    result = harness.check(kernel, randn(1, 160, 160, 16, dtype=BF16) / 4, reference=triangle, max_memory="48MiB")
+    assert result.status == status, result
+    assert "with pairs of shape [1, 64, 64, 16]" in notes(result)

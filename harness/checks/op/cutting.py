@@ -13,6 +13,7 @@ from torch import Tensor
 from ...inputs.choice import evenly, labelled_rows
 from ...inputs.rows import Cut
 from ...inputs.sample import Sample
+from ...numerics.formats import has_fractions
 from ...numerics.pieces import are_alike
 from ...oracle.plain import TooLarge
 from ...plan.check import gradient_key, output_key
@@ -28,6 +29,11 @@ _FEW = (12, _GROUPS)
 _MANY = (1024, 256, 64)
 _TOLERANCE, _TOLERANCE_OF_A_MEAN = 1e-9, 2e-6
 _NUDGE = 2.0**-30
+# Of the blocks that a sparse attention keeps or leaves out.
+_BLOCKS = (16, 32, 64, 128, 256)
+
+# An input's name, and one of its dimensions.
+Place = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -154,6 +160,21 @@ def likely_cuts(
 def cuttable_shapes(sample: Sample) -> dict[str, torch.Size]:
     """A module's parameters keep theirs."""
     return {name: tensor.shape for name, tensor in sample.tensors.items() if name not in sample.signature.state}
+
+
+def places_of_blocks(sample: Sample, tokens: int) -> dict[Place, int]:
+    """Where a mask may have an entry for each block of so many tokens. Each comes with the size of a block."""
+    sizes = {math.ceil(tokens / size): size for size in _BLOCKS if size < tokens}
+    found: dict[Place, int] = {}
+    for name, shape in cuttable_shapes(sample).items():
+        if len(shape) >= 2 and shape[-1] in sizes and _is_mask(sample.tensors[name]):
+            last_two = (len(shape) - 2, len(shape) - 1)
+            found |= {(name, dim): sizes[shape[dim]] for dim in last_two if shape[dim] in sizes}
+    return found
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return not has_fractions(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def candidates(sample: Sample) -> list[Cut]:

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from ...inputs.rows import Cut, are_offsets, may_index
 from ...inputs.sample import Sample
 from ...oracle.plain import TooLarge
 from .costs import Costs
-from .cutting import candidates
+from .cutting import Place, candidates, cuttable_shapes, places_of_blocks
 from .memory import run_plainly
 from .smaller_call import LEAST_ROWS, ROWS_IF_NARROWER, CallPlanner, Selection, TwoCalls, may_point_into, power_below
 
@@ -24,6 +26,11 @@ _OF_FIRST_HALF = 0.75
 _TOKENS_OF_A_TRIAL, _PARTS_OF_THE_LIMIT = 128, 16
 
 
+class _Tokens(NamedTuple):
+    cut: Cut
+    further: Mapping[Place, int]  # other dimensions that go with them, and how many tokens share an entry of each
+
+
 def with_fewer_tokens(costs: Costs, sample: Sample) -> TwoCalls | None:
     """Along any dimension of the first input that the reference lets be shorter, though its tokens may meet."""
 
@@ -31,15 +38,36 @@ def with_fewer_tokens(costs: Costs, sample: Sample) -> TwoCalls | None:
         return costs.fits(smaller) and _has_finite_losses(costs, smaller)
 
     first = next(iter(sample.tensors.values()))
-    cuts = (cut for cut in _cuts_of_tokens(sample) if _lets_cut(costs, sample, cut))
-    for cut in itertools.islice(cuts, _MOST_CUTS):
+    ways = (tokens for tokens in _ways_to_cut(sample) if _lets_cut(costs, sample, tokens))
+    for tokens in itertools.islice(ways, _MOST_CUTS):
+        cut = tokens.cut
         sequences = max(math.prod(first.shape[:-1]) // cut.length, 1)
         if_narrower = min(power_below(cut.length), power_below(ROWS_IF_NARROWER // sequences + 2))
-        select, gradients = partial(_select, sample, cut), sample.signature.gradients
+        select, gradients = partial(_select, sample, tokens), sample.signature.gradients
         planner = CallPlanner(costs.reference, sample, select, gradients, fits_and_runs, costs.max_memory)
         if (calls := planner.plan(cut.length, max(if_narrower, LEAST_ROWS))) is not None:
             return calls
     return None
+
+
+def _ways_to_cut(sample: Sample) -> Iterator[_Tokens]:
+    """A bias or a mask may have two dimensions of tokens, or of blocks of them. A kernel may count on those."""
+    for cut in _cuts_of_tokens(sample):
+        pairs = dict.fromkeys(_second_dimensions(sample, cut), 1)
+        if blocks := places_of_blocks(sample, cut.length):
+            yield _Tokens(cut, pairs | blocks)
+        if pairs:
+            yield _Tokens(cut, pairs)
+        yield _Tokens(cut, {})
+
+
+def _second_dimensions(sample: Sample, cut: Cut) -> list[Place]:
+    """Those that follow a dimension of tokens, and are as long."""
+    shapes = cuttable_shapes(sample)
+    found = [(name, dim + 1) for name, dim in cut.inputs.items() if shapes[name][dim + 1 : dim + 2] == (cut.length,)]
+    first = next(iter(shapes))
+    features = (first, len(shapes[first]) - 1)
+    return [] if features in found else found
 
 
 def _cuts_of_tokens(sample: Sample) -> list[Cut]:
@@ -69,18 +97,23 @@ def _is_offsets(tensor: Tensor, tokens: Cut) -> bool:
     return are_offsets(tensor) and len(tensor) < tokens.length and int(tensor[-1]) == tokens.length
 
 
-def _select(sample: Sample, cut: Cut, count: int) -> Selection:
-    """About so many tokens. No sequence becomes empty, since a kernel need not allow for that."""
+def _select(sample: Sample, tokens: _Tokens, count: int) -> Selection:
+    """About so many. No sequence becomes empty, since a kernel need not allow for that."""
+    cut = tokens.cut
     offsets = [name for name, tensor in sample.tensors.items() if _is_offsets(tensor, cut)]
     has_places = any(_grows_with_position(sample.tensors[name], dim) for name, dim in cut.inputs.items())
-    if has_places and labelled_rows(cut, sample.tensors) is None:
+    # Tokens that lie far apart would leave little of a mask's window.
+    if (has_places or tokens.further) and labelled_rows(cut, sample.tensors) is None:
         kept = torch.arange(count)
     else:
         kept = with_each_sequence(cut, sample.tensors, choose(cut, sample.tensors, count))
     for name in offsets:
         starts = sample.tensors[name].cpu().long()
         kept = torch.cat([kept, starts[starts < cut.length]]).unique()
-    return Selection(cut, kept, offsets)
+    further = []
+    for place, size in tokens.further.items():
+        further.append((place, kept if size == 1 else torch.arange(math.ceil(len(kept) / size))))
+    return Selection(cut, kept, offsets, further)
 
 
 def _grows_with_position(tensor: Tensor, dim: int) -> bool:
@@ -94,9 +127,10 @@ def _grows_with_position(tensor: Tensor, dim: int) -> bool:
     return 0 < in_first_half <= _OF_FIRST_HALF * int(tensor.max())
 
 
-def _lets_cut(costs: Costs, sample: Sample, cut: Cut) -> bool:
+def _lets_cut(costs: Costs, sample: Sample, tokens: _Tokens) -> bool:
     """As far as a quick run shows."""
-    selection = _select(sample, cut, min(_TOKENS_OF_A_TRIAL, power_below(cut.length)))
+    count = max([_TOKENS_OF_A_TRIAL, *tokens.further.values()])
+    selection = _select(sample, tokens, min(count, power_below(tokens.cut.length)))
     fewer = replace(sample, tensors=selection.take(sample.tensors)).forward_only()
     try:
         run_plainly(costs.reference, fewer, costs.max_memory // _PARTS_OF_THE_LIMIT, may_fuse=True)

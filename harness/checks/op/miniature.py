@@ -14,7 +14,7 @@ from torch import Tensor
 from ...inputs.choice import counted, has_ignored_labels
 from ...inputs.rows import are_offsets, may_index
 from ...inputs.sample import Sample
-from .cutting import candidates, cuttable_shapes
+from .cutting import Place, candidates, cuttable_shapes, places_of_blocks
 from .memory import Footprint, try_plainly
 from .reference import OpReference
 
@@ -24,9 +24,6 @@ _SHORT = 256
 _QUICK, _TINY = 2**29, 16
 _MOST_TRIES_OF_A_LENGTH = 4
 _MOST_TIMES = 8
-
-# An input's name, and one of its dimensions.
-Place = tuple[str, int]
 
 
 def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample:
@@ -64,6 +61,9 @@ def _shortest(
     if not places:
         return sample
     if runs(smaller := _shortened(original, sample, places, short)):
+        return smaller
+    blocks = places_of_blocks(original, max(places.values()))
+    if blocks and runs(smaller := _with_fewer_blocks(smaller, blocks, short)):
         return smaller
     for length in sorted(set(places.values()), reverse=True):
         for some in _choices(original, [place for place in places if places[place] == length], length):
@@ -103,6 +103,14 @@ def _shortened(original: Sample, sample: Sample, places: Collection[Place], shor
             # Or it might keep no token that counts.
             tensors[name] = _all_counted(tensors[name], is_labels=has_ignored_labels(values))
     return replace(sample, tensors={name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def _with_fewer_blocks(sample: Sample, sizes: dict[Place, int], tokens: int) -> Sample:
+    """Its masks keep every block, or a token might have none."""
+    tensors = dict(sample.tensors)
+    for (name, dim), size in sizes.items():
+        tensors[name] = torch.ones_like(tensors[name].split(math.ceil(tokens / size), dim)[0])
+    return replace(sample, tensors=tensors)
 
 
 def _new_lengths(original: Sample, places: Collection[Place], short: int) -> dict[int, int]:

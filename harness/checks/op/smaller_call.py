@@ -15,7 +15,7 @@ from torch import Tensor
 from ...inputs.choice import choose
 from ...inputs.rows import Cut, may_index
 from ...inputs.sample import Sample, Upstream
-from .cutting import candidates
+from .cutting import Place, candidates
 from .memory import try_plainly
 from .reference import OpReference
 
@@ -36,9 +36,12 @@ class Selection(NamedTuple):
     cut: Cut
     kept: Tensor  # the positions along it
     offsets: Sequence[str] = ()  # the inputs that say where sequences start along it
+    further: Sequence[tuple[Place, Tensor]] = ()  # other dimensions that go with it, and what each of them keeps
 
     def take(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         taken = self.cut.take(tensors, self.kept)
+        for (name, dim), kept in self.further:
+            taken[name] = taken[name].index_select(dim, kept.to(taken[name].device))
         for name in self.offsets:
             taken[name] = torch.searchsorted(self.kept, tensors[name].cpu().long()).to(tensors[name])
         return taken
