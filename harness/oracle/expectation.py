@@ -19,9 +19,9 @@ from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
-from .sizes import LARGEST
 from .tape import Tape
 from .tracing import Key, Program, Tracer, float64_by_default
+from .wide_bounds import is_mostly_wide, is_wide_where_large
 
 __all__ = ["Expectation", "Forward", "Key", "Program", "float64_by_default"]
 
@@ -49,6 +49,8 @@ _SCALED_OVER_DERIVED = 2
 # As a share of an output. The first and last tokens of a sequence have so few terms that their derived bound counts.
 _FEW_ELEMENTS = 0.05
 _MOST_FOR_MEDIAN = 2**12
+# Times the sampled bound, where only ties make the derived one wide. Without them, that would be about as wide.
+_WITHOUT_TIES = 16.0
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
 
 
@@ -177,7 +179,7 @@ class Expectation(Derivation[Key]):
     def _needs_sampling_in_fp32(self) -> bool:
         if not self.may_sample("fp32"):
             return False
-        return any(self._is_loose(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
+        return any(self._margin(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
 
     def _beyond_fp32(self) -> dict[Key, Tensor]:
         share = _FP32_OVER_16_BITS * self._roundoff("fp32").u / torch.finfo(self.dtype).eps
@@ -371,19 +373,27 @@ class Expectation(Derivation[Key]):
     def may_sample(self, level: str) -> bool:
         """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        least_depth = _DEEP_IN_16_BITS if level in ("low", OPERANDS) else _DEEP
-        # A quantiser also widens a bound, but its errors may all point one way, as when it saturates.
-        if level == "fp32" and not (findings.has_marker or findings.quantises_to):
-            least_depth = _MAY_CANCEL
-        is_deep = findings.depth >= least_depth
-        applies = not self.special and (findings.has_complex or (self._typical and is_deep))
+        may_be_wide = self._is_deep_for(level) or (level == "fp32" and self.may_jump and not self._quantises)
+        applies = not self.special and (findings.has_complex or (self._typical and may_be_wide))
         return applies and not findings.left_torch
+
+    def _is_deep_for(self, level: str) -> bool:
+        least_depth = _DEEP_IN_16_BITS if level in ("low", OPERANDS) else _DEEP
+        if level == "fp32" and not self._quantises:
+            least_depth = _MAY_CANCEL
+        return self.findings.depth >= least_depth
+
+    @property
+    def _quantises(self) -> bool:
+        """That also widens a bound, but its errors may all point one way, as when it saturates."""
+        return self.findings.has_marker or self.findings.quantises_to is not None
 
     def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
         if not self.may_sample(level):
             return bounds
-        if not (loose := [key for key in bounds if self._is_loose(key, bounds[key], level)]):
+        margins = {key: self._margin(key, bound, level) for key, bound in bounds.items()}
+        if not (loose := [key for key in bounds if margins[key]]):
             return bounds
         # A kernel that rounds only some steps errs no more than those that round all.
         roundoff = self._roundoff("low" if level == OPERANDS else level)
@@ -393,12 +403,21 @@ class Expectation(Derivation[Key]):
             spreads = self._emulate(Shaker, roundoff, self._tracer, loose, {})
         tightened = dict(bounds)
         for key in loose:
-            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype)
+            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype).mul_(margins[key])
             tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
         return tightened
 
+    def _margin(self, key: Key, derived: Tensor, level: str) -> float:
+        """By which its sampled bound is multiplied. Zero if the derived one is good enough."""
+        if (self._is_deep_for(level) or self.findings.has_complex) and self._is_loose(key, derived, level):
+            return 1.0
+        if not (level == "fp32" and self.may_jump and self.outputs[key].is_floating_point()):
+            return 0.0
+        return _WITHOUT_TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else 0.0
+
     def _sampled(self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype) -> Tensor:
-        cause = "complex numbers" if self.findings.has_complex else "many steps"
+        cause = "many steps" if self.findings.depth >= _MAY_CANCEL else "ties"
+        cause = "complex numbers" if self.findings.has_complex else cause
         self.findings = self.findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
         return (spread.sigma.reshape(-1).to(dtype) * _SIGMAS[kind]).add_(floor)
@@ -408,11 +427,4 @@ class Expectation(Derivation[Key]):
             return False
         is_tightened_early = level == "fp32" and (self.is_deep or self.findings.has_complex)
         limit = _LOOSE_IN_FP32 if is_tightened_early else UNVERIFIED_ABOVE
-        if bound.amax() <= limit * self.extent(key).rms:
-            return False
-        values = self.values[key]
-        sizes = values.to(bound.dtype).abs().clamp_(min=min(self.extent(key).rms, LARGEST[bound.dtype]))
-        is_wide = bound > sizes.mul_(limit)
-        # Sure zeros do not count: an embedding's gradient may have little else.
-        counted = torch.count_nonzero(is_wide | (values != 0))
-        return int(torch.count_nonzero(is_wide)) > int(counted) / 2
+        return is_mostly_wide(bound, self.values[key], self.extent(key).rms, limit)

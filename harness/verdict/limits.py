@@ -54,6 +54,10 @@ class Limit(ABC):
     def count_verified(self, block: Block) -> int:
         return int(self.verified(block).sum())
 
+    def is_blind(self) -> bool:
+        """Whether half of the right values would pass, however many elements it verifies."""
+        return False
+
 
 class Derived(Limit):
     def __init__(self, output: Output, key: Key, expected: Expectation[Key], level: str) -> None:
@@ -141,6 +145,13 @@ class Derived(Limit):
 
     def count_verified(self, block: Block) -> int:
         return block.r.numel() if self.is_all_tight and block.fmt is not None else super().count_verified(block)
+
+    def is_blind(self) -> bool:
+        """A bound that is small beside the rms may still be larger than each element."""
+        output = self.output
+        if self.is_all_tight or output.fmt is None or not 0 < output.extent.peak < math.inf:
+            return False
+        return not any((2 * self.allowed(block.span) < block.size).any() for block in output.blocks())
 
     def judged(self, block: Block) -> Tensor:
         judged = (self.allowed(block.span) < math.inf) & ~block.undefined

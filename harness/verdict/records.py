@@ -38,6 +38,10 @@ class Details:
         return figures(self.limit, self.widest)
 
     @cached_property
+    def is_blind(self) -> bool:
+        return self.limit.is_blind()
+
+    @cached_property
     def shares(self) -> means.Shares | None:
         if not self.has_shares or not isinstance(self.limit, Derived):
             return None

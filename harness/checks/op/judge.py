@@ -211,6 +211,8 @@ class OpJudge:
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays_at(promise))
         if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
+        if found.sample.where.ordinary and verdict.details is not None and verdict.details.is_blind:
+            judgement = replace(judgement, telling=0)
         if verdict.grade == "exact" and _may_be_a_count(seen.got, found.expected.findings):
             # A tie may leave a count without a bound. One that is the reference's own is right all the same.
             judgement = replace(judgement, telling=verdict.elements)
