@@ -14,7 +14,8 @@ from .rules.registry import EXACT, rule_for
 from .tape import Step
 
 # Each may magnify the relative error of its argument by as much as that is large.
-_SENSITIVE = ("sin", "cos", "exp", "exp2", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
+_EXPONENTIALS = ("exp", "exp2", "_softmax", "_safe_softmax")
+_SENSITIVE = (*_EXPONENTIALS, "sin", "cos", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
 _SUMS = ("add", "sub", "rsub", "neg")
 # A loss has at least so many logits for each token.
 _LEAST_CLASSES = 16
@@ -40,7 +41,7 @@ def with_wide_decays(steps: list[Step]) -> list[Step] | None:
     """The same for running sums, and for the sums and differences of those, of which an exponential is taken."""
 
     def is_of_decay(step: Step) -> bool:
-        return step.op.name.rstrip("_") in (*_SUMS, "exp", "exp2") or rule_for(step.op) in EXACT
+        return step.op.name.rstrip("_") in (*_SUMS, *_EXPONENTIALS) or rule_for(step.op) in EXACT
 
     found = _following(steps, ops=("cumsum", "cumsum_"), through=is_of_decay)
     return _with_wide_exponents(steps, lambda step: id(step) in found) if found else None

@@ -143,3 +143,23 @@ def test_the_running_sums_of_log_gates_must_stay_in_fp32(sums_in, status, heads)
     log_gate = F.logsigmoid(randn(heads, 256, seed=3) + 2)
     result = harness.check(op, *inputs, log_gate, reference=decayed_attention)
     assert result.status == status, result
+
+
+def forgetting_attention(q, k, v, log_gate, stored=lambda sums: sums, operand=lambda one: one):
+    sums = stored(log_gate.cumsum(-1))
+    scores = q.float() @ k.float().mT / 6 + sums[..., None] - sums[..., None, :]
+    is_later = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return (operand(scores.masked_fill(is_later, -torch.inf).softmax(-1)) @ v.float()).to(q.dtype)
+
+
+@pytest.mark.parametrize(("sums_in", "status"), [(torch.float32, "passed"), (torch.float16, "failed")], ids=str)
+def test_so_must_those_that_are_added_to_the_scores_of_a_softmax(sums_in, status):
+    def stored(sums):
+        return sums + (sums.to(sums_in).float() - sums).detach()
+
+    def op(*inputs):
+        return forgetting_attention(*inputs, stored, lambda one: one.bfloat16().float())
+
+    inputs = [randn(2, 512, 32, dtype=BF16, seed=seed) for seed in range(3)]
+    result = harness.check(op, *inputs, F.logsigmoid(randn(2, 512, seed=3) + 1), reference=forgetting_attention)
+    assert result.status == status, result
