@@ -183,7 +183,7 @@ class Observer:
             self.findings = replace(self.findings, doubt=f"{name}{_calling_line()}")
 
     def saw_unsorted(self) -> None:
-        self._hint("the reference calls topk with sorted=False{}, so a kernel may give another order; sort both")
+        self._hint("the reference calls topk with sorted=False{}; if the op returns that order, sort both sides")
 
     def saw_float64_epsilon(self) -> None:
         self._hint(

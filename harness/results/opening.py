@@ -54,6 +54,7 @@ def opening(result: ResultFields) -> list[str]:
         sentences.append("Remove that entry from the case.")
     else:
         sentences.append("Nothing was found wrong, but a wrong kernel could have done as well, so this is no pass.")
+        sentences += [_what_passed(result), _what_fp32_showed(result)]
         sentences.append("Remove that cause if you can. Otherwise rely on a wider dtype, or on smaller sizes.")
     return list(filter(None, sentences))
 
@@ -127,6 +128,14 @@ def _what_was_allowed(result: ResultFields) -> str:
         return ""
     start = f"{some(names, _MOST_NAMES)} passed only because a kernel may {_ROUNDINGS[grade]}"
     return f"{start}. If yours should not, {_FORBID}."
+
+
+def _what_passed(result: ResultFields) -> str:
+    """Where the tolerance of only some outputs is too wide."""
+    names = [output.name for output in result.outputs if output.conclusive]
+    if not 0 < len(names) < len(result.outputs):
+        return ""
+    return f"The tolerance is tight enough for {some(names, _MOST_NAMES)}."
 
 
 def _what_fp32_showed(result: ResultFields) -> str:

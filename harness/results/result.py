@@ -13,6 +13,7 @@ from .spelling import advised_arguments
 Line = tuple[str, str]  # a label and its text. One without text is not shown
 
 _MOST_FAILURES = 6
+_GIVEN = "the given inputs"
 _CONTROL = {
     "passes": "passes, so the formula is right and precision is lost on the way",
     "fails": "fails too, so the cause is not the 16-bit format",
@@ -31,7 +32,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
         parts.append(f"example {sample['example']}")
     parts.append(" ".join(f"{name}={value}".replace("'", "") for name, value in sample.get("sizes", {}).items()))
     values = sample.get("values", "")
-    parts += ["the given inputs" if values == "given" else values, sample.get("edge", "")]
+    parts += [_GIVEN if values == "given" else values, sample.get("edge", "")]
     parts.append(" ".join(str(sample[key]) for key in ("input", "layout") if sample.get(key)))
     if "within" in sample:
         parts.append(f"scaled to within +-{sample['within']:g}")
@@ -79,7 +80,11 @@ def _digits(got: float, want: float) -> int:
 
 
 def _evidence(result: ResultFields, failure: Failure) -> list[Line]:
-    worst = describe_sample(failure.sample)
+    sample = dict(failure.sample)
+    if sample.get("values") == "given" and failure.output and not failure.output.startswith("grad."):
+        # A forward does not depend on it.
+        sample.pop("upstream", None)
+    worst = describe_sample(sample)
     if failure.setup.get(IN_SMALLER_CALL):
         worst += ", in the smaller call"
     if failure.got is not None and failure.want is not None:
@@ -93,7 +98,7 @@ def _evidence(result: ResultFields, failure: Failure) -> list[Line]:
     is_in_opening = is_first and failure.kind in ("accuracy", "bias")
     known = " ".join(filter(None, (failure.known, failure.link)))
     return [
-        ("worst", worst),
+        ("worst", "" if worst == _GIVEN else worst),
         ("fp32", _CONTROL[failure.control] if failure.control and not is_in_opening else ""),
         ("nearer", _NEARER[sides.nearer].format(device=result.device) if sides else ""),
         ("pattern", failure.pattern),

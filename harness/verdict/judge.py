@@ -14,12 +14,12 @@ from ..oracle.roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS
 from ..spec.parts import Tolerance
 from .limits import Derived, Explicit, Limit
 from .means import BiasTest, may_lean
-from .misses import Miss, find_misses
+from .misses import Miss, Symptoms, find_misses
 from .output import Output
 from .profile import largest_error
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
-from .statistics import Fresh, at_full_size, evidence_of, failing_statistic, no_fresh_samples
+from .statistics import Fresh, evidence_of, failing_statistic, looked_into, no_fresh_samples
 
 # By an output's dtype.
 _TIGHT_LEVELS = {torch.bfloat16: NEARLY_EXACT, torch.float16: NEARLY_EXACT, torch.float32: EXACT_IN_FP32}
@@ -86,12 +86,10 @@ def judge(
     if found.evidence is not None:
         bias = bias and not _is_noisy(key, expected)
         if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
-            worst = at_full_size(worst, got, other, expected.spreads[key])
+            worst = looked_into(worst, got, other, expected.spreads[key])
             found.grade, found.ratio = "outside", worst.ratio
-            detail = worst.describe(key)
-            found.misses = [
-                Miss("accuracy", None, None, None, worst.limit, worst.ratio, pooled=worst.name, detail=detail)
-            ]
+            symptoms, detail = Symptoms(worst_slice=worst.slice), worst.describe(key)
+            found.misses = [Miss("accuracy", None, None, None, worst.limit, worst.ratio, symptoms, worst.name, detail)]
 
     findings = expected.findings
     if bias and got.is_floating_point() and got.element_size() <= 2 and other is None and _can_show_bias(expected):

@@ -11,6 +11,7 @@ from ..numerics.pieces import fetch
 from ..numerics.spacing import rounded, ulp
 from .limits import Limit
 from .output import Block, Output
+from .scores import Slice
 
 # A common factor is the median of about so many failing elements.
 _MOST_FACTORS = 2**12
@@ -26,6 +27,7 @@ class Symptoms:
     overflow: bool = False  # all are infinite, where the reference is finite
     # All lie among the last `tail` of `length` positions: along the last dimension, and in row-major order.
     tails: tuple[tuple[int, int], ...] = ()
+    worst_slice: Slice | None = None  # if they fail only together, as a row or a column
 
 
 @dataclass(frozen=True)

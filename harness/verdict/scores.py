@@ -23,6 +23,11 @@ class Scores(NamedTuple):
     noise: float = 0.0  # an element's standard deviation, as a share of its value
 
 
+class Slice(NamedTuple):
+    dim: int
+    position: int
+
+
 class Scorer:
     """Scores a stack of errors in one output, a block at a time. Only the scores leave the device."""
 
@@ -58,3 +63,9 @@ class Scorer:
             else:
                 found.append(Scores(rms, worst_slice, 0.0, math.inf))
         return found
+
+    def worst_slice(self) -> Slice:
+        """Of the first errors in the stack."""
+        shape, by_dim = self._reference.shape, self._slices.by_dim
+        dim = max(by_dim, key=lambda dim: float(by_dim[dim][0].max()) * shape[dim])
+        return Slice(dim, int(by_dim[dim][0].argmax()))

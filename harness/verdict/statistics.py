@@ -20,7 +20,7 @@ from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 from ..oracle.spread import Spread
 from .branches import Branches
-from .scores import CLIP, LEAST_SLICE, Scorer, Scores
+from .scores import CLIP, LEAST_SLICE, Scorer, Scores, Slice
 
 __all__ = [
     "BRANCH",
@@ -31,11 +31,11 @@ __all__ = [
     "SLICE",
     "Evidence",
     "Fresh",
-    "at_full_size",
     "branches_of",
     "evidence_of",
     "evidence_of_whole",
     "failing_statistic",
+    "looked_into",
     "no_fresh_samples",
 ]
 
@@ -72,6 +72,7 @@ class Statistic:
     value: float
     limit: float
     matmul: str = ""  # which one, if it is the gain of a branch
+    slice: Slice | None = None  # which one, if it is that of a slice that has failed
 
     @property
     def ratio(self) -> float:
@@ -82,6 +83,8 @@ class Statistic:
         if self.name == BRANCH:
             fault = f"{self.matmul} were {abs(self.value):.1%} too {size}"
             return f"{output} is off as if {fault} (rounding explains {self.limit:.1%})"
+        if self.name == GAIN and self.value < -1:
+            return f"{output} has the wrong sign as a whole: it is {1 + self.value:.3g} times the reference"
         if self.name == GAIN:
             return f"{output} is {abs(self.value):.2%} too {size} as a whole (rounding explains {self.limit:.2%})"
         place = f"one slice of {output}" if self.name == SLICE else output
@@ -256,13 +259,15 @@ def failing_statistic(found: Evidence, fresh: Fresh) -> Statistic | None:
     return found.branch if first is not None and first.name != GAIN and is_explained else first
 
 
-def at_full_size(failing: Statistic, got: Tensor, other: Tensor | None, spread: Spread) -> Statistic:
-    """The tests count no error for more than `CLIP`, which understates a gain that is far over the noise."""
-    if failing.name != GAIN:
+def looked_into(failing: Statistic, got: Tensor, other: Tensor | None, spread: Spread) -> Statistic:
+    """With the place of a slice, or the full size of a gain. The tests count no error for more than `CLIP`."""
+    if failing.name not in (GAIN, SLICE):
         return failing
-    scorer = Scorer(spread.reference, clip=math.inf)
+    scorer = Scorer(spread.reference, clip=math.inf if failing.name == GAIN else CLIP)
     for index, error in _errors(got, other, spread.reference):
         scorer.add(index, error[None], part_of(spread.sigma, index).double())
+    if failing.name == SLICE:
+        return replace(failing, slice=scorer.worst_slice())
     gain = scorer.scores()[0].gain
     return replace(failing, value=gain) if 1 < gain / failing.value < math.inf else failing
 

@@ -184,6 +184,7 @@ def test_stochastic_rounding_has_limits_of_its_own_but_not_in_a_gradient():
     [
         ("gain", 0.03, "out is 3.00% too large as a whole"),
         ("gain", -0.03, "out is 3.00% too small as a whole"),
+        ("gain", -1.5, "out has the wrong sign as a whole: it is -0.5 times the reference"),
         ("rms", 6.5, "out has 6.5 times the error"),
         ("slice", 7.5, "one slice of out has over 7 times the error"),
     ],

@@ -202,7 +202,9 @@ def test_each_statistic_fails_and_its_script_shows_that(fault, tmp_path, monkeyp
     monkeypatch.setenv("FAULT", fault)
     harness.run(tmp_path / "c.yaml", dtype="bf16", device="cpu", isolate=False, out=tmp_path / "out")
     (saved,) = (tmp_path / "out/failures").iterdir()
-    assert json.loads((saved / "failure.json").read_text())["result"]["failures"][0]["pooled"] == fault
+    failure = json.loads((saved / "failure.json").read_text())["result"]["failures"][0]
+    assert failure["pooled"] == fault
+    assert failure["pattern"] == ("that slice is at index 39 of dimension 0" if fault == "slice" else "")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(AssertionError, match=f"the {fault} of the error"):
         runpy.run_path(saved / "repro.py")

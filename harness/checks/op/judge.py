@@ -11,7 +11,8 @@ from torch import Tensor
 from ...inputs.sample import GIVEN, Sample
 from ...numerics.formats import dtype_name, has_fractions
 from ...numerics.spacing import flat
-from ...oracle.findings import Findings, Tie
+from ...oracle.findings import Tie
+from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
 from ...results.records import IN_SMALLER_CALL
@@ -27,6 +28,7 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import roundings
 from .fresh import FreshSamples
+from .metrics import is_right_anyway
 from .needless_nan import NeedlessNan
 from .other_decisions import why_in_doubt
 from .output_dtypes import OutputDtypes, as_computed
@@ -42,6 +44,10 @@ _AS_IN_EAGER = (
     "the reference gives these very values when torch runs it in {dtype}, so the cause may be one of torch's own "
     "kernels; for example, layer_norm on the CPU sums the gradients of its weight and bias in 16 bits"
 )
+
+
+class NearlyClear(TooLarge):
+    """There is no room to settle a doubt, which is of a kind that correct kernels often raise."""
 
 
 @dataclass(frozen=True)
@@ -213,8 +219,7 @@ class OpJudge:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
         if found.sample.where.ordinary and verdict.details is not None and verdict.details.is_blind:
             judgement = replace(judgement, telling=0)
-        if verdict.grade == "exact" and _may_be_a_count(seen.got, found.expected.findings):
-            # A tie may leave a count without a bound. One that is the reference's own is right all the same.
+        if is_right_anyway(seen, found.expected, verdict):
             judgement = replace(judgement, telling=verdict.elements)
         if is_surely_zero(verdict, key, found.expected):
             judgement = replace(judgement, is_surely_zero=True)
@@ -255,6 +260,8 @@ class OpJudge:
         expected = found.expected
         verdict, rounding = self._with_roundings(found, expected, seen, bias)
         if found.expected.is_rough and verdict.is_nearly_clear:
+            if not found.expected.affords_ensemble:
+                raise NearlyClear
             expected = found.expected.closer
             verdict, rounding = self._with_roundings(found, expected, seen, bias)
         if found.expected.is_rough and not verdict.is_clear_pass:
@@ -327,12 +334,6 @@ class OpJudge:
             return {}
 
 
-def _may_be_a_count(got: Tensor, findings: Findings) -> bool:
-    """Or a share of the rows, as the accuracy beside a loss is."""
-    is_share = got.dim() == 0 and got.element_size() >= 4 and findings.may_have_ties
-    return (is_share or not has_fractions(got)) and not findings.random_note
-
-
 def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
     """Whether that output has the bits which the reference gives in 16 bits."""
     expected = found.expected
@@ -350,8 +351,12 @@ def _located(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
         fault = replace(fault, setup={**fault.setup, IN_SMALLER_CALL: True})
     if found.sample.rows is None:
         return fault
-    index = fault.index and found.sample.rows.in_whole(key, fault.index, found.outputs[key].shape)
-    return replace(fault, index=index, symptoms=replace(fault.symptoms, tails=()))
+    rows, shape = found.sample.rows, found.outputs[key].shape
+    index = fault.index and rows.in_whole(key, fault.index, shape)
+    if (worst := fault.symptoms.worst_slice) is not None:
+        corner = [worst.position if dim == worst.dim else 0 for dim in range(len(shape))]
+        worst = worst._replace(position=rows.in_whole(key, corner, shape)[worst.dim])
+    return replace(fault, index=index, symptoms=replace(fault.symptoms, tails=(), worst_slice=worst))
 
 
 def judge_indices(got: Tensor, want: Tensor, source: Tensor, dim: int | None) -> Verdict:

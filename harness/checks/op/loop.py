@@ -20,7 +20,7 @@ from .all_rows import AllRows
 from .cache import ReferenceCache
 from .calling import Op
 from .costs import Costs
-from .judge import OpJudge
+from .judge import NearlyClear, OpJudge
 from .memory import Footprints, refusal
 from .one_sample import OnlyOneSize, SampleCheck
 from .overflow import Overflow
@@ -126,10 +126,11 @@ class OpCheck:
         except StageError as error:
             if not isinstance(error.cause, TooLarge):
                 raise
+            is_suspect = not isinstance(error.cause, NearlyClear)
         # It did not clearly pass, and the whole ensemble needs more room.
         self._sample_check.forget()
         parts = self._parts(sample, with_ensemble=True)
-        if isinstance(parts, Rowless):
+        if isinstance(parts, Rowless) and is_suspect:
             self._builder.cannot_pass("it did not clearly pass at full size; raise the limit on memory")
         return None if parts is None else self._run_parts(sample, parts)
 

@@ -82,7 +82,7 @@ class FaultGroups:
                 sample=group.worst_at.coordinates,
                 ratio=group.ratio,
                 samples=len(group.samples),
-                pattern="" if has_no_pattern else pattern(group.places, ran, group.symptoms),
+                pattern=_slice(fault.symptoms) if has_no_pattern else pattern(group.places, ran, group.symptoms),
                 known=None if known is None else known.reason,
                 link=None if known is None else known.link,
             )
@@ -152,6 +152,11 @@ def _by_kind(failing: Sequence[Where], ran: Sequence[Where]) -> list[str]:
 
 def _parameter_sizes(places: Sequence[Where]) -> set[int]:
     return {math.prod(where.parameter.shape) for where in places if where.parameter}
+
+
+def _slice(symptoms: Symptoms) -> str:
+    worst = symptoms.worst_slice
+    return "" if worst is None else f"that slice is at index {worst.position} of dimension {worst.dim}"
 
 
 def _tail(symptoms: Sequence[Symptoms]) -> str:
