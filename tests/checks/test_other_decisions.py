@@ -88,3 +88,13 @@ def test_a_kernel_may_break_exact_ties_another_way():
     documents = (2 * randn(16, 100, 16, seed=1)).round().to(BF16)
     result = harness.check(op, queries, documents, reference=reference)
     assert result.status == "passed", result
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.5, "inconclusive")])
+def test_one_wrong_row_within_reach_of_decisions_is_no_pass(factor, status):
+    def op(x, weight, *others):
+        factors = torch.ones(len(weight), 1).index_fill(0, torch.tensor(10), factor)
+        return kernel(1.2)(x, weight.detach() + (weight - weight.detach()).float() * factors, *others)
+
+    result = checked(op)
+    assert (result.status, "% in one row" in result.reason) == (status, factor < 1), result

@@ -6,7 +6,7 @@ all that follows from them is wide, and may hide a wrong threshold. The fp32 con
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +18,16 @@ from ...oracle.call import tensors_in
 from ...plan.check import OutputKey
 from ...results.figures import percent
 from ...verdict.records import Verdict
+from ...verdict.scores import LEAST_SLICE
 from ..common.compare import Observed
 from .reference import OpExpectation
 
 # In eps of the tested dtype, as a share of the output's rms.
 _GROSS = 2.0
-# In those eps too. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
+# As a share of one row. A ReLU that falls the other way in fp32 moves a row by less.
+_GROSS_IN_A_ROW = 0.25
+_BLOCK = 2**20
+# In eps of the tested dtype. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
 _EXACT = 1 / 64
 
 
@@ -39,20 +43,36 @@ class _Narrowing(private.OpMode):
         return result
 
 
+class _Shared(NamedTuple):
+    """The control's errors, in the elements where the subject errs alike."""
+
+    overall: float  # as a share of the output's rms
+    in_a_row: float  # as a share of that row's, in the worst one
+
+    def flaw(self, eps: float) -> str | None:
+        """In words, if they are gross."""
+        if self.overall > _GROSS * eps:
+            return f"is off by {percent(self.overall)} of its rms"
+        return f"is off by {percent(self.in_a_row)} in one row" if self.in_a_row > _GROSS_IN_A_ROW else None
+
+
 def why_in_doubt(
     seen: Observed, expected: OpExpectation, verdict: Verdict, run_control: Callable[[], object]
 ) -> str | None:
     """For an output that has passed on typical values."""
-    findings, control, want = expected.findings, seen.control, expected.values[seen.output]
+    findings, control, want = expected.findings, seen.control, expected.outputs[seen.output]
     if verdict.level != "low" or not findings.has_decisions or findings.has_marker or findings.quantises_to:
         return None
     if control is None or control.shape != seen.got.shape or not control.is_floating_point():
         return None
     eps, rms = Format.of(expected.dtype).eps, expected.extent(seen.output).rms
-    if not rms or not _is_exact_but_for_gross_errors(control, want, eps, rms):
+    if not rms or not _is_exact_but_for_some(control, want, eps, rms):
         return None
-    error = _shared_error(seen.got, control, want, _bound_of_control(expected, seen.output, eps * rms)) / rms
-    if not error > _GROSS * eps:
+    # The bound may take a run of the reference, so it comes second.
+    if _shared(seen.got, control, want, want.new_zeros(()).expand(want.shape), eps, rms).flaw(eps) is None:
+        return None
+    bound = _bound_of_control(expected, seen.output, eps * rms).view(want.shape)
+    if (flaw := _shared(seen.got, control, want, bound, eps, rms).flaw(eps)) is None:
         return None
     # A ReLU's gradient shows a rounding only in its mask.
     with _Narrowing() as narrowing:
@@ -60,20 +80,20 @@ def why_in_doubt(
     if narrowing.has_happened:
         return None
     return (
-        f"{seen.output} is off by {percent(error)} of its rms, and in the same elements when it runs in fp32; "
-        "in 16 bits a correct kernel may take as many decisions the other way, so look for a wrong threshold, "
+        f"{seen.output} {flaw}, and in the same elements when it runs in fp32; "
+        "in 16 bits a correct kernel may take as many decisions the other way, so look for a wrong threshold or index, "
         "and check it in fp32"
     )
 
 
-def _is_exact_but_for_gross_errors(control: Tensor, want: Tensor, eps: float, rms: float) -> bool:
-    squares = exact = counted = 0.0
+def _is_exact_but_for_some(control: Tensor, want: Tensor, eps: float, rms: float) -> bool:
+    peak = exact = counted = 0.0
     for right, in_fp32 in in_blocks(want, control):
         errors = (in_fp32 - right).abs_().nan_to_num_(0.0, 0.0)
         is_exact = errors < right.abs() * (_EXACT * eps)
-        found = fetch(errors.dot(errors), is_exact.sum().double(), right.count_nonzero().double())
-        squares, exact, counted = squares + found[0], exact + found[1], counted + found[2]
-    return math.sqrt(squares / len(want)) > _GROSS * eps * rms and exact > counted / 2
+        found = fetch(errors.amax(), is_exact.sum().double(), right.count_nonzero().double())
+        peak, exact, counted = max(peak, found[0]), exact + found[1], counted + found[2]
+    return peak > _GROSS_IN_A_ROW * eps * rms and exact > counted / 2
 
 
 def _bound_of_control(expected: OpExpectation, key: OutputKey, jump: float) -> Tensor:
@@ -86,12 +106,17 @@ def _bound_of_control(expected: OpExpectation, key: OutputKey, jump: float) -> T
     return expected.derived_in_fp32(key) if has_tie else sampled
 
 
-def _shared_error(got: Tensor, control: Tensor, want: Tensor, bound: Tensor) -> float:
-    """The rms of the control's error beyond its own bound, in the elements where the subject errs alike."""
-    squares = 0.0
-    for right, low, in_fp32, allowed in in_blocks(want, got, control, bound):
+def _shared(got: Tensor, control: Tensor, want: Tensor, bound: Tensor, eps: float, rms: float) -> _Shared:
+    """Only what lies beyond the control's `bound` counts. A row counts as no smaller than an eps of the usual one."""
+    width = want.shape[-1] if want.dim() > 1 and want.shape[-1] >= LEAST_SLICE else 1
+    rows = [one.detach().reshape(-1, width).split(_BLOCK // width + 1) for one in (want, got, control, bound)]
+    squares = worst = 0.0
+    for block in zip(*rows, strict=True):
+        right, low, in_fp32, allowed = (one.to(want) for one in block)
         errors = (in_fp32 - right).abs_()
         is_shared = (low - in_fp32).abs_() < errors / 2
-        excess = torch.where(is_shared, errors - allowed, 0.0).clamp_(min=0).nan_to_num_(0.0, 0.0)
-        squares += float(excess.dot(excess))
-    return math.sqrt(squares / len(want))
+        excess = torch.where(is_shared, errors - allowed, 0.0).clamp_(min=0).nan_to_num_(0.0, 0.0).norm(dim=1)
+        sizes = right.nan_to_num(0.0).norm(dim=1).clamp_(min=eps * rms * math.sqrt(width))
+        found = fetch(excess.dot(excess), (excess / sizes).amax())
+        squares, worst = squares + found[0], max(worst, found[1])
+    return _Shared(math.sqrt(squares / want.numel()) / rms, worst if width > 1 else 0.0)
