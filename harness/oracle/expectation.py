@@ -373,7 +373,8 @@ class Expectation(Derivation[Key]):
     def may_sample(self, level: str) -> bool:
         """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        may_be_wide = self._is_deep_for(level) or (level == "fp32" and self.may_jump and not self._quantises)
+        has_other_cause = self.may_jump if level == "fp32" else level in ("low", OPERANDS)
+        may_be_wide = self._is_deep_for(level) or (has_other_cause and not self._quantises)
         applies = not self.special and (findings.has_complex or (self._typical and may_be_wide))
         return applies and not findings.left_torch
 
@@ -411,13 +412,17 @@ class Expectation(Derivation[Key]):
         """By which its sampled bound is multiplied. Zero if the derived one is good enough."""
         if (self._is_deep_for(level) or self.findings.has_complex) and self._is_loose(key, derived, level):
             return 1.0
+        if level in ("low", OPERANDS):
+            # The derived bound of a long sum, such as a weight's gradient, takes all its terms to err the same way.
+            return 1.0 if self._is_loose(key, derived, level) and key in self.spreads else 0.0
         if not (level == "fp32" and self.may_jump and self.outputs[key].is_floating_point()):
             return 0.0
         return _WITHOUT_TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else 0.0
 
     def _sampled(self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype) -> Tensor:
-        cause = "many steps" if self.findings.depth >= _MAY_CANCEL else "ties"
-        cause = "complex numbers" if self.findings.has_complex else cause
+        level, cause = ("low", "long sums") if roundoff.us else ("fp32", "ties")
+        if self._is_deep_for(level) or self.findings.has_complex:
+            cause = "complex numbers" if self.findings.has_complex else "many steps"
         self.findings = self.findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
         return (spread.sigma.reshape(-1).to(dtype) * _SIGMAS[kind]).add_(floor)

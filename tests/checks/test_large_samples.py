@@ -71,7 +71,10 @@ def test_the_subject_runs_at_full_size_and_the_result_says_what_was_judged(dtype
 
 def test_a_sample_that_fits_is_judged_whole():
     result = check(softmax, randn(64, 130, dtype=BF16), reference=lambda x: softmax(x))
-    assert (result.status, result.notes) == ("passed", [])
+    assert (result.status, result.notes) == (
+        "passed",
+        ["the reference has long sums, so emulated kernels set its tolerance"],
+    )
 
 
 @pytest.mark.parametrize("row", [0, 127, 128, 2943, 2944, ROWS - 1])

@@ -1,0 +1,45 @@
+"""A weight's gradient sums over all tokens. One wrong element of it must fail, however many those are."""
+
+import pytest
+import torch
+from support import randn
+from torch.nn import functional as F
+
+import harness
+
+BF16 = torch.bfloat16
+REFERENCES = {
+    "rms norm": lambda x, w: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * w,
+    "layer norm": lambda x, w: F.layer_norm(x, w.shape, w),
+    "dynamic tanh": lambda x, w: x.tanh() * w,
+}
+
+
+def with_last_gradient_times(factor, reference):
+    def op(x, w):
+        factors = torch.ones(len(w)).index_fill(0, torch.tensor(len(w) - 1), factor)
+        return reference(x.float(), w.detach() + (w - w.detach()).float() * factors).to(x.dtype)
+
+    return op
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("tokens", [2048, 16384])
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.0, "failed")])
+def test_a_column_that_the_backward_leaves_out_fails(name, tokens, factor, status):
+    inputs = randn(tokens, 130, dtype=BF16), randn(130, dtype=BF16, seed=1)
+    result = harness.check(with_last_gradient_times(factor, REFERENCES[name]), *inputs, reference=REFERENCES[name])
+    assert result.status == status, result
+    assert [(failure.output, failure.index) for failure in result.failures] == [("grad.w", [129])] * (factor == 0)
+
+
+@pytest.mark.parametrize("programs", [8, 132])
+def test_partial_sums_that_are_stored_in_16_bits_pass(programs):
+    def op(x, w):
+        normed = REFERENCES["rms norm"](x.float(), 1.0).to(x.dtype)
+        copies = w.float().expand(programs, -1).to(w.dtype)
+        return torch.cat([rows * own for rows, own in zip(normed.tensor_split(programs), copies, strict=True)])
+
+    inputs = randn(4096, 130, dtype=BF16), randn(130, dtype=BF16, seed=1)
+    result = harness.check(op, *inputs, reference=REFERENCES["rms norm"], intermediates="low")
+    assert result.status == "passed", result
