@@ -21,6 +21,10 @@ _LEAST_IN_16_BITS, _LEAST_IN_WIDER = 4.0, 256.0
 _MARGIN_IN_16_BITS, _MARGIN_IN_WIDER = 4.5, 128.0
 # One row or column is noisier than all of them.
 _LEAST_OF_A_SLICE, _MARGIN_OF_A_SLICE = 0.25, 2.0
+# So many slices in a row, as a tile gives, fail if each is off by this share of itself. One may be so by cancellation.
+_LEAST_RUN, _MOST_IN_A_RUN = 8, 0.5
+# Of the usual slice. A kernel may drop what is smaller.
+_NEGLIGIBLE = 1e-3
 # Times the tolerance of the rms error, for one element.
 _MARGIN_OF_AN_ELEMENT = 8.0
 _FP32_ROUNDOFF = 2.0**-24
@@ -96,7 +100,8 @@ class Comparison:
         accumulated = drift_of_sum(rows) * min(fmt.eps / 2, _FP32_ROUNDOFF)
         share = max(epsilons * fmt.eps, stored.eps) + accumulated
         share = max(share, tolerance.rtol or 0.0, (tolerance.ulp or 0.0) * stored.eps)
-        self._least = share * self._values.rms + stored.tiny * stored.eps * len(want.norms) + (tolerance.atol or 0.0)
+        self._least_of_any = stored.tiny * stored.eps * len(want.norms) + (tolerance.atol or 0.0)
+        self._least = share * self._values.rms + self._least_of_any
         self._elements = got.numel()
         self._strays = None
         if of_elements and self.is_possible:
@@ -143,7 +148,7 @@ class Comparison:
             return Finding(0.0, error / allowed, f"its rms error is {number(error)}, where its rms is {number(rms)}")
         if rms <= _VANISHES * allowed:
             return Finding(0.0, error / allowed)
-        if tests_slices and (found := self._wrong_slice(noise) or self._wrong_element(noise)) is not None:
+        if tests_slices and (found := self._wrong_slice(noise) or self._wrong_run(noise) or self._wrong_element(noise)):
             return found
         return (
             Finding(min(allowed / rms, UNVERIFIED_ABOVE), error / allowed) if error <= UNVERIFIED_ABOVE * rms else None
@@ -161,6 +166,21 @@ class Comparison:
             if worst > 1:
                 share = percent(float(errors[at] / norms[at].clamp(min=allowed[at])))
                 return Finding(0.0, float(worst), f"its rms error is {share} at index {int(at)} of dimension {dim}")
+        return None
+
+    def _wrong_run(self, noise: Sizes | None) -> Finding | None:
+        """Small slices count too here. Most rows of a vocabulary are no token's label, and have a tiny gradient."""
+        for dim, (norms, errors) in enumerate(zip(self._values.slices, self._errors.slices, strict=True)):
+            if len(norms) < _LEAST_RUN:
+                continue
+            least = _NEGLIGIBLE * self._values.rms + self._least_of_any
+            allowed = (norms * _MOST_IN_A_RUN).clamp_(min=least * math.sqrt(self._elements / len(norms)))
+            if noise is not None:
+                allowed = allowed.maximum(noise.slices[dim] * (_MARGIN_OF_A_SLICE * self._margin))
+            worst, at = (errors / allowed).unfold(0, _LEAST_RUN, 1).amin(1).max(0)
+            if worst > 1:
+                place = f"index {int(at)} to {int(at) + _LEAST_RUN - 1} of dimension {dim}"
+                return Finding(0.0, float(worst), f"it is off by over {percent(_MOST_IN_A_RUN)} from {place}")
         return None
 
     def _wrong_element(self, noise: Sizes | None) -> Finding | None:

@@ -16,6 +16,8 @@ _STANDS_OUT = 1.5
 _LEAST_SCALE = 0.25
 # The worst rows may be right, as at a tie.
 _KEPT_ROWS = 16
+# The same for an error beside the very value. Where terms cancel, that is large by chance in rows that are right.
+_STANDS_OUT_BESIDE_ITSELF = 16.0
 
 
 @dataclass
@@ -31,9 +33,9 @@ class _Measure:
         largest, at = errors.masked_fill(has_passed, 0.0).topk(min(_KEPT_ROWS, len(rows)))
         self.worst = heapq.nlargest(_KEPT_ROWS, [*self.worst, *zip(largest.tolist(), rows[at].tolist(), strict=True)])
 
-    def suspects(self) -> list[tuple[float, int]]:
-        """By how many times they stand out."""
-        found = [(error, row) for error, row in self.worst if error > _STANDS_OUT * self.of_passed]
+    def suspects(self, times: float) -> list[tuple[float, int]]:
+        """Those that stand out by over so many `times`, with that factor."""
+        found = [(error, row) for error, row in self.worst if error > times * self.of_passed]
         return [(error / self.of_passed if self.of_passed else math.inf, row) for error, row in found]
 
 
@@ -51,20 +53,25 @@ class Suspects:
     def add(self, key: OutputKey, rows: Tensor, got: Tensor, want: Tensor, dim: int) -> None:
         """`got` and `want` have these rows along `dim`."""
         got, want = (tensor.detach().movedim(dim, 0).reshape(len(rows), -1) for tensor in (got, want))
+        least = torch.finfo(got.dtype).tiny if got.is_floating_point() else 1.0
         if not (want.is_floating_point() or want.is_complex()):
             got, want = got.double(), want.double()
         errors, sizes = got.sub(want).abs(), want.abs()
         if not errors.amax().isfinite():
             errors.nan_to_num_(math.inf, math.inf).masked_fill_(want.isnan() | (got == want), 0.0)
             sizes.nan_to_num_(0.0, 0.0)
-        norms = torch.linalg.vector_norm(sizes, dim=1)
-        norms = norms.clamp(min=_LEAST_SCALE * norms.square().mean().sqrt())
         has_passed = torch.isin(rows, self._passed)
-        self._measures[key, "rms"].add(torch.linalg.vector_norm(errors, dim=1) / norms, rows, has_passed)
+        norms, of_errors = torch.linalg.vector_norm(sizes, dim=1), torch.linalg.vector_norm(errors, dim=1)
+        for name, shares in (("own rms", of_errors / (norms + least)), ("own", errors.div(sizes.add_(least)).amax(1))):
+            self._measures[key, name].add(shares.clamp_(max=1), rows, has_passed)
+        norms = norms.clamp(min=_LEAST_SCALE * norms.square().mean().sqrt())
+        self._measures[key, "rms"].add(of_errors / norms, rows, has_passed)
         sizes.add_(norms[:, None], alpha=want.shape[1] ** -0.5)
         self._measures[key, "element"].add(errors.div_(sizes).amax(1), rows, has_passed)
 
     def worst(self, most: int) -> list[int]:
         """Up to so many of the rows that stand out."""
-        found = [suspect for measure in self._measures.values() for suspect in measure.suspects()]
+        found = []
+        for (_, name), measure in self._measures.items():
+            found += measure.suspects(_STANDS_OUT_BESIDE_ITSELF if name.startswith("own") else _STANDS_OUT)
         return list(dict.fromkeys(row for _, row in sorted(found, key=lambda suspect: -suspect[0])))[:most]

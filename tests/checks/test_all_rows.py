@@ -374,3 +374,15 @@ def test_a_decision_may_change_a_gradient_that_no_part_has():
     x[700:704, 0] = 3.2e-5
     result = harness.check(Maxout(6e-6), x, reference=Maxout(0), grad=["w"], max_memory="64MiB")
     assert (result.status, "only the rms error of grad.w" in notes(result)) == ("passed", True), result
+
+
+@pytest.mark.parametrize(("last", "status"), [(0, "passed"), (16, "failed")])
+def test_a_last_tile_of_the_vocabulary_counts_though_none_of_it_is_a_label(last, status):
+    def op(x, w, labels):
+        is_written = torch.arange(len(w))[:, None] < len(w) - last
+        return linear_loss(x, with_gradient(w, lambda gradient: gradient * is_written), labels)
+
+    inputs = randn(256, 32, dtype=BF16), randn(8000, 32, dtype=BF16, seed=1) / 5, torch.arange(256) * 30
+    result = harness.check(op, *inputs, reference=linear_loss, max_memory="64MiB")
+    assert result.status == status, result
+    assert ("off by over 50% from index 79" in result.reason) == bool(last)

@@ -424,3 +424,15 @@ def test_a_weight_that_cannot_be_narrower_gets_the_coarse_verdict(gain, status, 
 
     result = check(op, *head_inputs(classes=4000), reference=linear_loss, grad=grad, max_memory="24MiB")
     assert (result.status, "smaller call" in notes(result)) == (status, False), result
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (0.0, "failed")])
+def test_a_wrong_row_of_small_values_is_found_among_those_that_were_not_chosen(factor, status):
+    x = randn(ROWS, 130)
+    x[1234] *= 1e-5
+
+    def op(x):
+        factors = torch.ones(len(x), 1).index_fill(0, torch.tensor(1234), factor)
+        return (F.silu(x.float()) * factors).to(x.dtype)
+
+    assert check(op, x.to(BF16), reference=F.silu, backward=False).status == status
