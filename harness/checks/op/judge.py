@@ -28,9 +28,9 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import roundings
 from .fresh import FreshSamples
+from .hidden_errors import why_in_doubt
 from .metrics import is_right_anyway
 from .needless_nan import NeedlessNan
-from .other_decisions import why_in_doubt
 from .output_dtypes import OutputDtypes, as_computed
 from .overflow import Overflow, Overflows
 from .quantised import QuantisedJudge, noise_of_fp8

@@ -1,7 +1,7 @@
-"""Keeps a kernel from passing whose decisions differ from the reference's, though no rounding causes that.
+"""Keeps a kernel from passing with a gross error that its fp32 control has too.
 
-In 16 bits, a correct kernel takes some decisions the other way, such as whether a ratio is clipped. So the tolerance of
-all that follows from them is wide, and may hide a wrong threshold. The fp32 control shows it.
+In 16 bits, a correct kernel takes some decisions the other way, and may lose most digits where terms cancel. So the
+tolerance of those elements is wide, and may hide a wrong threshold or formula. The control shows it.
 """
 
 import math
@@ -29,6 +29,10 @@ _GROSS_IN_A_ROW = 0.25
 _BLOCK = 2**20
 # In eps of the tested dtype. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
 _EXACT = 1 / 64
+_IF_DECISIONS = (
+    "in 16 bits a correct kernel may take as many decisions the other way, so look for a wrong threshold or index"
+)
+_IF_SMOOTH = "in 16 bits a correct kernel may be as far off there, so look for a wrong formula or index"
 
 
 class _Narrowing(private.OpMode):
@@ -61,7 +65,9 @@ def why_in_doubt(
 ) -> str | None:
     """For an output that has passed on typical values."""
     findings, control, want = expected.findings, seen.control, expected.outputs[seen.output]
-    if verdict.level != "low" or not findings.has_decisions or findings.has_marker or findings.quantises_to:
+    if verdict.level != "low" or findings.has_marker or findings.quantises_to:
+        return None
+    if verdict.verified == verdict.elements and not findings.has_decisions:
         return None
     if control is None or control.shape != seen.got.shape or not control.is_floating_point():
         return None
@@ -79,11 +85,8 @@ def why_in_doubt(
         run_control()
     if narrowing.has_happened:
         return None
-    return (
-        f"{seen.output} {flaw}, and in the same elements when it runs in fp32; "
-        "in 16 bits a correct kernel may take as many decisions the other way, so look for a wrong threshold or index, "
-        "and check it in fp32"
-    )
+    why = _IF_DECISIONS if expected.may_jump else _IF_SMOOTH
+    return f"{seen.output} {flaw}, and in the same elements when it runs in fp32; {why}, and check it in fp32"
 
 
 def _is_exact_but_for_some(control: Tensor, want: Tensor, eps: float, rms: float) -> bool:

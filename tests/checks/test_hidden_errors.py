@@ -1,4 +1,4 @@
-"""A wrong threshold must not pass for one of the decisions that rounding takes the other way."""
+"""A gross error must not pass for a decision that rounding takes the other way, nor for digits that cancel."""
 
 import math
 
@@ -98,3 +98,16 @@ def test_one_wrong_row_within_reach_of_decisions_is_no_pass(factor, status):
 
     result = checked(op)
     assert (result.status, "% in one row" in result.reason) == (status, factor < 1), result
+
+
+@pytest.mark.parametrize(("sign", "status"), [(1.0, "passed"), (-1.0, "inconclusive")])
+def test_a_wrong_gradient_of_confident_targets_is_no_pass(sign, status):
+    labels = torch.arange(32) * 60
+    logits = (2 * randn(32, 2000)).scatter(1, labels[:, None], 14.0).to(BF16)
+
+    def op(logits, labels):
+        signs = torch.ones(logits.shape).scatter(1, labels[:, None], sign)
+        return F.cross_entropy(logits.detach() + (logits - logits.detach()).float() * signs, labels)
+
+    result = harness.check(op, logits, labels, reference=F.cross_entropy)
+    assert (result.status, "look for a wrong formula" in result.reason) == (status, sign < 0), result
