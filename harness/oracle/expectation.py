@@ -153,7 +153,8 @@ class Expectation(Derivation[Key]):
         elif key not in bounds:
             keys = self._bounded_with(key, level)
             found = self._low_without_run(key, keys) if level == "low" else None
-            bounds |= self._adjusted(level, found or self._tightened(level, self._derive(level, keys)))
+            found = found or self._with_long_sums(level, self._tightened(level, self._derive(level, keys)))
+            bounds |= self._adjusted(level, found)
         return bounds[key]
 
     @property
@@ -373,8 +374,7 @@ class Expectation(Derivation[Key]):
     def may_sample(self, level: str) -> bool:
         """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        has_other_cause = self.may_jump if level == "fp32" else level in ("low", OPERANDS)
-        may_be_wide = self._is_deep_for(level) or (has_other_cause and not self._quantises)
+        may_be_wide = self._is_deep_for(level) or (level == "fp32" and self.may_jump and not self._quantises)
         applies = not self.special and (findings.has_complex or (self._typical and may_be_wide))
         return applies and not findings.left_torch
 
@@ -404,25 +404,37 @@ class Expectation(Derivation[Key]):
             spreads = self._emulate(Shaker, roundoff, self._tracer, loose, {})
         tightened = dict(bounds)
         for key in loose:
-            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype).mul_(margins[key])
+            cause = "many steps" if margins[key] == 1 else "ties"
+            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype, cause).mul_(margins[key])
             tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
+        return tightened
+
+    def _with_long_sums(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """A shallow reference's bound is wide too where many rounded terms add up, as in a weight's gradient."""
+        is_marked = self.findings.has_marker
+        if self._is_deep_for(level) or not (level in ("low", OPERANDS) or (level == "fp32" and is_marked)):
+            return bounds
+        tightened = dict(bounds)
+        for key, derived in bounds.items():
+            if self._typical and self._is_loose(key, derived, level) and key in self.spreads:
+                sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype, "long sums")
+                # Only the error rules allow for every subgradient at a kink.
+                sampled = sampled if is_marked else sampled.add_(self.derived_in_fp32(key))
+                tightened[key] = torch.minimum(derived, sampled)
         return tightened
 
     def _margin(self, key: Key, derived: Tensor, level: str) -> float:
         """By which its sampled bound is multiplied. Zero if the derived one is good enough."""
         if (self._is_deep_for(level) or self.findings.has_complex) and self._is_loose(key, derived, level):
             return 1.0
-        if level in ("low", OPERANDS):
-            # The derived bound of a long sum, such as a weight's gradient, takes all its terms to err the same way.
-            return 1.0 if self._is_loose(key, derived, level) and key in self.spreads else 0.0
         if not (level == "fp32" and self.may_jump and self.outputs[key].is_floating_point()):
             return 0.0
         return _WITHOUT_TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else 0.0
 
-    def _sampled(self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype) -> Tensor:
-        level, cause = ("low", "long sums") if roundoff.us else ("fp32", "ties")
-        if self._is_deep_for(level) or self.findings.has_complex:
-            cause = "complex numbers" if self.findings.has_complex else "many steps"
+    def _sampled(
+        self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype, cause: str = "many steps"
+    ) -> Tensor:
+        cause = "complex numbers" if self.findings.has_complex else cause
         self.findings = self.findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
         return (spread.sigma.reshape(-1).to(dtype) * _SIGMAS[kind]).add_(floor)

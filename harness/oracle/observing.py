@@ -7,7 +7,8 @@ from .findings import Observer, Tie
 from .rules import EXACT, Rule, decisions, linear, movement, ordering, pointwise
 
 _PURE_MOVES = (movement.factory, movement.moved, movement.cast, movement.chosen, movement.same_error)
-_DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1}
+# A scan in log space has a running sum of gates beside its own, and the two cancel.
+_DEPTHS = {linear.matmul: 3, linear.convolution: 3, linear.reduction: 1, linear.running_logsumexp: 2}
 MATMULS = (linear.matmul, linear.convolution)
 _ACTIVATIONS = (pointwise.library_function, ordering.monotone_pointwise, decisions.comparison)
 _SELECTIONS = (ordering.monotone, ordering.selection, ordering.windowed_selection)

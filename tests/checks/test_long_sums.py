@@ -43,3 +43,47 @@ def test_partial_sums_that_are_stored_in_16_bits_pass(programs):
     inputs = randn(4096, 130, dtype=BF16), randn(130, dtype=BF16, seed=1)
     result = harness.check(op, *inputs, reference=REFERENCES["rms norm"], intermediates="low")
     assert result.status == "passed", result
+
+
+def test_a_marked_rounding_before_the_weight_leaves_its_gradient_conclusive():
+    def reference(x, w):
+        return harness.low(REFERENCES["rms norm"](x, 1.0)) * w
+
+    def op(x, w):
+        return REFERENCES["rms norm"](x.float(), 1.0).to(x.dtype) * w
+
+    result = harness.check(op, randn(4096, 64, dtype=BF16), randn(64, dtype=BF16, seed=1), reference=reference)
+    assert result.status == "passed", result
+
+
+@pytest.mark.parametrize(("tile", "status"), [(0, "passed"), (4, "failed")])
+def test_a_missing_tile_of_a_long_product_in_fp8_fails(tile, status):
+    def op(x, w):
+        out = (x.to(torch.float8_e4m3fn).float() @ w.float().T).to(x.dtype)
+        out[:tile, :tile] = 0
+        return out
+
+    def reference(x, w):
+        return harness.low(x, torch.float8_e4m3fn) @ w.T
+
+    inputs = (randn(128, 4096, dtype=BF16, seed=seed) for seed in (0, 1))
+    assert harness.check(op, *inputs, reference=reference, backward=False).status == status
+
+
+def test_a_kernel_that_rounds_may_still_take_any_subgradient():
+    def op(x, w):
+        return (x.tanh() * w.where(w >= 0, 0.0)).to(x.dtype)
+
+    w = randn(130, dtype=BF16, seed=1).abs().index_fill(0, torch.tensor(5), 0.0)
+    result = harness.check(
+        op, randn(4096, 130, dtype=BF16), w, reference=lambda x, w: x.tanh() * w.relu(), intermediates="low"
+    )
+    assert result.status == "passed", result
+
+
+def test_a_scan_in_log_space_gets_a_verdict():
+    def scan(gates, terms):
+        decays = F.logsigmoid(gates).cumsum(-1)
+        return (decays + (terms - decays).logcumsumexp(-1)).exp()
+
+    assert harness.check(scan, randn(8, 512), randn(8, 512, seed=1)).status == "passed"
