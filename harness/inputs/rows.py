@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..plan.check import OutputKey, gradient_key
+from ..results.opening import TOO_LARGE
 from ..spec.layouts import Layout
 
 # Which position of an input belongs to no row.
@@ -244,7 +245,7 @@ class Rows:
             judged = f"its {rows} were judged in parts"
         else:
             judged = f"{len(self.chosen):,} of its {rows} were judged, with the first and the last"
-        return f"a sample is too large for the reference, so the subject ran at full size and {judged}"
+        return f"{TOO_LARGE} the reference, so the subject ran at full size and {judged}"
 
     def in_whole(self, key: OutputKey, index: list[int], shape: Sequence[int]) -> list[int]:
         """An element's position in the subject's own output. The part's has that `shape`."""

@@ -51,6 +51,8 @@ _FEW_ELEMENTS = 0.05
 _MOST_FOR_MEDIAN = 2**12
 # Times the sampled bound, where only ties make the derived one wide. Without them, that would be about as wide.
 _WITHOUT_TIES = 16.0
+# Why a bound is sampled, as a note says it.
+_MANY_STEPS, _TIES, _SUMS = "many steps", "ties", "roundings that add up"
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
 
 
@@ -180,7 +182,7 @@ class Expectation(Derivation[Key]):
     def _needs_sampling_in_fp32(self) -> bool:
         if not self.may_sample("fp32"):
             return False
-        return any(self._margin(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
+        return any(self._why_wide(key, bound, "fp32") for key, bound in self._derive("fp32", [*self.outputs]).items())
 
     def _beyond_fp32(self) -> dict[Key, Tensor]:
         share = _FP32_OVER_16_BITS * self._roundoff("fp32").u / torch.finfo(self.dtype).eps
@@ -390,51 +392,60 @@ class Expectation(Derivation[Key]):
         return self.findings.has_marker or self.findings.quantises_to is not None
 
     def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        """Sampled bounds, where the derived ones of a deep or a complex reference say too little."""
+        """Sampled bounds, where the derived ones say too little: after many steps, complex numbers or ties."""
         if not self.may_sample(level):
             return bounds
-        margins = {key: self._margin(key, bound, level) for key, bound in bounds.items()}
-        if not (loose := [key for key in bounds if margins[key]]):
+        causes = {key: cause for key, bound in bounds.items() if (cause := self._why_wide(key, bound, level))}
+        if not causes:
             return bounds
         # A kernel that rounds only some steps errs no more than those that round all.
         roundoff = self._roundoff("low" if level == OPERANDS else level)
         spreads = self.spreads if roundoff.us else {}
-        kind = Rounder if all(key in spreads for key in loose) else Shaker
+        kind = Rounder if all(key in spreads for key in causes) else Shaker
         if kind is Shaker:
-            spreads = self._emulate(Shaker, roundoff, self._tracer, loose, {})
+            spreads = self._emulate(Shaker, roundoff, self._tracer, list(causes), {})
         tightened = dict(bounds)
-        for key in loose:
-            cause = "many steps" if margins[key] == 1 else "ties"
-            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype, cause).mul_(margins[key])
+        for key, cause in causes.items():
+            sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype, cause)
+            if cause == _TIES:
+                sampled.mul_(_WITHOUT_TIES)
             tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
         return tightened
 
+    def _why_wide(self, key: Key, derived: Tensor, level: str) -> str | None:
+        """What the reference has. None if that bound is good enough."""
+        findings = self.findings
+        if (self._is_deep_for(level) or findings.has_complex) and self._is_loose(key, derived, level):
+            return "complex numbers" if findings.has_complex else _MANY_STEPS
+        # The emulated kernels leave a tie among exact values in doubt too.
+        may_help = level == "fp32" and self.may_jump and findings.fewest_roundings < math.inf
+        if may_help and self.outputs[key].is_floating_point():
+            return _TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else None
+        return None
+
     def _with_long_sums(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        """A shallow reference's bound is wide too where many rounded terms add up, as in a weight's gradient."""
+        """A shallow reference's bound is wide too where many rounded terms add up, as in a weight's gradient.
+
+        Only the error rules allow for every subgradient at a kink. Their bound of `fp32` is added for that, unless a
+        marker makes that one the wide one.
+        """
         is_marked = self.findings.has_marker
         if self._is_deep_for(level) or not (level in ("low", OPERANDS) or (level == "fp32" and is_marked)):
             return bounds
         tightened = dict(bounds)
         for key, derived in bounds.items():
+            if is_marked and self.findings.decides_in_backward and key not in self.forward:
+                continue
             if self._typical and self._is_loose(key, derived, level) and key in self.spreads:
-                sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype, "long sums")
-                # Only the error rules allow for every subgradient at a kink.
-                sampled = sampled if is_marked else sampled.add_(self.derived_in_fp32(key))
+                sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype, _SUMS)
+                if not is_marked:
+                    sampled.add_(self.derived_in_fp32(key))
                 tightened[key] = torch.minimum(derived, sampled)
         return tightened
 
-    def _margin(self, key: Key, derived: Tensor, level: str) -> float:
-        """By which its sampled bound is multiplied. Zero if the derived one is good enough."""
-        if (self._is_deep_for(level) or self.findings.has_complex) and self._is_loose(key, derived, level):
-            return 1.0
-        if not (level == "fp32" and self.may_jump and self.outputs[key].is_floating_point()):
-            return 0.0
-        return _WITHOUT_TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else 0.0
-
     def _sampled(
-        self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype, cause: str = "many steps"
+        self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype, cause: str = _MANY_STEPS
     ) -> Tensor:
-        cause = "complex numbers" if self.findings.has_complex else cause
         self.findings = self.findings.with_note(f"the reference has {cause}, so emulated kernels set its tolerance")
         floor = 2 * roundoff.sub * max(1.0, self._tracer.range.largest) + roundoff.tiny
         return (spread.sigma.reshape(-1).to(dtype) * _SIGMAS[kind]).add_(floor)

@@ -51,6 +51,7 @@ class Findings:
     is_elementwise: bool = True
     has_decisions: bool = False  # a small error may make one of its steps jump, as in a ReLU's backward or a top-k
     decides_in_forward: bool = False  # and not only in its backward, as a ReLU does
+    decides_in_backward: bool = False  # as at a kink, where a kernel may take any subgradient
     has_maximum: bool = False  # or a top-k or a sort, at which more than two values may tie
     doubt: str = ""  # the first step of its forward whose integers or booleans are in doubt, and where that is
     hints: tuple[str, ...] = ()  # why a correct kernel may differ from it
@@ -174,6 +175,8 @@ class Observer:
         self.decisions += not is_idle
         if not (is_idle or backward or self.findings.decides_in_forward):
             self.findings = replace(self.findings, decides_in_forward=True)
+        if backward and not (is_idle or self.findings.decides_in_backward):
+            self.findings = replace(self.findings, decides_in_backward=True)
         if not self.findings.has_decisions:
             self.findings = replace(self.findings, has_decisions=True)
 

@@ -9,6 +9,8 @@ from .records import Failure, ResultFields
 
 # How the note of a check without a separate reference begins.
 OWN_REFERENCE = "the reference is the subject itself in float64"
+# How those begin of a sample that was judged only in part.
+TOO_LARGE = "a sample is too large for"
 
 _MOST_NAMES = 5
 _WEAK_ABOVE_UNVERIFIED, _WEAK_ABOVE_RESOLUTION = 0.5, 0.05
@@ -101,8 +103,10 @@ def _how_close(result: ResultFields) -> list[str]:
     if (worst := worst_output(result)) is None:
         return []
     if worst_grade(result) == "exact":
-        is_pair = result.comparison == Comparison.DEVICE
-        return ["Both give the same values." if is_pair else "Every element is as near as its dtype allows."]
+        if result.comparison == Comparison.DEVICE:
+            return ["Both give the same values."]
+        is_in_part = any(note.startswith(TOO_LARGE) for note in result.notes)
+        return [f"Every element{' that got a tolerance of its own' * is_in_part} is as near as its dtype allows."]
     sentences = []
     furthest = max(result.outputs, key=lambda output: output.error or 0.0)
     if furthest.error and math.isfinite(furthest.error):

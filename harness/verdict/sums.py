@@ -23,7 +23,7 @@ _MARGIN_IN_16_BITS, _MARGIN_IN_WIDER = 4.5, 128.0
 _LEAST_OF_A_SLICE, _MARGIN_OF_A_SLICE = 0.25, 2.0
 # So many slices in a row, as a tile gives, fail if each is off by this share of itself. One may be so by cancellation.
 _LEAST_RUN, _MOST_IN_A_RUN = 8, 0.5
-# Of the usual slice. A kernel may drop what is smaller.
+# Of the rms. No smaller error counts there.
 _NEGLIGIBLE = 1e-3
 # Times the tolerance of the rms error, for one element.
 _MARGIN_OF_AN_ELEMENT = 8.0

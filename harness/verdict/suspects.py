@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -12,18 +11,19 @@ from ..plan.check import OutputKey
 
 # A row is suspect if its error is so many times the largest among the rows that have passed.
 _STANDS_OUT = 1.5
+# The same for an error as a share of its very value. Where terms cancel, that is large by chance, and says nothing.
+_STANDS_OUT_BESIDE_ITSELF = 16.0
 # Of the rms of its group. A row that is all but zero may be nothing but noise.
 _LEAST_SCALE = 0.25
 # The worst rows may be right, as at a tie.
 _KEPT_ROWS = 16
-# The same for an error beside the very value. Where terms cancel, that is large by chance in rows that are right.
-_STANDS_OUT_BESIDE_ITSELF = 16.0
 
 
 @dataclass
 class _Measure:
     """One way to measure the errors of one output's rows."""
 
+    stands_out: float
     of_passed: float = 0.0  # the largest that is finite
     worst: list[tuple[float, int]] = field(default_factory=list)  # errors, with their rows
 
@@ -33,9 +33,9 @@ class _Measure:
         largest, at = errors.masked_fill(has_passed, 0.0).topk(min(_KEPT_ROWS, len(rows)))
         self.worst = heapq.nlargest(_KEPT_ROWS, [*self.worst, *zip(largest.tolist(), rows[at].tolist(), strict=True)])
 
-    def suspects(self, times: float) -> list[tuple[float, int]]:
-        """Those that stand out by over so many `times`, with that factor."""
-        found = [(error, row) for error, row in self.worst if error > times * self.of_passed]
+    def suspects(self) -> list[tuple[float, int]]:
+        """By how many times they stand out."""
+        found = [(error, row) for error, row in self.worst if error > self.stands_out * self.of_passed]
         return [(error / self.of_passed if self.of_passed else math.inf, row) for error, row in found]
 
 
@@ -44,7 +44,7 @@ class Suspects:
 
     def __init__(self, passed: Tensor) -> None:
         self._passed = passed
-        self._measures: defaultdict[tuple[OutputKey, str], _Measure] = defaultdict(_Measure)
+        self._measures: dict[tuple[OutputKey, str], _Measure] = {}
 
     @property
     def compared(self) -> list[OutputKey]:
@@ -61,17 +61,19 @@ class Suspects:
             errors.nan_to_num_(math.inf, math.inf).masked_fill_(want.isnan() | (got == want), 0.0)
             sizes.nan_to_num_(0.0, 0.0)
         has_passed = torch.isin(rows, self._passed)
+
+        def measure(name: str, of_rows: Tensor, stands_out: float) -> None:
+            self._measures.setdefault((key, name), _Measure(stands_out)).add(of_rows, rows, has_passed)
+
         norms, of_errors = torch.linalg.vector_norm(sizes, dim=1), torch.linalg.vector_norm(errors, dim=1)
-        for name, shares in (("own rms", of_errors / (norms + least)), ("own", errors.div(sizes.add_(least)).amax(1))):
-            self._measures[key, name].add(shares.clamp_(max=1), rows, has_passed)
+        measure("own rms", (of_errors / (norms + least)).clamp_(max=1), _STANDS_OUT_BESIDE_ITSELF)
+        measure("own element", errors.div(sizes.add_(least)).amax(1).clamp_(max=1), _STANDS_OUT_BESIDE_ITSELF)
         norms = norms.clamp(min=_LEAST_SCALE * norms.square().mean().sqrt())
-        self._measures[key, "rms"].add(of_errors / norms, rows, has_passed)
+        measure("rms", of_errors / norms, _STANDS_OUT)
         sizes.add_(norms[:, None], alpha=want.shape[1] ** -0.5)
-        self._measures[key, "element"].add(errors.div_(sizes).amax(1), rows, has_passed)
+        measure("element", errors.div_(sizes).amax(1), _STANDS_OUT)
 
     def worst(self, most: int) -> list[int]:
         """Up to so many of the rows that stand out."""
-        found = []
-        for (_, name), measure in self._measures.items():
-            found += measure.suspects(_STANDS_OUT_BESIDE_ITSELF if name.startswith("own") else _STANDS_OUT)
+        found = [suspect for measure in self._measures.values() for suspect in measure.suspects()]
         return list(dict.fromkeys(row for _, row in sorted(found, key=lambda suspect: -suspect[0])))[:most]

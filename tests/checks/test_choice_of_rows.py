@@ -11,6 +11,7 @@ import harness
 from harness.checks.op import miniature
 from harness.checks.op.costs import Costs
 from harness.oracle.plain import PlainRun
+from harness.verdict import statistics
 
 BF16 = torch.bfloat16
 
@@ -244,6 +245,14 @@ def check_doubled(reference):
 
 def test_a_doubtful_sample_without_room_for_a_closer_look_fails_in_a_smaller_call():
     assert check_doubled(attention).status == "failed"
+
+
+@pytest.mark.parametrize(("limit", "status"), [("_CLEAR_SLICE", "passed"), ("_CLEAR_RMS", "inconclusive")])
+def test_only_a_slight_doubt_is_left_to_the_smaller_call_and_the_full_size(limit, status, monkeypatch):
+    monkeypatch.setattr(statistics, limit, 0.0)
+    inputs = [randn(1, 1, 192, 32, dtype=BF16, seed=seed) for seed in range(3)]
+    result = harness.check(attention, *inputs, max_memory="9MiB", backward=False)
+    assert (result.status, "in a smaller call" in " ".join(result.notes)) == (status, True), result
 
 
 def test_a_refusal_after_a_doubtful_sample_says_that_the_kernel_may_be_wrong():

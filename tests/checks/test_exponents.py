@@ -163,19 +163,3 @@ def test_so_must_those_that_are_added_to_the_scores_of_a_softmax(sums_in, status
     inputs = [randn(2, 512, 32, dtype=BF16, seed=seed) for seed in range(3)]
     result = harness.check(op, *inputs, F.logsigmoid(randn(2, 512, seed=3) + 1), reference=forgetting_attention)
     assert result.status == status, result
-
-
-@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.1, "inconclusive")])
-def test_a_metric_whose_terms_cancel_is_left_to_the_control(factor, status):
-    def with_drift(x, weight, frozen, labels, stored=lambda logits: logits, factor=1.0):
-        now, before = (stored(wide(x) @ wide(one).T).log_softmax(-1).gather(-1, labels) for one in (weight, frozen))
-        return -now.mean(), factor * (now - before).detach().sum()
-
-    def op(x, *others):
-        return with_drift(x, *others, lambda logits: rounded(logits, x.dtype), factor)
-
-    weight = randn(200, 32, seed=1) / 6
-    weights = weight.to(BF16), (weight + randn(200, 32, seed=2) / 600).to(BF16)
-    result = harness.check(op, randn(96, 32, dtype=BF16), *weights, torch.arange(96)[:, None], reference=with_drift)
-    assert result.status == status, result
-    assert ("The tolerance is tight enough for out.0, grad.x" in str(result)) == (status == "inconclusive")

@@ -73,7 +73,7 @@ def test_a_sample_that_fits_is_judged_whole():
     result = check(softmax, randn(64, 130, dtype=BF16), reference=lambda x: softmax(x))
     assert (result.status, result.notes) == (
         "passed",
-        ["the reference has long sums, so emulated kernels set its tolerance"],
+        ["the reference has roundings that add up, so emulated kernels set its tolerance"],
     )
 
 
@@ -436,3 +436,21 @@ def test_a_wrong_row_of_small_values_is_found_among_those_that_were_not_chosen(f
         return (F.silu(x.float()) * factors).to(x.dtype)
 
     assert check(op, x.to(BF16), reference=F.silu, backward=False).status == status
+
+
+def test_an_exact_result_claims_nothing_for_the_rows_without_a_tolerance():
+    assert "Every element that got a tolerance of its own is as near" in str(check(torch.neg, randn(ROWS, 130)))
+
+
+def test_a_wrong_slice_is_placed_in_the_whole_output():
+    def reference(x, a, b, c):
+        return ((x @ a / 4).tanh() @ b / 4).tanh() @ c
+
+    def op(x, *weights):
+        signs = 1 - 2 * (torch.arange(16) % 2)
+        is_last = torch.arange(len(x))[:, None] == 19999
+        return (reference(x.float(), *(one.float() for one in weights)) + 0.04 * signs * is_last).to(x.dtype)
+
+    weights = [randn(16, 16, dtype=BF16, seed=seed) for seed in (1, 2, 3)]
+    result = check(op, randn(20000, 16, dtype=BF16), *weights, reference=reference, backward=False)
+    assert [failure.pattern for failure in result.failures] == ["that slice is at index 19999 of dimension 0"], result

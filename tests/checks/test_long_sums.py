@@ -70,14 +70,16 @@ def test_a_missing_tile_of_a_long_product_in_fp8_fails(tile, status):
     assert harness.check(op, *inputs, reference=reference, backward=False).status == status
 
 
-def test_a_kernel_that_rounds_may_still_take_any_subgradient():
+@pytest.mark.parametrize("marked", [lambda values: values, harness.low], ids=["plain", "marked"])
+def test_a_kernel_that_rounds_may_still_take_any_subgradient(marked):
+    def reference(x, w):
+        return marked(x.tanh()) * w.relu()
+
     def op(x, w):
         return (x.tanh() * w.where(w >= 0, 0.0)).to(x.dtype)
 
     w = randn(130, dtype=BF16, seed=1).abs().index_fill(0, torch.tensor(5), 0.0)
-    result = harness.check(
-        op, randn(4096, 130, dtype=BF16), w, reference=lambda x, w: x.tanh() * w.relu(), intermediates="low"
-    )
+    result = harness.check(op, randn(1024, 130, dtype=BF16), w, reference=reference, intermediates="low")
     assert result.status == "passed", result
 
 

@@ -38,8 +38,7 @@ def with_fewer_tokens(costs: Costs, sample: Sample) -> TwoCalls | None:
         return costs.fits(smaller) and _has_finite_losses(costs, smaller)
 
     first = next(iter(sample.tensors.values()))
-    ways = (tokens for tokens in _ways_to_cut(sample) if _lets_cut(costs, sample, tokens))
-    for tokens in itertools.islice(ways, _MOST_CUTS):
+    for tokens in _ways_to_cut(costs, sample):
         cut = tokens.cut
         sequences = max(math.prod(first.shape[:-1]) // cut.length, 1)
         if_narrower = min(power_below(cut.length), power_below(ROWS_IF_NARROWER // sequences + 2))
@@ -50,15 +49,20 @@ def with_fewer_tokens(costs: Costs, sample: Sample) -> TwoCalls | None:
     return None
 
 
-def _ways_to_cut(sample: Sample) -> Iterator[_Tokens]:
-    """A bias or a mask may have two dimensions of tokens, or of blocks of them. A kernel may count on those."""
+def _ways_to_cut(costs: Costs, sample: Sample) -> Iterator[_Tokens]:
+    """A bias or a mask may have two dimensions of tokens, and a kernel may count on that.
+
+    Blocks come last, since a dimension may be as long as they are many by chance.
+    """
+    plain, with_blocks = [], []
     for cut in _cuts_of_tokens(sample):
-        pairs = dict.fromkeys(_second_dimensions(sample, cut), 1)
+        if pairs := dict.fromkeys(_second_dimensions(sample, cut), 1):
+            plain.append(_Tokens(cut, pairs))
+        plain.append(_Tokens(cut, {}))
         if blocks := places_of_blocks(sample, cut.length):
-            yield _Tokens(cut, pairs | blocks)
-        if pairs:
-            yield _Tokens(cut, pairs)
-        yield _Tokens(cut, {})
+            with_blocks.append(_Tokens(cut, pairs | blocks))
+    for ways in (plain, with_blocks):
+        yield from itertools.islice(filter(partial(_lets_cut, costs, sample), ways), _MOST_CUTS)
 
 
 def _second_dimensions(sample: Sample, cut: Cut) -> list[Place]:

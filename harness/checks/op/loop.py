@@ -9,6 +9,7 @@ from ...inputs.derived import large_alone, scaled_within
 from ...inputs.sample import Sample, Where
 from ...oracle.plain import TooLarge
 from ...plan.execution import Actor
+from ...results.opening import TOO_LARGE
 from ...spec import grid, vocabulary
 from ...subjects.devices import is_fatal
 from ...subjects.settings import default_device
@@ -231,7 +232,7 @@ class OpCheck:
         """Nothing if the subject is not meant for that size, or if a recording lacks the call for that reason."""
         names = ", ".join(f"grad.{name}" for name in part.signature.gradients)
         shapes = shapes_in(part)
-        note = f"a sample is too large for the reference, so {names} came from a smaller call, with {shapes}"
+        note = f"{TOO_LARGE} the reference, so {names} came from a smaller call, with {shapes}"
         try:
             with self._context.log.optional():
                 outcome = self._run_part(sample, part)

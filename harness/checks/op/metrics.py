@@ -12,8 +12,8 @@ from ...verdict.scores import LEAST_SLICE
 from ..common.compare import Observed
 from .reference import OpExpectation
 
-# Of each value. A control that is so near has the right formula.
-_NEAR = 0.01
+# Of each value. A control that is so near has the right formula, unless the kernel takes another path in 16 bits.
+_NEAR_IN_FP32, _NEAR_IN_16_BITS = 0.01, 0.25
 
 
 def is_right_anyway(seen: Observed, expected: OpExpectation, verdict: Verdict) -> bool:
@@ -21,7 +21,10 @@ def is_right_anyway(seen: Observed, expected: OpExpectation, verdict: Verdict) -
     # A tie may leave a count without a bound. One that is the reference's own is right all the same.
     if verdict.grade == "exact" and _may_be_a_count(seen.got, expected.findings):
         return True
-    return not verdict.misses and _is_for_logging(seen, expected) and _is_right_in_fp32(seen, expected)
+    if verdict.misses or not _is_for_logging(seen, expected):
+        return False
+    want = expected.outputs[seen.output]
+    return _is_within(seen.control, want, _NEAR_IN_FP32) and _is_within(seen.got, want, _NEAR_IN_16_BITS)
 
 
 def _may_be_a_count(got: Tensor, findings: Findings) -> bool:
@@ -36,8 +39,7 @@ def _is_for_logging(seen: Observed, expected: OpExpectation) -> bool:
     return is_detached and seen.got.numel() < LEAST_SLICE and not expected.findings.random_note
 
 
-def _is_right_in_fp32(seen: Observed, expected: OpExpectation) -> bool:
-    control, want = seen.control, expected.outputs[seen.output]
-    if control is None or control.shape != want.shape or not want.is_floating_point():
+def _is_within(got: Tensor | None, want: Tensor, share: float) -> bool:
+    if got is None or got.shape != want.shape or not want.is_floating_point():
         return False
-    return bool(((control.to(want) - want).abs() < _NEAR * want.abs()).all())
+    return bool(((got.to(want) - want).abs() < share * want.abs()).all())

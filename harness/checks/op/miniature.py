@@ -28,17 +28,19 @@ _MOST_TIMES = 8
 
 def miniature(reference: OpReference, sample: Sample, max_memory: int) -> Sample:
     """The sample itself if the reference lets no dimension be shortened."""
-    latest: Footprint | None = None  # of the latest run that the reference allowed
+    footprints: list[Footprint] = []  # of the runs that the reference has allowed
 
-    def runs(smaller: Sample, limit: int = max_memory) -> bool:
-        nonlocal latest
-        footprint = try_plainly(reference, smaller.forward_only(), limit, may_fuse=True)
-        latest = footprint or latest
+    def runs(smaller: Sample) -> bool:
+        if (footprint := try_plainly(reference, smaller.forward_only(), max_memory, may_fuse=True)) is not None:
+            footprints.append(footprint)
         return footprint is not None
 
     long = _places(sample, 2 * _SHORT, math.inf)
     found = _shortest(sample, sample, long, _SHORT, runs)
-    if max_memory <= _QUICK or (runs(sample, _QUICK) if latest is None else latest.least_limit() <= _QUICK):
+    if max_memory <= _QUICK:
+        return found
+    of_found = footprints[-1] if footprints else try_plainly(reference, sample.forward_only(), _QUICK, may_fuse=True)
+    if of_found is not None and of_found.least_limit() <= _QUICK:
         return found
     # Several lengths multiply, as in a paged cache. It may have been too large to run at all.
     start = _shortened(sample, sample, long, _SHORT) if found is sample else found

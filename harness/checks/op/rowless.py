@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...inputs.sample import Sample
+from ...results.opening import TOO_LARGE
 from ...subjects.devices import is_fatal
 from ..common.execute import Context
 from ..result.faults import StageError
@@ -37,7 +38,7 @@ class RowlessCheck:
         builder, part = self._context.builder, rowless.plan.calls.smaller(rowless.sample)
         full_size = FullSize(self._context, self._subject, self._reference, rowless)
         call = f"a smaller call, with {shapes_in(part)}"
-        builder.note(f"a sample is too large for a tolerance of each element, so those were judged in {call}")
+        builder.note(f"{TOO_LARGE} a tolerance of each element, so those were judged in {call}")
         builder.hint(IF_ONE_SIZE)
         try:
             smaller = self._smaller_call(part)
