@@ -13,8 +13,8 @@ from .rules.linear import MATRIX_PRODUCTS
 from .rules.registry import EXACT, rule_for
 from .tape import Step
 
-# Each may magnify the relative error of its argument by as much as that is large.
 _EXPONENTIALS = ("exp", "exp2", "_softmax", "_safe_softmax")
+# Each may magnify the relative error of its argument by as much as that is large.
 _SENSITIVE = (*_EXPONENTIALS, "sin", "cos", "expm1", "pow", "sigmoid", "log_sigmoid_forward", "softplus")
 _SUMS = ("add", "sub", "rsub", "neg")
 # A loss has at least so many logits for each token.
