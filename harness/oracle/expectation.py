@@ -51,6 +51,8 @@ _FEW_ELEMENTS = 0.05
 _MOST_FOR_MEDIAN = 2**12
 # Times the sampled bound, where only ties make the derived one wide. Without them, that would be about as wide.
 _WITHOUT_TIES = 16.0
+# Of the rms. A kernel may round each addition of a short sum, as no emulated one does, and that sum may cancel.
+_LEAST_FOR_SUMS = 0.05
 # Why a bound is sampled, as a note says it.
 _MANY_STEPS, _TIES, _SUMS = "many steps", "ties", "roundings that add up"
 _TWINS = ("closer", "_thorough_twin", "_twin_in_16_bits")
@@ -438,6 +440,7 @@ class Expectation(Derivation[Key]):
                 continue
             if self._typical and self._is_loose(key, derived, level) and key in self.spreads:
                 sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype, _SUMS)
+                sampled.clamp_(min=min(_LEAST_FOR_SUMS * self.extent(key).rms, torch.finfo(derived.dtype).max))
                 if not is_marked:
                     sampled.add_(self.derived_in_fp32(key))
                 tightened[key] = torch.minimum(derived, sampled)

@@ -89,3 +89,11 @@ def test_a_scan_in_log_space_gets_a_verdict():
         return (decays + (terms - decays).logcumsumexp(-1)).exp()
 
     assert harness.check(scan, randn(8, 512), randn(8, 512, seed=1)).status == "passed"
+
+
+def test_a_short_sum_that_cancels_may_round_each_addition_beside_ties():
+    def pool(x):
+        return F.max_pool2d(x, 3, 1, 1)
+
+    result = harness.check(pool, randn(1, 3, 1024, 4, dtype=torch.float16))
+    assert result.status == "passed", result
