@@ -32,6 +32,15 @@ def randn(*shape, dtype=torch.float32, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
 
 
+def with_gradient(tensor, change):
+    """The same values, with a fault in their backward. `change` gets the gradient in fp32 at least."""
+    copy = tensor.clone()
+    if copy.requires_grad:
+        wide = torch.promote_types(copy.dtype, torch.float32)
+        copy.register_hook(lambda grad: change(grad.to(wide)).to(grad.dtype))
+    return copy
+
+
 def with_accuracy(x, w, labels):
     logits = x @ w.T
     return torch.nn.functional.cross_entropy(logits, labels), (logits.argmax(-1) == labels).float().mean()

@@ -69,10 +69,12 @@ def counted(tensor: Tensor) -> Tensor | None:
         return tensor
     if has_ignored_labels(tensor):
         return tensor >= 0
-    is_mask = (may_index(tensor) or (tensor.is_floating_point() and tensor.element_size() > 1)) and bool(
-        ((tensor == 0) | (tensor == 1)).all()
-    )
-    return tensor == 1 if is_mask else None
+    may_be_mask = may_index(tensor) or (tensor.is_floating_point() and tensor.element_size() > 1)
+    return tensor == 1 if may_be_mask and has_only_zeros_and_ones(tensor) else None
+
+
+def has_only_zeros_and_ones(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def has_ignored_labels(tensor: Tensor) -> bool:

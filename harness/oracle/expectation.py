@@ -19,6 +19,7 @@ from .findings import MOST_BRANCHES
 from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
+from .sizes import LARGEST
 from .tape import Tape
 from .tracing import Key, Program, Tracer, float64_by_default
 from .wide_bounds import is_mostly_wide, is_wide_where_large
@@ -157,7 +158,7 @@ class Expectation(Derivation[Key]):
         elif key not in bounds:
             keys = self._bounded_with(key, level)
             found = self._low_without_run(key, keys) if level == "low" else None
-            found = found or self._with_long_sums(level, self._tightened(level, self._derive(level, keys)))
+            found = found or self._tightened(level, self._derive(level, keys))
             bounds |= self._adjusted(level, found)
         return bounds[key]
 
@@ -228,7 +229,7 @@ class Expectation(Derivation[Key]):
         sum of inputs, which attention and linear attention do not have.
         """
         findings = self.findings
-        has_other_roundings = findings.has_marker or findings.quantises_to or findings.narrowings
+        has_other_roundings = findings.quantises or findings.narrowings
         is_linear_attention = findings.has_outer_product and self.has_long_tape
         return self._pairs < PAIRS and (findings.is_attention or is_linear_attention) and not has_other_roundings
 
@@ -378,45 +379,48 @@ class Expectation(Derivation[Key]):
     def may_sample(self, level: str) -> bool:
         """Whether that bound may come from emulated kernels, and so differ with their number."""
         findings = self.findings
-        may_be_wide = self._is_deep_for(level) or (level == "fp32" and self.may_jump and not self._quantises)
+        may_tie = level == "fp32" and self.may_jump and not findings.quantises
+        may_be_wide = self._is_deep_for(level) or may_tie or self._may_add_up(level)
         applies = not self.special and (findings.has_complex or (self._typical and may_be_wide))
         return applies and not findings.left_torch
 
     def _is_deep_for(self, level: str) -> bool:
         least_depth = _DEEP_IN_16_BITS if level in ("low", OPERANDS) else _DEEP
-        if level == "fp32" and not self._quantises:
+        if level == "fp32" and not self.findings.quantises:
             least_depth = _MAY_CANCEL
         return self.findings.depth >= least_depth
 
-    @property
-    def _quantises(self) -> bool:
-        """That also widens a bound, but its errors may all point one way, as when it saturates."""
-        return self.findings.has_marker or self.findings.quantises_to is not None
+    def _may_add_up(self, level: str) -> bool:
+        """A shallow reference's bound is wide too where many rounded terms add up, as in a weight's gradient."""
+        rounds_terms = level in ("low", OPERANDS) or (level == "fp32" and self.findings.has_marker)
+        return rounds_terms and self.rounds_coarsely and self.is_followed and not self._is_deep_for(level)
 
     def _tightened(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        """Sampled bounds, where the derived ones say too little: after many steps, complex numbers or ties."""
+        """Sampled bounds, where the derived ones say too little for one of the causes in `_why_wide`."""
         if not self.may_sample(level):
             return bounds
         causes = {key: cause for key, bound in bounds.items() if (cause := self._why_wide(key, bound, level))}
         if not causes:
             return bounds
         # A kernel that rounds only some steps errs no more than those that round all.
-        roundoff = self._roundoff("low" if level == OPERANDS else level)
-        spreads = self.spreads if roundoff.us else {}
+        adds_up = self._may_add_up(level)
+        roundoff = self._roundoff("low" if level == OPERANDS or adds_up else level)
+        spreads = self.spreads if roundoff.us or adds_up else {}
         kind = Rounder if all(key in spreads for key in causes) else Shaker
         if kind is Shaker:
             spreads = self._emulate(Shaker, roundoff, self._tracer, list(causes), {})
         tightened = dict(bounds)
         for key, cause in causes.items():
             sampled = self._sampled(spreads[key], kind, roundoff, bounds[key].dtype, cause)
-            if cause == _TIES:
-                sampled.mul_(_WITHOUT_TIES)
-            tightened[key] = torch.minimum(bounds[key], sampled, out=sampled)
+            tightened[key] = torch.minimum(bounds[key], self._with_allowance(key, sampled, cause), out=sampled)
         return tightened
 
     def _why_wide(self, key: Key, derived: Tensor, level: str) -> str | None:
         """What the reference has. None if that bound is good enough."""
         findings = self.findings
+        if self._may_add_up(level):
+            may_help = key in self.forward or not findings.has_marker_and_kink
+            return _SUMS if may_help and self._is_loose(key, derived, level) and key in self.spreads else None
         if (self._is_deep_for(level) or findings.has_complex) and self._is_loose(key, derived, level):
             return "complex numbers" if findings.has_complex else _MANY_STEPS
         # The emulated kernels leave a tie among exact values in doubt too.
@@ -425,26 +429,16 @@ class Expectation(Derivation[Key]):
             return _TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else None
         return None
 
-    def _with_long_sums(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
-        """A shallow reference's bound is wide too where many rounded terms add up, as in a weight's gradient.
-
-        Only the error rules allow for every subgradient at a kink. Their bound of `fp32` is added for that, unless a
-        marker makes that one the wide one.
-        """
-        is_marked = self.findings.has_marker
-        if self._is_deep_for(level) or not (level in ("low", OPERANDS) or (level == "fp32" and is_marked)):
-            return bounds
-        tightened = dict(bounds)
-        for key, derived in bounds.items():
-            if is_marked and self.findings.decides_in_backward and key not in self.forward:
-                continue
-            if self._typical and self._is_loose(key, derived, level) and key in self.spreads:
-                sampled = self._sampled(self.spreads[key], Rounder, self._roundoff("low"), derived.dtype, _SUMS)
-                sampled.clamp_(min=min(_LEAST_FOR_SUMS * self.extent(key).rms, torch.finfo(derived.dtype).max))
-                if not is_marked:
-                    sampled.add_(self.derived_in_fp32(key))
-                tightened[key] = torch.minimum(derived, sampled)
-        return tightened
+    def _with_allowance(self, key: Key, sampled: Tensor, cause: str) -> Tensor:
+        """In place, for what a correct kernel may do and no emulated one does."""
+        if cause == _TIES:
+            sampled.mul_(_WITHOUT_TIES)
+        if cause == _SUMS:
+            sampled.clamp_(min=min(_LEAST_FOR_SUMS * self.extent(key).rms, LARGEST[sampled.dtype]))
+            # Only the error rules allow for every subgradient at a kink. A marker makes their bound the wide one.
+            if not self.findings.has_marker:
+                sampled.add_(self.derived_in_fp32(key))
+        return sampled
 
     def _sampled(
         self, spread: Spread, kind: type[Emulator], roundoff: Roundoff, dtype: torch.dtype, cause: str = _MANY_STEPS

@@ -85,6 +85,16 @@ class Findings:
         return self.has_decisions or self.selected_dim is not None
 
     @property
+    def quantises(self) -> bool:
+        """That widens a bound, and its errors may all point one way, as when it saturates."""
+        return self.has_marker or self.quantises_to is not None
+
+    @property
+    def has_marker_and_kink(self) -> bool:
+        """A marked rounding may put a value on the kink, where no emulated kernel takes every subgradient."""
+        return self.has_marker and self.decides_in_backward
+
+    @property
     def loops_over_state(self) -> bool:
         """One of outer products, which it reads with sums or with matmuls."""
         return self.reads_state or (self.has_outer_product and self.matmuls > MOST_BRANCHES)

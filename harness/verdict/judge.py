@@ -175,7 +175,7 @@ def _needs_ensemble(found: Verdict, limit: Derived, expected: Expectation[Key]) 
     output = limit.output
     if expected.findings.marked_eps and is_loose(limit.bound, output.reference, expected.dtype):
         return True
-    if expected.findings.has_marker and not expected.findings.decides_in_backward and found.verified_share < 0.5:
+    if expected.findings.has_marker and not expected.findings.has_marker_and_kink and found.verified_share < 0.5:
         return True
     if found.level != "low":
         return not limit.is_finite and is_unbounded(limit.bound)

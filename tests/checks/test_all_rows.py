@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import cli, faults, randn, with_accuracy, write
+from support import cli, faults, randn, with_accuracy, with_gradient, write
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -18,13 +18,6 @@ each_dtype = pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float3
 
 def notes(result):
     return " ".join(result.notes)
-
-
-def with_gradient(tensor, change):
-    if tensor.requires_grad:
-        tensor = tensor.view_as(tensor)
-        tensor.register_hook(change)
-    return tensor
 
 
 def linear_loss(x, w, labels):
@@ -247,10 +240,13 @@ def test_a_sum_that_is_far_off_is_no_pass_where_no_kernel_can_be_emulated(factor
     def op(x, w):
         out = reference(x, w.detach())
         is_dense = []
-        by_weight = with_gradient(
-            reference(x.detach(), with_gradient(w, lambda grad: grad * (factor if is_dense[-1] else 1))),
-            lambda grad: is_dense.append(len(grad) == 1000 and bool(grad.flatten(1).any(1).all())),
-        )
+
+        def noticed(grad):
+            is_dense.append(len(grad) == 1000 and bool(grad.flatten(1).any(1).all()))
+            return grad
+
+        wrong = with_gradient(w, lambda grad: grad * (factor if is_dense[-1] else 1))
+        by_weight = with_gradient(reference(x.detach(), wrong), noticed)
         return out + (by_weight - by_weight.detach())
 
     result = harness.check(op, randn(1000, 4, 16), randn(4, 1, seed=1), reference=reference, max_memory="12MiB")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import randn
+from support import randn, with_gradient
 
 import harness
 from harness.oracle import expectation
@@ -36,8 +36,7 @@ def check(objective, log_probabilities, x, drift, gain):
         return -objective((now - old).exp()).mean()
 
     def kernel(x):
-        x = x.float()
-        return loss(as_fused, x.detach() + (x - x.detach()) * gain)
+        return loss(as_fused, with_gradient(x.float(), lambda grad: grad * gain))
 
     return harness.check(kernel, x, reference=lambda x: loss(objective, x))
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import randn
+from support import randn, with_gradient
 from torch.nn import functional as F
 
 import harness
@@ -94,7 +94,7 @@ def test_a_kernel_may_break_exact_ties_another_way():
 def test_one_wrong_row_within_reach_of_decisions_is_no_pass(factor, status):
     def op(x, weight, *others):
         factors = torch.ones(len(weight), 1).index_fill(0, torch.tensor(10), factor)
-        return kernel(1.2)(x, weight.detach() + (weight - weight.detach()).float() * factors, *others)
+        return kernel(1.2)(x, with_gradient(weight.float(), factors.mul), *others)
 
     result = checked(op)
     assert (result.status, "% in one row" in result.reason) == (status, factor < 1), result
@@ -107,7 +107,7 @@ def test_a_wrong_gradient_of_confident_targets_is_no_pass(sign, status):
 
     def op(logits, labels):
         signs = torch.ones(logits.shape).scatter(1, labels[:, None], sign)
-        return F.cross_entropy(logits.detach() + (logits - logits.detach()).float() * signs, labels)
+        return F.cross_entropy(with_gradient(logits.float(), signs.mul), labels)
 
     result = harness.check(op, logits, labels, reference=F.cross_entropy)
     assert (result.status, "look for a wrong formula" in result.reason) == (status, sign < 0), result

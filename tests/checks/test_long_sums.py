@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import randn
+from support import randn, with_gradient
 from torch.nn import functional as F
 
 import harness
@@ -18,7 +18,7 @@ REFERENCES = {
 def with_last_gradient_times(factor, reference):
     def op(x, w):
         factors = torch.ones(len(w)).index_fill(0, torch.tensor(len(w) - 1), factor)
-        return reference(x.float(), w.detach() + (w - w.detach()).float() * factors).to(x.dtype)
+        return reference(x.float(), with_gradient(w.float(), factors.mul)).to(x.dtype)
 
     return op
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, run_one, scaled, truncated
+from support import faults, run_one, scaled, truncated, with_gradient
 
 import harness
 from harness.checks.op.probes.between_calls import BetweenCalls
@@ -26,13 +26,6 @@ def rows(dtype=torch.bfloat16):
 
 def in_fp32(block):
     return lambda x, w, b: block(x.float(), w.float(), b.float()).to(x.dtype)
-
-
-def with_gradient(tensor, change):
-    copy = tensor.clone()
-    if copy.requires_grad:
-        copy.register_hook(lambda grad: change(grad.float()).to(grad.dtype))
-    return copy
 
 
 def normed(x, w, b):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...inputs.choice import evenly, labelled_rows
+from ...inputs.choice import evenly, has_only_zeros_and_ones, labelled_rows
 from ...inputs.rows import Cut
 from ...inputs.sample import Sample
 from ...numerics.formats import has_fractions
@@ -174,7 +174,7 @@ def places_of_blocks(sample: Sample, tokens: int) -> dict[Place, int]:
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    return not has_fractions(tensor) and bool(((tensor == 0) | (tensor == 1)).all())
+    return not has_fractions(tensor) and has_only_zeros_and_ones(tensor)
 
 
 def candidates(sample: Sample) -> list[Cut]:

@@ -54,15 +54,23 @@ def _ways_to_cut(costs: Costs, sample: Sample) -> Iterator[_Tokens]:
 
     Blocks come last, since a dimension may be as long as they are many by chance.
     """
-    plain, with_blocks = [], []
-    for cut in _cuts_of_tokens(sample):
-        if pairs := dict.fromkeys(_second_dimensions(sample, cut), 1):
-            plain.append(_Tokens(cut, pairs))
-        plain.append(_Tokens(cut, {}))
-        if blocks := places_of_blocks(sample, cut.length):
-            with_blocks.append(_Tokens(cut, pairs | blocks))
-    for ways in (plain, with_blocks):
+    cuts = _cuts_of_tokens(sample)
+    for ways in (_plain_ways(sample, cuts), _ways_with_blocks(sample, cuts)):
         yield from itertools.islice(filter(partial(_lets_cut, costs, sample), ways), _MOST_CUTS)
+
+
+def _plain_ways(sample: Sample, cuts: list[Cut]) -> Iterator[_Tokens]:
+    for cut in cuts:
+        if pairs := dict.fromkeys(_second_dimensions(sample, cut), 1):
+            yield _Tokens(cut, pairs)
+        yield _Tokens(cut, {})
+
+
+def _ways_with_blocks(sample: Sample, cuts: list[Cut]) -> Iterator[_Tokens]:
+    for length, of_length in itertools.groupby(cuts, key=lambda cut: cut.length):
+        if blocks := places_of_blocks(sample, length):
+            for cut in of_length:
+                yield _Tokens(cut, dict.fromkeys(_second_dimensions(sample, cut), 1) | blocks)
 
 
 def _second_dimensions(sample: Sample, cut: Cut) -> list[Place]:

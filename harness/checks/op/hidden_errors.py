@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...numerics.formats import Format
-from ...numerics.pieces import fetch, in_blocks
+from ...numerics.pieces import fetch, in_blocks, tiles
 from ...oracle import private
 from ...oracle.call import tensors_in
 from ...plan.check import OutputKey
@@ -26,7 +26,7 @@ from .reference import OpExpectation
 _GROSS = 2.0
 # As a share of one row. A ReLU that falls the other way in fp32 moves a row by less.
 _GROSS_IN_A_ROW = 0.25
-_BLOCK = 2**20
+_TILE = 2**20
 # In eps of the tested dtype. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
 _EXACT = 1 / 64
 _IF_DECISIONS = (
@@ -65,7 +65,7 @@ def why_in_doubt(
 ) -> str | None:
     """For an output that has passed on typical values."""
     findings, control, want = expected.findings, seen.control, expected.outputs[seen.output]
-    if verdict.level != "low" or findings.has_marker or findings.quantises_to:
+    if verdict.level != "low" or findings.quantises:
         return None
     if verdict.verified == verdict.elements and not findings.has_decisions:
         return None
@@ -75,9 +75,9 @@ def why_in_doubt(
     if not rms or not _is_exact_but_for_some(control, want, eps, rms):
         return None
     # The bound may take a run of the reference, so it comes second.
-    if _shared(seen.got, control, want, want.new_zeros(()).expand(want.shape), eps, rms).flaw(eps) is None:
+    if _shared(seen.got, control, want, None, eps, rms).flaw(eps) is None:
         return None
-    bound = _bound_of_control(expected, seen.output, eps * rms).view(want.shape)
+    bound = _bound_of_control(expected, seen.output, eps * rms)
     if (flaw := _shared(seen.got, control, want, bound, eps, rms).flaw(eps)) is None:
         return None
     # A ReLU's gradient shows a rounding only in its mask.
@@ -109,13 +109,14 @@ def _bound_of_control(expected: OpExpectation, key: OutputKey, jump: float) -> T
     return expected.derived_in_fp32(key) if has_tie else sampled
 
 
-def _shared(got: Tensor, control: Tensor, want: Tensor, bound: Tensor, eps: float, rms: float) -> _Shared:
+def _shared(got: Tensor, control: Tensor, want: Tensor, bound: Tensor | None, eps: float, rms: float) -> _Shared:
     """Only what lies beyond the control's `bound` counts. A row counts as no smaller than an eps of the usual one."""
     width = want.shape[-1] if want.dim() > 1 and want.shape[-1] >= LEAST_SLICE else 1
-    rows = [one.detach().reshape(-1, width).split(_BLOCK // width + 1) for one in (want, got, control, bound)]
+    rows = [one.detach().reshape(-1, width) for one in (want, got, control)]
     squares = worst = 0.0
-    for block in zip(*rows, strict=True):
-        right, low, in_fp32, allowed = (one.to(want) for one in block)
+    for tile in tiles(rows[0].shape, 1, _TILE):
+        right, low, in_fp32 = (one[tile].to(want) for one in rows)
+        allowed = 0.0 if bound is None else bound.view(-1, width)[tile]
         errors = (in_fp32 - right).abs_()
         is_shared = (low - in_fp32).abs_() < errors / 2
         excess = torch.where(is_shared, errors - allowed, 0.0).clamp_(min=0).nan_to_num_(0.0, 0.0).norm(dim=1)

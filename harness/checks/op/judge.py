@@ -217,7 +217,8 @@ class OpJudge:
             judgement = replace(judgement, resolution=resolution, replays=found.expected.replays_at(promise))
         if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
             judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
-        if found.sample.where.ordinary and verdict.details is not None and verdict.details.is_blind:
+        has_passed = found.sample.where.ordinary and not verdict.misses
+        if has_passed and verdict.details is not None and verdict.details.is_blind:
             judgement = replace(judgement, telling=0)
         if is_right_anyway(seen, found.expected, verdict):
             judgement = replace(judgement, telling=verdict.elements)
