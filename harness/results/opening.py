@@ -11,6 +11,8 @@ from .records import Failure, ResultFields
 OWN_REFERENCE = "the reference is the subject itself in float64"
 # How those begin of a sample that was judged only in part.
 TOO_LARGE = "a sample is too large for"
+# How the failure of a gradient ends, if none of the subject's outputs has one.
+NO_BACKWARD = "is missing, since the subject has no backward"
 
 _MOST_NAMES = 5
 _WEAK_ABOVE_UNVERIFIED, _WEAK_ABOVE_RESOLUTION = 0.5, 0.05
@@ -51,7 +53,9 @@ def opening(result: ResultFields) -> list[str]:
         sentences.append(_AFTER_ERROR.get(result.kind or "", "The check did not finish. Mend this, and run it again."))
     elif result.failures and result.kind != "stale":
         failure = result.failures[0]
-        sentences += [_how_far(result, failure), _what_would_fail(result), _what_to_do(result, failure)]
+        if not failure.detail.endswith(NO_BACKWARD):
+            sentences.append(_how_far(result, failure))
+        sentences += [_what_would_fail(result), _what_to_do(result, failure)]
     elif result.kind == "stale":
         sentences.append("Remove that entry from the case.")
     else:
@@ -63,6 +67,11 @@ def opening(result: ResultFields) -> list[str]:
 
 def is_own_reference(result: ResultFields) -> bool:
     return any(note.startswith(OWN_REFERENCE) for note in result.notes)
+
+
+def is_of_a_call(result: ResultFields) -> bool:
+    """Of `harness.check`. Only a case file names its subject."""
+    return not result.subject and result.typical.startswith("given")
 
 
 def weaknesses(result: ResultFields) -> list[Weakness]:
@@ -82,6 +91,8 @@ def weaknesses(result: ResultFields) -> list[Weakness]:
     if loosest is not None and loosest.unverified > _WEAK_ABOVE_UNVERIFIED:
         share = percent(loosest.unverified)
         cause = f"the tolerance is too loose to judge {share} of the elements of {loosest.name} one by one"
+        if loosest.unverified == 1:
+            cause = f"the tolerance is too loose to judge any element of {loosest.name} alone"
         found.append(Weakness(f"{share} loose", f"{start}: {cause}.{advice}"))
     elif coarsest > _WEAK_ABOVE_RESOLUTION:
         found.append(Weakness("coarse", f"{start}: an error of nearly {percent(coarsest)} would pass too.{advice}"))
@@ -96,7 +107,8 @@ def _what_was_compared(result: ResultFields) -> str:
     else:
         other = f"{'itself' if is_own_reference(result) else result.reference or 'its reference'} in float64"
     ran = f"{result.subject or 'It'} ran in {result.dtype} on {result.device}"
-    return f"{ran}, and was compared with {other} on {result.samples} sample{'s' * (result.samples != 1)}."
+    inputs = "the given inputs" if is_of_a_call(result) else f"{result.samples} sample{'s' * (result.samples != 1)}"
+    return f"{ran}, and was compared with {other} on {inputs}."
 
 
 def _how_close(result: ResultFields) -> list[str]:
@@ -180,6 +192,8 @@ def _what_would_fail(result: ResultFields) -> str:
 def _what_to_do(result: ResultFields, failure: Failure) -> str:
     if failure.known:
         return "The case lists this failure as known, so it does not fail the run."
+    if failure.detail.endswith(NO_BACKWARD):
+        return "If it is only for inference, write backward: false. Otherwise wrap it in a torch.autograd.Function."
     if failure.probe == "unused_elements":
         return "A plain call does not show this. If such elements are always finite, write padding: finite."
     if failure.probe:

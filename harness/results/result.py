@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from ..spec.vocabulary import Comparison
 from .figures import multiple_of, number
-from .opening import OWN_REFERENCE, opening
+from .opening import OWN_REFERENCE, is_of_a_call, opening
 from .records import IN_SMALLER_CALL, Failure, ResultFields
 from .spelling import advised_arguments
 
@@ -51,7 +51,10 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
 def headline(failure: Failure, samples: int) -> str:
     """One line that says what is wrong."""
     is_mean = failure.kind in ("bias", "mask") or failure.pooled
-    count = f" in {failure.samples} of {samples} samples" if samples > 1 and not (is_mean or failure.probe) else ""
+    # The samples of a call differ only in their upstream gradients.
+    is_given = failure.sample.get("values") == "given" and "upstream" in failure.sample
+    is_counted = samples > 1 and not (is_mean or failure.probe or is_given)
+    count = f" in {failure.samples} of {samples} samples" if is_counted else ""
     if failure.detail:
         return f"{failure.detail}{count}"
     if failure.kind == "nonfinite":
@@ -174,9 +177,7 @@ class Result(ResultFields):
 
     def __str__(self) -> str:
         message = describe(self)
-        # Only a case file names its subject.
-        is_of_a_call = not self.subject and self.typical.startswith("given")
-        arguments = advised_arguments(message) if is_of_a_call and not self else []
+        arguments = advised_arguments(message) if is_of_a_call(self) and not self else []
         return "\n".join([message, *(f"  python  in a call, that is {argument}" for argument in arguments)])
 
     def __bool__(self) -> bool:

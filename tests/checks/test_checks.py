@@ -322,3 +322,11 @@ def test_one_subjects_settings_do_not_reach_the_next_check():
 
     run_one(op=flushes, reference=lambda x: x * 2, inputs=X)
     assert torch.tensor(1e-40).mul(2).item() > 0
+
+
+def test_a_kernel_without_a_backward_is_told_so():
+    x = torch.linspace(-2, 2, 64).bfloat16()
+    result = harness.check(lambda x: x.detach().tanh(), x, reference=torch.tanh)
+    assert (result.status, result.reason) == ("failed", "grad.x is missing, since the subject has no backward")
+    assert "backward=False" in str(result)
+    assert "wrong formula" not in str(result)

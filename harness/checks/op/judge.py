@@ -15,6 +15,7 @@ from ...oracle.findings import Tie
 from ...oracle.plain import TooLarge
 from ...plan.check import OutputKey
 from ...plan.execution import Actor
+from ...results.opening import NO_BACKWARD
 from ...results.records import IN_SMALLER_CALL
 from ...spec import grid
 from ...verdict import ratios
@@ -59,6 +60,7 @@ class Comparand:
     is_new: bool  # no earlier sample had these values
     outputs: Outputs  # the subject's, to which its gradients are added
     on_cpu: Outputs | None = None
+    has_backward: bool = True  # any of the subject's outputs has a gradient
 
     def observed(self, key: OutputKey, control: Tensor | None = None) -> Observed:
         return Observed(key, key, self.outputs[key], None if self.on_cpu is None else self.on_cpu[key], control)
@@ -206,6 +208,9 @@ class OpJudge:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
         if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
             judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
+        if key.is_gradient and not found.has_backward:
+            missing = [replace(fault, detail=f"{key} {NO_BACKWARD}") for fault in judgement.faults]
+            judgement = replace(judgement, faults=missing)
         if judgement.faults:
             judgement = replace(judgement, faults=[_located(fault, key, found) for fault in judgement.faults])
         if (rows := found.sample.rows) is not None and (dim := rows.cut.dim_of(key)) is not None:

@@ -71,10 +71,11 @@ class SampleCheck:
         self._look_for_extras(sample, run.outputs, expected.forward)
         with self._running(Actor.REFERENCE):
             self._look_at_pairs(sample)
-            self._unjudged.look_at(sample, run, expected)
+            differentiable = run.differentiable()
+            self._unjudged.look_at(sample, run.outputs, differentiable, expected)
             doubt_upstream(self._context, self._reference, sample, expected)
         on_cpu = None if cpu_run is None else dict(cpu_run.outputs)
-        found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu)
+        found = Comparand(sample, expected, is_new, dict(run.outputs), on_cpu, has_backward=bool(differentiable))
         forward = list(expected.forward)
         if sample.cut_inputs and not sample.is_size_cleared and not self._builder.has_faults:
             self._require_any_size(found)

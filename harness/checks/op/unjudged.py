@@ -14,7 +14,7 @@ from ...subjects.switches import GRAD_ENABLED
 from ..common.compare import same_bits
 from ..common.execute import Context
 from .reference import OpExpectation, is_alike
-from .subject import SubjectRun
+from .subject import Outputs
 
 # Relative. It is above float32's spacing, since a reference may compute in that.
 _NUDGE = 2.0**-20
@@ -27,25 +27,28 @@ class UnjudgedGradients:
         self._context, self._builder = context, context.builder
         self._has_doubt = False
 
-    def look_at(self, sample: Sample, run: SubjectRun, expected: OpExpectation) -> None:
+    def look_at(
+        self, sample: Sample, outputs: Outputs, differentiable: Sequence[OutputKey], expected: OpExpectation
+    ) -> None:
         """Raises if the reference has no gradient at all, and the subject has."""
-        floats, differentiable = takes_upstream(self._context.check, run.outputs), run.differentiable()
+        floats = takes_upstream(self._context.check, outputs)
         for key in expected.upstream:
-            if key not in differentiable:
+            # If none has one, the failure itself says so.
+            if differentiable and key not in differentiable:
+                fix = _fix(key, is_alone=False)
                 self._builder.hint(
-                    f"the subject's {key} has no gradient, which counts as zeros; "
-                    f"if intended, write {_fix(key, is_alone=not differentiable)}"
+                    f"the subject's {key} has no gradient, which counts as zeros; if intended, write {fix}"
                 )
         lacking = [key for key in floats if key not in expected.upstream]
         if not sample.signature.gradients or not lacking:
             return
-        if any(key not in expected.outputs or not is_alike(expected.outputs[key], run.outputs[key]) for key in floats):
+        if any(key not in expected.outputs or not is_alike(expected.outputs[key], outputs[key]) for key in floats):
             return
         detached = [key for key in lacking if key in differentiable]
         if detached and not expected.upstream:
             raise ValueError("it has no gradient, though the subject has; write it in torch, or set backward: false")
         for key in detached:
-            if run.outputs[key].numel() and not _is_repeat(sample, key, expected):
+            if outputs[key].numel() and not _is_repeat(sample, key, expected):
                 self._doubt(key, "the reference detaches it and the subject does not", is_alone=False)
         self._look_at_constants(sample, [key for key in lacking if key not in differentiable], expected)
 
