@@ -13,7 +13,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.scaling import Elements, clipped_off, usual_scales
 from ..spec.quantisation import Quantisation
-from . import large_results
+from . import large_results, ties
 from .blocks import matching_views
 from .call import Call, Errors, map_tensors, tensors_in
 from .decompositions import decomposition
@@ -49,6 +49,8 @@ class Emulator(Tracker):
         self._expects_decisions = False
         self._tipping: Tipping | None = None
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
+        # A real kernel may select what no emulated one does. A tensor spares the wait for a device.
+        self.may_miss_choices: Tensor | bool = False
 
     def expect_decisions(self, turn: int | None) -> None:
         """Call it for both runs of a pair. With a `turn`, the second takes some close ones the other way."""
@@ -86,6 +88,9 @@ class Emulator(Tracker):
             out.data.add_(noise)
         else:
             out.data.addcmul_(noise, missing.factor.detach())
+
+    def _without_ties(self, source: Tensor, dim: int | None) -> Tensor:
+        return ties.without_ties(source, dim, self._seed, is_reversed=self._opposite is not None)
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
         # Uniform values between -1 and 1 have a variance of a third.
@@ -210,20 +215,18 @@ class Rounder(Emulator):
         source = args[0].detach()
         if source.dtype != torch.float64 or self.in_backward():
             return
+        dim = op.bind(args, kwargs).get("dim")
+        may_tie = rule_for(op) is ordering.selection and source.numel() > 1 and indices.numel() > 0
+        # One pair is enough to find that out.
+        if self._seed == 1 and may_tie and not kwargs.get("stable"):
+            self.may_miss_choices |= ~ties.are_small(source, indices, dim)
         if self._tipping is not None:
             source = self._tipping.reordered(op, args, kwargs)
         elif kwargs.get("stable"):
             return
         if not kwargs.get("stable"):
-            source = self._without_ties(source)
+            source = self._without_ties(source, dim)
         indices.copy_(tensors_in(op.run(source, *args[1:], **kwargs))[-1])
-
-    def _without_ties(self, source: Tensor) -> Tensor:
-        """A kernel may pick any of several equal values, so the two runs of a pair pick different ones."""
-        generator = torch.Generator().manual_seed(self._seed)
-        noise = torch.rand(source.shape, generator=generator, dtype=torch.float64, device="cpu")
-        nudge = noise.to(source.device, non_blocking=True) * (source.abs().clamp(max=1e300) * 2.0**-40 + 1e-300)
-        return source + nudge if self._opposite is None else source - nudge
 
     def _rounded_where_changed(self, out: Tensor, before: Tensor) -> Tensor:
         """A loop over experts adds to a few rows at a time, and does not round the others again."""
@@ -261,10 +264,32 @@ class Shaker(Emulator):
 
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
-        if (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
+        selects = out.dtype == torch.int64 and self._selects(call)
+        self.may_miss_choices |= selects
+        if selects and error is not None and self._breaks_ties(call, out):
+            self.shadow.put(out, None)
+        elif (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
             self.shadow.put(out, error)
         elif error is not None:
             self._shake(out, error, by_rows=bool(_BY_ROWS.search(call.op.name)))
+
+    def _selects(self, call: Call) -> bool:
+        """Among floats, in a step of the forward."""
+        is_selection = rule_for(call.op) in (ordering.selection, ordering.windowed_selection)
+        return is_selection and call.args[0].dtype == torch.float64 and not (self._decomposing or call.backward)
+
+    def _breaks_ties(self, call: Call, indices: Tensor) -> bool:
+        """If it can, it picks these anew. Left in doubt, they would leave every sum that follows without a bound.
+
+        The first pair may break a tie of any size, since it cannot fail a kernel alone.
+        """
+        source, dim = call.args[0], call.named.get("dim")
+        if not call.exact([source, *call.addresses]) or source.isnan().any():
+            return False
+        if self._seed and rule_for(call.op) is ordering.selection and not ties.are_small(source, indices, dim):
+            return False
+        indices.copy_(call.rerun(self=self._without_ties(source.detach(), dim))[-1])
+        return True
 
     def _shake(self, out: Tensor, bound: Tensor, *, by_rows: bool) -> None:
         # Through `data`, so that autograd sees no write.

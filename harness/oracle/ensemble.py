@@ -18,6 +18,7 @@ from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .spread import Spread
+from .ties import allow_other_choices
 from .tipping import TURNS, even_out_rows
 from .tracker import Tracker
 
@@ -46,6 +47,7 @@ class Mirroring(Enum):
 class _Kernel(NamedTuple, Generic[Key]):
     errors: dict[Key, Tensor]
     jumps: dict[Key, Tensor | None]
+    may_miss_choices: Tensor | bool
 
     def is_curved(self, excess: float) -> bool:
         """Whether its two runs have about as much in common as they differ."""
@@ -132,7 +134,7 @@ def emulate(
             error.div_(kind.magnified / excess)
             if error.dtype == torch.float64 and not error.abs().amax() <= _LARGEST_ERROR:
                 jumps[key] = _infinite_at(error.abs() > _LARGEST_ERROR, error, jumps[key])
-        return _Kernel(errors, jumps)
+        return _Kernel(errors, jumps, first.may_miss_choices)
 
     last = None
     is_mirrored = mirroring in (Mirroring.ALWAYS, Mirroring.TIPPING)
@@ -146,16 +148,20 @@ def emulate(
             last.scale_jumps(math.sqrt(pairs))
     errors = {key: list(earlier[key].errors) if earlier else [] for key in wanted}
     jumps = {key: earlier[key].jumps if earlier else None for key in wanted}
+    may_miss_choices: Tensor | bool = False
     for seed in range(max(map(len, errors.values())), pairs):
         one = last if last is not None and seed == pairs - 1 else kernel(seed, is_mirrored=is_mirrored)
         if one is None:
             return {}
+        may_miss_choices |= one.may_miss_choices
         for key in wanted:
             errors[key].append(one.errors[key])
             jumps[key] = _together(one.jumps.pop(key), jumps[key])
     for key, of_output in jumps.items():
         if of_output is not None and mirroring is Mirroring.TIPPING and pairs == PAIRS:
             even_out_rows(of_output, wanted[key], roundoff.tested.eps)
+        if of_output is not None:
+            allow_other_choices(of_output, may_miss_choices)
     stored_as = roundoff.tested if kind is Rounder else None
     return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
 

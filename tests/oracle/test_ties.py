@@ -1,0 +1,83 @@
+"""Logits that were once in 16 bits tie often, and so do those of padded tokens. A kernel may pick any of them."""
+
+import pytest
+import torch
+from support import faults, randn, with_gradient
+from torch.nn import functional as F
+
+import harness
+from harness.oracle import ties
+
+EXPERTS = 8
+ORDERS = {
+    "first": torch.arange(EXPERTS),
+    "last": torch.arange(EXPERTS).flip(0),
+    "its own": torch.tensor([5, 2, 7, 0, 3, 6, 1, 4]),
+}
+
+
+def best_two(logits, order):
+    if order is None:
+        return logits.topk(2).indices
+    return ORDERS[order][logits[:, ORDERS[order]].sort(descending=True, stable=True).indices[:, :2]]
+
+
+def moe(x, logits, w, order=None):
+    chosen = best_two(logits, order)
+    gates = logits.gather(1, chosen).softmax(-1)
+    return (F.silu(torch.einsum("td,tkhd->tkh", x, w[chosen])) * gates[..., None]).sum(1)
+
+
+def moe_inputs(padded=0):
+    x, logits = randn(128, 16), randn(128, EXPERTS, seed=1)
+    logits[:3, :3] = torch.tensor([5.0, 4.0, 4.0])
+    x[len(x) - padded :], logits[len(x) - padded :] = 0, 0
+    return x, logits, randn(EXPERTS, 24, 16, seed=2) / 4
+
+
+def without_largest(grad):
+    return grad * (grad.abs() < grad.abs().max())
+
+
+@pytest.mark.parametrize(("order", "padded"), [("first", 0), ("last", 0), ("its own", 0), ("first", 32), ("last", 32)])
+def test_a_moe_with_ties_passes_in_fp32(order, padded):
+    result = harness.check(lambda x, logits, w: moe(x, logits, w, order), *moe_inputs(padded), reference=moe)
+    assert result.status == "passed", result
+
+
+def test_one_wrong_element_of_a_sum_behind_ties_fails():
+    def op(x, logits, w):
+        return moe(x, logits, with_gradient(w, without_largest), "last")
+
+    assert faults(harness.check(op, *moe_inputs(), reference=moe)) == {("grad.w", "accuracy")}
+
+
+@pytest.mark.parametrize(("change", "status"), [(torch.clone, "passed"), (without_largest, "failed")])
+def test_the_zeros_of_a_relu_hide_no_fault_behind_a_pool(change, status):
+    def pooled(x, w):
+        return F.max_pool2d(F.relu(F.batch_norm(x, None, None, w, training=True)), 2)
+
+    inputs = randn(4, 8, 16, 16), randn(8, seed=1)
+    result = harness.check(lambda x, w: pooled(with_gradient(x, change), w), *inputs, reference=pooled)
+    assert result.status == status, result
+
+
+@pytest.mark.parametrize("order", ["first", "last"])
+def test_padded_tokens_that_all_go_to_the_same_experts_are_no_fault(order):
+    def balance(logits, order=None):
+        loads = F.one_hot(best_two(logits, order), EXPERTS).sum(1).to(logits.dtype).mean(0)
+        return (logits.softmax(-1).mean(0) * loads).sum()
+
+    logits = moe_inputs(padded=32)[1].bfloat16()
+    result = harness.check(lambda logits: balance(logits.float(), order).to(logits.dtype), logits, reference=balance)
+    assert result.status == "inconclusive", result
+    assert "a tie may change the result of topk" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("row", "is_small"), [([1, 2, 2, 2, 0], True), ([2, 2, 2, 2, 0], False), ([3, 0, 0, 0, 0], True)]
+)
+def test_only_the_ties_of_picked_values_count(row, is_small):
+    source = torch.tensor([row], dtype=torch.float64)
+    assert ties.are_small(source, source.argmax(-1), -1) == is_small
+    assert ties.are_small(source, source.argmax(), None) == is_small
