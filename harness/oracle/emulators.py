@@ -23,7 +23,6 @@ from .partial_sums import PartialSum
 from .private import Function, Op
 from .rounding import Roundings
 from .roundoff import Roundoff
-from .row_sums import RowSums
 from .rules import Rule, decisions, linear, movement, ordering, resampling, scattering
 from .rules.registry import EXACT, rule_for
 from .stepwise import STEPWISE
@@ -45,7 +44,6 @@ class Emulator(Tracker):
     ) -> None:
         super().__init__(roundoff, Observer(), scalar_slack)
         self._seed, self._opposite, self._noise = seed, opposite, Noise(seed)
-        self._row_sums = RowSums()
         self._expects_decisions = False
         self._tipping: Tipping | None = None
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
@@ -63,6 +61,11 @@ class Emulator(Tracker):
     def _eps(self) -> float:
         """Of a format whose roundings are as large as its errors."""
         raise NotImplementedError
+
+    @property
+    def _gain(self) -> float:
+        """Of the noise that it adds."""
+        return self.magnified if self._opposite is None else -self.magnified
 
     def saw_cancelling(self, gradient: Tensor) -> None:
         # Two kernels in three are fused ones, and the third follows autograd.
@@ -82,8 +85,7 @@ class Emulator(Tracker):
     def _add_noise_of_row_sums(self, op: Op, args: Args, out: Tensor) -> None:
         if (missing := self._row_sums.missing_noise(op, args, out)) is None:
             return
-        noise = torch.zeros_like(missing.deviation)
-        self._add_noise(noise, missing.deviation * self._eps)
+        noise = missing.drawn(self._noise, self._eps).mul_(self._gain)
         if missing.factor is None:
             out.data.add_(noise)
         else:
@@ -94,7 +96,7 @@ class Emulator(Tracker):
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
         # Uniform values between -1 and 1 have a variance of a third.
-        size = math.sqrt(3) * self.magnified * (1 if self._opposite is None else -1)
+        size = math.sqrt(3) * self._gain
         out.data.addcmul_(self._noise.draw(out.shape, out.device).to(out.dtype), deviation, value=size)
 
 

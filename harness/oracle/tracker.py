@@ -33,6 +33,7 @@ from .opaque import sampled_bound
 from .partial_sums import Addition, PartialSum, PartialSums
 from .private import Function, Op
 from .roundoff import Roundoff, rounding_to
+from .row_sums import RowSums
 from .rules import Rule, decisions, linear, movement, pointwise
 from .rules.registry import rule_for
 from .shadow import Shadow, place
@@ -70,6 +71,7 @@ class Tracker(private.OpMode):
         self._sums, self._gates, self._slices = PartialSums(), gates.Gates(), slices.Slices()
         self.recurrence, self._segments = recurrences.Recurrence(), segment_sums.SegmentSums()
         self._counts, self._wholes, self._products = Counts(), Wholes(), StoredProducts()
+        self._row_sums = RowSums()
         # While set, a copy is `harness.low` and may round to this format.
         self.marker: Format | Quantisation | None = None
         self.plays_backward: bool | None = None  # set while a tape is played
@@ -268,12 +270,20 @@ class Tracker(private.OpMode):
         noise = self._gate_noise(call.op, call.args, call.out)
         if noise is not None and errors and errors[0] is not None:
             errors[0] += noise * (_MOST_DEVIATIONS * (call.roundoff.u + call.roundoff.us))
+        if call.roundoff.us and call.backward and not self._decomposing:
+            self._allow_for_row_sums(call, errors)
         addition = self._addition(call.op, call.kwargs, operands, call.out) if call.roundoff.us else None
         if addition is not None and errors and errors[0] is not None:
             for rounding in addition.needless:
                 errors[0] -= rounding
             errors[0].clamp_(min=0)
             self._sums.keep(call.out, PartialSum(addition.terms, call.roundoff.storing(self.shadow.size(call.out))))
+
+    def _allow_for_row_sums(self, call: Call, errors: Errors) -> None:
+        noise = self._row_sums.missing_noise(call.op, call.args, call.out)
+        if noise is not None and errors and errors[0] is not None:
+            allowed = noise.deviation * (_MOST_DEVIATIONS * call.roundoff.tested.eps)
+            errors[0] = errors[0] + (allowed if noise.factor is None else allowed * noise.factor).to(errors[0].dtype)
 
     def _gate_noise(self, op: Op, args: Args, out: Tensor) -> Tensor | None:
         """Looks for the gates of linear attention, and gives the noise that a step of their backward gains."""

@@ -168,3 +168,30 @@ def test_the_pass_of_a_long_attention_is_not_called_weak():
     result = harness.check(flash, *inputs, reference=by_softmax, backward=False)
     assert (result.status, "weak" in str(result)) == ("passed", False)
     assert output(result, "out").unverified < 0.3
+
+
+def with_a_mean(kind, dtype):
+    q, k, v = (randn(512, 64, seed=seed) for seed in range(3))
+    shared = [randn(64, seed=seed) for seed in range(3, 6)]
+    inputs = {
+        "uniform": [torch.special.ndtr(one) for one in (q, k, v)],
+        "a bias in each channel": [0.3 * q, k + shared[1], v + shared[2]],
+        "a ramp": [torch.linspace(-1, 1, q.numel()).view_as(q)] * 3,
+        "nearly one token": [0.03 * one + token for one, token in zip((q, k, v), shared, strict=True)],
+    }
+    return [one.to(dtype) for one in inputs[kind]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", ["uniform", "a bias in each channel", "a ramp", "nearly one token"])
+@pytest.mark.parametrize("reference", [by_softmax, by_a_quotient])
+def test_it_passes_on_values_with_a_mean(reference, kind, dtype):
+    result = harness.check(lambda q, k, v: Flash.apply(q, k, v, 1.0), *with_a_mean(kind, dtype), reference=reference)
+    assert result.status == "passed", result
+
+
+@pytest.mark.parametrize("kind", ["uniform", "a bias in each channel"])
+def test_a_wrong_row_sum_still_fails_on_those(kind):
+    inputs = with_a_mean(kind, torch.bfloat16)
+    result = harness.check(lambda q, k, v: Flash.apply(q, k, v, 1.03), *inputs, reference=by_softmax)
+    assert ("grad.q", "accuracy") in faults(result)
