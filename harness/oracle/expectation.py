@@ -16,6 +16,7 @@ from .derivation import Derivation, Forward
 from .emulators import Emulator, Rounder, Shaker
 from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Mirroring, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES
+from .overlap import MIXES_ERRORS
 from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
@@ -352,7 +353,7 @@ class Expectation(Derivation[Key]):
 
         def emulated(roundoff: Roundoff) -> dict[Key, Spread]:
             mirroring, slack = self._mirroring(pairs, kind), tracer.scalar_slack
-            excess = self.excess_of_chunks if kind is Rounder else 1.0
+            excess = self.excess_of_chunks
             return emulate(tracer.run, exact, kind, roundoff, slack, pairs, earlier, mirroring=mirroring, excess=excess)
 
         spreads = None
@@ -360,13 +361,19 @@ class Expectation(Derivation[Key]):
             spreads = self._quick.spreads(emulated, self._tracer, roundoff, exact)
         if spreads is None:
             spreads = emulated(roundoff)
-        return {key: replace(spread, is_vague=self._repeats) for key, spread in spreads.items()}
+        is_vague = self._repeats or self.chunks_mix_errors
+        return {key: replace(spread, is_vague=is_vague) for key, spread in spreads.items()}
 
     @property
     def excess_of_chunks(self) -> float:
         """Nothing cancels in a recurrence whose terms do not depend on its state."""
         excess = self.findings.excess_of_chunks
         return 1.0 if excess == 1 or self.carries_state else excess
+
+    @property
+    def chunks_mix_errors(self) -> bool:
+        """So much that the reference's loop does not show in which tokens a chunked kernel errs."""
+        return self.excess_of_chunks >= MIXES_ERRORS
 
     def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """For a subclass that knows what the outputs are."""

@@ -4,6 +4,7 @@ The loop takes out of the state what each key already finds there. A chunked ker
 rounds that sum, and takes the overlap out afterwards. The more the keys overlap, the more of the rounded sum cancels.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -17,6 +18,10 @@ _KEPT = 24
 _LAGS = (3, 4)
 # A correct kernel's excess grows with the mean cosine of its keys. In chunks of 64, it has been up to 4.5 times that.
 _PER_COSINE = 6.0
+# From this excess on, each token gets the errors of its whole chunk, and the last one gets those of the next chunk too.
+MIXES_ERRORS = 0.65 * _PER_COSINE
+# Over the root of their length. The cosines of random keys have a mean size of 0.8 times that.
+_BY_CHANCE = 1.5
 
 
 class Overlap:
@@ -45,7 +50,11 @@ class Overlap:
             vectors = torch.stack(factors)
             lengths = torch.linalg.vector_norm(vectors, dim=dims, keepdim=True)
             directions = (vectors / lengths).nan_to_num_(0.0, 0.0, 0.0)
+            by_chance = _BY_CHANCE / math.sqrt(vectors.numel() / lengths.numel())
             for lag in _LAGS:
                 cosines = (directions[lag:] * directions[:-lag]).sum(dims)
                 most = max(most, float(cosines.mean()))
+                # Keys with one large channel overlap too, whatever its sign.
+                if by_chance < 1:
+                    most = max(most, (float(cosines.abs().mean()) - by_chance) / (1 - by_chance))
         return max(1.0, _PER_COSINE * most)

@@ -206,6 +206,8 @@ def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Exp
     # Two correct kernels are further from each other than either is from the reference.
     scale = 1.0 if other is None else math.sqrt(2)
     subject, *correct = _scores(got, other, scale, spread)
+    if expected.chunks_mix_errors:
+        subject = subject._replace(slice=0.0)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
     found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=expected.findings.marked_eps > 0)
     if expected.is_rough:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import faults, randn, run_one
+from support import faults, randn, run_one, with_gradient
 
 import harness
 from harness.oracle.overlap import Overlap
@@ -177,4 +177,36 @@ def test_a_reference_that_solves_a_triangular_system_gives_a_firm_verdict(solve,
 
     inputs = [tensor.bfloat16() for tensor in (*randn(3, 64, 64), randn(64, seed=1).sigmoid())]
     result = harness.check(in_one_chunk(gain), *inputs, reference=reference)
+    assert result.status == status, result
+
+
+def in_chunks_of_64(gain):
+    """Its backward rounds the operands of each matmul too."""
+
+    def kernel(q, k, v, rate):
+        def times(left, right):
+            product = left.to(v.dtype).float() @ right.to(v.dtype).float()
+            return with_gradient(product, lambda grad: grad.to(v.dtype))
+
+        state, rows = torch.zeros(k.shape[1], v.shape[1]), []
+        wide = F.normalize(q.float(), dim=-1), F.normalize(k.float(), dim=-1), v.float(), rate.float()[:, None]
+        for query, key, value, beta in zip(*(one.split(64) for one in wide), strict=True):
+            eye = torch.eye(len(key))
+            inverse = torch.linalg.solve_triangular(eye + (times(key, key.T) * beta).tril(-1), eye, upper=False)
+            new = times(inverse, value * beta) - times(times(inverse, key * beta), state)
+            rows.append(times(query, state) + times(times(query, key.T).tril(), new))
+            state = state + times(key.T, new)
+        return (torch.cat(rows) * gain).to(v.dtype)
+
+    return kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("gain", "status"), [(1.0, "passed"), (1.03, "failed")])
+@pytest.mark.parametrize("change", [torch.add, torch.mul])
+def test_keys_with_one_large_channel_and_a_rate_near_one(change, gain, status, dtype):
+    q, k, v = randn(3, 130, 32)
+    k[:, 3] = change(k[:, 3], 100)
+    inputs = [one.to(dtype) for one in (q, k, v, (randn(130, seed=1) + 3).sigmoid())]
+    result = harness.check(in_chunks_of_64(gain), *inputs, reference=delta_rule)
     assert result.status == status, result
