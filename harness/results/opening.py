@@ -61,7 +61,7 @@ def opening(result: ResultFields) -> list[str]:
     else:
         sentences.append("Nothing was found wrong, but a wrong kernel could have done as well, so this is no pass.")
         sentences += [_what_passed(result), _what_fp32_showed(result)]
-        sentences.append("Remove that cause if you can. Otherwise rely on a wider dtype, or on smaller sizes.")
+        sentences.append(_after_inconclusive(result))
     return list(filter(None, sentences))
 
 
@@ -152,6 +152,14 @@ def _what_passed(result: ResultFields) -> str:
     if not 0 < len(names) < len(result.outputs):
         return ""
     return f"The tolerance is tight enough for {some(names, _MOST_NAMES)}."
+
+
+def _after_inconclusive(result: ResultFields) -> str:
+    """Any other reason says itself what to do."""
+    if all(output.conclusive for output in result.outputs):
+        return ""
+    wider = "" if result.dtype in ("fp32", "fp64") else " in fp32, or"
+    return f"Check it{wider} on smaller sizes or on values whose terms cancel less."
 
 
 def _what_fp32_showed(result: ResultFields) -> str:

@@ -111,3 +111,18 @@ def test_a_wrong_gradient_of_confident_targets_is_no_pass(sign, status):
 
     result = harness.check(op, logits, labels, reference=F.cross_entropy)
     assert (result.status, "look for a wrong formula" in result.reason) == (status, sign < 0), result
+
+
+def rope(x, positions):
+    angles = torch.outer(positions.float(), 1 / 5e5 ** (torch.arange(64) / 64))
+    first, second = x.float().chunk(2, -1)
+    turned = first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()
+    return torch.cat(turned, -1).to(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize(("shift", "status"), [(0, "passed"), (1, "inconclusive")])
+def test_a_wrong_position_is_no_pass_where_the_angles_are_huge(shift, status, dtype):
+    inputs = randn(65, 128, dtype=dtype), torch.arange(65) + 500_000
+    result = harness.check(lambda x, positions: rope(x, positions + shift), *inputs, reference=rope)
+    assert (result.status, "very large angle" in result.reason) == (status, bool(shift)), result

@@ -1,7 +1,9 @@
-"""Keeps a kernel from passing with a gross error that its fp32 control has too.
+"""Keeps a kernel from passing with a gross error that a wide tolerance hides.
 
 In 16 bits, a correct kernel takes some decisions the other way, and may lose most digits where terms cancel. So the
-tolerance of those elements is wide, and may hide a wrong threshold or formula. The control shows it.
+tolerance of those elements is wide, and may hide a wrong threshold or formula. The fp32 control shows it.
+In any dtype, the tolerance of a large angle's cosine may be wider than the cosine. The reference itself, in that dtype,
+shows how far off a kernel need be.
 """
 
 import math
@@ -26,6 +28,8 @@ from .reference import OpExpectation
 _GROSS = 2.0
 # As a share of one row. A ReLU that falls the other way in fp32 moves a row by less.
 _GROSS_IN_A_ROW = 0.25
+# As a share of an element or of the rms, and times the worst error of the reference in the tested dtype.
+_GROSS_IN_AN_ELEMENT, _BEYOND_EAGER = 0.5, 8.0
 _TILE = 2**20
 # In eps of the tested dtype. A kernel that rounds to 16 bits whatever its inputs are has few elements so near.
 _EXACT = 1 / 64
@@ -87,6 +91,36 @@ def why_in_doubt(
         return None
     why = _IF_DECISIONS if expected.may_jump else _IF_SMOOTH
     return f"{seen.output} {flaw}, and in the same elements when it runs in fp32; {why}, and check it in fp32"
+
+
+def why_too_far(seen: Observed, expected: OpExpectation, verdict: Verdict) -> str | None:
+    """For an output that has met the bound of `fp32` on typical values, which says little of some elements."""
+    findings, key = expected.findings, seen.output
+    if verdict.level != "fp32" or not 0.5 <= verdict.verified_share < 1 or not seen.got.is_floating_point():
+        return None
+    may_differ = findings.may_have_ties or findings.quantises or findings.has_mask or not expected.is_followed
+    if may_differ or seen.on_cpu is not None or expected.has_encoded or not (rms := expected.extent(key).rms):
+        return None
+    want = expected.outputs[key]
+    if expected.undefined.mask(key, seen.got) is not None:
+        return None
+    if (own := _worst_share(seen.got, want, rms)) <= _GROSS_IN_AN_ELEMENT:
+        return None
+    if (eager := expected.eager_outputs.get(key)) is None or eager.shape != want.shape:
+        return None
+    if own <= _BEYOND_EAGER * (of_eager := _worst_share(eager, want, rms)):
+        return None
+    sizes = f"{key} is off by up to {percent(own)}, and the reference in the same dtype by only {percent(of_eager)}"
+    return f"{sizes}; the tolerance of those elements is too wide to fail it, as for a very large angle"
+
+
+def _worst_share(got: Tensor, want: Tensor, rms: float) -> float:
+    """Of the element, or of the rms if that is more."""
+    worst = 0.0
+    for right, own in in_blocks(want, got):
+        shares = (own - right).abs_().div_(right.abs().clamp_(min=rms))
+        worst = max(worst, float(shares.nan_to_num_(0.0, 0.0).amax()))
+    return worst
 
 
 def _is_exact_but_for_some(control: Tensor, want: Tensor, eps: float, rms: float) -> bool:

@@ -29,7 +29,7 @@ from ..common.execute import Context
 from ..result.faults import Fault, StageError
 from . import roundings
 from .fresh import FreshSamples
-from .hidden_errors import why_in_doubt
+from .hidden_errors import why_in_doubt, why_too_far
 from .metrics import is_right_anyway
 from .needless_nan import NeedlessNan
 from .output_dtypes import OutputDtypes, as_computed
@@ -43,8 +43,9 @@ from .vanishing import is_surely_zero
 _IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
 _AS_IN_EAGER = (
     "the reference gives these very values when torch runs it in {dtype}, so the cause may be one of torch's own "
-    "kernels; for example, layer_norm on the CPU sums the gradients of its weight and bias in 16 bits"
+    "kernels"
 )
+_OF_A_GRADIENT = "; for example, layer_norm on the CPU sums the gradients of its weight and bias in 16 bits"
 
 
 class NearlyClear(TooLarge):
@@ -198,11 +199,14 @@ class OpJudge:
         if verdict.misses and shared and found.sample.signature.mutable:
             judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
         if verdict.misses and not self._is_own and _is_as_in_eager(found, key):
-            judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype))
+            example = _OF_A_GRADIENT if key.is_gradient and verdict.misses[0].kind == "accuracy" else ""
+            judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype) + example)
         if not verdict.misses and key in self._fresh.left_in_doubt:
             judgement.hints.append(f"{key} may be a little off too; that is followed up once the rest passes")
         may_hide = found.sample.where.typical and not verdict.misses
         if may_hide and (doubt := why_in_doubt(seen, found.expected, verdict, partial(self._run_control, found))):
+            self._builder.cannot_pass(doubt)
+        if may_hide and (doubt := why_too_far(seen, found.expected, verdict)):
             self._builder.cannot_pass(doubt)
         if found.is_new and found.sample.where.typical:
             judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))

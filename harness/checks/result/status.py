@@ -62,4 +62,4 @@ def why_vague(summaries: Iterable[Summary]) -> str | None:
     coarse = vague[0].resolutions.finest()
     if coarse is not None and coarse > UNVERIFIED_ABOVE:
         cause += f" (an error of up to {percent(coarse)} would pass)"
-    return f"no ordinary sample could tell a wrong {names} from a right one: {cause}"
+    return f"wrong values in {names} would have passed too: {cause}"
