@@ -95,9 +95,7 @@ class Emulator(Tracker):
         return ties.without_ties(source, dim, self._seed, is_reversed=self._opposite is not None)
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
-        # Uniform values between -1 and 1 have a variance of a third.
-        size = math.sqrt(3) * self._gain
-        out.data.addcmul_(self._noise.draw(out.shape, out.device).to(out.dtype), deviation, value=size)
+        out.data.addcmul_(self._noise.standard(out.shape, out), deviation, value=self._gain)
 
 
 class Rounder(Emulator):
@@ -267,8 +265,9 @@ class Shaker(Emulator):
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
         selects = out.dtype == torch.int64 and self._selects(call)
-        self.may_miss_choices |= selects
-        if selects and error is not None and self._breaks_ties(call, out):
+        # Where there are many ties, no run takes the same mix of choices as a kernel. The first pair needs no margin.
+        self.may_miss_choices |= selects and self._seed > 0
+        if selects and error is not None and self._breaks_ties(call, out, error):
             self.shadow.put(out, None)
         elif (self._decomposing and not is_complex) or not (out.is_floating_point() or out.is_complex()):
             self.shadow.put(out, error)
@@ -280,7 +279,7 @@ class Shaker(Emulator):
         is_selection = rule_for(call.op) in (ordering.selection, ordering.windowed_selection)
         return is_selection and call.args[0].dtype == torch.float64 and not (self._decomposing or call.backward)
 
-    def _breaks_ties(self, call: Call, indices: Tensor) -> bool:
+    def _breaks_ties(self, call: Call, indices: Tensor, doubt: Tensor) -> bool:
         """If it can, it picks these anew. Left in doubt, they would leave every sum that follows without a bound.
 
         The first pair may break a tie of any size, since it cannot fail a kernel alone.
@@ -289,6 +288,9 @@ class Shaker(Emulator):
         if not call.exact([source, *call.addresses]) or source.isnan().any():
             return False
         if self._seed and rule_for(call.op) is ordering.selection and not ties.are_small(source, indices, dim):
+            return False
+        # How many values tie in a window is not known. Zeros come from a ReLU, which gives none of them a gradient.
+        if self._seed and rule_for(call.op) is ordering.windowed_selection and ((doubt > 0) & (call.out != 0)).any():
             return False
         indices.copy_(call.rerun(self=self._without_ties(source.detach(), dim))[-1])
         return True

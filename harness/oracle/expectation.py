@@ -16,7 +16,7 @@ from .derivation import Derivation, Forward
 from .emulators import Emulator, Rounder, Shaker
 from .ensemble import CLOSER_PAIRS, PAIRS, ROUGH_PAIRS, Mirroring, Spread, Spreads, emulate
 from .findings import MOST_BRANCHES
-from .overlap import MIXES_ERRORS
+from .overlap import ON_ONE_LINE
 from .plain import TooLarge
 from .pruning import tapes_by_output
 from .roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS, UNVERIFIED_ABOVE, Roundoff
@@ -361,7 +361,7 @@ class Expectation(Derivation[Key]):
             spreads = self._quick.spreads(emulated, self._tracer, roundoff, exact)
         if spreads is None:
             spreads = emulated(roundoff)
-        is_vague = self._repeats or self.chunks_mix_errors
+        is_vague = self._repeats or self.excess_of_chunks >= ON_ONE_LINE
         return {key: replace(spread, is_vague=is_vague) for key, spread in spreads.items()}
 
     @property
@@ -369,11 +369,6 @@ class Expectation(Derivation[Key]):
         """Nothing cancels in a recurrence whose terms do not depend on its state."""
         excess = self.findings.excess_of_chunks
         return 1.0 if excess == 1 or self.carries_state else excess
-
-    @property
-    def chunks_mix_errors(self) -> bool:
-        """So much that the reference's loop does not show in which tokens a chunked kernel errs."""
-        return self.excess_of_chunks >= MIXES_ERRORS
 
     def _adjusted(self, level: str, bounds: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """For a subclass that knows what the outputs are."""
@@ -430,7 +425,7 @@ class Expectation(Derivation[Key]):
             return _SUMS if may_help and self._is_loose(key, derived, level) and key in self.spreads else None
         if (self._is_deep_for(level) or findings.has_complex) and self._is_loose(key, derived, level):
             return "complex numbers" if findings.has_complex else _MANY_STEPS
-        # The emulated kernels leave a tie among exact values in doubt too.
+        # An op that rounds nothing has no sums through which a tie could widen the bound of other elements.
         may_help = level == "fp32" and self.may_jump and findings.fewest_roundings < math.inf
         if may_help and self.outputs[key].is_floating_point():
             return _TIES if is_wide_where_large(derived, self.values[key], self.extent(key).rms) else None

@@ -34,6 +34,10 @@ class Noise:
         self._position += count
         return drawn.view(shape)
 
+    def standard(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """With a variance of 1, in the dtype and on the device of that tensor."""
+        return self.draw(shape, like.device).to(like.dtype).mul_(math.sqrt(3))
+
 
 def _values(start: int, count: int, device: torch.device) -> Tensor:
     first_word, skipped = divmod(start, 8)

@@ -56,8 +56,7 @@ class OutputRounding:
         apart = (directions - directions.roll(_OTHER_QUERIES + 1, -2)).abs_() @ self._shares
         alike = apart.div_(-eps).add_(1).clamp_(min=0)
         *heads, _, count = self._differences.shape
-        # Uniform values between -1 and 1 have a variance of a third.
-        mix = noise.draw((*heads, count, 1), apart.device).to(apart.dtype).mul_(math.sqrt(3 / count))
+        mix = noise.standard((*heads, count, 1), apart).div_(math.sqrt(count))
         errors = (self._differences @ mix).div_(self._usual_size)
         return self._as_sum(errors.mul_(self._variation).mul_(alike.sqrt_()).mul_(_MARGIN_OF_ONE_DRAW))
 

@@ -5,7 +5,6 @@ that errs as much whatever `dP` is. A row's `dP` may be small by chance: at the 
 all keys if their values have a mean. The reference's own roundings then show far less noise than such a kernel has.
 """
 
-import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -35,9 +34,7 @@ class RowNoise(NamedTuple):
 
     def drawn(self, noise: Noise, eps: float) -> Tensor:
         """An error for each row's sum, in a format with that `eps`."""
-        own = noise.draw(self.deviation.shape, self.deviation.device).to(self.deviation.dtype)
-        # Uniform values between -1 and 1 have a variance of a third.
-        errors = own.mul_(self.deviation).mul_(math.sqrt(3))
+        errors = noise.standard(self.deviation.shape, self.deviation).mul_(self.deviation)
         if self.rounding is not None:
             errors.add_(self.rounding.shared(noise, eps), alpha=_OF_A_ROUNDING)
         return errors.mul_(eps)

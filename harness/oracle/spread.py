@@ -39,7 +39,7 @@ class Spread:
     jumps: Tensor | None
     stored_as: Format | None  # if the output's own rounding counts too
     # Where an input's rows are all equal, whole rows of errors cancel by chance, and other ones in another algorithm.
-    # So they do in a delta rule whose keys overlap much.
+    # So they do in a delta rule whose keys lie along one line.
     is_vague: bool = False
 
     @cached_property

@@ -17,6 +17,7 @@ from ..numerics.formats import Format
 from ..oracle.blocks import Index, block_indices, part_of
 from ..oracle.branches import thinned
 from ..oracle.expectation import Expectation, Key
+from ..oracle.overlap import REACHES_NEXT_CHUNK
 from ..oracle.roundoff import UNVERIFIED_ABOVE
 from ..oracle.spread import Spread
 from .branches import Branches
@@ -206,7 +207,8 @@ def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Exp
     # Two correct kernels are further from each other than either is from the reference.
     scale = 1.0 if other is None else math.sqrt(2)
     subject, *correct = _scores(got, other, scale, spread)
-    if expected.chunks_mix_errors:
+    # The reference's loop does not show which tokens end a chunk.
+    if expected.excess_of_chunks >= REACHES_NEXT_CHUNK and key not in expected.forward:
         subject = subject._replace(slice=0.0)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
     found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=expected.findings.marked_eps > 0)

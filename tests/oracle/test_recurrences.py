@@ -210,3 +210,21 @@ def test_keys_with_one_large_channel_and_a_rate_near_one(change, gain, status, d
     inputs = [one.to(dtype) for one in (q, k, v, (randn(130, seed=1) + 3).sigmoid())]
     result = harness.check(in_chunks_of_64(gain), *inputs, reference=delta_rule)
     assert result.status == status, result
+
+
+def test_values_with_one_large_channel_get_no_allowance_of_keys():
+    def reference(q, k, v, rate):
+        state, rows = k.new_zeros(k.shape[1], v.shape[1]), []
+        for t in range(len(q)):
+            state = state + k[t, :, None] * (rate[t] * (v[t] - k[t] @ state))
+            rows.append(q[t] @ state)
+        return torch.stack(rows)
+
+    q, k, v = randn(3, 64, 32)
+    v[:, 3] *= 30
+    inputs = [one.bfloat16() for one in (F.normalize(q), F.normalize(k), v, randn(64, seed=1).sigmoid())]
+    statuses = [
+        harness.check(in_chunks_of_64(gain), *inputs, reference=reference, backward=False).status
+        for gain in (1.0, 1.03)
+    ]
+    assert statuses == ["passed", "failed"]

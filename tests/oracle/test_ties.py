@@ -75,9 +75,20 @@ def test_padded_tokens_that_all_go_to_the_same_experts_are_no_fault(order):
 
 
 @pytest.mark.parametrize(
-    ("row", "is_small"), [([1, 2, 2, 2, 0], True), ([2, 2, 2, 2, 0], False), ([3, 0, 0, 0, 0], True)]
+    ("row", "is_small"), [([1, 2, 2, 2, 0], True), ([2, 2, 2.000001, 2, 0], False), ([3, 0, 0, 0, 0], True)]
 )
 def test_only_the_ties_of_picked_values_count(row, is_small):
     source = torch.tensor([row], dtype=torch.float64)
     assert ties.are_small(source, source.argmax(-1), -1) == is_small
     assert ties.are_small(source, source.argmax(), None) == is_small
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_middle_one_of_three_equal_logits_is_no_fault(dtype):
+    def op(x, logits, w):
+        return moe(x.float(), logits.float(), w.float(), "its own").to(x.dtype)
+
+    x, logits, w = randn(128, 16), randn(128, EXPERTS, seed=1), randn(EXPERTS, 24, 16, seed=2) / 4
+    logits[4, [1, 2, 5, 7]] = torch.tensor([5.0, 4.0, 4.0, 4.0])
+    result = harness.check(op, x.to(dtype), logits.to(dtype), w.to(dtype), reference=moe)
+    assert result.status == "passed", result

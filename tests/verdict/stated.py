@@ -37,7 +37,6 @@ def expectation(want, bound=0.0, *, bounds=None, tested=torch.float16, sigma=Non
         can_spare_fp32=lambda key: False,
         may_be_nearly_exact=False,
         excess_of_chunks=1.0,
-        chunks_mix_errors=False,
         thorough_for=lambda level: expected,
         spreads={},
         slopes=lambda key: None,
