@@ -18,6 +18,8 @@ LEAST_KEYS = 4
 _OTHER_QUERIES, _SOME_KEYS = 16, 64
 # Of the usual `dO`. If all values lie along one line, a row's may seem smaller by chance.
 _LEAST_SCALE = 0.7
+# Times the median `dO`. One token with a massive activation would otherwise set the noise of all the others.
+_OUTLIER = 8.0
 # A rounding that all rows share is a single draw, and six emulated kernels may all have a small one.
 _MARGIN_OF_ONE_DRAW = 2.0
 
@@ -36,9 +38,7 @@ class OutputRounding:
         self._differences = gradient[..., spread_over(gradient.shape[-1], _SOME_KEYS)].diff()
         self._sizes = self._differences.abs().mean(-1, keepdim=True)
         some = spread_over(gradient.shape[-2], _OTHER_QUERIES)
-        # Padded queries have no gradient, and do not count in a mean.
-        counts = self._sizes[..., some, :].sign()
-        self._shares = counts / counts.sum(-2, keepdim=True)
+        self._shares = _shares_in_a_mean(self._sizes[..., some, :])
         self._usual_size = self._shares.mT @ self._sizes[..., some, :]
 
         products = weights @ gradient[..., some, :].mT
@@ -62,3 +62,11 @@ class OutputRounding:
 
     def _as_sum(self, rows: Tensor) -> Tensor:
         return torch.nan_to_num(rows, 0.0, 0.0, 0.0).movedim((-2, -1), self._dims)
+
+
+def _shares_in_a_mean(sizes: Tensor) -> Tensor:
+    """Of each query, by the size of its `dO`. Padded ones have none, and count as little as outliers do."""
+    # `nanmedian` raises on CUDA in torch's deterministic mode.
+    median = sizes.masked_fill(sizes == 0, math.nan).nanquantile(0.5, -2, keepdim=True)
+    counts = sizes.sign().mul_(sizes <= _OUTLIER * median)
+    return counts / counts.sum(-2, keepdim=True)

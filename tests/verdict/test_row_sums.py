@@ -195,3 +195,19 @@ def test_a_wrong_row_sum_still_fails_on_those(kind):
     inputs = with_a_mean(kind, torch.bfloat16)
     result = harness.check(lambda q, k, v: Flash.apply(q, k, v, 1.03), *inputs, reference=by_softmax)
     assert ("grad.q", "accuracy") in faults(result)
+
+
+def test_a_token_with_a_massive_activation_does_not_loosen_the_gradient_of_a_router():
+    def mixture(x, router, experts):
+        return ((x @ router).softmax(-1).mT[..., None] * (x @ experts) @ experts[0].mT).sum(0)
+
+    def kernel(x, router, experts):
+        return mixture(x.float(), router.float(), experts.float()).to(x.dtype)
+
+    for seed in range(3):
+        x = randn(32, 64, seed=seed)
+        x[0, 7] = 30_000
+        inputs = [one.bfloat16() for one in (x, randn(64, 6, seed=3) / 8, randn(6, 64, 64, seed=4) / 8)]
+        result = harness.check(kernel, *inputs, reference=mixture)
+        assert result.status == "passed"
+        assert output(result, "grad.router").resolution < 0.02
