@@ -8,6 +8,7 @@ run of each pair is mostly enough.
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from enum import Enum, auto
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -148,12 +149,12 @@ def emulate(
             last.scale_jumps(math.sqrt(pairs))
     errors = {key: list(earlier[key].errors) if earlier else [] for key in wanted}
     jumps = {key: earlier[key].jumps if earlier else None for key in wanted}
-    may_miss_choices: Tensor | bool = False
+    may_miss_choices = next((spread.may_miss_choices for spread in earlier.values()), False)
     for seed in range(max(map(len, errors.values())), pairs):
         one = last if last is not None and seed == pairs - 1 else kernel(seed, is_mirrored=is_mirrored)
         if one is None:
             return {}
-        may_miss_choices |= one.may_miss_choices
+        may_miss_choices = may_miss_choices | one.may_miss_choices
         for key in wanted:
             errors[key].append(one.errors[key])
             jumps[key] = _together(one.jumps.pop(key), jumps[key])
@@ -163,7 +164,8 @@ def emulate(
         if of_output is not None:
             allow_other_choices(of_output, may_miss_choices)
     stored_as = roundoff.tested if kind is Rounder else None
-    return {key: Spread(want, errors[key], jumps[key], stored_as) for key, want in wanted.items()}
+    spread = partial(Spread, stored_as=stored_as, may_miss_choices=may_miss_choices)
+    return {key: spread(want, errors[key], jumps[key]) for key, want in wanted.items()}
 
 
 def _real(out: Tensor) -> Tensor:

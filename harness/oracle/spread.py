@@ -12,7 +12,7 @@ from torch import Tensor
 from ..numerics.formats import Format
 from ..numerics.memory import unwritten
 from ..numerics.spacing import ulp
-from .blocks import Index, SliceSums, block_indices, part_of, slices_in
+from .blocks import Index, SliceSums, block_indices, matching_views, part_of, slices_in
 from .sizes import square_root_
 
 # A slice of fewer elements says too little about its noise.
@@ -41,6 +41,8 @@ class Spread:
     # Where an input's rows are all equal, whole rows of errors cancel by chance, and other ones in another algorithm.
     # So they do in a delta rule whose keys lie along one line.
     is_vague: bool = False
+    # A real kernel may break ties as no emulated one has. A tensor spares the wait for a device.
+    may_miss_choices: Tensor | bool = False
 
     @cached_property
     def has_unknown(self) -> bool:
@@ -59,6 +61,17 @@ class Spread:
                 return block.sigmas
             sigma[block.place] = block.sigmas
         return sigma
+
+    def gain_of_ties(self) -> float:
+        """How far a kernel's own order among many equal values may scale the output, since their jumps may add up."""
+        if self.jumps is None or not self.may_miss_choices:
+            return 0.0
+        along, power = self.reference.new_zeros(2)
+        for reference, jumps, sigma in matching_views(self.reference, self.jumps, self.sigma):
+            weights = (reference / sigma).nan_to_num_(0.0, 0.0, 0.0).abs_()
+            along += (weights * jumps / sigma).nansum()
+            power += weights.square_().sum()
+        return float((along / power).nan_to_num_(0.0)) / math.sqrt(len(self.errors))
 
     def blocks(self, *, leave_out: bool) -> Iterator[Block]:
         """With one sigma that all kernels show or, if each is to be left out in turn, with one for each of them."""

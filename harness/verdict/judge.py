@@ -11,6 +11,7 @@ from ..numerics.pieces import Extent, in_blocks
 from ..numerics.spacing import ulp
 from ..oracle.expectation import Expectation, Key
 from ..oracle.roundoff import BEYOND_FP32, EXACT_IN_FP32, NEARLY_EXACT, OPERANDS
+from ..oracle.spread import Spread
 from ..spec.parts import Tolerance
 from .limits import Derived, Explicit, Limit
 from .means import BiasTest, may_lean
@@ -19,10 +20,14 @@ from .output import Output
 from .profile import largest_error
 from .ratios import is_loose, is_unbounded
 from .records import Details, Verdict
-from .statistics import Fresh, evidence_of, failing_statistic, looked_into, no_fresh_samples
+from .statistics import GAIN, Fresh, Statistic, evidence_of, failing_statistic, looked_into, no_fresh_samples
 
 # By an output's dtype.
 _TIGHT_LEVELS = {torch.bfloat16: NEARLY_EXACT, torch.float16: NEARLY_EXACT, torch.float32: EXACT_IN_FP32}
+_IF_TIES = (
+    "but many values tie, as the logits of padded tokens do, and the kernel may rightly pick others among them; "
+    "mask those tokens, or use inputs that do not tie"
+)
 
 
 def judge(
@@ -86,10 +91,8 @@ def judge(
     if found.evidence is not None:
         bias = bias and not _is_noisy(key, expected)
         if not expected.is_rough and (worst := failing_statistic(found.evidence, fresh)) is not None:
-            worst = looked_into(worst, got, other, expected.spreads[key])
-            found.grade, found.ratio = "outside", worst.ratio
-            symptoms, detail = Symptoms(worst_slice=worst.slice), worst.describe(key)
-            found.misses = [Miss("accuracy", None, None, None, worst.limit, worst.ratio, symptoms, worst.name, detail)]
+            spread = expected.spreads[key]
+            _hold_against(found, looked_into(worst, got, other, spread), key, spread)
 
     findings = expected.findings
     if bias and got.is_floating_point() and got.element_size() <= 2 and other is None and _can_show_bias(expected):
@@ -103,6 +106,16 @@ def judge(
             test = test._replace(bound=expected.bound(key, "fp32"))
         details.bias_test = test
     return found
+
+
+def _hold_against(found: Verdict, failing: Statistic, key: object, spread: Spread) -> None:
+    detail = failing.describe(key)
+    if failing.name == GAIN and spread.gain_of_ties() > max(0.0, abs(failing.value) - failing.limit):
+        found.doubt = f"{detail}, {_IF_TIES}"
+        return
+    found.grade, found.ratio = "outside", failing.ratio
+    symptoms = Symptoms(worst_slice=failing.slice)
+    found.misses = [Miss("accuracy", None, None, None, failing.limit, failing.ratio, symptoms, failing.name, detail)]
 
 
 def against_fp32(got: Tensor, key: Key, expected: Expectation[Key]) -> tuple[float, float]:

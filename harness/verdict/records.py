@@ -63,6 +63,7 @@ class Verdict:
     details: Details | None = None  # indices have none
     misses: list[Miss] = field(default_factory=list)
     evidence: Evidence | None = None  # if it was also compared with the ensemble
+    doubt: str = ""  # why it is no pass, though it has no misses
     is_over_ceiling: bool = False  # it misses where its bound, and so that of its control, says nothing
     is_repeat: bool = False  # an earlier sample had these very bits, and their bias counts once
 

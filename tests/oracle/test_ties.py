@@ -92,3 +92,50 @@ def test_the_middle_one_of_three_equal_logits_is_no_fault(dtype):
     logits[4, [1, 2, 5, 7]] = torch.tensor([5.0, 4.0, 4.0, 4.0])
     result = harness.check(op, x.to(dtype), logits.to(dtype), w.to(dtype), reference=moe)
     assert result.status == "passed", result
+
+
+def balance_of_tokens(x, router, order=None):
+    scores = (x @ router).softmax(-1)
+    loads = F.one_hot(best_two(scores, order), EXPERTS).sum(1).to(x.dtype).mean(0)
+    return (scores.mean(0) * loads).sum()
+
+
+def check_balance(order, padded, factor=1.0):
+    def op(x, router):
+        return balance_of_tokens(with_gradient(x.float(), lambda grad: grad * factor), router.float(), order).to(
+            x.dtype
+        )
+
+    x, router = randn(128, 32, dtype=torch.bfloat16), randn(32, EXPERTS, dtype=torch.bfloat16, seed=1) / 6
+    x[:padded] = 0
+    return harness.check(op, x, router, reference=balance_of_tokens)
+
+
+def test_a_gain_that_another_order_of_padded_tokens_explains_is_no_failure():
+    results = [check_balance(order, padded=32) for order in ORDERS]
+    assert {result.status for result in results} == {"inconclusive"}
+    assert any("many values tie" in result.reason for result in results)
+
+
+def test_without_padded_tokens_a_wrong_gain_of_that_loss_fails():
+    assert faults(check_balance("first", padded=0, factor=2.0)) == {("grad.x", "accuracy")}
+
+
+def test_a_wrong_gain_fails_where_the_padded_tokens_have_no_part_in_it():
+    def op(x, logits, w):
+        return (1.03 * moe(x.float(), logits.float(), w.float(), "first")).to(x.dtype)
+
+    inputs = [one.bfloat16() for one in moe_inputs(padded=32)]
+    assert ("out", "accuracy") in faults(harness.check(op, *inputs, reference=moe))
+
+
+def test_an_expert_that_a_router_of_zeros_may_pick_is_no_padding():
+    def routed(x, router, w, order=None):
+        return moe(x, x @ router, w, order)
+
+    def op(x, router, w):
+        return routed(x.float(), router.float(), w.float(), "first").to(x.dtype)
+
+    x, _, w = (one.bfloat16() for one in moe_inputs())
+    result = harness.check(op, x, x.new_zeros(16, EXPERTS), w, reference=routed, backward=False)
+    assert result.status == "inconclusive", result

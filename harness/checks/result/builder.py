@@ -166,6 +166,8 @@ class ResultBuilder:
         if self._deferral is None:
             summary.explain()
         self.hint(*judgement.hints)
+        if judgement.verdict.doubt:
+            self.cannot_pass(judgement.verdict.doubt)
         for fault in judgement.faults:
             self.fail(fault)
 

@@ -124,7 +124,10 @@ def _may_have_padding(judged: Judged) -> bool:
     has_indices = len(floats) < len(sample.tensors)
     if not judged.is_within(_MOST_ELEMENTS if has_indices else _MOST_WITHOUT_INDICES):
         return False
-    if (findings.is_elementwise and not has_indices) or findings.random_note or findings.left_torch:
+    # Where logits tie, a kernel may rightly read an expert that the reference never picks.
+    if (findings.is_elementwise or findings.doubt) and not has_indices:
+        return False
+    if findings.random_note or findings.left_torch:
         return False
     if not judged.sound or expected.spreads_nan:
         return False
