@@ -159,7 +159,7 @@ def _after_inconclusive(result: ResultFields) -> str:
     if all(output.conclusive for output in result.outputs):
         return ""
     wider = "" if result.dtype in ("fp32", "fp64") else " in fp32, or"
-    return f"Check it{wider} on smaller sizes or on values whose terms cancel less."
+    return f"Check it{wider} on smaller sizes, or on values that neither cancel nor tie."
 
 
 def _what_fp32_showed(result: ResultFields) -> str:

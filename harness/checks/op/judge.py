@@ -1,7 +1,7 @@
 """Judges an op's outputs on one sample, and runs the fp32 control beside them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -193,47 +193,46 @@ class OpJudge:
         return _located(Fault(**vars(misses[0]), output=key), key, found)
 
     def _add(self, found: Comparand, key: OutputKey, verdict: Verdict, control: Tensor | None) -> None:
-        seen = self._nan.excused(found.sample, found.expected, found.observed(key, control))
-        judgement = compare.judgement(self._check, found.sample.where, seen, found.expected, verdict)
-        shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
-        if verdict.misses and shared and found.sample.signature.mutable:
-            judgement.hints.append(f"{' and '.join(shared[0])} share memory; the reference got a copy of each")
-        if verdict.misses and not self._is_own and _is_as_in_eager(found, key):
-            example = _OF_A_GRADIENT if key.is_gradient and verdict.misses[0].kind == "accuracy" else ""
-            judgement.hints.append(_AS_IN_EAGER.format(dtype=self._check.dtype) + example)
-        if not verdict.misses and key in self._fresh.left_in_doubt:
-            judgement.hints.append(f"{key} may be a little off too; that is followed up once the rest passes")
-        may_hide = found.sample.where.typical and not verdict.misses
-        if may_hide and (doubt := why_in_doubt(seen, found.expected, verdict, partial(self._run_control, found))):
-            self._builder.cannot_pass(doubt)
-        if may_hide and (doubt := why_too_far(seen, found.expected, verdict)):
-            self._builder.cannot_pass(doubt)
-        if found.is_new and found.sample.where.typical:
-            judgement = replace(judgement, powers=noise_of_fp8(seen.got, found.expected.outputs[key]))
-        if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
-            judgement = replace(judgement, faults=with_saturation(judgement.faults, seen.got, found.expected))
-        if key.is_gradient and not found.has_backward:
-            missing = [replace(fault, detail=f"{key} {NO_BACKWARD}") for fault in judgement.faults]
-            judgement = replace(judgement, faults=missing)
+        sample, expected = found.sample, found.expected
+        seen = self._nan.excused(sample, expected, found.observed(key, control))
+        judgement = compare.judgement(self._check, sample.where, seen, expected, verdict)
+        judgement.hints.extend(self._hints(found, key, verdict))
+        if sample.where.typical and not verdict.misses:
+            self._look_for_hidden_errors(found, seen, verdict)
+        if found.is_new and sample.where.typical:
+            judgement = replace(judgement, powers=noise_of_fp8(seen.got, expected.outputs[key]))
         if judgement.faults:
-            judgement = replace(judgement, faults=[_located(fault, key, found) for fault in judgement.faults])
-        if (rows := found.sample.rows) is not None and (dim := rows.cut.dim_of(key)) is not None:
+            judgement = replace(judgement, faults=_explained(judgement.faults, seen, found, verdict))
+        if (rows := sample.rows) is not None and (dim := rows.cut.dim_of(key)) is not None:
             some = SomeRows(dim, rows.cut.span_of(key), rows.cut.positions(key, rows.indices))
             judgement = replace(judgement, rows=some)
         if not verdict.misses and self._builder.wants_resolution(key, verdict):
-            promise = roundings.widest_promise(self._check, key, found.expected, is_own_reference=self._is_own)
-            resolution = partial(compare.resolution_of, self._check, seen, found.expected, verdict, promise)
-            judgement = replace(judgement, resolution=resolution, replays=found.expected.replays_at(promise))
-        if (undefined := found.expected.undefined.mask(key, seen.got)) is not None:
-            judgement = replace(judgement, telling=max(0, verdict.verified - int(undefined.sum())))
-        has_passed = found.sample.where.ordinary and not verdict.misses
-        if has_passed and verdict.details is not None and verdict.details.is_blind:
-            judgement = replace(judgement, telling=0)
-        if is_right_anyway(seen, found.expected, verdict):
-            judgement = replace(judgement, telling=verdict.elements)
-        if is_surely_zero(verdict, key, found.expected):
+            promise = roundings.widest_promise(self._check, key, expected, is_own_reference=self._is_own)
+            resolution = partial(compare.resolution_of, self._check, seen, expected, verdict, promise)
+            judgement = replace(judgement, resolution=resolution, replays=expected.replays_at(promise))
+        if (telling := _telling(seen, found, verdict)) is not None:
+            judgement = replace(judgement, telling=telling)
+        if is_surely_zero(verdict, key, expected):
             judgement = replace(judgement, is_surely_zero=True)
         self._builder.add(judgement)
+
+    def _hints(self, found: Comparand, key: OutputKey, verdict: Verdict) -> Iterator[str]:
+        if not verdict.misses:
+            if key in self._fresh.left_in_doubt:
+                yield f"{key} may be a little off too; that is followed up once the rest passes"
+            return
+        shared = [layout.shared for layout in found.sample.layouts.values() if layout and len(layout.shared) > 1]
+        if shared and found.sample.signature.mutable:
+            yield f"{' and '.join(shared[0])} share memory; the reference got a copy of each"
+        if not self._is_own and _is_as_in_eager(found, key):
+            example = _OF_A_GRADIENT if key.is_gradient and verdict.misses[0].kind == "accuracy" else ""
+            yield _AS_IN_EAGER.format(dtype=self._check.dtype) + example
+
+    def _look_for_hidden_errors(self, found: Comparand, seen: Observed, verdict: Verdict) -> None:
+        if doubt := why_in_doubt(seen, found.expected, verdict, partial(self._run_control, found)):
+            self._builder.cannot_pass(doubt)
+        if doubt := why_too_far(seen, found.expected, verdict):
+            self._builder.cannot_pass(doubt)
 
     def _recall(self, key: OutputKey, got: Tensor) -> Verdict | None:
         if key in self._judged and same_bits(self._judged[key][0], got):
@@ -353,6 +352,26 @@ def _is_as_in_eager(found: Comparand, key: OutputKey) -> bool:
         return False
     eager = expected.eager_outputs.get(key)
     return eager is not None and same_bits(eager, found.outputs[key])
+
+
+def _explained(faults: list[Fault], seen: Observed, found: Comparand, verdict: Verdict) -> list[Fault]:
+    key = seen.output
+    if verdict.misses and found.expected.findings.quantises_to and seen.on_cpu is None:
+        faults = with_saturation(faults, seen.got, found.expected)
+    if key.is_gradient and not found.has_backward:
+        faults = [replace(fault, detail=f"{key} {NO_BACKWARD}") for fault in faults]
+    return [_located(fault, key, found) for fault in faults]
+
+
+def _telling(seen: Observed, found: Comparand, verdict: Verdict) -> int | None:
+    """How many elements would expose a wrong answer, if those are not the verified ones."""
+    if is_right_anyway(seen, found.expected, verdict):
+        return verdict.elements
+    has_passed = found.sample.where.ordinary and not verdict.misses
+    if has_passed and verdict.details is not None and verdict.details.is_blind:
+        return 0
+    undefined = found.expected.undefined.mask(seen.output, seen.got)
+    return None if undefined is None else max(0, verdict.verified - int(undefined.sum()))
 
 
 def _located(fault: Fault, key: OutputKey, found: Comparand) -> Fault:
