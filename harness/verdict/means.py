@@ -113,7 +113,8 @@ def bias_of(output: Output, test: BiasTest) -> Bias | None:
         fewest_roundings = math.inf
     else:
         # In a deep graph, the few tight bounds lie together, as in attention's first row, and share their roundings.
-        if test.is_deep and int((doubt < 1 / 16).count_nonzero()) < doubt.numel() / 4:
+        # The zeros of padded tokens have tight bounds too, and say nothing.
+        if test.is_deep and sizes.sign().mul_(doubt < 1 / 16).count_nonzero() < sizes.count_nonzero() / 4:
             return None
         if own_doubt.max().item() >= 1 / 16:
             tight = own_doubt.lt_(operand(1 / 16, doubt)).nonzero().flatten()

@@ -1,13 +1,14 @@
 """The mean error in ulps: a truncating cast under `low`, and rounding that is not as stochastic as it claims."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import faults, output, randn, run_one, truncated
 
 import harness
-from harness.verdict.means import Bias, biases
+from harness.verdict.means import Bias, BiasTest, bias_of, biases
 
 BIASED = {("out", "bias")}
 each_half = pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -184,3 +185,12 @@ def test_a_lone_sample_whose_errors_scatter_widely_may_lean_by_chance():
         return biases([Bias(-0.26, 0.0, 0.55, 0.0, 60, standard_error=scatter / 60**0.5)])[0].limit
 
     assert (limit(0.29), limit(0.7)) == (0.25, pytest.approx(5 * 0.7 / 60**0.5))
+
+
+@pytest.mark.parametrize(("tight", "is_measured"), [(16, False), (64, True)])
+def test_the_zeros_of_padded_tokens_do_not_make_a_few_tight_bounds_many(tight, is_measured):
+    reference = torch.cat([randn(128, dtype=torch.float64), torch.zeros(128)])
+    bound = reference.abs() * 2**-13
+    bound[:tight] = 0
+    found = bias_of(SimpleNamespace(got=reference.half()), BiasTest(reference, bound, math.inf, is_deep=True))
+    assert (found is not None) == is_measured
