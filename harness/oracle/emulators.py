@@ -49,6 +49,7 @@ class Emulator(Tracker):
         self.is_faithful = True  # unless an op has steps that it cannot see, such as a rounded coordinate
         # A real kernel may select what no emulated one does. A tensor spares the wait for a device.
         self.may_miss_choices: Tensor | bool = False
+        self.may_miss_rows = False  # those choices may move other rows than its own do
 
     def expect_decisions(self, turn: int | None) -> None:
         """Call it for both runs of a pair. With a `turn`, the second takes some close ones the other way."""
@@ -91,8 +92,8 @@ class Emulator(Tracker):
         else:
             out.data.addcmul_(noise, missing.factor.detach())
 
-    def _without_ties(self, source: Tensor, dim: int | None) -> Tensor:
-        return ties.without_ties(source, dim, self._seed, is_reversed=self._opposite is not None)
+    def _without_ties(self, source: Tensor, dim: int | None, crowded: Tensor | None = None) -> Tensor:
+        return ties.without_ties(source, dim, self._seed, is_reversed=self._opposite is not None, crowded=crowded)
 
     def _add_noise(self, out: Tensor, deviation: Tensor) -> None:
         out.data.addcmul_(self._noise.standard(out.shape, out), deviation, value=self._gain)
@@ -219,7 +220,7 @@ class Rounder(Emulator):
         may_tie = rule_for(op) is ordering.selection and source.numel() > 1 and indices.numel() > 0
         # One pair is enough to find that out.
         if self._seed == 1 and may_tie and not kwargs.get("stable"):
-            self.may_miss_choices |= ~ties.are_small(source, indices, dim)
+            self.may_miss_choices |= ties.crowded_rows(source, indices, dim).any()
         if self._tipping is not None:
             source = self._tipping.reordered(op, args, kwargs)
         elif kwargs.get("stable"):
@@ -265,7 +266,7 @@ class Shaker(Emulator):
     def _keep(self, call: Call, out: Tensor, error: Tensor | None) -> None:
         is_complex = any(tensor.is_complex() for tensor in (*call.data, *call.outputs))
         selects = out.dtype == torch.int64 and self._selects(call)
-        # Where there are many ties, no run takes the same mix of choices as a kernel. The first pair needs no margin.
+        # Where there are many ties, no run takes the same mix of choices as a kernel.
         self.may_miss_choices |= selects and self._seed > 0
         if selects and error is not None and self._breaks_ties(call, out, error):
             self.shadow.put(out, None)
@@ -282,17 +283,19 @@ class Shaker(Emulator):
     def _breaks_ties(self, call: Call, indices: Tensor, doubt: Tensor) -> bool:
         """If it can, it picks these anew. Left in doubt, they would leave every sum that follows without a bound.
 
-        The first pair may break a tie of any size, since it cannot fail a kernel alone.
+        The first pair needs no margin for other choices, since it cannot fail a kernel alone.
         """
         source, dim = call.args[0], call.named.get("dim")
         if not call.exact([source, *call.addresses]) or source.isnan().any():
             return False
-        if self._seed and rule_for(call.op) is ordering.selection and not ties.are_small(source, indices, dim):
-            return False
+        crowded = None
+        if rule_for(call.op) is ordering.selection:
+            crowded = ties.crowded_rows(source.detach(), indices, dim)
+            self.may_miss_rows |= self._seed > 0 and bool(crowded.any())
         # How many values tie in a window is not known. Zeros come from a ReLU, which gives none of them a gradient.
-        if self._seed and rule_for(call.op) is ordering.windowed_selection and ((doubt > 0) & (call.out != 0)).any():
+        elif self._seed and ((doubt > 0) & (call.out != 0)).any():
             return False
-        indices.copy_(call.rerun(self=self._without_ties(source.detach(), dim))[-1])
+        indices.copy_(call.rerun(self=self._without_ties(source.detach(), dim, crowded))[-1])
         return True
 
     def _shake(self, out: Tensor, bound: Tensor, *, by_rows: bool) -> None:

@@ -19,7 +19,7 @@ from .blocks import matching_views
 from .emulators import Emulator, Rounder
 from .roundoff import Roundoff
 from .spread import Spread
-from .ties import allow_other_choices
+from .ties import allow_other_choices, allow_other_rows
 from .tipping import TURNS, even_out_rows
 from .tracker import Tracker
 
@@ -135,6 +135,8 @@ def emulate(
             error.div_(kind.magnified / excess)
             if error.dtype == torch.float64 and not error.abs().amax() <= _LARGEST_ERROR:
                 jumps[key] = _infinite_at(error.abs() > _LARGEST_ERROR, error, jumps[key])
+            if first.may_miss_rows and (of_output := jumps[key]) is not None:
+                allow_other_rows(of_output)
         return _Kernel(errors, jumps, first.may_miss_choices)
 
     last = None

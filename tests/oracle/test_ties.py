@@ -28,6 +28,10 @@ def moe(x, logits, w, order=None):
     return (F.silu(torch.einsum("td,tkhd->tkh", x, w[chosen])) * gates[..., None]).sum(1)
 
 
+def routed(x, router, w, order=None):
+    return moe(x, x @ router, w, order)
+
+
 def moe_inputs(padded=0):
     x, logits = randn(128, 16), randn(128, EXPERTS, seed=1)
     logits[:3, :3] = torch.tensor([5.0, 4.0, 4.0])
@@ -79,8 +83,8 @@ def test_padded_tokens_that_all_go_to_the_same_experts_are_no_fault(order):
 )
 def test_only_the_ties_of_picked_values_count(row, is_small):
     source = torch.tensor([row], dtype=torch.float64)
-    assert ties.are_small(source, source.argmax(-1), -1) == is_small
-    assert ties.are_small(source, source.argmax(), None) == is_small
+    assert ties.crowded_rows(source, source.argmax(-1), -1).tolist() == [[not is_small]]
+    assert ties.crowded_rows(source, source.argmax(), None) != is_small
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -130,12 +134,31 @@ def test_a_wrong_gain_fails_where_the_padded_tokens_have_no_part_in_it():
 
 
 def test_an_expert_that_a_router_of_zeros_may_pick_is_no_padding():
-    def routed(x, router, w, order=None):
-        return moe(x, x @ router, w, order)
-
     def op(x, router, w):
         return routed(x.float(), router.float(), w.float(), "first").to(x.dtype)
 
     x, _, w = (one.bfloat16() for one in moe_inputs())
     result = harness.check(op, x, x.new_zeros(16, EXPERTS), w, reference=routed, backward=False)
     assert result.status == "inconclusive", result
+
+
+@pytest.mark.parametrize("padded", [1, 24])
+def test_padded_tokens_hide_no_wrong_scale_in_fp32(padded):
+    x, _, w = moe_inputs(padded)
+    router = randn(16, EXPERTS, seed=5) / 4
+    result = harness.check(lambda x, router, w: 1.05 * routed(x, router, w, "first"), x, router, w, reference=routed)
+    assert ("out", "accuracy") in faults(result)
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "passed"), (1.05, "failed")])
+def test_masked_scores_that_a_top_k_picks_hide_no_fault(factor, status):
+    def sparse_attention(q, k, v):
+        is_future = torch.ones(len(q), len(k), dtype=torch.bool).triu(1)
+        scores, chosen = (q @ k.T / 4).masked_fill(is_future, -torch.inf).topk(8)
+        return (scores.softmax(-1)[..., None] * v[chosen]).sum(1)
+
+    def op(q, k, v):
+        return sparse_attention(q, k, with_gradient(v, lambda grad: grad * factor))
+
+    result = harness.check(op, *randn(3, 48, 16), reference=sparse_attention)
+    assert result.status == status, result
