@@ -107,6 +107,7 @@ class Evidence:
     is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
     branch: Statistic = Statistic(BRANCH, 0.0, math.inf)  # the worst, if the output is a block's
     follows_branch: bool = False  # that one's gain explains most of the error
+    size: float = 1.0  # the rms of the reference
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -211,7 +212,8 @@ def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Exp
     if expected.excess_of_chunks >= REACHES_NEXT_CHUNK and key not in expected.forward:
         subject = subject._replace(slice=0.0)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
-    found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=expected.findings.marked_eps > 0)
+    is_coarse, size = expected.findings.marked_eps > 0, expected.extent(key).rms
+    found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=is_coarse, size=size)
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))
@@ -316,20 +318,33 @@ def _confirmed_gain(found: Evidence, fresh: Fresh) -> Statistic | None:
 
 
 def _mean_gain(samples: Sequence[Evidence]) -> Statistic:
-    scale, lean = samples[0].scale, samples[0].lean
-    return Statistic(GAIN, scale * fmean(one.subject.gain for one in samples), scale * (lean + _gain_noise(samples)))
+    scale, weights = samples[0].scale, _weights(samples)
+    gain = fmean([one.subject.gain for one in samples], weights)
+    lean = fmean([one.lean for one in samples], weights)
+    return Statistic(GAIN, scale * gain, scale * (lean + _gain_noise(samples)))
+
+
+def _weights(samples: Sequence[Evidence]) -> list[float]:
+    """Their mean is 1. A new upstream gradient may make a scalar's gradient so small that its gain is all noise."""
+    if not all(0 < one.size < math.inf for one in samples):
+        return [1.0] * len(samples)
+    usual = _rms([one.size for one in samples])
+    return [(one.size / usual) ** 2 for one in samples]
 
 
 def _gain_noise(samples: Sequence[Evidence]) -> float:
     """How far chance may take the mean gain of a correct kernel."""
-    root = math.sqrt(len(samples))
-    if_independent = fmean(one.subject.gain_error for one in samples) / root
-    gains = [[member.gain for member in one.correct] for one in samples]
-    of_all = _rms([gain for of_sample in gains for gain in of_sample]) / root
+    root, weights = math.sqrt(len(samples)), _weights(samples)
+    errors, gains = [], []
+    for one, weight in zip(samples, weights, strict=True):
+        errors.append(one.subject.gain_error * math.sqrt(weight))
+        gains += [member.gain * math.sqrt(weight) for member in one.correct]
     # Samples that share a rounding do not average it out, and each emulated kernel's own mean shows that.
-    emulated = max(of_all, _rms([fmean(of_member) for of_member in zip(*gains, strict=True)]))
+    members = zip(*(one.correct for one in samples), strict=True)
+    means = [fmean([scores.gain for scores in member], weights) for member in members]
+    emulated = max(_rms(gains) / root, _rms(means))
     # The emulated kernels round at every step, which no real one does.
-    return max(_SIGMAS * if_independent, 0.8 * _SIGMAS * emulated, samples[0].least_noise)
+    return max(_SIGMAS * fmean(errors) / root, 0.8 * _SIGMAS * emulated, samples[0].least_noise)
 
 
 def _rms(values: Sequence[float]) -> float:

@@ -270,8 +270,10 @@ def test_a_count_that_a_tie_in_an_unjudged_row_may_explain_is_inconclusive():
     assert result.status == "inconclusive", result
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (1.5, "inconclusive"), (100, "failed")])
+@pytest.mark.parametrize(("factor", "status"), [(1, "passed"), (14 / 13, "inconclusive"), (1.5, "failed")])
 def test_an_accuracy_that_ties_leave_in_doubt_passes_only_if_it_is_the_references(factor, status):
+    """The reference has 13 hits, and another order among ties gives 14."""
+
     def op(x, targets, factor=1):
         return F.cross_entropy(x.float(), targets), (x.argmax(-1) == targets).float().mean() * factor
 

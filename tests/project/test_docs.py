@@ -116,7 +116,7 @@ def test_the_readmes_scores_are_the_measured_ones():
 
 
 def test_the_reasons_for_inconclusive_are_those_of_the_code():
-    code = "".join(file.read_text() for file in (ROOT / "harness/checks").rglob("*.py"))
+    code = "".join(file.read_text() for file in (ROOT / "harness").rglob("*.py"))
     rows = "".join(re.findall(r"^\|.*", (DOCS / "inconclusive.md").read_text(), re.MULTILINE))
     phrases = [quoted for quoted in re.findall(r"`([^`]*)`", rows) if quoted.count(" ") >= 2]
     assert len(phrases) > 8

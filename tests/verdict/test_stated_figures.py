@@ -1,5 +1,6 @@
 """The limits on stated statistics and mean errors, as docs/fused-kernels.md and docs/error-model.md give them."""
 
+from dataclasses import replace
 from math import inf, nan, sqrt
 
 import pytest
@@ -191,3 +192,11 @@ def test_stochastic_rounding_has_limits_of_its_own_but_not_in_a_gradient():
 )
 def test_a_statistic_says_what_it_measured(name, value, start):
     assert Statistic(name, value, 0.01).describe("out").startswith(start)
+
+
+@pytest.mark.parametrize(("size", "is_confirmed"), [(0.01, True), (1.0, False)])
+def test_a_fresh_sample_counts_by_the_size_of_its_reference(size, is_confirmed):
+    found = evidence(eps=0.001, gain=0.009, gain_error=0.001)
+    noisy = replace(evidence(eps=0.001, gain=-0.1, gain_error=0.1), size=size)
+    failing = failing_statistic(found, lambda count: [noisy] + [found] * (count - 1))
+    assert (failing is not None) == is_confirmed
