@@ -300,6 +300,11 @@ class Derivation(Generic[Key]):
         """Whether a small error may change an output by much."""
         return self.findings.has_decisions and self._tracer.decided_keys != frozenset()
 
+    @property
+    def may_select_others(self) -> bool:
+        """Whether a small error may change what it picks, as a router's top-k does."""
+        return self.may_jump and self.findings.selected_dim is not None
+
     def _tracer_of(self, keys: list[Key]) -> Tracer[Key]:
         """For a subclass that has a shorter program for some outputs."""
         return self._tracer

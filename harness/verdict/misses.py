@@ -15,6 +15,8 @@ from .scores import Slice
 
 # A common factor is the median of about so many failing elements.
 _MOST_FACTORS = 2**12
+# Of the error. A factor that half of the rows have leaves as much as it takes away.
+_CLEARLY_LESS = 0.75
 
 
 @dataclass(frozen=True)
@@ -142,5 +144,5 @@ class _Failing:
         # The factor is itself known only to a rounding.
         rest = (block.y - factor * block.target).abs_()
         # A wide bound admits the factor also where only a few rows have it.
-        is_better = rest.nansum() <= (block.y - block.target).abs_().nansum()
+        is_better = rest.nansum() <= _CLEARLY_LESS * (block.y - block.target).abs_().nansum()
         return bool(is_better & ~(rest > 4 * max(1.0, abs(factor)) * slack).any())

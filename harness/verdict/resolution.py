@@ -40,10 +40,9 @@ def resolution(
         return None
     reference, fmt = expected.values[key], Format.of(got.dtype)
     evidence, thorough = verdict.evidence, expected.thorough_for(widest)
-    is_rough = thorough is not expected
-    is_few = is_rough and expected.affords_ensemble and verdict.elements < LEAST_SLICE and verdict.level != "explicit"
-    if is_few:
-        # One emulated kernel may be nearly right in so few elements by chance.
+    may_widen = thorough is not expected and expected.affords_ensemble and verdict.level != "explicit"
+    is_thorough = may_widen and _needs_whole_ensemble(verdict, expected, widest)
+    if is_thorough:
         expected = thorough
         evidence = evidence and evidence_of_whole(got, other, key, expected)
     stride = verdict.elements // _MOST_ELEMENTS + 1
@@ -59,7 +58,7 @@ def resolution(
     if verdict.level == "explicit":
         least = by_bound(limit.allowed(some))
         return least if least < 1 else None
-    is_widest = verdict.level == "low" and not is_few
+    is_widest = verdict.level == "low" and not is_thorough
     bound = limit.bound if is_widest and isinstance(limit, Derived) else expected.bound(key, widest)
     least = by_bound(cut(bound, some))
     may_emulate = evidence is None and widest in ("low", OPERANDS) and start is None and not got.is_complex()
@@ -73,6 +72,14 @@ def resolution(
         by_tightest = 0.0 if is_always_asked else by_bound(cut(tightest, some)) / 2
         least = min(least, max(evidence.resolution, by_tightest))
     return least if least < 1 else None
+
+
+def _needs_whole_ensemble(verdict: Verdict, expected: Expectation[Key], widest: str) -> bool:
+    """One emulated kernel may be nearly right in a few elements by chance, and it tips none of a router's decisions.
+
+    Without a tape, the runs for a router could not wait until the figure is read, and would slow every pass.
+    """
+    return verdict.elements < LEAST_SLICE or (expected.may_select_others and expected.replays_at(widest))
 
 
 def _least_share(bound: Tensor, values: Tensor, changes: Tensor, fmt: Format, ulps: int) -> float:

@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist, fmean, median
+from statistics import NormalDist, fmean, median, median_low
 
 import torch
 from torch import Tensor
@@ -320,7 +320,8 @@ def _confirmed_gain(found: Evidence, fresh: Fresh) -> Statistic | None:
 def _mean_gain(samples: Sequence[Evidence]) -> Statistic:
     scale, weights = samples[0].scale, _weights(samples)
     gain = fmean([one.subject.gain for one in samples], weights)
-    lean = fmean([one.lean for one in samples], weights)
+    # A close decision makes one sample noisier, but no kernel leans more for that.
+    lean = median_low(one.lean for one in samples)
     return Statistic(GAIN, scale * gain, scale * (lean + _gain_noise(samples)))
 
 

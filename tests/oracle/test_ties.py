@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import faults, randn, with_gradient
+from support import faults, output, randn, with_gradient
 from torch.nn import functional as F
 
 import harness
@@ -162,3 +162,22 @@ def test_masked_scores_that_a_top_k_picks_hide_no_fault(factor, status):
 
     result = harness.check(op, *randn(3, 48, 16), reference=sparse_attention)
     assert result.status == status, result
+
+
+def test_a_routers_gradient_fails_at_twice_the_stated_resolution_where_equal_tokens_are_near_a_tie():
+    def gates(x, router):
+        scores, chosen = (x @ router).topk(2)
+        return x.new_zeros(len(x), EXPERTS).scatter(1, chosen, scores.softmax(-1))
+
+    def check(factor):
+        def op(x, router):
+            return gates(x.float(), with_gradient(router.float(), lambda grad: grad * factor)).to(x.dtype)
+
+        return harness.check(op, x.bfloat16(), router.bfloat16(), reference=gates)
+
+    x, router = randn(64, 32, seed=28), randn(32, EXPERTS, seed=1) / 6
+    third, second, _ = (x @ router).sort().values[:, -3:].T
+    x[-20:] = x[(second - third).argsort()[1]].clone()
+    correct = check(1.0)
+    assert correct.status == "passed", correct
+    assert faults(check(1 + 2 * output(correct, "grad.router").resolution)) == {("grad.router", "accuracy")}

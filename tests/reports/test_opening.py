@@ -134,7 +134,7 @@ def test_a_pass_says_if_its_backward_needed_16_bit_steps():
     assert check(torch.sigmoid, intermediates="fp32").status == "failed"
 
 
-@pytest.mark.parametrize(("rows", "is_constant"), [(slice(None), True), (slice(4), False)])
+@pytest.mark.parametrize(("rows", "is_constant"), [(slice(None), True), (slice(4), False), (slice(11), False)])
 def test_a_factor_in_a_few_rows_is_not_called_constant(rows, is_constant):
     def op(x):
         out = x.float().exp()

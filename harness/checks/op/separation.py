@@ -51,7 +51,7 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
         if dependence.precision != torch.float64 and not keeps_corner:
             # A gradient may have been zero only by its rounding.
             raise Unknowable
-        if _selects(dependence):
+        if dependence.expected.may_select_others:
             # Tokens that compete for an expert depend on each other with no gradient. What is unchanged was lucky.
             if not keeps_corner:
                 continue
@@ -61,10 +61,6 @@ def separations(check: Check, dependence: Dependence) -> list[Separation]:
             altered = replace(sample, tensors={**sample.tensors, **changes})
             found.append(Separation(corner, altered, list(changes), outputs, kept))
     return found
-
-
-def _selects(dependence: Dependence) -> bool:
-    return dependence.expected.may_jump and dependence.expected.findings.selected_dim is not None
 
 
 def _stands_alone(output: Output) -> bool:

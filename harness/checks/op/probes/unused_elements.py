@@ -53,7 +53,8 @@ class UnusedElements(OnFewSamples):
             except Unknowable:
                 return
         if is_read:
-            builder.note("padding must be finite: the subject reads it, and so does the reference")
+            names = " and ".join(masks)
+            builder.note(f"padding must be finite: both sides read unused elements of {names}")
         elif masks and self.subject.hands_nonfinite_to_attention(with_nan(judged.found.sample, masks)):
             builder.note("padding must be finite: torch's attention reads masked keys and values")
         elif masks:
