@@ -58,7 +58,8 @@ class AllRows:
         if self._seen is None:
             # An upstream gradient that repeats would reach the undefined parts of other rows.
             has_undefined = any(entry.undefined for entry in self._context.check.settings.outputs.values())
-            is_new = sample.where.typical and _shapes(sample) not in self._shapes
+            has_loss_scale = sample.upstream.literal is not None
+            is_new = sample.where.typical and (has_loss_scale or _shapes(sample) not in self._shapes)
             self._seen = _Seen(part, _summed(sample, part), is_comparable=is_new and not has_undefined)
             self._names |= dict.fromkeys(self._seen.names)
         seen = self._seen

@@ -45,7 +45,7 @@ class FullPass:
         self._rows = rows or Rows.as_one(part.tensors)
         self._suspects = Suspects(self._rows.chosen) if has_unjudged_rows(context, part) else None
         names = dict.fromkeys([*part.signature.gradients, *summed] if self._suspects else summed)
-        upstream = Upstream("normal", is_tabulated=not context.log.is_stored)
+        upstream = Upstream("normal", part.upstream.literal, is_tabulated=not context.log.is_stored)
         self._part = replace(part.judging_only(names), upstream=upstream, rows=rows)
         self._own_upstream = part.upstream.own
         self._returned: list[OutputKey] = []

@@ -38,6 +38,7 @@ from .quantised import QuantisedJudge, noise_of_fp8
 from .reference import OpExpectation, OpReference
 from .saturation import with_saturation
 from .subject import OpSubject, Outputs
+from .underflow import underflows
 from .vanishing import is_surely_zero
 
 _IF_EXTRA = "if the reference leaves that result out on purpose, name the results, as in outputs: [out, weights]"
@@ -212,7 +213,9 @@ class OpJudge:
             judgement = replace(judgement, resolution=resolution, replays=expected.replays_at(promise))
         if (telling := _telling(seen, found, verdict)) is not None:
             judgement = replace(judgement, telling=telling)
-        if is_surely_zero(verdict, key, expected):
+        if not verdict.misses and verdict.level != "explicit" and underflows(key, seen.got.dtype, expected):
+            judgement = replace(judgement, underflows=True)
+        elif is_surely_zero(verdict, key, expected):
             judgement = replace(judgement, is_surely_zero=True)
         self._builder.add(judgement)
 

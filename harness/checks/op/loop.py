@@ -16,7 +16,7 @@ from ...subjects.settings import default_device
 from ..common.execute import Context
 from ..common.reference_device import NeedsRoom, OffDevice
 from ..result.faults import EDGE_HINT, Fault, StageError, StartAgain
-from . import second_upstream
+from . import second_upstream, underflow
 from .all_rows import AllRows
 from .cache import ReferenceCache
 from .calling import Op
@@ -71,6 +71,7 @@ class OpCheck:
         self._undifferentiable = Undifferentiable(context, self.subject, self.reference)
         self._fewest_rows: tuple[float, str] | None = None  # their share of all rows, and the note on them
         self._spares_second_upstream = False
+        self._with_loss_scale: Sample | None = None  # the first sample that needs one
         self._all_rows = AllRows(context, self.subject, self.reference)
         self._has_autodiff = self._check.traits.gradients and vocabulary.traits(op.reference_backend).gradients
         if self._check.settings.backward and not self._has_autodiff:
@@ -88,6 +89,7 @@ class OpCheck:
         try:
             while (sample := self._draw(remaining)) is not None:
                 self.run_sample(sample)
+            self._run_with_loss_scale()
         finally:
             if self._fewest_rows is not None:
                 self._builder.note(self._fewest_rows[1])
@@ -97,6 +99,14 @@ class OpCheck:
             probe.finish()
         self._builder.judge_biases()
         self._builder.judge_pools()
+
+    def _run_with_loss_scale(self) -> None:
+        if self._with_loss_scale is None or self._builder.will_fail or not self._builder.has_vague_gradient:
+            return
+        with self._context.log.optional():
+            self.run_sample(self._with_loss_scale)
+            self._builder.note(underflow.JUDGED_AGAIN)
+            self._builder.hint(underflow.IF_STORED_EARLY)
 
     def _draw(self, remaining: Iterator[Sample]) -> Sample | None:
         self._context.stages.where = Where()
@@ -257,6 +267,9 @@ class OpCheck:
         for probe in self._probes:
             if probe.suits_random_ops or not judged.is_random:
                 probe.after(judged)
+        if self._with_loss_scale is None and sample.where.ordinary:
+            with self._running(Actor.REFERENCE):
+                self._with_loss_scale = underflow.with_loss_scale(sample, judged.found.expected)
         if sample.shares_forward:
             self._spares_second_upstream = second_upstream.is_needless(self._context, self.subject, sample, judged)
         return judged

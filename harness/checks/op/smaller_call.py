@@ -69,7 +69,9 @@ class TwoCalls(NamedTuple):
             sample.judging_only(self.gradients),
             tensors=tensors,
             layouts={},
-            upstream=Upstream(sample.upstream.suite, is_tabulated=sample.upstream.is_tabulated),
+            upstream=Upstream(
+                sample.upstream.suite, sample.upstream.literal, is_tabulated=sample.upstream.is_tabulated
+            ),
             identity=(*sample.identity, "fewer rows"),
             cut_inputs=[name for name, tensor in tensors.items() if tensor is not sample.tensors[name]],
             shares_forward=False,

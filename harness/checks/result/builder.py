@@ -122,6 +122,10 @@ class ResultBuilder:
         return not self.has_faults and self._without_failures().status == "passed"
 
     @property
+    def has_vague_gradient(self) -> bool:
+        return any(key.is_gradient and not summary.conclusive for key, summary in self._summaries.items())
+
+    @property
     def fails_for_any_fault(self) -> bool:
         """Whether it has no `known` entry that might accept one."""
         return not self._known.entries

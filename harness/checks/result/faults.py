@@ -71,6 +71,7 @@ class Judgement:
     powers: Callable[[], Powers] | None = None  # for the SQNR of a quantised output
     replays: bool = False  # whether `resolution` can do without that code. If not, it is called at once
     is_surely_zero: bool = False  # the output is zero by mathematics, and a wrong one would have shown
+    underflows: bool = False  # the right values are all too small for the output's dtype
 
     def with_control_measured(self) -> "Judgement":
         if self.control is None:

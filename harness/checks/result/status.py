@@ -59,6 +59,8 @@ def why_vague(summaries: Iterable[Summary]) -> str | None:
         cause = "it meets only the wide tolerance for 16-bit intermediates, so rely on the fp32 check"
     if vague[0].key.role is Role.PARAMETER:
         cause = "the update is no larger than its tolerance, so a step that did nothing would pass"
+    if vague[0].underflows:
+        cause = "the right ones underflow in fp16, so scale them up or use bf16"
     coarse = vague[0].resolutions.finest()
     if coarse is not None and coarse > UNVERIFIED_ABOVE:
         cause += f" (an error of up to {percent(coarse)} would pass)"

@@ -83,6 +83,7 @@ class Summary:
         self.key = key
         self.grade = "exact"
         self.failed = False
+        self.underflows = False  # on some sample
         self.elements = 0
         self.ratios: dict[str, float] = {}  # the worst ratio against each bound that was used
         self._dtype = ""
@@ -100,6 +101,7 @@ class Summary:
         self._dtype = self._dtype or verdict.dtype
         self.grade = max(self.grade, verdict.grade, key=GRADES.index)
         self.failed = self.failed or bool(verdict.misses)
+        self.underflows = self.underflows or judgement.underflows
         self.ratios[verdict.level] = max(self.ratios.get(verdict.level, 0.0), verdict.ratio)
         self._pools.add(verdict, where)
         self._explanation.add(judgement, where)
@@ -116,6 +118,8 @@ class Summary:
 
     def _is_telling(self, judgement: Judgement) -> bool:
         """Whether a wrong output would have failed on the sample that was just added."""
+        if judgement.underflows:
+            return False
         verdict = judgement.verdict
         telling = verdict.verified if judgement.telling is None else judgement.telling
         if telling / verdict.elements >= CONCLUSIVE_SHARE or judgement.is_surely_zero:
