@@ -12,7 +12,7 @@ from harness.verdict.judge import judge
 
 FLAGS = {"tf32": False, "special": False, "is_deep": False, "is_rough": False, "wraps_integers": False}
 FLAGS |= {"spreads_nan": True, "rounds_coarsely": True, "input_elements": 100, "affords_ensemble": True}
-FLAGS |= {"has_picked_jumps": False}
+FLAGS |= {"has_picked_jumps": False, "may_select_others": False}
 
 
 def flat(values, dtype=torch.float64):

@@ -83,3 +83,11 @@ def test_a_few_elements_are_measured_by_the_whole_ensemble(count, flags, bound):
     rough = expectation([VALUE] * count, bounds={"low": 5}, is_rough=True, **flags)
     rough.thorough_for = lambda level: expectation([VALUE] * count, bounds={"low": 8})
     assert measured(rough, "low", error=2) == measured(rough, "low") == (bound + 1) / VALUE
+
+
+@pytest.mark.parametrize(("has_tape", "bound"), [(True, 8), (False, 5)])
+def test_a_router_is_measured_by_the_whole_ensemble_if_that_can_wait(has_tape, bound):
+    rough = expectation([VALUE] * 16, bounds={"low": 5}, is_rough=True, may_select_others=True)
+    rough.thorough_for = lambda level: expectation([VALUE] * 16, bounds={"low": 8})
+    rough.replays_at = lambda level: has_tape
+    assert measured(rough, "low") == (bound + 1) / VALUE
