@@ -107,7 +107,7 @@ class Evidence:
     is_coarse: bool = False  # it rounds to so small a format that fresh samples, an ulp or two away, round alike
     branch: Statistic = Statistic(BRANCH, 0.0, math.inf)  # the worst, if the output is a block's
     follows_branch: bool = False  # that one's gain explains most of the error
-    size: float = 1.0  # the rms of the reference
+    size: float = 1.0  # of a fresh sample's reference, to compare with those of the others
 
     def statistic(self, name: str) -> Statistic:
         """With the limit for this sample alone."""
@@ -212,8 +212,7 @@ def evidence_of_whole(got: Tensor, other: Tensor | None, key: Key, expected: Exp
     if expected.excess_of_chunks >= REACHES_NEXT_CHUNK and key not in expected.forward:
         subject = subject._replace(slice=0.0)
     eps = max(Format.of(expected.dtype).eps, _MARKED_LEAN * expected.findings.marked_eps)
-    is_coarse, size = expected.findings.marked_eps > 0, expected.extent(key).rms
-    found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=is_coarse, size=size)
+    found = Evidence(subject, correct, got.numel(), eps, scale, is_coarse=expected.findings.marked_eps > 0)
     if expected.is_rough:
         # The roundings of a step with few elements are shared by many outputs.
         shared = 1.5 * eps / math.sqrt(max(expected.findings.fewest_with_backward, 1))

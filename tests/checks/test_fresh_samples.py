@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import faults, randn
+from support import faults, output, randn, with_gradient
 
 import harness
 from harness.checks.op import fresh
@@ -12,6 +12,7 @@ from harness.inputs.derived import nearby
 from harness.inputs.sample import Sample, Signature, Where
 from harness.oracle.tape import Tape
 from harness.oracle.tracing import Tracer
+from harness.verdict import statistics
 
 
 def block(x, a, b, c):
@@ -108,3 +109,41 @@ def test_a_forward_in_doubt_gets_the_same_evidence_without_its_backward_emulated
     check(FAULTS["rms"], lambda x: True)
     assert len(emulated) > 1
     torch.testing.assert_close(forward_only[0], shown[0])
+
+
+def attention(q, k, v, log_scale):
+    return (q @ k.T * log_scale.exp() / 4).softmax(-1) @ v
+
+
+def check_scale(reference, factor, seed):
+    def kernel(q, k, v, log_scale):
+        wrong = with_gradient(log_scale.float(), lambda grad: grad * factor)
+        return reference(q.float(), k.float(), v.float(), wrong).to(q.dtype)
+
+    inputs = *randn(3, 32, 16, dtype=torch.bfloat16, seed=seed), torch.tensor(0.25).bfloat16()
+    return harness.check(kernel, *inputs, reference=reference)
+
+
+@pytest.mark.parametrize("seed", [5, 10])
+def test_the_gradient_of_a_scalar_fails_at_twice_its_stated_resolution(seed):
+    correct = check_scale(attention, 1.0, seed)
+    assert correct.status == "passed", correct
+    factor = 1 + 2 * output(correct, "grad.log_scale").resolution
+    assert faults(check_scale(attention, factor, seed)) == {("grad.log_scale", "accuracy")}
+
+
+def test_the_fresh_samples_of_a_loss_weigh_alike_whatever_their_upstream_gradient(monkeypatch):
+    def loss(*inputs):
+        return attention(*inputs).square().mean()
+
+    def noticing(samples, original=statistics._weights):
+        if len(samples) > 1:
+            weights.extend(original(samples))
+        return original(samples)
+
+    weights = []
+    monkeypatch.setattr(statistics, "_weights", noticing)
+    factor = 1 + 2 * output(check_scale(loss, 1.0, seed=0), "grad.log_scale").resolution
+    assert faults(check_scale(loss, factor, seed=0)) == {("grad.log_scale", "accuracy")}
+    assert len(weights) >= 4
+    assert weights == pytest.approx([1.0] * len(weights), rel=0.2)

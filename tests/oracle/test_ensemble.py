@@ -238,8 +238,6 @@ def test_an_accelerator_gives_the_same_evidence_and_sampled_bound():
 
     def found(device):
         expected = Expectation(program, inputs, torch.bfloat16, typical=True, device=device)
-        # A verdict has read this before it asks for evidence.
-        expected.extent("out")
         with accelerator.traffic() as moved:
             evidence = evidence_of(got.to(device), None, "out", expected)
         assert sum(moved.to_cpu) <= 51

@@ -1,7 +1,7 @@
 """Runs fresh samples beside one whose statistics are marginal, so that chance alone does not fail a kernel."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...inputs.derived import nearby
 from ...inputs.sample import Sample
@@ -147,5 +147,13 @@ class FreshSamples:
             expected = as_promised(check, expected, run.forward, is_own_reference=self._reference.is_the_subject)
             for other in dict.fromkeys([key, *expected.emulated_with(key)]):
                 run.found[other] = None
-                if (got := run.outputs.get(other)) is not None and got.is_floating_point():
-                    run.found[other] = evidence_of(got, run.on_cpu.get(other), other, expected)
+                if (got := run.outputs.get(other)) is None or not got.is_floating_point():
+                    continue
+                if (found := evidence_of(got, run.on_cpu.get(other), other, expected)) is not None:
+                    run.found[other] = replace(found, size=_size(other, expected))
+
+
+def _size(key: OutputKey, expected: OpExpectation) -> float:
+    """An upstream gradient's own size scales a gradient and its noise alike, so that is left out."""
+    size = expected.extent(key).rms
+    return size / (expected.upstream_rms or 1.0) if key.is_gradient else size

@@ -354,8 +354,7 @@ class OpExpectation(Expectation[OutputKey]):
     def _noise_of_fp32_terms(self, key: OutputKey) -> float:
         """A scan's backward may take what a closed gate lets through as a difference of two terms of usual size."""
         own = self.extent(key).rms
-        upstream = max((Extent.of(flat(values)).rms for values in self.upstream.values()), default=0.0)
-        terms = max(own, self._largest_forward_rms() * upstream)
+        terms = max(own, self._largest_forward_rms() * self.upstream_rms)
         return min(
             _ROUNDOFFS_OF_A_SCAN * self._roundoff("fp32").u * terms,
             _MOST_OF_A_GRADIENT * own,
@@ -378,6 +377,11 @@ class OpExpectation(Expectation[OutputKey]):
     def noise_of_any_size(self, key: OutputKey) -> float:
         """What a sum that cancels may leave in a gradient, however small the gradient is."""
         return Format.of(self.dtype).eps * self._largest_forward_rms() if key.is_gradient else 0.0
+
+    @cached_property
+    def upstream_rms(self) -> float:
+        """The largest."""
+        return max((Extent.of(flat(values)).rms for values in self.upstream.values()), default=0.0)
 
     def _largest_forward_rms(self) -> float:
         return max(self.extent(key).rms for key in self.forward)
