@@ -23,7 +23,7 @@ run-all: $(READY)
 
 test: $(READY)
 ifeq ($(DEPTH),quick)
-	$(BIN)/pytest -n auto tests $(FAMILIES) --harness-out reports/families $(ARGS)
+	$(BIN)/pytest -n auto tests @tests/slow.txt $(ARGS)
 	$(BIN)/pytest -n auto cases --harness-depth quick $(ARGS)
 else
 	$(BIN)/pytest -n auto --harness-depth $(DEPTH) $(ARGS)

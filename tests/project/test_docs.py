@@ -131,3 +131,9 @@ def test_the_glossary_is_short():
 def test_the_changelog_starts_with_this_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
+def test_each_slow_test_is_still_there():
+    for line in (ROOT / "tests/slow.txt").read_text().splitlines():
+        file, name = re.match(r"--deselect=(.*?)::(\w+)", line).groups()
+        assert f"def {name}(" in (ROOT / file).read_text()
